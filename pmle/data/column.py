@@ -1,0 +1,219 @@
+"""One column of data as NumPy, whatever it came from."""
+
+import dataclasses
+import decimal
+import functools
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import scipy.sparse
+
+from pmle.errors import DataError, listing
+
+# Small arrays are copied, so that a Fit does not change when its data are edited afterwards.
+_LARGEST_COPY = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """Numbers (NaN where missing), or text as positions in `labels` (-1 where missing)."""
+
+    name: str
+    values: Any
+    labels: tuple[Any, ...] | None = None
+    text: bool = False
+    ordered: bool = False
+    """Whether the order of `labels` was chosen by the user."""
+    elements: tuple[Any, ...] | None = None
+    """The names of a 2-D column's own columns."""
+    ragged: bool = False
+
+    @property
+    def sparse(self) -> bool:
+        """Whether the values are a SciPy CSR array."""
+        return not isinstance(self.values, np.ndarray)
+
+    @functools.cached_property
+    def missing(self) -> np.ndarray | None:
+        """Which cells are missing, or None if none is."""
+        if self.sparse or not (self.text or self.values.dtype.kind == "f") or not self.values.size:
+            return None
+        lowest = self.values.min()  # NaN if any is, in one pass and with no temporary array
+        if self.text:
+            return self.values < 0 if lowest < 0 else None
+        return np.isnan(self.values) if np.isnan(lowest) else None
+
+    @functools.cached_property
+    def levels(self) -> tuple[Any, ...]:
+        """A categorical's own levels, else the sorted values."""
+        if self.labels is not None:
+            return self.labels
+        if self.sparse:
+            raise DataError(f"column {self.name!r} is sparse, so it has no levels")
+        if self.values.dtype == bool:
+            return (False, True)
+        seen = np.unique(self.values if self.missing is None else self.values[~self.missing])
+        return tuple(int(v) if float(v).is_integer() else v for v in seen.tolist())
+
+    def codes(self, levels: Sequence[Any]) -> np.ndarray:
+        """Each cell's position among `levels`, and -1 where it is missing."""
+        own = self.levels
+        if self.text:
+            index = self.values
+        else:
+            index = np.searchsorted(np.sort(own), self.values)
+            own = tuple(sorted(own))
+        position = {label: k for k, label in enumerate(levels)}
+        codes = np.array([*(position.get(label, -2) for label in own), -1])[index]
+        if codes.size and codes.min() == -2:
+            cell = tuple(np.argwhere(codes == -2)[0])
+            raise DataError(
+                f"{self.describe(cell)}, which is not among its levels: {listing(map(repr, levels))}"
+            )
+        return codes
+
+    def describe(self, cell: tuple[int, ...]) -> str:
+        """A phrase that says where a cell is and what it holds."""
+        value = self.values[cell]
+        if self.text:
+            value = np.nan if value < 0 else (self.labels or ())[value]
+        held = "is missing (NaN)" if value != value else f"is {np.asarray(value).item()!r}"
+        row = f", row {cell[0]}" if cell else ""
+        inner = [self.elements[cell[1]]] if self.elements and cell[1:] else map(int, cell[1:])
+        element = f", element {listing(map(repr, inner))}" if cell[1:] else ""
+        return f"column {self.name!r}{row}{element} {held}"
+
+    def take(self, rows: np.ndarray) -> "Column":
+        """The same column with only these rows."""
+        return dataclasses.replace(self, values=self.values[rows])
+
+
+def to_column(name: str, source: Any) -> Column:
+    """Convert an array, list, series, table or sparse matrix."""
+    if isinstance(source, Column):
+        return dataclasses.replace(source, name=name)
+    if isinstance(source, np.ma.MaskedArray):
+        return _from_objects(name, np.array(source.tolist(), dtype=object))
+    if isinstance(source, np.ndarray):
+        return _from_array(name, np.asarray(source))
+    if scipy.sparse.issparse(source):
+        matrix = scipy.sparse.csr_array(source, dtype=float, copy=True)
+        matrix.sum_duplicates()
+        return Column(name, matrix)
+    if isinstance(source, list | tuple | range):
+        return _from_list(name, source)
+    if hasattr(source, "to_pylist") and not hasattr(source, "schema"):  # an Arrow array
+        source = nw.new_series(name, source, backend="pyarrow")
+    elif hasattr(source, "categories"):  # a bare pandas Categorical
+        source = nw.new_series(name, source, backend="pandas")
+    wrapped = nw.from_native(source, allow_series=True, eager_only=True, pass_through=True)
+    if isinstance(wrapped, nw.Series):
+        return _from_series(name, wrapped)
+    if isinstance(wrapped, nw.DataFrame):
+        return side_by_side(
+            name, [to_column(own, wrapped.get_column(own)) for own in wrapped.columns]
+        )
+    return _from_array(name, np.asarray(source))
+
+
+def side_by_side(name: str, columns: list[Column]) -> Column:
+    """Numeric columns joined into one 2-D column."""
+    for column in columns:
+        if column.text or column.values.ndim != 1:
+            raise DataError(f"column {column.name!r} of {name!r} must hold one number a row")
+    if not columns:
+        raise DataError(f"{name!r} is a table with no columns")
+    values = np.stack([column.values for column in columns], axis=1)
+    return Column(name, values, elements=tuple(column.name for column in columns))
+
+
+def _from_array(name: str, array: np.ndarray) -> Column:
+    kind = array.dtype.kind
+    if kind in "biuf":
+        dtype = {"b": bool, "f": np.float64}.get(kind, np.int64)
+        return Column(name, array.astype(dtype, copy=array.nbytes < _LARGEST_COPY))
+    if kind in "US":
+        labels, codes = np.unique(array.astype(str), return_inverse=True)
+        return Column(name, codes.reshape(array.shape), tuple(labels.tolist()), text=True)
+    if kind in "OT":
+        return _from_objects(name, array.astype(object))
+    raise DataError(f"column {name!r} has type {array.dtype}: convert it to numbers or text")
+
+
+def _from_list(name: str, items: Any) -> Column:
+    try:
+        array = np.array(items)
+    except ValueError:
+        return _from_sequences(name, items)
+    # NumPy would turn the numbers and NaNs in a list with text into text.
+    return _from_array(name, np.array(items, dtype=object) if array.dtype.kind == "U" else array)
+
+
+def _is_missing(item: Any) -> bool:
+    return (
+        item is None
+        or type(item).__name__ == "NAType"
+        or (isinstance(item, float) and item != item)
+    )
+
+
+def _from_sequences(name: str, rows: Any) -> Column:
+    """Rows of different lengths, padded with missing cells."""
+    try:
+        arrays = [None if _is_missing(row) else np.array(list(row), dtype=object) for row in rows]
+        shapes = [array.shape for array in arrays if array is not None and array.size]
+        cells = np.full((len(arrays), max(shapes)[0], *shapes[0][1:]), None)
+        for cell, array in zip(cells, arrays, strict=True):
+            if array is not None and array.size:
+                cell[: len(array)] = array
+    except (TypeError, ValueError):
+        raise DataError(
+            f"the rows of {name!r} differ in kind or shape; pass several arrays as a dict"
+        ) from None
+    return dataclasses.replace(_from_objects(name, cells), ragged=len(set(shapes)) > 1)
+
+
+def _from_objects(name: str, cells: np.ndarray) -> Column:
+    items = cells.ravel().tolist()
+    if cells.ndim == 1 and any(isinstance(item, list | tuple | np.ndarray) for item in items):
+        return _from_sequences(name, items)
+    present = [item for item in items if not _is_missing(item)]
+    text = bool(present) and isinstance(present[0], str)
+    wanted = str if text else numbers.Real | np.bool_ | decimal.Decimal
+    if not all(issubclass(kind, wanted) for kind in set(map(type, present))):
+        at = next(i for i, v in enumerate(items) if not (_is_missing(v) or isinstance(v, wanted)))
+        row = np.unravel_index(at, cells.shape)[0] if cells.ndim else 0
+        raise DataError(
+            f"column {name!r}, row {row} is {items[at]!r}: a column holds either numbers or text"
+        )
+    if text:
+        labels = tuple(sorted(map(str, set(present))))
+        position = {label: k for k, label in enumerate(labels)}
+        codes = np.array([position[item] if isinstance(item, str) else -1 for item in items])
+        return Column(name, codes.reshape(cells.shape), labels, text=True)
+    array = np.array([np.nan if _is_missing(item) else item for item in items])
+    return _from_array(
+        name, (array.astype(float) if array.dtype == object else array).reshape(cells.shape)
+    )
+
+
+def _from_series(name: str, series: nw.Series) -> Column:
+    dtype = series.dtype
+    if dtype.is_temporal():
+        raise DataError(f"column {name!r} has type {dtype}: convert it to numbers or text")
+    if dtype.is_integer() or dtype.is_float() or dtype == nw.Boolean:
+        if not series.null_count():
+            return _from_array(name, series.to_numpy())
+        return _from_array(name, series.cast(nw.Float64).to_numpy().astype(float))
+    column = _from_list(name, series.to_list())
+    # The categories of a Polars Categorical are shared among columns and have no order.
+    if dtype == nw.Enum or (dtype == nw.Categorical and not series.implementation.is_polars()):
+        labels = tuple(series.cat.get_categories().to_list())
+        ordered = nw.is_ordered_categorical(series) or labels != tuple(sorted(labels))
+        values = column.codes(labels) if column.text else column.values
+        return Column(name, values, labels, text=column.text, ordered=ordered)
+    return column

@@ -1,0 +1,214 @@
+"""Outcomes 0..K-1, and counts of them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pmle.dist.base import Distribution, Shape, Value, derived, exactly_one, shape_of
+from pmle.dist.support import COUNTS, REAL, SIMPLEX, Increasing, Logits, Support, Vectors
+from pmle.dist.trials import Binomial
+from pmle.errors import ModelError
+from pmle.numerics.logspace import (
+    log1m_exp,
+    log_sigmoid,
+    log_sum_exp,
+    safe_log,
+    times_log,
+)
+from pmle.numerics.special import log_factorial
+
+
+def pick(table: Array, index: Array) -> Array:
+    """table[..., index], broadcasting the index against the table's batch."""
+    shape = jnp.broadcast_shapes(table.shape[:-1], index.shape)
+    table = table.reshape((1,) * (len(shape) + 1 - table.ndim) + table.shape)
+    index = jnp.broadcast_to(index, shape).astype(int)[..., None]
+    return jnp.take_along_axis(table, index, axis=-1, mode="clip")[..., 0]
+
+
+class _Die(Distribution):
+    """Chances of K outcomes, given as `probs` or as `logits`."""
+
+    @derived
+    def probs(self) -> Array:
+        """The chance of each outcome."""
+        return jnp.exp(self._log_probs())
+
+    @derived
+    def logits(self) -> Array:
+        """Log-probabilities, up to a constant."""
+        return safe_log(self.probs)
+
+    @property
+    def _size(self) -> int:
+        return shape_of(vars(self).get("probs", vars(self).get("logits")))[-1]
+
+    def _log_probs(self) -> Array:
+        if "logits" in vars(self):
+            return jax.nn.log_softmax(self.logits)
+        return safe_log(self.probs)
+
+    def natural_params(self) -> Array:
+        """The logits."""
+        return self.logits
+
+
+class Categorical(_Die):
+    """One of the outcomes 0..K-1, with chances `probs` (or softmax(`logits`))."""
+
+    ranges = {"probs": SIMPLEX, "logits": Logits()}
+    outcomes = "any"
+
+    def __init__(self, probs: Value = None, *, logits: Value = None) -> None:
+        super().__init__(**exactly_one("Categorical", probs=probs, logits=logits))
+
+    @property
+    def support(self) -> Support:
+        return Support(0, self._size - 1, discrete=True)
+
+    def log_prob(self, x: Value) -> Array:
+        return pick(self._log_probs(), x)
+
+    def _tail(self, x: Array, upper: bool) -> Array:
+        inside = (jnp.arange(self._size) > x[..., None]) == upper
+        own = log_sum_exp(jnp.where(inside, self._log_probs(), -jnp.inf))
+        rest = log_sum_exp(jnp.where(inside, -jnp.inf, self._log_probs()))
+        return jnp.where(own < rest, own, log1m_exp(jnp.where(own < rest, -1.0, rest)))
+
+    def log_cdf(self, x: Value) -> Array:
+        return self._tail(x, upper=False)
+
+    def log_sf(self, x: Value) -> Array:
+        return self._tail(x, upper=True)
+
+    def sample(self, key: Array, shape: Shape = ()) -> Array:
+        return jax.random.categorical(key, self._log_probs(), shape=shape + self.batch_shape)
+
+    def mode(self) -> Array:
+        return jnp.argmax(self.logits, axis=-1)
+
+    def entropy(self) -> Array:
+        return -times_log(self.probs, self._log_probs()).sum(axis=-1)
+
+    def sufficient_stats(self, x: Value) -> Array:
+        """x, one-hot."""
+        return (x[..., None] == jnp.arange(self._size)).astype(x.dtype)
+
+    def log_normalizer(self) -> Array:
+        """logsumexp(logits)."""
+        return log_sum_exp(self.logits)
+
+    def log_base_measure(self, x: Value) -> Array:
+        """0."""
+        return jnp.zeros_like(x)
+
+
+class OrderedLogistic(Distribution):
+    """One of the ordered outcomes 0..K, with P(X <= k) = sigmoid(cutpoints[k] - loc)."""
+
+    ranges = {"loc": REAL, "cutpoints": Increasing()}
+    outcomes = "ordered"
+    loc: Value
+    cutpoints: Value
+
+    def __init__(self, loc: Value, cutpoints: Value) -> None:
+        super().__init__(loc=loc, cutpoints=cutpoints)
+
+    @property
+    def support(self) -> Support:
+        return Support(0, shape_of(self.cutpoints)[-1], discrete=True)
+
+    def log_prob(self, x: Value) -> Array:
+        last = self.cutpoints.shape[-1]
+        low = pick(self.cutpoints, jnp.maximum(x - 1, 0))
+        high = pick(self.cutpoints, jnp.minimum(x, last - 1))
+        # sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b)): no subtraction.
+        return (
+            jnp.where(x < last, log_sigmoid(high - self.loc), 0.0)
+            + jnp.where(x > 0, log_sigmoid(self.loc - low), 0.0)
+            + log1m_exp(jnp.where((x > 0) & (x < last), low - high, -jnp.inf))
+        )
+
+    def log_cdf(self, x: Value) -> Array:
+        return log_sigmoid(pick(self.cutpoints, x) - self.loc)
+
+    def log_sf(self, x: Value) -> Array:
+        return log_sigmoid(self.loc - pick(self.cutpoints, x))
+
+    def sample(self, key: Array, shape: Shape = ()) -> Array:
+        score = self.loc + jax.random.logistic(key, shape + self.batch_shape)
+        return (score[..., None] > self.cutpoints).sum(axis=-1)
+
+
+class Multinomial(_Die):
+    """Counts of each outcome in `n` rolls. Without `n`, each vector's own total is taken as given.
+
+    The mass includes the multinomial coefficient.
+    """
+
+    ranges = {"probs": SIMPLEX, "logits": Logits(), "n": COUNTS}
+    support = Vectors(0.0, discrete=True)
+    support_ndim = 1
+    n: Value
+
+    def __init__(self, probs: Value = None, *, logits: Value = None, n: Value = None) -> None:
+        super().__init__(**exactly_one("Multinomial", probs=probs, logits=logits), n=n)
+
+    @property
+    def event_shape(self) -> Shape:
+        return (self._size,)
+
+    def _total(self, what: str) -> Array:
+        if self.n is None:
+            raise ModelError(f"a Multinomial needs n for {what}")
+        return self.n
+
+    def _log_mass(self, counts: Array, log_probs: Array) -> Array:
+        value = times_log(counts, log_probs).sum(axis=-1) + self.log_base_measure(counts)
+        return value if self.n is None else jnp.where(counts.sum(-1) == self.n, value, -jnp.inf)
+
+    def log_prob(self, x: Value) -> Array:
+        if x.shape[-1] != self._size:
+            raise ModelError(f"Multinomial has {self._size} outcomes, but got {x.shape[-1]} counts")
+        return self._log_mass(x, self._log_probs())
+
+    def log_prob_sparse(self, positions: Array, counts: Array) -> Array:
+        """`log_prob` of one vector, given as its non-zero counts and their positions."""
+        family: Any = self.as_arrays()
+        value = family._log_mass(counts, family._log_probs()[..., positions])
+        value = jnp.where(self.support.contains(counts), value, -jnp.inf)
+        return value + jnp.where(family.valid(), 0.0, jnp.nan)
+
+    def sample(self, key: Array, shape: Shape = ()) -> Array:
+        batch = shape + self.batch_shape
+        total = jnp.broadcast_to(self._total("sampling"), batch)
+        return jax.random.multinomial(key, total, jnp.broadcast_to(self.probs, (*batch, self._size)))
+
+    def mean(self) -> Array:
+        return self._total("its mean")[..., None] * self.probs
+
+    def variance(self) -> Array:
+        return self.mean() * (1 - self.probs)
+
+    def entropy(self) -> Array:
+        n = self._total("its entropy")
+        factorials = Binomial(n[..., None], self.probs).expect(log_factorial).sum(axis=-1)
+        return factorials - log_factorial(n) - n * times_log(self.probs, self._log_probs()).sum(-1)
+
+    def sufficient_stats(self, x: Value) -> Array:
+        """The counts."""
+        return x
+
+    def log_normalizer(self) -> Array:
+        """n logsumexp(logits); the logits of a Multinomial without `n` count as normalised."""
+        return jnp.zeros(()) if self.n is None else self.n * log_sum_exp(self.logits)
+
+    def natural_params(self) -> Array:
+        """The logits; normalised if there is no `n`."""
+        return self._log_probs() if self.n is None else self.logits
+
+    def log_base_measure(self, x: Value) -> Array:
+        """log of the multinomial coefficient."""
+        return log_factorial(x.sum(axis=-1)) - log_factorial(x).sum(axis=-1)

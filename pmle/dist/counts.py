@@ -1,0 +1,225 @@
+"""Counts with no upper limit."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pmle.dist.base import Distribution, Shape, Value, derived, exactly_one, stack
+from pmle.dist.support import COUNTS, NON_NEGATIVE, POSITIVE, Extended, Support
+from pmle.numerics.logspace import safe_log, safe_log1m, times_log
+from pmle.numerics.special import (
+    LOG_SQRT_2PI,
+    log_factorial,
+    log_rising_excess,
+    stirling_error,
+)
+from pmle.numerics.tails import log_beta_tails, log_gamma_tails
+
+
+def _poisson_draws(key: Array, rate: Array) -> Array:
+    # JAX's sampler works in float32, which fails at large rates. There, a normal with a
+    # correction for skewness has a CDF within 1e-5 of the truth.
+    first, second = jax.random.split(key)
+    large = rate > 1e4
+    z = jax.random.normal(first, rate.shape)
+    approximate = jnp.round(rate + jnp.sqrt(rate) * z + (z * z - 1) / 6)
+    return jnp.where(large, approximate, jax.random.poisson(second, jnp.where(large, 1.0, rate)))
+
+
+def _unless_empty(rate: Array, tails: tuple[Array, Array]) -> tuple[Array, Array]:
+    return jnp.where(rate == 0, 0.0, tails[0]), jnp.where(rate == 0, -jnp.inf, tails[1])
+
+
+class Poisson(Distribution):
+    """Counts with mean `rate` (or exp(`log_rate`)). A rate of 0 always gives 0."""
+
+    ranges = {"rate": NON_NEGATIVE, "log_rate": Extended(high=float(np.finfo(np.float32).max))}
+    support = COUNTS
+
+    def __init__(self, rate: Value = None, *, log_rate: Value = None) -> None:
+        super().__init__(**exactly_one("Poisson", rate=rate, log_rate=log_rate))
+
+    @derived
+    def rate(self) -> Array:
+        """The mean."""
+        return jnp.exp(self.log_rate)
+
+    @derived
+    def log_rate(self) -> Array:
+        """The log of the mean."""
+        return safe_log(self.rate)
+
+    def log_prob(self, x: Value) -> Array:
+        # Measured from the peak at rate = x, so that huge counts do not cancel.
+        k = jnp.where(x == 0, 1.0, x)
+        log_k, rate = jnp.log(k), self.rate
+        if "rate" in vars(self):
+            ratio = rate / k
+            fall = k * (safe_log(ratio) - (ratio - 1))
+        else:
+            gap = self.log_rate - log_k
+            fall = k * (gap - jnp.expm1(gap))
+        return jnp.where(x == 0, -rate, fall - (0.5 * log_k + LOG_SQRT_2PI + stirling_error(k)))
+
+    def _tails(self, x: Array) -> tuple[Array, Array]:
+        sf, cdf = log_gamma_tails(x + 1, jnp.where(self.rate == 0, 1.0, self.rate))
+        return _unless_empty(self.rate, (cdf, sf))
+
+    def log_cdf(self, x: Value) -> Array:
+        return self._tails(x)[0]
+
+    def log_sf(self, x: Value) -> Array:
+        return self._tails(x)[1]
+
+    def sample(self, key: Array, shape: Shape = ()) -> Array:
+        return _poisson_draws(key, jnp.broadcast_to(self.rate, shape + self.batch_shape))
+
+    def mean(self) -> Array:
+        return self.rate
+
+    def variance(self) -> Array:
+        return self.rate
+
+    def mode(self) -> Array:
+        return jnp.floor(self.rate)
+
+    def natural_params(self) -> Array:
+        """(log rate,)."""
+        return stack(self.log_rate)
+
+    def sufficient_stats(self, x: Value) -> Array:
+        """(x,)."""
+        return stack(x)
+
+    def log_normalizer(self) -> Array:
+        """The rate."""
+        return self.rate
+
+    def log_base_measure(self, x: Value) -> Array:
+        """-log(x!)."""
+        return -log_factorial(x)
+
+
+class Geometric(Distribution):
+    """Failures before the first success, each trial succeeding with chance `prob`."""
+
+    ranges = {"prob": Support(float(np.finfo(np.float32).tiny), 1.0)}
+    support = COUNTS
+    prob: Value
+
+    def __init__(self, prob: Value) -> None:
+        super().__init__(prob=prob)
+
+    def log_prob(self, x: Value) -> Array:
+        return jnp.log(self.prob) + times_log(x, safe_log1m(self.prob))
+
+    def log_sf(self, x: Value) -> Array:
+        return times_log(x + 1, safe_log1m(self.prob))
+
+    def sample(self, key: Array, shape: Shape = ()) -> Array:
+        wait = jax.random.exponential(key, shape + self.batch_shape)
+        return jnp.floor(-wait / safe_log1m(self.prob))
+
+    def mean(self) -> Array:
+        return (1 - self.prob) / self.prob
+
+    def variance(self) -> Array:
+        return (1 - self.prob) / self.prob**2
+
+    def mode(self) -> Array:
+        return jnp.zeros(())
+
+    def entropy(self) -> Array:
+        return -jnp.log(self.prob) - times_log(self.mean(), safe_log1m(self.prob))
+
+    def natural_params(self) -> Array:
+        """(log(1 - prob),)."""
+        return stack(safe_log1m(self.prob))
+
+    def sufficient_stats(self, x: Value) -> Array:
+        """(x,)."""
+        return stack(x)
+
+    def log_normalizer(self) -> Array:
+        """-log prob."""
+        return -jnp.log(self.prob)
+
+    def log_base_measure(self, x: Value) -> Array:
+        """0."""
+        return jnp.zeros_like(x)
+
+
+class NegativeBinomial(Distribution):
+    """Counts with mean `rate` and variance rate + rate^2 / size. Poisson as `size` grows.
+
+    It is an exponential family for a known `size`.
+    """
+
+    ranges = {"rate": NON_NEGATIVE, "size": POSITIVE}
+    support = COUNTS
+    rate: Value
+    size: Value
+
+    def __init__(self, rate: Value, size: Value) -> None:
+        super().__init__(rate=rate, size=size)
+
+    def log_prob(self, x: Value) -> Array:
+        rate, size = jnp.where(self.rate == 0, 1.0, self.rate), self.size
+        k = jnp.where(x == 0, 1.0, x)
+        # Stirling's formula for all three gamma functions leaves two logs of ratios near 1.
+        total = size + k
+        kernel = k * _log_ratio(rate * total, k * (size + rate), size * (rate - k))
+        kernel += size * _log_ratio(total, size + rate, k - rate)
+        errors = stirling_error(total) - stirling_error(size) - stirling_error(k)
+        value = kernel - 0.5 * jnp.log(k * (total / size)) - LOG_SQRT_2PI + errors
+        value = jnp.where(self.rate == 0, -jnp.inf, value)
+        return jnp.where(x == 0, -size * jnp.log1p(self.rate / size), value)
+
+    def _tails(self, x: Array) -> tuple[Array, Array]:
+        rate = jnp.where(self.rate == 0, 1.0, self.rate)
+        logs = -jnp.log1p(rate / self.size), -jnp.log1p(self.size / rate)
+        return _unless_empty(self.rate, log_beta_tails(self.size, x + 1, *logs))
+
+    def log_cdf(self, x: Value) -> Array:
+        return self._tails(x)[0]
+
+    def log_sf(self, x: Value) -> Array:
+        return self._tails(x)[1]
+
+    def sample(self, key: Array, shape: Shape = ()) -> Array:
+        first, second = jax.random.split(key)
+        frailty = jax.random.gamma(first, self.size, shape + self.batch_shape) / self.size
+        return _poisson_draws(second, self.rate * frailty)
+
+    def mean(self) -> Array:
+        return self.rate
+
+    def variance(self) -> Array:
+        return self.rate + self.rate**2 / self.size
+
+    def mode(self) -> Array:
+        return jnp.floor(jnp.maximum(self.rate * (1 - 1 / self.size), 0))
+
+    def natural_params(self) -> Array:
+        """(log(rate / (rate + size)),)."""
+        return stack(-jnp.log1p(self.size / self.rate))
+
+    def sufficient_stats(self, x: Value) -> Array:
+        """(x,)."""
+        return stack(x)
+
+    def log_normalizer(self) -> Array:
+        """size log(1 + rate / size)."""
+        return self.size * jnp.log1p(self.rate / self.size)
+
+    def log_base_measure(self, x: Value) -> Array:
+        """log(Gamma(x + size) / (Gamma(size) x!))."""
+        return log_rising_excess(self.size, x) + x * jnp.log(self.size) - log_factorial(x)
+
+
+def _log_ratio(top: Array, bottom: Array, difference: Array) -> Array:
+    """log(top / bottom), given top - bottom in a form that does not cancel."""
+    rises = difference > 0
+    size = jnp.log1p(jnp.where(rises, difference, -difference) / jnp.where(rises, bottom, top))
+    return jnp.where(rises, size, -size)

@@ -1,0 +1,242 @@
+"""Methods that follow numerically from a scalar family's density and tails."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+
+from pmle.dist.guards import as_float
+from pmle.dist.support import is_traced
+from pmle.errors import ModelError
+from pmle.numerics.inversion import first_true
+from pmle.numerics.logspace import log1m_exp, log_diff_exp, log_sum_exp, sigmoid
+from pmle.numerics.quadrature import panel_integrals, refine
+
+MOST_TERMS = 20_000_000
+TRACED_TERMS = 4096
+
+
+def log_below(family: Any, x: Array) -> tuple[Array, Array]:
+    """log P(X < x) and log P(X >= x)."""
+    if hasattr(family, "log_below"):
+        return family.log_below(x)
+    x = jnp.ceil(x) - 1 if family.discrete else x
+    return family.log_cdf(x), family.log_sf(x)
+
+
+@jax.jit
+def log_prob_between(family: Any, a: Array, b: Array) -> Array:
+    """Subtract in whichever tail is smaller, or integrate where the ends nearly cancel."""
+    below, onwards = log_below(family, a)
+    upto, beyond = family.log_cdf(b), family.log_sf(b)
+    left = upto < onwards
+    whole, part = jnp.where(left, upto, onwards), jnp.where(left, below, beyond)
+    value = log_diff_exp(whole, part)
+    if not (family.discrete or family.guards_itself):
+        narrow = (whole - part < 1e-4) & (a < b) & (a > family.support.low)
+        narrow &= (b < family.support.high) & (b - a < 1e-2 * _room(family, a, b))
+        inner = stop_gradient(family.support.interior())
+        start, width = jnp.where(narrow, a, inner), jnp.where(narrow, b - a, 0.0)
+        nodes, weights = np.polynomial.legendre.leggauss(3)
+        logs = [
+            family.log_prob(start + width * float(1 + node) / 2) + math.log(weight / 2)
+            for node, weight in zip(nodes, weights, strict=True)
+        ]
+        integral = log_sum_exp(jnp.stack(logs), 0) + jnp.log(jnp.where(narrow, width, 1.0))
+        value = jnp.where(narrow, integral, value)
+    return jnp.where(jnp.isnan(whole + 0 * jnp.exp(part)), jnp.nan, value)
+
+
+def _room(family: Any, a: Array, b: Array) -> Array:
+    return jnp.minimum(a - family.support.low, family.support.high - b)
+
+
+def _search(family: Any, log_p: Array, upper: Array) -> Array:
+    """Where the lower (or upper) tail has probability exp(log_p). Carries no derivative."""
+    family, log_p = stop_gradient((family, log_p))
+    shape = jnp.broadcast_shapes(log_p.shape, jnp.shape(upper), family.batch_shape)
+    low, high = (
+        jnp.broadcast_to(as_float(end), shape) for end in (family.support.low, family.support.high)
+    )
+    # A step of a discrete CDF that equals q up to rounding counts as reaching it.
+    slack = 64 * jnp.finfo(log_p.dtype).eps * (1 - log_p) if family.discrete else 0.0
+
+    def reached(x: Array) -> Array:
+        cdf, sf = family.log_cdf(x), family.log_sf(x)
+        there = jnp.where(upper, sf <= log_p + slack, cdf >= log_p - slack)
+        # Only an absurdly distant x overflows a formula, and its sign tells the side.
+        return jnp.where(jnp.isnan(jnp.where(upper, sf, cdf)), x > 1, there)
+
+    found = first_true(reached, low, high)
+    found = jnp.where(jnp.abs(found) < jnp.finfo(found.dtype).tiny, 0.0, found)
+    return jnp.round(found) if family.discrete else found
+
+
+def quantile(family: Any, q: Array) -> Array:
+    """Invert the CDF."""
+    upper = q > 0.5
+    log_p = jnp.log(jnp.where(upper, 1 - q, q))
+    x = _search(family, log_p, upper)
+    if family.discrete:
+        return x
+    # Newton steps that do not move the value give it the implicit function's derivatives.
+    found = x
+    for _ in range(2):
+        tail = jnp.where(upper, family.log_sf(x), family.log_cdf(x))
+        usable = jnp.isfinite(tail) & jnp.isfinite(family.log_prob(found))
+        slope = stop_gradient(jnp.where(usable, jnp.exp(tail - family.log_prob(found)), 0.0))
+        step = jnp.where(upper, slope, -slope) * jnp.where(usable, tail - log_p, 0.0)
+        x = x + (step - stop_gradient(step))
+    return x
+
+
+def open_uniform(key: Array, shape: tuple[int, ...]) -> Array:
+    """Uniform draws that are never 0 or 1."""
+    return jax.random.uniform(key, shape, minval=jnp.finfo(jnp.result_type(float)).eps / 2)
+
+
+def sample(family: Any, key: Array, shape: tuple[int, ...]) -> Array:
+    """Draw by inversion."""
+    return family.quantile(open_uniform(key, shape + family.batch_shape))
+
+
+def expect(family: Any, f: Callable[[Array], Array]) -> Array:
+    """E[f(X)] for a scalar family."""
+    return (_sum if family.discrete else _integrate)(family, f)
+
+
+def weighted(weights: Array, values: Array) -> Array:
+    """weights * values, aligned on the leading axes, where a weight of 0 hides any value."""
+    weights = weights.reshape(weights.shape + (1,) * (values.ndim - weights.ndim))
+    return weights * jnp.where((weights == 0) & ~jnp.isfinite(values), 0.0, values)
+
+
+def _log_negligible() -> float:
+    return 0.65 * math.log(jnp.finfo(jnp.result_type(float)).tiny)
+
+
+def _nan_unless(settled: Array, total: Array) -> Array:
+    return total + jnp.where(settled, 0.0, jnp.nan)
+
+
+def _outcomes(family: Any) -> tuple[Array, bool]:
+    """A discrete family's values along axis 0, and whether they are its whole support."""
+    low, high = family.support.low, family.support.high
+    whole = not is_traced(low, high) and np.max(np.subtract(high, low)) < TRACED_TERMS
+    if not whole:
+        cut = as_float(_log_negligible())
+        low, high = (jax.jit(_search)(family.as_arrays(), cut, side) for side in (False, True))
+    if is_traced(low, high):
+        count = TRACED_TERMS
+    else:
+        count = int(min(np.max(np.subtract(high, low)), MOST_TERMS)) + 1
+        if count * math.prod(family.batch_shape) > MOST_TERMS:
+            raise ModelError(f"expect would have to sum more than {MOST_TERMS:,} terms")
+    steps = jnp.arange(count).reshape((-1,) + (1,) * len(family.batch_shape))
+    return jnp.broadcast_to(as_float(low), family.batch_shape) + steps, bool(whole)
+
+
+def mode(family: Any) -> Array:
+    """The most probable value of a discrete family."""
+    x, _ = _outcomes(family)
+    return jnp.take_along_axis(x, jnp.argmax(family.log_prob(x), axis=0)[None], axis=0)[0]
+
+
+def _sum(family: Any, f: Callable[[Array], Array]) -> Array:
+    x, whole = _outcomes(family)
+    mass = jnp.exp(family.log_prob(x))
+    # Floats, as 2 ** x would wrap around in integers; whole numbers only where f indexes by x.
+    try:
+        values = jax.vmap(f)(x)
+    except (TypeError, IndexError):
+        values = jax.vmap(f)(x.astype(int))
+    terms = weighted(mass, as_float(values))
+    total = terms.sum(axis=0)
+    if whole:
+        return total
+    rest = jnp.where(x[-1] >= family.support.high, 0.0, 1.0)
+    small = jnp.finfo(total.dtype).eps ** 0.75
+    settled = jnp.abs(weighted(rest, terms[-1])) <= small * jnp.abs(terms).sum(axis=0)
+    covered = jnp.exp(family.log_sf(x[-1])) < small
+    return _nan_unless(settled & (weighted(as_float(covered), jnp.ones_like(total)) > 0), total)
+
+
+class _Stretch:
+    """A smooth map from the whole line onto a support, which tames its ends and tails."""
+
+    def __init__(self, family: Any, centre: Array, spread: Array) -> None:
+        low, high = as_float(family.support.low), as_float(family.support.high)
+        # An end that lies very many spreads away would only cost digits.
+        self.has_low, self.has_high = centre - low < 1e3 * spread, high - centre < 1e3 * spread
+        self.low, self.high = jnp.where(self.has_low, low, 0.0), jnp.where(self.has_high, high, 0.0)
+        self.centre, self.spread = centre, spread
+
+    def _choose(self, both: Array, above: Array, below: Array, free: Array) -> Array:
+        return jnp.where(
+            self.has_low,
+            jnp.where(self.has_high, both, above),
+            jnp.where(self.has_high, below, free),
+        )
+
+    def forward(self, y: Array) -> Array:
+        rising = jnp.exp(jnp.where(self.has_high, 0.0, y))
+        falling = jnp.exp(jnp.where(self.has_low, 0.0, -y))
+        width = self.high - self.low
+        both = jnp.where(y < 0, self.low + width * sigmoid(y), self.high - width * sigmoid(-y))
+        free = self.centre + self.spread * (rising - falling) / 2
+        return self._choose(both, self.low + rising, self.high - falling, free)
+
+    def inverse(self, x: Array) -> Array:
+        info = jnp.finfo(x.dtype)
+
+        def log_gap(gap: Array, end: Array) -> Array:
+            return jnp.log(jnp.maximum(gap, info.tiny**0.5 + 1e3 * info.eps * jnp.abs(end)))
+
+        above, below = log_gap(x - self.low, self.low), -log_gap(self.high - x, self.high)
+        y = self._choose(above + below, above, below, jnp.arcsinh((x - self.centre) / self.spread))
+        return jnp.clip(y, math.log(info.tiny) / 2.1, -math.log(info.tiny) / 2.1)
+
+
+@jax.jit
+def _landmarks(family: Any) -> Array:
+    """Quantiles from far in one tail to far in the other, with the quartiles in the middle."""
+    logs = np.concatenate([-np.geomspace(-_log_negligible(), 2.0, 20), np.log([0.25])])
+    shape = (-1,) + (1,) * len(family.batch_shape)
+    log_p = as_float(np.concatenate([logs, np.log([0.5]), logs[::-1]])).reshape(shape)
+    return _search(family, log_p, (jnp.arange(len(log_p)) > len(logs)).reshape(shape))
+
+
+def _integrate(family: Any, f: Callable[[Array], Array]) -> Array:
+    family = family.as_arrays()
+    marks = _landmarks(family)
+    middle = len(marks) // 2
+    stretch = _Stretch(family, marks[middle], marks[middle + 1] - marks[middle - 1])
+
+    def values(x: Array) -> Array:
+        return as_float(jax.vmap(f)(x))
+
+    def integrand(y: Array) -> Array:
+        y = jnp.broadcast_to(y, (len(y), *family.batch_shape))
+        x, slope = jax.jvp(stretch.forward, (y,), (jnp.ones_like(y),))
+        return weighted(jnp.exp(family.log_prob(x) + jnp.log(slope)), values(x))
+
+    @jax.jit
+    def run() -> Array:
+        start = stop_gradient(stretch.inverse(marks))
+        edges = refine(lambda y: stop_gradient(integrand(y)), start)
+        panels = panel_integrals(integrand, edges[:-1], edges[1:])
+        # What lies beyond the last edges is negligible, or packed against an end of the support.
+        ends = stretch.forward(edges[jnp.array([0, -1])])
+        mass = jnp.exp(jnp.stack([family.log_cdf(ends[0]), family.log_sf(ends[1])]))
+        beyond = weighted(mass, values(ends))
+        loose = weighted(as_float(~jnp.stack([stretch.has_low, stretch.has_high])), beyond)
+        small = jnp.finfo(panels.dtype).eps ** 0.5
+        settled = jnp.abs(loose).sum(axis=0) <= small * jnp.abs(panels).sum(axis=0)
+        return _nan_unless(settled, panels.sum(axis=0) + beyond.sum(axis=0))
+
+    return run()

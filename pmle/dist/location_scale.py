@@ -1,0 +1,209 @@
+"""Families on the whole line with a location and a scale."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pmle.dist.base import Distribution, Shape, Value, stack
+from pmle.dist.support import POSITIVE, REAL
+from pmle.numerics.logspace import log1m_exp, log_sigmoid
+from pmle.numerics.special import (
+    LOG_SQRT_2PI,
+    log_beta,
+    log_normal_cdf,
+    log_rising_excess,
+    normal_quantile,
+)
+from pmle.numerics.tails import log_beta_tails
+
+
+class LocationScale(Distribution):
+    """The arguments and helpers that these families share."""
+
+    ranges = {"loc": REAL, "scale": POSITIVE}
+    loc: Value
+    scale: Value
+
+    def __init__(self, loc: Value, scale: Value) -> None:
+        super().__init__(loc=loc, scale=scale)
+
+    def _standard(self, x: Array) -> Array:
+        return (x - self.loc) / self.scale
+
+
+class Symmetric(LocationScale):
+    """A location-scale family that is symmetric about its mode."""
+
+    def _log_lower(self, z: Array) -> Array:
+        raise NotImplementedError
+
+    def log_cdf(self, x: Value) -> Array:
+        return self._log_lower(self._standard(x))
+
+    def log_sf(self, x: Value) -> Array:
+        return self._log_lower(-self._standard(x))
+
+    def mean(self) -> Array:
+        return self.loc
+
+    def mode(self) -> Array:
+        return self.loc
+
+
+class Normal(Symmetric):
+    """The normal distribution with mean `loc` and standard deviation `scale`."""
+
+    def log_prob(self, x: Value) -> Array:
+        return -0.5 * self._standard(x) ** 2 - (jnp.log(self.scale) + LOG_SQRT_2PI)
+
+    def _log_lower(self, z: Array) -> Array:
+        return log_normal_cdf(z)
+
+    def quantile(self, q: Value) -> Array:
+        return self.loc + self.scale * normal_quantile(q)
+
+    def sample(self, key: Array, shape: Shape = ()) -> Array:
+        return self.loc + self.scale * jax.random.normal(key, shape + self.batch_shape)
+
+    def variance(self) -> Array:
+        return self.scale**2
+
+    def entropy(self) -> Array:
+        return 0.5 + LOG_SQRT_2PI + jnp.log(self.scale)
+
+    def natural_params(self) -> Array:
+        """(loc / scale^2, -1 / (2 scale^2))."""
+        return stack(self.loc / self.scale**2, -0.5 / self.scale**2)
+
+    def sufficient_stats(self, x: Value) -> Array:
+        """(x, x^2)."""
+        return stack(x, x**2)
+
+    def log_normalizer(self) -> Array:
+        """loc^2 / (2 scale^2) + log scale."""
+        return 0.5 * (self.loc / self.scale) ** 2 + jnp.log(self.scale)
+
+    def log_base_measure(self, x: Value) -> Array:
+        """-log sqrt(2 pi)."""
+        return jnp.full_like(x, -LOG_SQRT_2PI)
+
+
+class StudentT(Symmetric):
+    """Student's t with `df` degrees of freedom. It passes smoothly to the normal as `df` grows."""
+
+    ranges = {"df": POSITIVE, "loc": REAL, "scale": POSITIVE}
+    df: Value
+
+    def __init__(self, df: Value, loc: Value, scale: Value) -> None:
+        Distribution.__init__(self, df=df, loc=loc, scale=scale)
+
+    def _log_density(self, z: Array) -> Array:
+        constant = log_rising_excess(self.df / 2, 0.5) - LOG_SQRT_2PI
+        return constant - (self.df + 1) / 2 * jnp.log1p(z * z / self.df)
+
+    def log_prob(self, x: Value) -> Array:
+        return self._log_density(self._standard(x)) - jnp.log(self.scale)
+
+    def _log_lower(self, z: Array) -> Array:
+        # The incomplete beta function sees z^2, so it is not smooth at 0. Integrate there instead.
+        central = jnp.abs(z) < 0.1 * jnp.sqrt(jnp.minimum(self.df, 1.0))
+        near = jnp.where(central, z, 0.0)
+        nodes, weights = np.polynomial.legendre.leggauss(8)
+        average = sum(
+            float(weight) * jnp.exp(self._log_density(near * float(node)))
+            for node, weight in zip(nodes[4:], weights[4:], strict=True)
+        )
+        odds = 2 * jnp.log(jnp.abs(jnp.where(central, 1.0, z))) - jnp.log(self.df)
+        half = jnp.full_like(odds, 0.5)
+        both, _ = log_beta_tails(self.df / 2, half, log_sigmoid(-odds), log_sigmoid(odds))
+        tail = both - math.log(2)
+        outer = jnp.where(z < 0, tail, log1m_exp(tail))
+        return jnp.where(central, jnp.log(0.5 + near * average), outer)
+
+    def sample(self, key: Array, shape: Shape = ()) -> Array:
+        return self.loc + self.scale * jax.random.t(key, self.df, shape + self.batch_shape)
+
+    def mean(self) -> Array:
+        return jnp.where(self.df > 1, self.loc, jnp.nan)
+
+    def variance(self) -> Array:
+        finite = self.scale**2 * self.df / jnp.where(self.df > 2, self.df - 2, 1.0)
+        return jnp.where(self.df > 2, finite, jnp.where(self.df > 1, jnp.inf, jnp.nan))
+
+    def entropy(self) -> Array:
+        half = self.df / 2
+        # digamma(half + 1/2) - digamma(half), from a form that does not cancel.
+        gap = jax.jvp(lambda h: log_rising_excess(h, 0.5), (half,), (jnp.ones_like(half),))[1]
+        spread = 0.5 * jnp.log(self.df) + log_beta(half, jnp.full_like(half, 0.5))
+        return (half + 0.5) * (gap + 0.5 / half) + spread + jnp.log(self.scale)
+
+
+class Cauchy(Symmetric):
+    """The Cauchy distribution with median `loc` and half-width `scale`."""
+
+    def log_prob(self, x: Value) -> Array:
+        return -jnp.log1p(self._standard(x) ** 2) - jnp.log(math.pi * self.scale)
+
+    def _log_lower(self, z: Array) -> Array:
+        far = jnp.abs(z) > 1
+        tail = jnp.arctan(1 / jnp.abs(jnp.where(far, z, 1.0))) / math.pi
+        middle = jnp.log(0.5 + jnp.arctan(jnp.where(far, 0.0, z)) / math.pi)
+        return jnp.where(far, jnp.where(z < 0, jnp.log(tail), jnp.log1p(-tail)), middle)
+
+    def quantile(self, q: Value) -> Array:
+        tail = jnp.where(q < 0.5, q, q - 1)
+        outer = -1 / jnp.tan(math.pi * tail)
+        z = jnp.where(jnp.abs(tail) < 0.25, outer, jnp.tan(math.pi * (q - 0.5)))
+        return self.loc + self.scale * z
+
+    def mean(self) -> Array:
+        return jnp.full((), jnp.nan)
+
+    def variance(self) -> Array:
+        return jnp.full((), jnp.nan)
+
+    def entropy(self) -> Array:
+        return jnp.log(4 * math.pi * self.scale)
+
+
+class Laplace(Symmetric):
+    """The double exponential: density exp(-|x - loc| / scale) / (2 scale)."""
+
+    def log_prob(self, x: Value) -> Array:
+        return -jnp.abs(self._standard(x)) - jnp.log(2 * self.scale)
+
+    def _log_lower(self, z: Array) -> Array:
+        upper = jnp.log1p(-0.5 * jnp.exp(-jnp.where(z < 0, 0.0, z)))
+        return jnp.where(z < 0, z - math.log(2), upper)
+
+    def quantile(self, q: Value) -> Array:
+        return self.loc + self.scale * jnp.where(q < 0.5, jnp.log(2 * q), -jnp.log(2 - 2 * q))
+
+    def variance(self) -> Array:
+        return 2 * self.scale**2
+
+    def entropy(self) -> Array:
+        return 1 + jnp.log(2 * self.scale)
+
+
+class Logistic(Symmetric):
+    """The logistic distribution: its CDF is sigmoid((x - loc) / scale)."""
+
+    def log_prob(self, x: Value) -> Array:
+        z = self._standard(x)
+        return log_sigmoid(z) + log_sigmoid(-z) - jnp.log(self.scale)
+
+    def _log_lower(self, z: Array) -> Array:
+        return log_sigmoid(z)
+
+    def quantile(self, q: Value) -> Array:
+        return self.loc + self.scale * (jnp.log(q) - jnp.log1p(-q))
+
+    def variance(self) -> Array:
+        return (math.pi * self.scale) ** 2 / 3
+
+    def entropy(self) -> Array:
+        return 2 + jnp.log(self.scale)

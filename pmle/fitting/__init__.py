@@ -1,0 +1,1 @@
+"""Objective, driver, verdict and the record of a fit."""

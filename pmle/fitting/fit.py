@@ -1,0 +1,146 @@
+"""`pmle.fit`."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from pmle.data.dataset import as_dataset
+from pmle.errors import FitWarning, ModelError
+from pmle.fitting.driver import Driver
+from pmle.fitting.large import LARGEST_DENSE
+from pmle.fitting.objective import Objective
+from pmle.fitting.progress import Progress
+from pmle.fitting.result import Fit, frozen
+from pmle.fitting.search import Options, Search
+from pmle.fitting.verdict import STATUSES
+from pmle.models.bound import Bound
+from pmle.models.model import Model
+from pmle.numerics.trust_region import TrustRegion
+from pmle.params.layout import Layout
+
+_NEAR_EDGE = 16.0
+
+
+def fit(
+    model: Model,
+    data: Any,
+    *,
+    weights: Any = None,
+    init: Mapping[str, Any] | Fit | None = None,
+    optimizer: Any = None,
+    max_steps: int | None = None,
+    starts: int | None = None,
+    seed: int = 0,
+    missing: str = "error",
+    progress: bool | None = None,
+) -> Fit:
+    """Find the most likely parameters, their standard errors, and a verdict on the result.
+
+    Args:
+        model: made by `log_joint`, `story` or `iid`.
+        data: a dict of columns, a pandas, Polars or Arrow table, or one bare array.
+        weights: a column's name or an array. Weight 3 counts a row or term three times.
+        init: start values for any of the parameters, or an earlier `Fit`.
+        optimizer: any optax transformation, which is given minus the whole log-joint. The default
+            is `trust_region()`, or L-BFGS beyond 500 free parameters.
+        max_steps: the most steps that one start may take.
+        starts: how many starts to make. By default one, and more for mixtures or after a bad end.
+        seed: sets the random starts. The same seed gives the same fit.
+        missing: "drop" leaves out a story's rows that lack a covariate they need.
+        progress: whether to show a progress bar. By default, on long fits at a terminal.
+
+    A fit that has not converged warns with `FitWarning`. What cannot be fitted at all raises
+    `DataError` or `ModelError`.
+    """
+    check_options(
+        model, optimizer, missing, max_steps=(max_steps, 0), starts=(starts, 1), seed=(seed, 0)
+    )
+    with jax.enable_x64(), Progress(progress) as bar:
+        bound = model._bind(as_dataset(data), weights, missing)
+        options = Options(optimizer, max_steps, starts, seed)
+        result = solve(bound, init, options, bar, data, {"weights": weights, "missing": missing})
+    if not result.converged:
+        reasons = " ".join(found.message for found in result.findings if found.kind in STATUSES[3:])
+        warnings.warn(f"{model.name} did not converge ({result.status}). {reasons}", FitWarning, 2)
+    return result
+
+
+def check_options(model: Any, optimizer: Any, missing: str, **counts: tuple[Any, int]) -> None:
+    """Refuse options of the wrong kind. Each count comes with its least value."""
+    if not isinstance(model, Model):
+        raise ModelError(
+            f"expected a model made by pmle.log_joint, pmle.story or pmle.iid, not {model!r}"
+        )
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise ModelError(
+            f"optimizer must be an optax transformation, such as optax.adam(0.1), not {optimizer!r}"
+        )
+    if missing not in ("error", "drop"):
+        raise ModelError(f'missing must be "error" or "drop", not {missing!r}')
+    for name, (count, least) in counts.items():
+        if count is not None and not (isinstance(count, int | np.integer) and count >= least):
+            raise ModelError(f"{name} must be a whole number from {least}, not {count!r}")
+
+
+def first_point(bound: Bound, init: Any) -> np.ndarray:
+    """The coordinates that a search begins at."""
+    layout = bound.layout
+    if isinstance(init, Fit):
+        return _from_fit(layout, init)
+    return layout.start(None if init is None else layout.assign(init, "init"))[0]
+
+
+def _from_fit(layout: Layout, earlier: Fit) -> np.ndarray:
+    """Start at an earlier fit's values for the names in common, but just inside any edge."""
+    old = earlier._layout
+    inside = old.values(old.from_edge(earlier._verdict.z, _NEAR_EDGE))
+    values = np.where(earlier._flagged & (earlier.status != "unfinished"), inside, earlier._values)
+    known = dict(zip(old.names, values, strict=True))
+    values = np.array([known.get(name, np.nan) for name in layout.names])
+    if layout.count and np.isnan(values).all():
+        raise ModelError("init is a fit that has no parameter in common with this model")
+    for block in layout.blocks.values():
+        # A value that was fixed on an edge says nothing about where to start once it is free.
+        own = values[block.scalars]
+        if ((own == layout.low[block.scalars]) | (own == layout.high[block.scalars]))[
+            layout.free[block.scalars]
+        ].any():
+            own[:] = np.nan
+    return layout.start(values)[0]
+
+
+def solve(
+    bound: Bound,
+    init: Any,
+    options: Options,
+    progress: Progress,
+    data: Any,
+    binding: Mapping[str, Any],
+) -> Fit:
+    """Search a bound model and record the result."""
+    objective = Objective(bound)
+    newton = isinstance(options.optimizer, TrustRegion)
+    if newton:
+        options = Options(None, options.max_steps, options.starts, options.seed)
+    search = Search(Driver(objective, progress), options)
+    outcome = search.run(first_point(bound, init), dense=newton or objective.size <= LARGEST_DENSE)
+    verdict = outcome.verdict
+    if verdict.status != "regular":
+        _check_generic_point(objective, verdict.z)
+    log_prior = objective.log_prior(verdict.z)
+    trace = frozen(-np.array(outcome.trace))
+    return Fit(
+        bound.model, data, -verdict.value - log_prior, log_prior, bound.n_obs, trace,
+        outcome.tried, outcome.agreed, verdict, binding, bound,
+    )  # fmt: skip
+
+
+def _check_generic_point(objective: Objective, z: np.ndarray) -> None:
+    """Refuse data on an open end of a support, whose density is finite only at special values."""
+    layout = objective.layout
+    nearby = z + 1e-3 * np.where(layout.curved, 1.0, np.abs(z))
+    if objective.value(nearby) == np.inf and objective.value(2 * z - nearby) == np.inf:
+        objective.bound.explain(layout.tree(layout.values(nearby)), edges_only=True)

@@ -1,0 +1,230 @@
+"""Models whose Hessian is too large to form: L-BFGS, and a verdict from Hessian-vector products."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import optax
+
+from pmle.errors import ModelError
+from pmle.fitting.driver import REACH, Driver, Frame, Point, Transformation
+from pmle.fitting.objective import Objective
+from pmle.fitting.quadratic import MARGIN, NEGLIGIBLE, PROBES, TOLERANCE
+from pmle.fitting.verdict import Verdict, finding, unfinished
+from pmle.fitting.walking import walk
+
+LARGEST_DENSE = 500
+"""The most free coordinates for which a fit forms the Hessian."""
+LARGEST_COVARIANCE = 10_000
+_MOST_PRODUCTS = 1000
+_FLAT = 1e-10
+
+
+@functools.cache
+def _lbfgs() -> Any:
+    return optax.lbfgs(memory_size=20)
+
+
+class Solution(NamedTuple):
+    """The end of conjugate gradients: the solution so far, or a direction that does not curve up."""
+
+    x: np.ndarray
+    solved: bool
+    failing: np.ndarray | None = None
+
+
+class Curvature:
+    """The Hessian at a point, as products, in coordinates scaled to about unit curvature."""
+
+    def __init__(self, objective: Objective, z: np.ndarray, scale: np.ndarray) -> None:
+        self.objective, self.z, self.scale = objective, z, scale
+        self.value, self.grad = objective.slope(z)
+
+    def times(self, v: np.ndarray) -> np.ndarray:
+        """The scaled Hessian times v."""
+        return self.scale * self.objective.hessian_times(self.z, (self.scale * v)[:, None])[:, 0]
+
+    def equilibrate(self, rounds: int) -> None:
+        """Rescale until every row of the Hessian has about length 1, judged by random products."""
+        rng, active = np.random.default_rng(0), self.scale > 0
+        for _ in range(rounds):
+            rows = np.sqrt(
+                np.mean(
+                    [self.times(rng.choice([-1.0, 1.0], len(self.z))) ** 2 for _ in range(4)],
+                    axis=0,
+                )
+            )
+            self.scale = self.scale / np.sqrt(
+                np.where(active & (rows > 1e-150) & (rows < np.inf), rows, 1.0)
+            )
+
+    def solve(self, target: np.ndarray, tolerance: float, most: int = _MOST_PRODUCTS) -> Solution:
+        """Conjugate gradients. Unlike a library's, this reports where the curvature fails."""
+        x, residual, direction = np.zeros_like(target), target.copy(), target.copy()
+        size = goal = residual @ residual
+        for _ in range(most):
+            if size <= tolerance**2 * goal:
+                return Solution(x, True)
+            product = self.times(direction)
+            bend = direction @ product
+            if not bend > _FLAT * (direction @ direction):
+                return Solution(x, False, direction / np.linalg.norm(direction))
+            x, residual = x + size / bend * direction, residual - size / bend * product
+            size, before = residual @ residual, size
+            direction = residual + size / before * direction
+        return Solution(x, False)
+
+    def newton(self, most: int = _MOST_PRODUCTS) -> tuple[np.ndarray, float, Solution]:
+        """The Newton step, and its length in standard errors."""
+        solution = self.solve(-self.scale * self.grad, 1e-3, most)
+        step = self.scale * solution.x
+        return step, float(np.sqrt(max(-self.grad @ step, 0.0))), solution
+
+
+def _along(
+    objective: Objective, z: np.ndarray, value: float, move: np.ndarray
+) -> np.ndarray | None:
+    """The first point that is no worse, on halving the move."""
+    move = move / max(1.0, np.abs(move[objective.layout.curved]).max(initial=0) / REACH)
+    for length in 0.5 ** np.arange(20):
+        level, grad = objective.slope(z + length * move)
+        if level <= value + 1e-14 * abs(value) and np.isfinite(grad).all():
+            return z + length * move
+    return None
+
+
+def fit_large(driver: Driver, z: np.ndarray, optimizer: Any, steps: int) -> tuple[Verdict, Point]:
+    """Climb and judge. By default L-BFGS does the distance, and Newton steps the last of it."""
+    objective, size = driver.objective, driver.size
+    local = Curvature(objective, z, np.ones(size))
+    trace = [local.value]
+
+    def visit(z: np.ndarray, rounds: int) -> Curvature:
+        local_ = Curvature(objective, z, local.scale)
+        local_.equilibrate(rounds)
+        return local_
+
+    if optimizer is not None:
+
+        def distance(z: np.ndarray) -> float:
+            _, left, solution = visit(z, 3).newton(50)
+            return left if solution.solved else np.inf
+
+        z, trace, _ = walk(driver, optimizer, Frame(z, np.ones(size)), steps, distance)
+    local, stepper, length, idle = visit(z, 4), Transformation(_lbfgs()), 25, 0
+    while optimizer is None and len(trace) <= steps and idle < 3:
+        step, left, solution = local.newton(max(50, length))
+        if solution.solved and left < 1e-6 and (way := _saddle(local)) is None:
+            break
+        onward = None
+        if solution.solved and left < 1e-6:
+            onward = _along(objective, local.z, local.value, way)
+        elif solution.failing is None and (solution.solved or left < 1):
+            onward = _along(objective, local.z, local.value, step)
+        if onward is None or not solution.solved:
+            frame = Frame(local.z if onward is None else onward, local.scale)
+            state, losses, _ = driver.run(
+                stepper, stepper.start(size), frame, min(length, steps + 1 - len(trace)) + 1
+            )
+            onward, length = (
+                frame.position(np.asarray(state.best_point)),
+                min(2 * length, _MOST_PRODUCTS),
+            )
+            trace += losses[1:-1]
+        before, local = local.value, visit(onward, 1)
+        idle = idle + 1 if local.value > before - 1e-15 * abs(before) - 1e-13 else 0
+        trace.append(local.value)
+        driver.progress.update(1, -local.value)
+    point = Point(
+        local.z, local.value, local.grad, np.zeros((0, 0)), tuple(trace), len(trace) <= steps
+    )
+    with np.errstate(all="ignore"):
+        return _judge(local, "stall" if point.stopped else "steps"), point
+
+
+def _failing_direction(local: Curvature) -> np.ndarray | None:
+    """A direction that does not curve up, if solving for a random target meets one."""
+    target = np.random.default_rng(1).standard_normal(len(local.z)) * (local.scale > 0)
+    return local.solve(target, 1e-4).failing
+
+
+def _saddle(local: Curvature) -> np.ndarray | None:
+    """A move that improves the objective from a stationary point, if one is found."""
+    direction = _failing_direction(local)
+    return (
+        local.scale * direction
+        if direction is not None and direction @ local.times(direction) < -1e-6
+        else None
+    )
+
+
+def _judge(local: Curvature, cause: str) -> Verdict:
+    objective, z = local.objective, local.z
+    layout = objective.layout
+    step, left, solution = local.newton()
+    flat_only = solution.failing is not None and np.linalg.norm(local.scale * local.grad) < 1e-5
+    if not (solution.solved or flat_only) or left > NEGLIGIBLE or _saddle(local) is not None:
+        return unfinished(layout, z, local.value, cause)
+
+    # Towards an optimum at infinity the Newton step stays long, while the gain it promises fades.
+    bounded = np.isfinite(layout.low) | np.isfinite(layout.high)
+    before, after = layout.links(z), layout.links(z + step)
+    move = np.nan_to_num(np.where(layout.free, after - before, 0.0))
+    sides = np.sign(move) * (bounded & (np.abs(move) > 0.2))
+    running = np.isin(layout.owners, np.flatnonzero(sides))
+    if not _quadratic_along(
+        local, np.where(running | (layout.curved & (np.abs(step) > 0.2)), 0.0, step)
+    ):
+        relative = np.where(bounded, 0.0, np.abs(move) / (np.abs(before) + 1e-300))
+        sides += np.sign(move) * (relative > 1e-3)
+        if not sides.any():
+            return unfinished(layout, z, local.value, cause)
+    finite = np.isfinite(np.where(sides > 0, layout.high, layout.low))
+    causes = {"edge": (sides != 0) & finite, "runaway": (sides != 0) & ~finite}
+    if (direction := _failing_direction(local)) is not None:
+        causes["flat"] = np.isin(
+            np.arange(layout.count),
+            layout.owners[np.abs(direction) > 1e-3 * np.abs(direction).max()],
+        )
+        causes["flat"] &= sides == 0
+    findings = tuple(
+        finding(layout, name, np.flatnonzero(on)) for name, on in causes.items() if on.any()
+    )
+    for final in (layout.to_edge(z + step, np.where(finite, sides, 0)), z):
+        if (value := objective.value(final)) <= local.value + 1e-14 * abs(local.value):
+            break
+    return Verdict(final, value, findings, None, int(direction is not None))
+
+
+def _quadratic_along(local: Curvature, step: np.ndarray) -> bool:
+    """Whether the curvature along the Newton step holds at many times its length."""
+    product = local.objective.hessian_times(local.z, step[:, None])[:, 0]
+    left = np.sqrt(max(step @ product, 0.0))
+    if left < 1e-12:
+        return True
+
+    def predicted(times: float) -> bool:
+        change = local.objective.slope(local.z + times * step)[1] - local.grad
+        return bool(abs(change @ step / (times * left**2) - 1) < TOLERANCE)
+
+    return any(predicted(t) and predicted(-t) for t in (max(p / left, MARGIN) for p in PROBES))
+
+
+def covariance_root(objective: Objective, z: np.ndarray, held: np.ndarray) -> np.ndarray:
+    """Columns whose outer product is the covariance of z, given the `held` coordinates."""
+    size = objective.size
+    if size > LARGEST_COVARIANCE:
+        raise ModelError(
+            f"standard errors need the whole Hessian, which is formed for up to "
+            f"{LARGEST_COVARIANCE:,} free parameters; this model has {size:,}"
+        )
+    blocks = [objective.hessian_times(z, np.eye(size, 32, -k)) for k in range(0, size, 32)]
+    hessian = np.hstack(blocks)[:, :size][np.ix_(~held, ~held)]
+    scale = 1 / np.sqrt(np.abs(np.diagonal(hessian)) + 1e-300)
+    curvatures, axes = np.linalg.eigh(scale[:, None] * hessian * scale)
+    firm = curvatures > _FLAT
+    root = np.zeros((size, np.count_nonzero(firm)))
+    root[~held] = scale[:, None] * axes[:, firm] / np.sqrt(curvatures[firm])
+    # A coordinate that takes part in a direction without curvature has no finite error.
+    root[np.flatnonzero(~held)[(axes[:, ~firm] ** 2).sum(axis=1) > 1e-8]] = np.nan
+    return root

@@ -1,0 +1,108 @@
+"""Results as tables, in plain text and in HTML."""
+
+import html
+import math
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+from tabulate import tabulate
+
+from pmle.params.transforms import link, link_slope, unlink
+
+MOST_ROWS = 100
+
+
+@dataclass(frozen=True)
+class Report:
+    """A title, a table of text, and lines below it."""
+
+    title: str
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    lines: Sequence[str] = ()
+
+    def _table(self, style: str) -> str:
+        if not self.rows:
+            return ""
+        align = ["left", *["right"] * (len(self.headers) - 1)]
+        return tabulate(self.rows, self.headers, style, disable_numparse=True, colalign=align)
+
+    def text(self) -> str:
+        """For a terminal or an email."""
+        lines = "\n".join(textwrap.fill(line, 92, subsequent_indent="  ") for line in self.lines)
+        return "\n\n".join(part for part in (self.title, self._table("simple"), lines) if part)
+
+    def html(self) -> str:
+        """For a notebook."""
+        lines = "<br>".join(map(html.escape, self.lines))
+        return (
+            f"<div><p><b>{html.escape(self.title)}</b></p>{self._table('html')}<p>{lines}</p></div>"
+        )
+
+
+def number(value: float, error: float = math.nan) -> str:
+    """A number to 5 digits, or more if its error needs them; a dash for NaN."""
+    if math.isnan(value):
+        return "-"
+    digits = 5
+    if error > 0 and 0 < abs(value) < math.inf and error < math.inf:
+        if abs(value) < 1e-7 * error:
+            return "0"
+        digits = min(max(digits, math.ceil(math.log10(abs(value) / error)) + 2), 16)
+    return f"{value:.{digits}g}"
+
+
+def wald_ends(values: Any, errors: Any, low: Any, high: Any, level: float) -> tuple[Any, Any]:
+    """A normal interval on each value's log or logit scale, so that it stays within the range."""
+    with np.errstate(all="ignore"):
+        half = NormalDist().inv_cdf(0.5 + level / 2) * errors * link_slope(values, low, high)
+        centre = link(values, low, high)
+    return tuple(
+        np.where(errors == 0, values, unlink(centre + s * half, low, high)) for s in (-1, 1)
+    )  # type: ignore[return-value]
+
+
+def estimate_rows(names: Sequence[str], values: Any, errors: Any, *ends: Any) -> list[list[str]]:
+    """A row for each of the first `MOST_ROWS` estimates."""
+    return [
+        [name, number(value, error), number(error), *(number(end, error) for end in rest)]
+        for name, value, error, *rest in zip(names[:MOST_ROWS], values, errors, *ends, strict=False)
+    ]
+
+
+def describe(fit: Any) -> Report:
+    """The summary of a `Fit`."""
+    layout, values = fit._layout, fit._values
+    on_demand = fit._verdict.root is None
+    errors = np.full(len(values), np.nan) if on_demand else fit._errors
+    ends = wald_ends(values, errors, layout.low, layout.high, 0.95)
+    rows = estimate_rows(layout.names, values, errors, *ends)
+    for row, free in zip(rows, layout.free, strict=False):
+        if not free:
+            row[2:] = ["fixed", "", ""]
+
+    count = (
+        "" if math.isnan(fit.n_obs) else f"{fit.n_obs:,.10g} observation{'s' * (fit.n_obs != 1)}, "
+    )
+    measures = [f"Log-likelihood {fit.log_likelihood:.4f}"]
+    measures += [f"log-prior {fit.log_prior:.4f}"] * (fit.log_prior != 0)
+    measures += [f"AIC {fit.aic:.2f}"] + [f"BIC {fit.bic:.2f}"] * (not math.isnan(fit.bic))
+    starts = f"; {fit.n_agreed} of {fit.n_starts} starts agreed" if fit.n_starts > 1 else ""
+    lines = [f"... and {len(values) - MOST_ROWS:,} more: see fit.params."] * (
+        len(values) > MOST_ROWS
+    )
+    lines += ["Standard errors of a large model are computed on demand: fit.stderr."] * on_demand
+    lines += [
+        ", ".join(measures),
+        f"{count}{fit.n_params:,} free parameter{'s' * (fit.n_params != 1)}",
+        f"Status: {fit.status}, {'converged' if fit.converged else 'NOT CONVERGED'} "
+        f"({fit.steps} step{'s' * (fit.steps != 1)}{starts})",
+        *(f"{found.kind.capitalize()}: {found.message}" for found in fit.findings),
+    ]
+    kind = "maximum a posteriori" if fit.log_prior else "maximum likelihood"
+    headers = ["parameter", "estimate", "std. error", "95% lower", "95% upper"]
+    return Report(f"{fit.model.name}: {kind} fit", headers, rows, lines)

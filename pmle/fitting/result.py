@@ -1,0 +1,178 @@
+"""The record of a fit."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from pmle.data.dataset import as_dataset
+from pmle.fitting import large
+from pmle.fitting.objective import Objective
+from pmle.fitting.report import Report, describe
+from pmle.fitting.verdict import CONVERGED, STATUSES, Finding, Verdict
+from pmle.models.bound import Bound
+from pmle.models.model import Model
+from pmle.params.layout import Layout
+
+
+def frozen(array: np.ndarray) -> np.ndarray:
+    """The array, made read-only."""
+    array.flags.writeable = False
+    return array
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """Estimates, their uncertainty and the verdict, with the model and data that gave them.
+
+    `print(fit)` shows the summary. Check `converged` before trusting the numbers.
+    """
+
+    model: Model
+    """The model, with the levels found in the data."""
+    data: Any
+    """The data, as they were given."""
+    log_likelihood: float
+    log_prior: float
+    n_obs: float
+    """Rows or terms, counted with their weights; NaN if a log_joint returns one total."""
+    trace: np.ndarray
+    """The objective (log-likelihood plus log-prior) at the start and after each step."""
+    n_starts: int
+    n_agreed: int
+    """How many of the starts reached this objective."""
+    _verdict: Verdict
+    _options: Mapping[str, Any]
+    _bound: Bound | None = field(default=None)
+
+    @functools.cached_property
+    def _problem(self) -> Bound:
+        """The model joined to its data. Joined again after unpickling, as code does not pickle."""
+        if self._bound is not None:
+            return self._bound
+        with jax.enable_x64():
+            return self.model._bind(as_dataset(self.data), **self._options)
+
+    @functools.cached_property
+    def _layout(self) -> Layout:
+        return self.model._layout() if self._bound is None else self._bound.layout
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in self.__dataclass_fields__} | {"_bound": None}
+
+    @functools.cached_property
+    def _values(self) -> np.ndarray:
+        return frozen(self._layout.values(self._verdict.z))
+
+    @functools.cached_property
+    def _flagged(self) -> np.ndarray:
+        """Which scalars a status finding names."""
+        named = {name for f in self.findings if f.kind in STATUSES for name in f.parameters}
+        return np.array([name in named for name in self.names], bool)
+
+    @functools.cached_property
+    def _root(self) -> np.ndarray:
+        """Columns whose outer product is the covariance of the free coordinates."""
+        if self._verdict.root is not None:
+            return self._verdict.root
+        at_edge = {
+            n for f in self.findings if f.kind in ("boundary", "diverged") for n in f.parameters
+        }
+        held = np.array([self.names[i] in at_edge for i in self._layout.owners])
+        with jax.enable_x64():
+            return large.covariance_root(Objective(self._problem), self._verdict.z, held)
+
+    @functools.cached_property
+    def _spread(self) -> np.ndarray:
+        """Columns whose outer product is `cov`."""
+        layout, root = self._layout, self._root
+        lost = np.isnan(root).any(axis=1)
+        spread = layout.derivatives(
+            self._verdict.z, np.hstack([np.nan_to_num(root), np.zeros((len(root), 1))])
+        )
+        spread[self._flagged] = spread[layout.owners[lost]] = np.nan
+        return spread
+
+    @functools.cached_property
+    def _errors(self) -> np.ndarray:
+        return frozen(np.linalg.norm(self._spread, axis=1))
+
+    @property
+    def params(self) -> Any:
+        """The estimates, nested and shaped like the declarations."""
+        return self._layout.tree(self._values.copy())
+
+    @property
+    def stderr(self) -> Any:
+        """Standard errors, shaped like `params`: 0 if fixed, NaN if a status finding names it."""
+        return self._layout.tree(self._errors.copy())
+
+    @property
+    def names(self) -> list[str]:
+        """The flat name of every scalar, in the order of `cov`."""
+        return list(self._layout.names)
+
+    @property
+    def cov(self) -> np.ndarray:
+        """The covariance of the estimates, from the curvature of the whole objective."""
+        return self._spread @ self._spread.T
+
+    @property
+    def status(self) -> str:
+        """The verdict: "regular", "nonsmooth" or "boundary" if converged, else what went wrong."""
+        return self._verdict.status
+
+    @property
+    def converged(self) -> bool:
+        """Whether the estimates are a maximum."""
+        return self.status in CONVERGED
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """What there is to know about this fit, each with its parameters and remedy."""
+        return self._verdict.findings
+
+    @property
+    def steps(self) -> int:
+        """The steps that the reported start took."""
+        return len(self.trace) - 1
+
+    @property
+    def n_params(self) -> int:
+        """Free parameters: those on an edge count, flat directions do not."""
+        return self._layout.size - self._verdict.flat
+
+    @property
+    def aic(self) -> float:
+        """2 n_params - 2 log_likelihood."""
+        return 2 * self.n_params - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> float:
+        """n_params log(n_obs) - 2 log_likelihood."""
+        return self.n_params * math.log(self.n_obs) - 2 * self.log_likelihood
+
+    def log_prob(self, data: Any) -> np.ndarray:
+        """The log-likelihood terms of any data, at the estimates."""
+        return self.model.log_prob(self.params, data)
+
+    def to_dict(self) -> dict[str, list[Any]]:
+        """The columns `name`, `value` and `stderr`, ready for pandas or Polars."""
+        return {"name": self.names, "value": self._values.tolist(), "stderr": self._errors.tolist()}
+
+    def summary(self) -> str:
+        """The table that `print(fit)` shows."""
+        return self._report().text()
+
+    def _report(self) -> Report:
+        return describe(self)
+
+    def _repr_html_(self) -> str:
+        return self._report().html()
+
+    def __repr__(self) -> str:
+        return self.summary()

@@ -1,0 +1,226 @@
+"""Run one start or several, and pick the verdict to report."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pmle.fitting import large, starts, walking
+from pmle.fitting.diagnosis import diagnose, regular
+from pmle.fitting.driver import Driver, Point
+from pmle.fitting.verdict import CONVERGED, Finding, Verdict, unfinished
+
+NEWTON_STEPS = 3000
+WALKING_STEPS = 100_000
+LARGE_STEPS = 20_000
+MIXTURE_STARTS = 24
+RESCUE_STARTS = 10
+_SAME = 1e-5
+_MOST_DIAGNOSES = 12
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to search. None leaves a choice to pmle."""
+
+    optimizer: Any = None
+    max_steps: int | None = None
+    starts: int | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The verdict to report, the losses on the way to it, and how many starts reached it."""
+
+    verdict: Verdict
+    trace: tuple[float, ...]
+    tried: int = 1
+    agreed: int = 1
+
+
+class Search:
+    """One fit's search for the best maximum."""
+
+    def __init__(self, driver: Driver, options: Options) -> None:
+        self.driver, self.options, self.objective = driver, options, driver.objective
+        self.newton = options.optimizer is None
+        default = NEWTON_STEPS if self.newton else WALKING_STEPS
+        self.steps = default if options.max_steps is None else options.max_steps
+        self._verdicts: dict[int, Verdict] = {}
+
+    @property
+    def _rng(self) -> np.random.Generator:
+        return np.random.default_rng(self.options.seed)
+
+    def run(self, z: np.ndarray, *, dense: bool) -> Outcome:
+        """Search from z."""
+        if not self.driver.size:
+            if (value := self.objective.value(z)) == np.inf:
+                next(starts.finite_starts(self.objective, z, self._rng))
+            return Outcome(Verdict(z, value, (), np.zeros((0, 0))), (value,))
+        if not dense:
+            return self._run_large(z)
+        points = [self._climb(z)]
+        if points[0].value == np.inf:
+            for z in starts.finite_starts(self.objective, z, self._rng):  # noqa: B020
+                if (points := [self._climb(z)])[0].value < np.inf:
+                    break
+        wanted = self.options.starts
+        groups = [] if wanted == 1 else self._twins(z)
+        mixes = bool(groups) or self.objective.program.mixes
+        if wanted is None:
+            wanted = self._enough(points[0], mixes)
+        others = self._other_starts(z, points[0], groups)
+        points += [self._climb(next(others)) for _ in range(wanted - 1)]
+        return self._choose([point for point in points if point.value < np.inf], mixes)
+
+    def _run_large(self, z: np.ndarray) -> Outcome:
+        if not starts.usable(self.objective, z):
+            z = next(starts.finite_starts(self.objective, z, self._rng))
+        steps = LARGE_STEPS if self.options.max_steps is None else self.steps
+        rng, count = self._rng, self.options.starts or 1
+        begins = [z, *(z + 0.3 * rng.standard_normal(len(z)) for _ in range(count - 1))]
+        results = [
+            large.fit_large(self.driver, begin, self.options.optimizer, steps) for begin in begins
+        ]
+        verdict, point = min(results, key=lambda result: result[0].value)
+        agreed = sum(other.value < verdict.value + _SAME for other, _ in results)
+        return Outcome(verdict, point.trace, count, agreed)
+
+    def _climb(self, z: np.ndarray) -> Point:
+        if self.newton:
+            return self.driver.climb(z, self.steps)
+        if (point := self.driver.look(z)).value == np.inf:
+            return point
+        return walking.climb(self.driver, self.options.optimizer, z, self.steps)
+
+    def _twins(self, z: np.ndarray) -> list[np.ndarray]:
+        """The coordinates that are interchangeable at the default start, if the model may mix."""
+        program = self.objective.program
+        if self.driver.size < 2 or not (program.mixes or program.may_mix):
+            return []
+        point = self.driver.look(np.zeros_like(z))
+        if point.value == np.inf:
+            point = self.driver.look(z)
+        curvatures = np.linalg.eigvalsh(point.hessian)
+        # Twins can be a coincidence of the data. Components that coincide are never a clear peak.
+        concave = curvatures[0] > 1e-12 * curvatures[-1]
+        return starts.twins(point) if program.mixes or not concave else []
+
+    def _enough(self, first: Point, mixes: bool) -> int:
+        """How many starts to make, when the user has not said."""
+        thrift = np.clip(3e6 / (self.objective.cells * self.driver.size + 1), 0.25, 1.0)
+        if mixes:
+            return round(MIXTURE_STARTS * thrift) if self.newton else 4
+        if not self.newton or (not first.stopped and self.options.max_steps is not None):
+            return 1
+        verdict = self._verdict(first)
+        return 1 if verdict.status == "regular" else round(RESCUE_STARTS * thrift)
+
+    def _other_starts(
+        self, z: np.ndarray, first: Point, groups: list[np.ndarray]
+    ) -> Iterator[np.ndarray]:
+        rng = self._rng
+        guesser = starts.Guesser(self.objective, rng)
+        origin = np.zeros_like(z) if starts.usable(self.objective, np.zeros_like(z)) else z
+        scatter = starts.Scatter(self.driver, origin, groups, guesser) if groups else None
+        for attempt in range(10**9):
+            if scatter is not None:
+                yield scatter.draw(attempt)
+            elif attempt % 3 == 0:
+                yield guesser.promising(z, 20)
+            elif attempt % 3 == 1:
+                yield guesser.guess(first.z if attempt % 2 else z, 0.6)
+            else:
+                noise = rng.standard_normal(len(z))
+                yield np.where(self.driver.layout.curved | (z == 0), z + noise, z * np.exp(noise))
+
+    def _verdict(self, point: Point) -> Verdict:
+        if id(point) not in self._verdicts:
+            self._verdicts[id(point)] = self._judge(point)
+        return self._verdicts[id(point)]
+
+    def _judge(self, point: Point) -> Verdict:
+        driver = self.driver
+        if self.newton and (point.stopped or self.options.max_steps is None):
+            return diagnose(driver, point)
+        # The verdict is on the point that this optimiser reached within its budget, not a better.
+        if (verdict := regular(driver, point)) is None:
+            onward = driver.climb(point.z, NEWTON_STEPS)
+            verdict = diagnose(driver, onward) if onward.value > point.value - _SAME else None
+        if verdict is None or verdict.value < point.value - _SAME:
+            return unfinished(
+                driver.layout, point.z, point.value, "stall" if point.stopped else "steps"
+            )
+        return verdict
+
+    def _choose(self, points: list[Point], mixes: bool) -> Outcome:
+        """The highest maximum. A converged start outranks an unbounded one."""
+        with_first = points[0]
+        ranked = sorted(
+            points, key=lambda point: (round(point.value / _SAME), point is not with_first)
+        )
+        judged: list[tuple[Verdict, Point]] = []
+
+        def rank(entry: tuple[Verdict, Point]) -> tuple[int, float, int]:
+            status = entry[0].status
+            # In a mixture, a start that will not finish is on its way to a collapse.
+            fails = status == "unbounded" or (mixes and status == "unfinished")
+            tier = 1 + (status == "unfinished") if fails else 0
+            return tier, round(entry[0].value / _SAME / 10), status not in CONVERGED
+
+        for point in ranked:
+            best = min(judged, key=rank, default=None)
+            if best and rank(best)[0] == 0 and point.value > best[0].value - _SAME:
+                if best[0].status != "unfinished" or point.value > best[0].value + _SAME:
+                    break
+            if len(judged) < _MOST_DIAGNOSES or regular(self.driver, point) is not None:
+                judged.append((self._verdict(point), point))
+        verdict, point = min(judged, key=rank)
+        collapsed = next((v for v, _ in judged if v.status == "unbounded"), None)
+        if collapsed and verdict.status not in CONVERGED:
+            verdict, point = next(entry for entry in judged if entry[0] is collapsed)
+        agreed = sum(abs(other.value - point.value) < 10 * _SAME for other in points)
+        remarks = (
+            self._remarks(verdict, ranked, collapsed, mixes) if verdict.status in CONVERGED else []
+        )
+        verdict = dataclasses.replace(verdict, findings=(*verdict.findings, *remarks))
+        trace = point.trace + ((verdict.value,) if verdict.value < point.value - 1e-9 else ())
+        return Outcome(verdict, trace, len(points), agreed)
+
+    def _remarks(
+        self, verdict: Verdict, ranked: list[Point], collapsed: Verdict | None, mixes: bool
+    ) -> list[Finding]:
+        layout, remarks = self.driver.layout, []
+        if collapsed is not None:
+            names = collapsed.findings[0].parameters
+            message = (
+                "Other starts found the objective unbounded, collapsing in "
+                f"{', '.join(names)}. This is the best proper maximum found; a prior or a lower "
+                "bound would remove the collapse."
+            )
+            remarks.append(Finding("collapse", names, message))
+        if len(ranked) == 1:
+            return remarks
+        assert verdict.root is not None
+        values, errors = (
+            layout.values(verdict.z),
+            np.linalg.norm(layout.derivatives(verdict.z, verdict.root), axis=1),
+        )
+        for point in ranked:
+            gap = point.value - verdict.value
+            differs = np.abs(layout.values(point.z) - values) > 0.1 * errors + 1e-6 * np.abs(values)
+            # In a mixture, an equally high maximum elsewhere is the same one under other labels.
+            other = gap > 10 * _SAME or (gap > -_SAME and not mixes and differs.any())
+            if other and regular(self.driver, point) is not None:
+                names = tuple(layout.names[i] for i in np.flatnonzero(differs))
+                height = f"{gap:.4g} lower" if gap > 10 * _SAME else "equally high"
+                message = (
+                    f"There is more than one maximum: the next best found is {height}. The errors "
+                    "describe this one only; raise starts= to search further."
+                )
+                return [*remarks, Finding("multimodal", names, message)]
+        return remarks

@@ -1,0 +1,173 @@
+"""Why a climb stops while there is still a slope: a collapse, a wall, or a kink."""
+
+import numpy as np
+from scipy.optimize import minimize
+
+from pmle.fitting.driver import Driver, Point
+from pmle.fitting.objective import Objective
+from pmle.numerics import nonsmooth
+from pmle.params.layout import Layout
+
+_FLOAT_LIMIT = 4e-15
+_MOST_TANGLED = 12
+_STEPS = 300
+
+
+def moved_by(layout: Layout, z: np.ndarray, coordinates: np.ndarray) -> np.ndarray:
+    """The scalars that these coordinates set."""
+    changes = layout.derivatives(z, np.eye(layout.size)[:, coordinates])
+    return np.union1d(np.flatnonzero(changes.any(axis=1)), layout.owners[coordinates])
+
+
+def _exhausted(layout: Layout, point: Point, widths: np.ndarray) -> np.ndarray:
+    """The coordinates that have reached the limits of floating point."""
+    changes = np.abs(layout.derivatives(point.z, np.diag(widths)))[
+        layout.owners, range(layout.size)
+    ]
+    unresolved = changes < _FLOAT_LIMIT * np.abs(layout.values(point.z)[layout.owners])
+    return unresolved | (layout.curved & (np.abs(point.z) > 100)) | (np.abs(point.grad) > 1e60)
+
+
+def _steady(losses: list[float]) -> bool:
+    """Whether equal steps back each cost about the same, and something."""
+    costs = np.diff(losses)
+    return bool(np.isfinite(costs).all() and costs.min() > max(0.05, costs.max() / 2))
+
+
+def collapse(driver: Driver, point: Point, widths: np.ndarray, *, stuck: bool) -> np.ndarray | None:
+    """The scalars in which the objective grows without limit, if it does.
+
+    It does if it gains steadily for each factor e in some parameter, right up to where floats run
+    out or, if `stuck`, up to where nothing else explains the stall.
+    """
+    layout, z = driver.layout, point.z
+    huge = (np.abs(z) > 1e30) & (np.abs(point.grad * z) > 1e-3)
+    if huge.any() or point.value < -1e60:
+        return layout.owners[huge if huge.any() else np.abs(z) == np.abs(z).max()]
+    exhausted = _exhausted(layout, point, widths)
+    if not (exhausted.any() or stuck):
+        return None
+    for i in np.flatnonzero(exhausted & (np.abs(point.grad) * widths > 1e-3)):
+        # A density that is infinite at the edge of its support gains steadily as the edge nears.
+        back = np.sign(point.grad[i]) * max(widths[i], np.spacing(abs(z[i]))) * np.eye(len(z))[i]
+        beyond = driver.objective.value(z - 1e3 * back)
+        if beyond == np.inf and _steady(
+            [driver.objective.value(z + t * back) for t in (1e2, 1e4, 1e6)]
+        ):
+            return layout.owners[[i]]
+    distances = np.where(layout.curved, np.abs(z), 0.0)
+    for i in np.argsort(-distances)[: min(6, np.count_nonzero(distances > 3))]:
+        others, path = np.delete(np.eye(len(z)), i, axis=1), [point]
+        for _ in range(3):
+            start = path[-1].z - 2 * np.sign(z[i]) * np.eye(len(z))[i]
+            path.append(_rejoin(driver, path, start, others))
+        losses = [step.value for step in path]
+        if _steady(losses[1:]) and (
+            exhausted.any() or losses[1] - losses[0] > 0.9 * (losses[2] - losses[1])
+        ):
+            with np.errstate(invalid="ignore"):
+                moves = np.abs(layout.links(path[3].z) - layout.links(path[2].z))
+            bounded = np.isfinite(layout.low) | np.isfinite(layout.high)
+            return np.union1d(
+                np.flatnonzero(bounded & layout.free & (moves > 0.5)), layout.owners[[i]]
+            )
+    return None
+
+
+def _rejoin(driver: Driver, path: list[Point], start: np.ndarray, others: np.ndarray) -> Point:
+    """The best point with one coordinate held, or the start itself if it has no derivatives."""
+    point = driver.climb(start, _STEPS, others)
+    return (
+        point
+        if point.value < np.inf
+        else path[-1]._replace(z=start, value=driver.objective.value(start))
+    )
+
+
+def walls(objective: Objective, point: Point, widths: np.ndarray) -> np.ndarray:
+    """For each coordinate, the side (-1 or 1) on which the objective ends abruptly, or 0."""
+    sides = np.zeros(objective.size)
+    for i, width in enumerate(widths):
+        for side in (-1, 1):
+            z = point.z.copy()
+            z[i] += side * max(1e-7 * width, 4 * np.spacing(abs(z[i])))
+            if objective.value(z) > point.value + 0.01:
+                sides[i] = side
+    return sides
+
+
+def follow_walls(
+    driver: Driver, point: Point, widths: np.ndarray, sides: np.ndarray
+) -> tuple[np.ndarray, bool]:
+    """Climb along the walls. Returns the new point, and whether standing still proves a maximum."""
+    objective, z, held = driver.objective, point.z, sides != 0
+    unit = np.eye(len(z))
+    pressed = sides * point.grad < 0
+    z = driver.climb(z, _STEPS, unit[:, ~pressed]).z
+    # If stepping back from one wall frees another coordinate, that wall is oblique.
+    blocked = np.flatnonzero(held)
+    tangled = any(
+        objective.value(z + (1e-6 * sides[j] * unit[j] - 1e-3 * sides[i] * unit[i]) * widths)
+        < point.value + 0.01
+        for i in blocked
+        for j in blocked[blocked != i]
+    )
+    if not tangled and (pressed == held).all():
+        return z, True
+    if len(z) > _MOST_TANGLED:
+        return z, False
+    rng = np.random.default_rng(0)
+    for size in (1.0, 0.1, 1.0, 0.01, 1e-4):
+        corners = size * np.vstack(
+            [np.zeros(len(z)), np.linalg.qr(rng.standard_normal(unit.shape))[0]]
+        )
+        found = minimize(
+            lambda u, z=z: min(objective.value(z + u * widths), 1e300),
+            corners[0],
+            method="Nelder-Mead",
+            options={
+                "initial_simplex": corners,
+                "xatol": 1e-10,
+                "fatol": 1e-11,
+                "maxfev": 800 * len(z),
+            },
+        )
+        z = z + found.x * widths
+    return z, True
+
+
+def _scaled(objective: Objective, z: np.ndarray, basis: np.ndarray) -> nonsmooth.Slope:
+    def slope(u: np.ndarray) -> tuple[float, np.ndarray]:
+        level, grad = objective.slope(z + basis @ u)
+        return level, grad @ basis
+
+    return slope
+
+
+def follow_kinks(objective: Objective, z: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """Climb on without assuming that the objective is smooth."""
+    return z + widths * nonsmooth.descend(_scaled(objective, z, np.diag(widths)), len(z))
+
+
+def kinks(
+    objective: Objective, point: Point, widths: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """If the point is a maximum at a kink: its coordinates, and any level directions among them."""
+    z, size = point.z, len(point.z)
+    radius = max(
+        1e-8, 1e3 * float(np.max(np.spacing(np.abs(z)) / widths)), 1e-13 * abs(point.value)
+    )
+    grads, _ = nonsmooth.nearby_gradients(_scaled(objective, z, np.diag(widths)), size, radius)
+    touched = np.ptp(grads, axis=0) > 1e-3
+    if radius > 1e-4 or not touched.any():
+        return None
+    basis = np.diag(widths)[:, touched]
+    grads, length = nonsmooth.nearby_gradients(_scaled(objective, z, basis), basis.shape[1], radius)
+    if not length < 1e-4:
+        return None
+    _, spread, axes = np.linalg.svd(grads - grads.mean(axis=0), full_matrices=False)
+    along = (basis @ axes[spread < 1e-4].T).T
+    level = [
+        v for v in along if min(objective.value(z + v), objective.value(z - v)) < point.value + 1e-6
+    ]
+    return touched, np.reshape(level, (-1, size)).T

@@ -1,0 +1,63 @@
+"""Measure each coordinate by the move that costs half a nat, which makes any units comparable."""
+
+import numpy as np
+
+from pmle.fitting.driver import Point
+from pmle.fitting.objective import Objective
+
+_COST = 0.5
+_PLATEAU = 10.0
+
+
+class Widths:
+    """The widths at a point, and the best point met while measuring them.
+
+    A log parameter that has overshot onto a plateau has no slope, though better values lie further
+    in. Walking back along each doubtful coordinate finds them.
+    """
+
+    def __init__(self, objective: Objective, point: Point) -> None:
+        self._objective, self._point = objective, point
+        self.best, self.best_value = point.z, point.value
+        self.sizes = np.array([self._measure(i) for i in range(objective.size)])
+
+    def _cost(self, i: int, move: float) -> float:
+        z = self._point.z.copy()
+        z[i] += move
+        level = self._objective.value(z)
+        # Out on a plateau, a gain is a formula's rounding error more often than it is real.
+        outward = self._objective.layout.curved[i] and abs(z[i]) > max(_PLATEAU, abs(z[i] - move))
+        if level < self.best_value and not outward:
+            self.best, self.best_value = z, level
+        return level - self._point.value
+
+    def _measure(self, i: int) -> float:
+        z, bend, curved = (
+            self._point.z[i],
+            self._point.hessian[i, i],
+            self._objective.layout.curved[i],
+        )
+        if bend > 1e-300:
+            width = 1 / np.sqrt(bend)
+            if 0.005 < self._cost(i, width / 10) + self._cost(i, -width / 10) < 0.02:
+                return min(width, 1.0) if curved else width
+        width = min(self._side(i, sign) for sign in (1, -1))
+        return min(width, 1.0) if curved else width if width < np.inf else max(1.0, abs(z))
+
+    def _side(self, i: int, sign: int) -> float:
+        """The move that costs half a nat on one side; infinite at a wall or on an endless flat."""
+        z, curved = self._point.z[i], self._objective.layout.curved[i]
+        limit = abs(z) + 60 if curved else 1e25 * max(1.0, abs(z))
+        near, far = 0.0, np.spacing(max(abs(z), 1e-3 if curved else 1e-20))
+        while self._cost(i, sign * far) < _COST:
+            if far >= limit:
+                return np.inf
+            near, far = far, min(16 * far, limit)
+        for _ in range(14):
+            middle = (near + far) / 2
+            near, far = (middle, far) if self._cost(i, sign * middle) < _COST else (near, middle)
+        if abs(self._cost(i, sign * near)) < 0.01 and self._cost(i, sign * far) == np.inf:
+            return np.inf
+        for back in 2.0 ** -np.arange(1, 12):  # the best values lie just short of the cliff
+            self._cost(i, sign * near * (1 - back))
+        return far

@@ -1,0 +1,1 @@
+"""Models: from a user's function and data to log-likelihood terms."""

@@ -1,0 +1,104 @@
+"""A model joined to data: all that fitting needs to know about either."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pmle.data.column import Column
+from pmle.data.dataset import Dataset
+from pmle.errors import ModelError
+from pmle.models.checks import tracing
+from pmle.params.layout import Layout
+
+
+class Program(ABC):
+    """The part of a bound model that does not depend on the data's values, and is compiled once."""
+
+    mixes: bool = False
+    """Whether it is known to have latents or mixtures, and so perhaps several optima."""
+    may_mix: bool = False
+    """Whether it adds up exponentials, as a mixture written by hand does."""
+
+    def __init__(self, layout: Layout, log_prior: Callable[[Any], Any] | None) -> None:
+        self.layout, self._log_prior = layout, log_prior
+        self._compiled: dict[Any, Any] = {}
+        self.has_prior = log_prior is not None or any(
+            block.declaration.prior is not None for block in layout.blocks.values()
+        )
+        if self.has_prior:
+            with tracing("log_prior"):
+                jax.eval_shape(self.log_prior, layout.tree(np.zeros(layout.count)))
+
+    @abstractmethod
+    def terms(self, params: Any, arrays: Any) -> jax.Array:
+        """The vector of log-likelihood terms."""
+
+    def log_prior(self, params: Any) -> jax.Array:
+        """The declared priors plus the model's own `log_prior`."""
+        total = self.layout.log_prior(params)
+        if self._log_prior is None:
+            return total
+        joint = self._log_prior(params)
+        if joint is None:
+            raise ModelError("log_prior returned None: it must return a log-density")
+        return total + jnp.sum(joint)
+
+    def compiled(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
+        """`function(program, *static, ...)` under jit, kept for as long as the model lives."""
+        key = (function, *static)
+        if key not in self._compiled:
+
+            def run(*arguments: Any) -> Any:
+                return function(self, *static, *arguments)
+
+            run.__name__ = function.__name__
+            # A fresh optimiser is a fresh key, so old entries must go.
+            kept = dict(list(self._compiled.items())[-23:])
+            self._compiled = kept | {key: jax.jit(run)}
+            return self._compiled[key]
+        return self._compiled[key]
+
+
+class Part(NamedTuple):
+    """Arrays for `Program.terms`, and a weight a term (None for all 1)."""
+
+    arrays: Any
+    weights: Any
+    chunks: Any = None
+    """If not None, the arrays stack chunks on a first axis, and this many of them are in use."""
+
+
+@dataclass(frozen=True, eq=False)
+class Bound(ABC):
+    """A model, with its levels resolved, and checked data for it."""
+
+    model: Any
+    program: Any
+    data: Dataset
+    parts: tuple[Part, ...]
+    n_obs: float
+
+    @property
+    def layout(self) -> Layout:
+        """The model's parameters."""
+        return self.program.layout
+
+    @abstractmethod
+    def columns(self) -> list[Column]:
+        """The columns that the model reads."""
+
+    @abstractmethod
+    def terms(self, params: Any) -> np.ndarray:
+        """The unweighted log-likelihood terms, in the data's order."""
+
+    @abstractmethod
+    def explain(self, params: Any, *, edges_only: bool = False) -> None:
+        """Raise an error that says why the objective is not finite here, if the cause is found.
+
+        With `edges_only`, only for a value on an open end of a support.
+        """

@@ -1,0 +1,86 @@
+"""Catch the mistakes that JAX lets through in silence, and reword those that it does not."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from pmle.errors import DataError, ModelError, listing
+from pmle.models import graph
+
+
+@contextlib.contextmanager
+def tracing(name: str) -> Iterator[None]:
+    """Turn what goes wrong while tracing the user's function into a `ModelError`."""
+    try:
+        yield
+    except (DataError, ModelError):
+        raise
+    except jax.errors.TracerBoolConversionError as error:
+        raise ModelError(
+            f"{name} uses a Python `if`, `and`, `or`, `min` or `max` on a parameter or on data, "
+            "whose values are not known when it is compiled. Use jnp.where(condition, a, b), "
+            "& and |, jnp.minimum and jnp.maximum."
+        ) from error
+    except jax.errors.NonConcreteBooleanIndexError as error:
+        raise ModelError(
+            f"{name} selects with a boolean mask, x[mask], whose length cannot be compiled. "
+            "Use jnp.where(mask, x, 0.0), or select the rows before fitting."
+        ) from error
+    except jax.errors.JAXTypeError as error:
+        raise ModelError(
+            f"{name} hands a parameter or data to Python, math, NumPy or SciPy, which cannot be "
+            "compiled. Use jax.numpy; to index a constant table, wrap it in jnp.asarray."
+        ) from error
+    except KeyError as error:
+        raise ModelError(f"{name} reads {error}, which is not among its parameters") from error
+    except (TypeError, IndexError, ValueError, AttributeError) as error:
+        hint = ""
+        if "Text" in str(error) or "ndexer must have integer" in str(error):
+            hint = " To use a column's levels as numbers or indices, read it with .code(name)."
+        raise ModelError(f"{name} failed with {type(error).__name__}: {error}{hint}") from error
+
+
+def reject_stray_axes(jaxpr: Any, tags: Sequence[graph.Tags], tall: set[str]) -> None:
+    """Refuse a column of shape (n, 1) that meets a vector of shape (n,) to give n * n values."""
+
+    def visit(owner: Any, equation: Any, read: Callable[[Any], graph.Tags]) -> None:
+        atoms = [atom for atom in equation.invars if not isinstance(atom, Literal)]
+        shapes = {atom.aval.shape: atom for atom in atoms}
+        for shape, atom in shapes.items():
+            crossed = len(shape) == 2 and shape[0] > shape[1] == 1 and shape[::-1] in shapes
+            if crossed and read(atom) & tall and equation.primitive.name != "dot_general":
+                maker = graph.makers(owner).get(shapes[shape[::-1]])
+                if maker is not None and maker.primitive.name == "broadcast_in_dim":
+                    raise DataError(
+                        f"column {listing(map(repr, sorted(read(atom) & tall)))} has shape {shape} "
+                        f"and meets a vector of shape ({shape[0]},), which would pair every row "
+                        "with every other. Flatten it with .ravel()."
+                    )
+
+    if tall:
+        graph.propagate(jaxpr, tags, visit)
+
+
+def index_error(index: Any, length: Any, sources: graph.Tags, row: int | None) -> DataError:
+    """The error for an index outside 0..length-1."""
+    columns = sorted(map(str, sources))
+    place = "" if row is None else f" in row {row}"
+    return DataError(
+        f"index {index}{place}, from {listing(map(repr, columns))}, is out of range for an axis of "
+        f"length {length}. Indices run from 0 to {length - 1}: subtract 1 from a 1-based index, "
+        f"or index with .code({columns[0]!r})."
+    )
+
+
+def check_indices(sites: Sequence[graph.Site], sources: Sequence[graph.Tags]) -> None:
+    """Raise for the first index that JAX would clamp or wrap."""
+    for (index, length), tags in zip(sites, sources, strict=True):
+        index, length = np.broadcast_arrays(index, length)
+        bad = (index < 0) | (index >= length)
+        if bad.any():
+            cell = tuple(np.argwhere(bad)[0])
+            raise index_error(index[cell], length[cell], tags, cell[0] if cell else None)

@@ -1,0 +1,134 @@
+"""Find the cell or the argument that makes a log-likelihood infinite or NaN."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+from pmle.data.column import Column
+from pmle.dist import Categorical, Distribution
+from pmle.dist.base import check_arguments
+from pmle.dist.guards import recording_uses
+from pmle.errors import DataError, ModelError
+
+PARAMETER = object()
+"""The tag of whatever depends on the parameters."""
+
+
+@dataclass(frozen=True)
+class Use:
+    """One call of `log_prob`, with the numbers that it saw."""
+
+    family: Distribution
+    x: np.ndarray
+
+
+def replay(function: Callable[..., Any], *arguments: Any) -> list[Use]:
+    """Run the function and return its outermost calls of `log_prob`."""
+
+    def run(*arguments: Any) -> list[tuple[Any, Any]]:
+        with recording_uses() as uses:
+            function(*arguments)
+        # A call inside the user's own scan or vmap has values that cannot leave it.
+        here = get_opaque_trace_state()
+        return [(family.as_arrays(), x) for family, x, trace in uses if trace == here]
+
+    return [Use(family, np.asarray(x)) for family, x in jax.jit(run)(*arguments)]
+
+
+def support_error(family: Any, where: str) -> DataError:
+    """The error for a value that a family can never give."""
+    hint = ""
+    if isinstance(family, Categorical):
+        hint = " Its outcomes count from 0: list other labels in levels=, and in a log_joint use .code(name)."
+    return DataError(
+        f"{where}, which is outside the support of {type(family).__name__}: {family.support}.{hint}"
+    )
+
+
+def blame_uses(
+    uses: Sequence[Use], columns: Sequence[Column], bad: np.ndarray, *, edges_only: bool
+) -> None:
+    """Raise for a value outside a family's support, in a row whose term is `bad`."""
+    for use in uses:
+        family, x = use.family, use.x
+        if family.guards_itself and family.support_ndim:
+            family = getattr(family, "emission", family)
+        outside = ~np.asarray(family.support.contains(x))
+        if edges_only:
+            outside = outside & np.asarray(family.support.reaches(x))
+        if not family.support.ndim:
+            outside = outside & ~np.isnan(x)
+            while outside.ndim > x.ndim:
+                outside = outside.all(axis=0)
+            shared = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
+            outside = outside.all(axis=shared, keepdims=True)
+        else:
+            outside = outside & ~np.isnan(x).any(axis=-1)
+        for cell in map(tuple, np.argwhere(_in_rows(outside, bad))[:1]):
+            raise support_error(family, _describe(x, cell, columns))
+
+
+def blame_arguments(uses: Sequence[Use]) -> None:
+    """Raise for a family whose arguments are out of range."""
+    for use in uses:
+        try:
+            check_arguments(use.family)
+        except ModelError as error:
+            raise ModelError(
+                f"{error}. Declare the parameters so that they cannot leave that range "
+                "(pmle.positive, pmle.unit_interval, pmle.simplex), or give an init inside it."
+            ) from None
+
+
+def _in_rows(cells: np.ndarray, bad: np.ndarray) -> np.ndarray:
+    """The cells in rows whose term is bad, if terms and rows go together."""
+    if bad.ndim and bad.any() and cells.shape[:1] == bad.shape:
+        return cells & bad.reshape(bad.shape + (1,) * (cells.ndim - 1))
+    return cells
+
+
+def _describe(x: np.ndarray, cell: tuple[int, ...], columns: Sequence[Column]) -> str:
+    for column in columns:
+        values = column.values
+        same = not column.sparse and values.size == x.size
+        if same and np.array_equal(values.ravel(), x.ravel(), equal_nan=True):
+            if len(cell) < x.ndim:
+                return f"column {column.name!r}, row {(*cell, 0)[0]} is {x[cell]}"
+            flat = np.ravel_multi_index(cell, x.shape) if cell else 0
+            return column.describe(tuple(map(int, np.unravel_index(flat, values.shape))))
+    read = ", ".join(repr(column.name) for column in columns)
+    return f"row {(*cell, 0)[0]} of a value computed from {read} is {x[cell]}"
+
+
+def blame_cells(columns: Sequence[Column], bad: np.ndarray) -> None:
+    """Raise for a missing or infinite cell."""
+    for column in columns:
+        if column.sparse:
+            rows, places = column.values.tocoo().coords
+            cells = np.stack([rows, places], axis=1)[~np.isfinite(column.values.data)]
+        else:
+            cells = np.argwhere(_in_rows(~np.isfinite(column.values), bad))
+        for cell in cells[:1]:
+            raise DataError(
+                f"{column.describe(tuple(map(int, cell)))}, and it reaches the objective or its "
+                "gradient. Drop or fill such rows, or write the model as a story, which sums "
+                "over missing outcomes."
+            )
+
+
+def blame_terms(name: str, terms: np.ndarray, bad: np.ndarray, columns: Sequence[Column]) -> None:
+    """Raise for a term that is not finite, when nothing more exact is known."""
+    if not bad.any():
+        return
+    row = int(np.argmax(bad))
+    aligned = [c for c in columns if c.values.shape == terms.shape and terms.ndim and not c.sparse]
+    cells = "; ".join(column.describe((row,)) for column in aligned[:6])
+    what = f"term {row} of {name}" if terms.ndim else name
+    raise DataError(
+        f"{what} is {terms.ravel()[row]} at every start tried{f' ({cells})' if cells else ''}. "
+        "Check that the model can give these data, or give an init at which it can."
+    )

@@ -1,0 +1,1 @@
+"""Special functions, quadrature and optimisation steps. Nothing here knows about models."""

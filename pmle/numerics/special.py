@@ -1,0 +1,137 @@
+"""Special functions whose values and first two derivatives hold at ties, limits and tails."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import erfc, ndtri
+
+LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+# B(2k) / (2k (2k - 1)), the coefficients of Stirling's series. From 8 on, these give 1e-16.
+_STIRLING = (
+    1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156, -3617 / 122400,
+)  # fmt: skip
+_SHIFT = 8
+
+
+def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
+    total: Any = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
+
+
+def _shifted(x: Array) -> tuple[Array, Array, Array]:
+    """Which x are too small for the series; those x; and 1 / (x, moved up if small)."""
+    small = x < _SHIFT
+    return small, jnp.where(small, x, 1.0), 1 / jnp.where(small, x + _SHIFT, x)
+
+
+def _pairs(x: Array) -> list[Array]:
+    """The factors of x (x + 1) ... (x + 7), multiplied from both ends inwards."""
+    ends = x * (x + 7)
+    return [ends, ends + 6, ends + 10, ends + 12]
+
+
+@jax.custom_jvp
+def stirling_error(x: Array) -> Array:
+    """log Gamma(x) - ((x - 1/2) log x - x + log sqrt(2 pi))."""
+    small, s, r = _shifted(x)
+    a, b, c, d = _pairs(s)
+    up = s + _SHIFT
+    back = (s - 0.5) * jnp.log(up / s) - jnp.log(a * b * c * d / up**_SHIFT) - _SHIFT
+    return r * _polynomial(_STIRLING, r * r) + jnp.where(small, back, 0.0)
+
+
+@jax.custom_jvp
+def _stirling_slope(x: Array) -> Array:
+    small, s, r = _shifted(x)
+    a, b, c, d = _pairs(s)
+    series = _polynomial([-(2 * k + 1) * v for k, v in enumerate(_STIRLING)], r * r)
+    harmonic = (2 * s + 7) * ((a + b) / (a * b) + (c + d) / (c * d))
+    back = jnp.log1p(_SHIFT / s) + 0.5 / s - 0.5 * r - harmonic
+    return r * r * series + jnp.where(small, back, 0.0)
+
+
+def _stirling_curvature(x: Array) -> Array:
+    small, s, r = _shifted(x)
+    series = _polynomial([(2 * k + 1) * (2 * k + 2) * v for k, v in enumerate(_STIRLING)], r * r)
+    squares = sum(((2 * s + 7) ** 2 - 2 * pair) / (pair * pair) for pair in _pairs(s))
+    back = r + 0.5 * r * r - 1 / s - 0.5 / (s * s) + squares
+    return r * r * r * series + jnp.where(small, back, 0.0)
+
+
+stirling_error.defjvps(lambda tangent, _, x: tangent * _stirling_slope(x))
+_stirling_slope.defjvps(lambda tangent, _, x: tangent * _stirling_curvature(x))
+
+
+def log_gamma(x: Array) -> Array:
+    """log Gamma(x) for x > 0. Its derivatives compile and run faster than JAX's polygamma."""
+    return (x - 0.5) * jnp.log(x) - x + LOG_SQRT_2PI + stirling_error(x)
+
+
+def log_factorial(k: Array) -> Array:
+    """log(k!), exactly 0 at 0 and 1."""
+    return jnp.where((k == 0) | (k == 1), 0.0, log_gamma(k + 1))
+
+
+def log_rising_excess(r: Array, k: Any) -> Array:
+    """log(Gamma(r + k) / (Gamma(r) r^k)), which falls smoothly to 0 as r grows."""
+    return (r + k - 0.5) * jnp.log1p(k / r) - k + (stirling_error(r + k) - stirling_error(r))
+
+
+def log_beta(a: Array, b: Array) -> Array:
+    """log B(a, b), without cancellation when one argument is huge."""
+    # `where`, not min and max: those share the derivative between tied arguments.
+    small, large = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
+    return log_gamma(small) - small * jnp.log(large) - log_rising_excess(large, small)
+
+
+def log_choose(n: Array, k: Array) -> Array:
+    """log of the binomial coefficient, exactly 0 at both ends."""
+    inner = -jnp.log1p(n) - log_beta(k + 1, n - k + 1)
+    return jnp.where((k == 0) | (k == n), 0.0, inner)
+
+
+def log_gamma_kernel(a: Array, x: Array) -> Array:
+    """log(x^a exp(-x) / Gamma(a)) for positive a and x, without cancellation when both are huge."""
+    ratio = x / a
+    return a * (jnp.log(ratio) - (ratio - 1)) + (
+        0.5 * jnp.log(a) - LOG_SQRT_2PI - stirling_error(a)
+    )
+
+
+def _with_series(exact: Callable[[Array], Array], series: Sequence[float], x: Array) -> Array:
+    near = jnp.abs(x) < 0.02
+    close = _polynomial(series, jnp.where(near, x, 0.0))
+    return jnp.where(near, close, exact(jnp.where(near, 1.0, x)))
+
+
+def log1p_ratio(x: Array) -> Array:
+    """log(1 + x) / x, smooth through 0."""
+    return _with_series(lambda v: jnp.log1p(v) / v, [(-1) ** k / (k + 1) for k in range(11)], x)
+
+
+def expm1_ratio(x: Array) -> Array:
+    """(exp(x) - 1) / x, smooth through 0."""
+    series = [1 / math.factorial(k + 1) for k in range(9)]
+    return _with_series(lambda v: jnp.expm1(v) / v, series, x)
+
+
+def log_normal_cdf(x: Array) -> Array:
+    """log Phi(x), with right derivatives however far out x is."""
+    far = x < (-20.0 if x.dtype == jnp.float64 else -7.0)
+    t = jnp.where(far, -x, 20.0)
+    series = [(-1.0) ** k * math.prod(range(1, 2 * k, 2)) for k in range(11)]
+    asymptotic = -0.5 * t * t - LOG_SQRT_2PI + jnp.log(_polynomial(series, 1 / (t * t)) / t)
+    upper = x > 0
+    tail = 0.5 * erfc(jnp.where(far, 0.0, jnp.where(upper, x, -x)) / math.sqrt(2))
+    near = jnp.where(upper, jnp.log1p(-tail), jnp.log(jnp.where(upper, 1.0, tail)))
+    return jnp.where(far, asymptotic, near)
+
+
+normal_quantile = ndtri

@@ -1,0 +1,1 @@
+"""Parameter declarations, and the map between named values and one unconstrained vector."""

@@ -1,0 +1,319 @@
+"""Smooth one-to-one maps from free coordinates onto each kind of range.
+
+`constrain` takes JAX or NumPy coordinates with any leading axes. It is analytic, so complex NumPy
+input gives exact derivatives with nothing to compile. Values are flat, and `fixed` holds NaN
+wherever an entry is free.
+"""
+
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pmle.numerics.logspace import sigmoid
+from pmle.params.declarations import Declaration
+
+EDGE = 800.0
+"""A coordinate so far out that its exponential is exactly 0."""
+
+
+def _namespace(z: Any) -> Any:
+    return np if isinstance(z, np.ndarray) else jnp
+
+
+def _spread(z: Any, places: np.ndarray, rest: np.ndarray) -> Any:
+    """`rest`, with the entries at `places` taken from z."""
+    if len(places) == len(rest):
+        return z
+    xp = _namespace(z)
+    index = np.arange(len(rest)) + len(places)
+    index[places] = np.arange(len(places))
+    return xp.concatenate([z, xp.broadcast_to(rest, (*z.shape[:-1], len(rest)))], -1)[..., index]
+
+
+def _softmax(logits: Any) -> Any:
+    xp = _namespace(logits)
+    top = logits.real.max(axis=-1, keepdims=True)
+    weights = xp.exp(logits - (top if xp is np else jax.lax.stop_gradient(top)))
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def _sigmoid(z: Any) -> Any:
+    if _namespace(z) is jnp:
+        return sigmoid(z)
+    small = np.exp(np.where(z.real < 0, z, -z))
+    return np.where(z.real < 0, small, 1.0) / (1 + small)
+
+
+class Transform:
+    """The map for one declaration.
+
+    `owners` gives the entry that each coordinate mainly moves, and `curved` marks the coordinates
+    that are logs or logits. `low` and `high` are each entry's bounds.
+    """
+
+    owners: np.ndarray
+    curved: np.ndarray
+    rule: str
+
+    def __init__(self, declaration: Declaration, shape: tuple[int, ...], fixed: np.ndarray) -> None:
+        self.shape, self.fixed = shape, fixed.copy()
+        self.low, self.high = (
+            np.full(len(fixed), declaration.low),
+            np.full(len(fixed), declaration.high),
+        )
+
+    def constrain(self, z: Any) -> Any:
+        """The values at these coordinates."""
+        raise NotImplementedError
+
+    def unconstrain(self, values: np.ndarray) -> np.ndarray:
+        """The coordinates of these values; not finite if they are on an edge or out of range."""
+        raise NotImplementedError
+
+    def allows(self, values: np.ndarray) -> bool:
+        """Whether the entries that are not NaN are in range, edges included."""
+        return not np.any((values < self.low) | (values > self.high) | np.isinf(values))
+
+    def to_edge(self, z: np.ndarray, side: np.ndarray) -> np.ndarray:
+        """Move the entries marked -1 or 1 exactly onto their lower or upper bound, if possible."""
+        return z
+
+    def from_edge(self, z: np.ndarray, limit: float) -> np.ndarray:
+        """Bring the logs and logits within `limit` of 0."""
+        return np.where(self.curved, np.clip(z, -limit, limit), z)
+
+
+class Interval(Transform):
+    """Identity, log or logit, by how many ends are finite."""
+
+    def __init__(self, declaration: Declaration, shape: tuple[int, ...], fixed: np.ndarray) -> None:
+        super().__init__(declaration, shape, fixed)
+        self.ends = low, high = declaration.low, declaration.high
+        self.owners = np.flatnonzero(np.isnan(fixed))
+        self.curved = np.full(len(self.owners), math.isfinite(low) or math.isfinite(high))
+        self.rule = f"lie between {low:g} and {high:g}"
+
+    def constrain(self, z: Any) -> Any:
+        xp, (low, high) = _namespace(z), self.ends
+        if self.ends == (0.0, 1.0):
+            z = _sigmoid(z)
+        elif math.isfinite(low) and math.isfinite(high):
+            width = high - low
+            z = xp.where(z.real < 0, low + width * _sigmoid(z), high - width * _sigmoid(-z))
+        elif math.isfinite(low):
+            z = low + xp.exp(z)
+        elif math.isfinite(high):
+            z = high - xp.exp(-z)
+        return _spread(z, self.owners, self.fixed)
+
+    def unconstrain(self, values: np.ndarray) -> np.ndarray:
+        return link(values, self.low, self.high)[self.owners]
+
+    def to_edge(self, z: np.ndarray, side: np.ndarray) -> np.ndarray:
+        return np.where(side[self.owners] == 0, z, EDGE * side[self.owners])
+
+
+class Simplex(Transform):
+    """A softmax over each row's free entries, which share what the fixed ones leave."""
+
+    rule = "be probabilities that sum to 1 along the last axis"
+
+    def __init__(self, declaration: Declaration, shape: tuple[int, ...], fixed: np.ndarray) -> None:
+        super().__init__(declaration, shape, fixed)
+        self.low[:], self.high[:] = 0.0, 1.0
+        rows = self.fixed.reshape(-1, shape[-1])
+        self.mass = 1 - np.nansum(rows, axis=1, keepdims=True)
+        self.mass[self.mass < 1e-12] = 0.0
+        settled = (np.isnan(rows).sum(axis=1, keepdims=True) == 1) | (self.mass == 0)
+        rows[:] = np.where(np.isnan(rows) & settled, self.mass, rows)
+        free = np.isnan(rows)
+        self.anchors = np.arange(1, len(rows) + 1) * shape[-1] - 1 - free[:, ::-1].argmax(axis=1)
+        self.mass[~free.any(axis=1)] = 0.0
+        self.rest = np.full(rows.size, -np.inf)
+        self.rest[self.anchors] = 0.0
+        self.owners = np.flatnonzero(free.ravel() & (self.rest != 0))
+        self.curved = np.ones(len(self.owners), bool)
+
+    def constrain(self, z: Any) -> Any:
+        xp, lead, rows = _namespace(z), z.shape[:-1], len(self.mass)
+        if np.isnan(self.fixed).all():
+            logits = z.reshape((*lead, rows, self.shape[-1] - 1))
+            probs = _softmax(xp.concatenate([logits, xp.zeros((*lead, rows, 1))], axis=-1))
+            return probs.reshape((*lead, len(self.fixed)))
+        logits = _spread(z, self.owners, self.rest).reshape((*lead, rows, self.shape[-1]))
+        shares = self.mass * _softmax(logits)
+        return np.nan_to_num(self.fixed) + shares.reshape((*lead, len(self.fixed)))
+
+    def unconstrain(self, values: np.ndarray) -> np.ndarray:
+        return self._anchored(np.log(values))
+
+    def allows(self, values: np.ndarray) -> bool:
+        rows = values.reshape(-1, self.shape[-1])
+        excess = np.nansum(rows, axis=1) - 1
+        fits = (excess < 1e-6) & (np.isnan(rows).any(axis=1) | (excess > -1e-6))
+        return super().allows(values) and bool(fits.all())
+
+    def _logits(self, z: np.ndarray) -> np.ndarray:
+        logits = _spread(z, self.owners, self.rest).reshape(-1, self.shape[-1])
+        return (logits - logits.max(axis=1, keepdims=True)).ravel()
+
+    def _anchored(self, logits: np.ndarray) -> np.ndarray:
+        return logits[self.owners] - logits[self.anchors[self.owners // self.shape[-1]]]
+
+    def to_edge(self, z: np.ndarray, side: np.ndarray) -> np.ndarray:
+        return self._anchored(np.where(side < 0, -EDGE, self._logits(z)))
+
+    def from_edge(self, z: np.ndarray, limit: float) -> np.ndarray:
+        return self._anchored(np.maximum(self._logits(z), -limit))
+
+
+class Ordered(Transform):
+    """A first value and log gaps; between two fixed entries, a softmax shares out the gap."""
+
+    rule = "increase along the last axis"
+
+    def __init__(self, declaration: Declaration, shape: tuple[int, ...], fixed: np.ndarray) -> None:
+        super().__init__(declaration, shape, fixed)
+        self.owners = np.flatnonzero(np.isnan(fixed))
+        self.curved = np.ones(len(self.owners), bool)
+        self.runs: list[tuple[slice, float, float]] = []
+        start = 0
+        for row in fixed.reshape(-1, shape[-1]):
+            marks = [-1, *np.flatnonzero(~np.isnan(row)), len(row)]
+            padded = np.append(row, np.nan)
+            for left, right in itertools.pairwise(marks):
+                if right - left > 1:
+                    run = slice(start, start + right - left - 1)
+                    self.runs.append((run, padded[left], padded[right]))
+                    self.curved[start], start = right - left <= len(row), run.stop
+
+    def constrain(self, z: Any) -> Any:
+        xp, pieces = _namespace(z), [z[..., :0]]
+        for run, left, right in self.runs:
+            own = z[..., run]
+            if np.isnan(left) and np.isnan(right):
+                pieces.append(xp.concatenate([own[..., :1], xp.exp(own[..., 1:])], -1).cumsum(-1))
+            elif np.isnan(right):
+                pieces.append(left + xp.exp(own).cumsum(-1))
+            elif np.isnan(left):
+                pieces.append(right - xp.exp(own[..., ::-1]).cumsum(-1)[..., ::-1])
+            else:
+                shares = _softmax(xp.concatenate([own, xp.zeros_like(own[..., :1])], -1))
+                pieces.append(left + (right - left) * shares[..., :-1].cumsum(-1))
+        return _spread(xp.concatenate(pieces, -1), self.owners, self.fixed)
+
+    def unconstrain(self, values: np.ndarray) -> np.ndarray:
+        z = values[self.owners]
+        for run, left, right in self.runs:
+            gaps = np.log(np.diff(z[run], prepend=left, append=right))
+            if np.isnan(left):
+                z[run] = [z[run][0], *gaps[1:-1]] if np.isnan(right) else gaps[1:]
+            else:
+                z[run] = gaps[:-1] - (0 if np.isnan(right) else gaps[-1])
+        return z
+
+    def allows(self, values: np.ndarray) -> bool:
+        rows = values.reshape(-1, self.shape[-1])
+        return super().allows(values) and not np.any(rows < np.fmax.accumulate(rows, axis=1))
+
+
+class Matrix(Transform):
+    """Log standard deviations, and correlations from a Cholesky factor with rows of length 1.
+
+    A fixed entry off the diagonal is not a coordinate of that factor. The correlations are then
+    free one by one, and a matrix that is not positive definite is NaN.
+    """
+
+    def __init__(self, declaration: Declaration, shape: tuple[int, ...], fixed: np.ndarray) -> None:
+        super().__init__(declaration, shape, fixed)
+        rows, columns = np.indices(shape)[-2:].reshape(2, -1)
+        self.diagonal = rows == columns
+        self.rule = f"be a positive definite {declaration.kind} matrix"
+        self.fixed = np.fmax(fixed, self._transposed(fixed))
+        if declaration.kind == "correlation":
+            self.low[:], self.high[:] = np.where(self.diagonal, 1.0, -1.0), 1.0
+            self.fixed[self.diagonal] = 1.0
+        else:
+            self.low[self.diagonal] = 0.0
+        self.owners = np.flatnonzero(np.isnan(self.fixed) & (rows >= columns))
+        self.curved = np.ones(len(self.owners), bool)
+        self.pinned = (~np.isnan(self.fixed) & ~self.diagonal).reshape(shape)
+
+    def _transposed(self, values: np.ndarray) -> np.ndarray:
+        return values.reshape(self.shape).swapaxes(-1, -2).ravel()
+
+    def constrain(self, z: Any) -> Any:
+        xp, lead, eye = _namespace(z), z.shape[:-1], np.eye(self.shape[-1])
+        fixed = self.fixed.reshape(self.shape)
+        free = _spread(z, self.owners, np.zeros(fixed.size)).reshape(lead + self.shape)
+        known = np.sqrt(np.abs(np.diagonal(fixed, axis1=-2, axis2=-1)))
+        sd = xp.where(np.isnan(known), xp.exp(xp.diagonal(free, axis1=-2, axis2=-1)), known)
+        lower = xp.where(eye == 1, 0.0, free)
+        if self.pinned.any():
+            corr = xp.tanh(lower + lower.swapaxes(-1, -2)) + eye
+        else:
+            root = xp.sinh(lower) + eye
+            root = root / xp.sqrt((root * root).sum(axis=-1, keepdims=True))
+            corr = xp.where(eye == 1, 1.0, (root[..., :, None, :] * root[..., None, :, :]).sum(-1))
+        matrix = xp.where(np.isnan(fixed), corr * (sd[..., :, None] * sd[..., None, :]), fixed)
+        if self.pinned.any() and xp is jnp:
+            padded = jax.lax.stop_gradient(matrix * (1 + 1e-12 * eye) + 1e-300 * eye)
+            matrix = matrix + 0 * jnp.linalg.cholesky(padded)[..., -1:, -1:]
+        return matrix.reshape((*lead, fixed.size))
+
+    def unconstrain(self, values: np.ndarray) -> np.ndarray:
+        matrix = values.reshape(self.shape)
+        sd = np.sqrt(np.diagonal(matrix, axis1=-2, axis2=-1))
+        corr = matrix / (sd[..., :, None] * sd[..., None, :])
+        if self.pinned.any():
+            lower = np.arctanh(corr)
+        elif np.isfinite(corr).all() and np.linalg.eigvalsh(corr).min() > 1e-14:
+            root = np.linalg.cholesky(corr)
+            lower = np.arcsinh(root / np.diagonal(root, axis1=-2, axis2=-1)[..., None])
+        else:
+            lower = np.full(self.shape, np.nan)
+        return np.where(np.eye(self.shape[-1]), np.log(sd)[..., None], lower).ravel()[self.owners]
+
+    def allows(self, values: np.ndarray) -> bool:
+        mirror = self._transposed(values)
+        if not super().allows(values) or np.any(np.abs(values - mirror) > 1e-6 * np.abs(values)):
+            return False
+        matrix = values.reshape(self.shape)
+        whole = matrix[~np.isnan(matrix).any(axis=(-2, -1))]
+        sd = np.sqrt(np.diagonal(whole, axis1=-2, axis2=-1)) + 1e-150
+        return bool(np.all(np.linalg.eigvalsh(whole / (sd[..., None] * sd[..., None, :])) > -1e-9))
+
+
+def link(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Each value on its own unconstrained scale: itself, a log or a logit."""
+    with np.errstate(all="ignore"):
+        above = np.where(np.isfinite(low), np.log(values - low), 0.0)
+        below = np.where(np.isfinite(high), np.log(high - values), 0.0)
+        return np.where(np.isfinite(low) | np.isfinite(high), above - below, values)
+
+
+def link_slope(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """The derivative of `link`."""
+    with np.errstate(all="ignore"):
+        bounded = np.isfinite(low) | np.isfinite(high)
+        return np.where(bounded, 1 / (values - low) + 1 / (high - values), 1.0)
+
+
+def unlink(z: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """The inverse of `link`."""
+    with np.errstate(all="ignore"):
+        above = np.where(np.isfinite(high), low + (high - low) * _sigmoid(z), low + np.exp(z))
+        return np.where(np.isfinite(low), above, np.where(np.isfinite(high), high - np.exp(-z), z))
+
+
+TRANSFORMS: dict[str, type[Transform]] = {
+    "interval": Interval,
+    "simplex": Simplex,
+    "ordered": Ordered,
+    "covariance": Matrix,
+    "correlation": Matrix,
+}
