@@ -4,6 +4,7 @@ import dataclasses
 import decimal
 import functools
 import numbers
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,8 @@ class Column:
     elements: tuple[Any, ...] | None = None
     """The names of a 2-D column's own columns."""
     ragged: bool = False
+    origin: np.ndarray | None = None
+    """Each row's place in the user's data, if some were left out."""
 
     @property
     def sparse(self) -> bool:
@@ -56,7 +59,7 @@ class Column:
             raise DataError(f"column {self.name!r} is sparse, so it has no levels")
         if self.values.dtype == bool:
             return (False, True)
-        seen = np.unique(self.values if self.missing is None else self.values[~self.missing])
+        seen = _distinct(self.values if self.missing is None else self.values[~self.missing])
         return tuple(int(v) if float(v).is_integer() else v for v in seen.tolist())
 
     def codes(self, levels: Sequence[Any]) -> np.ndarray:
@@ -79,17 +82,58 @@ class Column:
     def describe(self, cell: tuple[int, ...]) -> str:
         """A phrase that says where a cell is and what it holds."""
         value = self.values[cell]
+        if np.ndim(value):
+            return f"column {self.name!r}, row {self._row(cell)} is {value}"
         if self.text:
             value = np.nan if value < 0 else (self.labels or ())[value]
         held = "is missing (NaN)" if value != value else f"is {np.asarray(value).item()!r}"
-        row = f", row {cell[0]}" if cell else ""
+        row = f", row {self._row(cell)}" if cell else ""
         inner = [self.elements[cell[1]]] if self.elements and cell[1:] else map(int, cell[1:])
         element = f", element {listing(map(repr, inner))}" if cell[1:] else ""
         return f"column {self.name!r}{row}{element} {held}"
 
+    def _row(self, cell: tuple[int, ...]) -> int:
+        return int(cell[0] if self.origin is None else self.origin[cell[0]])
+
     def take(self, rows: np.ndarray) -> "Column":
         """The same column with only these rows."""
-        return dataclasses.replace(self, values=self.values[rows])
+        origin = rows if self.origin is None else self.origin[rows]
+        return dataclasses.replace(self, values=self.values[rows], origin=origin)
+
+    def compact(self) -> "Column":
+        """The same column without the text labels that do not occur, unless the user listed them."""
+        if self.ordered or not self.text:
+            return self
+        labels = tuple(self.levels[k] for k in _distinct(self.values) if k >= 0)
+        position = np.array([*np.cumsum([label in labels for label in self.levels]) - 1, -1])
+        return dataclasses.replace(self, values=position[self.values], labels=labels)
+
+    def groups(self) -> np.ndarray:
+        """Each row's group, counted from 0 in the order of the levels."""
+        if self.sparse or self.values.ndim != 1:
+            raise DataError(f"column {self.name!r} must hold one label a row to form groups")
+        if self.missing is not None:
+            raise DataError(f"{self.describe((int(self.missing.argmax()),))}, so it is in no group")
+        return self.codes(self.levels)
+
+    def as_given(self) -> Any:
+        """The values as the user would write them."""
+        if not self.text:
+            return self.values.copy()
+        labels = np.array(self.levels if self.missing is None else [*self.levels, None])
+        return labels[self.values]
+
+
+def _distinct(values: np.ndarray) -> np.ndarray:
+    """The sorted distinct values. Counting is much faster than sorting, where it applies."""
+    if (
+        values.dtype.kind == "i"
+        and values.size > 4096
+        and values.min() >= 0
+        and values.max() < values.size
+    ):
+        return np.flatnonzero(np.bincount(values.ravel()))
+    return np.unique(values)
 
 
 def to_column(name: str, source: Any) -> Column:
@@ -106,10 +150,12 @@ def to_column(name: str, source: Any) -> Column:
         return Column(name, matrix)
     if isinstance(source, list | tuple | range):
         return _from_list(name, source)
-    if hasattr(source, "to_pylist") and not hasattr(source, "schema"):  # an Arrow array
-        source = nw.new_series(name, source, backend="pyarrow")
-    elif hasattr(source, "categories"):  # a bare pandas Categorical
-        source = nw.new_series(name, source, backend="pandas")
+    if hasattr(source, "to_pylist") and not hasattr(source, "schema"):  # a bare Arrow array
+        source = sys.modules["pyarrow"].chunked_array(
+            getattr(source, "chunks", [source]), source.type
+        )
+    elif hasattr(source, "isna") and not hasattr(source, "index"):  # a bare pandas array
+        source = sys.modules["pandas"].Series(source)
     wrapped = nw.from_native(source, allow_series=True, eager_only=True, pass_through=True)
     if isinstance(wrapped, nw.Series):
         return _from_series(name, wrapped)
@@ -212,8 +258,18 @@ def _from_series(name: str, series: nw.Series) -> Column:
     column = _from_list(name, series.to_list())
     # The categories of a Polars Categorical are shared among columns and have no order.
     if dtype == nw.Enum or (dtype == nw.Categorical and not series.implementation.is_polars()):
-        labels = tuple(series.cat.get_categories().to_list())
+        labels = _categories(series)
         ordered = nw.is_ordered_categorical(series) or labels != tuple(sorted(labels))
         values = column.codes(labels) if column.text else column.values
         return Column(name, values, labels, text=column.text, ordered=ordered)
     return column
+
+
+def _categories(series: nw.Series) -> tuple[Any, ...]:
+    """All of a categorical's levels in their order, those that do not occur too."""
+    native = series.to_native()
+    if isinstance(series.dtype, nw.Enum):
+        return tuple(series.dtype.categories)
+    if series.implementation.is_pyarrow():
+        return tuple(native.combine_chunks().dictionary.to_pylist())
+    return tuple(native.astype("category").cat.categories.tolist())

@@ -1,6 +1,6 @@
 """The user's data as named columns, each converted only when it is first read."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import narwhals as nw
@@ -43,13 +43,26 @@ class Dataset:
             self._columns[name] = to_column(name, read(name))
         return self._columns[name]
 
-    def named(self, name: str) -> "Dataset":
-        """A bare array as a table with this one column."""
-        return Dataset({name: self[BARE]})
+    def take(self, names: Iterable[Any], rows: np.ndarray) -> "Dataset":
+        """These columns, with only these rows."""
+        return Dataset({name: self[name].take(rows) for name in names})
 
     def per_row(self, given: Any, what: str) -> Column:
         """An option that is either a column's name or an array."""
         return self[given] if isinstance(given, str) else to_column(what, given)
+
+
+class Unnamed(Dataset):
+    """A bare array that takes the first name asked for, other than those `skipped`."""
+
+    def __init__(self, bare: Dataset, skipped: Collection[str]) -> None:
+        super().__init__({})
+        self._bare, self._skipped = bare, skipped
+
+    def __contains__(self, name: object) -> bool:
+        if not self.names and name not in self._skipped:
+            self.names, self._source = (name,), {name: self._bare[BARE]}
+        return name in self.names
 
 
 def as_dataset(data: Any) -> Dataset:

@@ -68,7 +68,7 @@ class Text:
 
 def check_outcomes(name: str, family: Any, levels: tuple[Any, ...], ordered: bool) -> None:
     """Refuse levels that cannot stand for the family's outcomes 0..K-1."""
-    kind, called = getattr(family, "outcomes", None), type(family).__name__
+    kind, called = getattr(family, "_outcomes", None), type(family).__name__
     if kind is None:
         raise DataError(
             f"column {name!r} is text (such as {levels[0]!r}), but a {called} describes numbers"

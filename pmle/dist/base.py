@@ -28,7 +28,7 @@ class derived:  # noqa: N801 - a decorator, named like `property`
         self.__doc__ = compute.__doc__
 
     def __get__(self, instance: Any, owner: type) -> Any:
-        return self if instance is None else self._compute(instance.as_arrays())
+        return self if instance is None else self._compute(instance._as_arrays())
 
 
 def stack(*parts: Any) -> Array:
@@ -73,9 +73,9 @@ class Distribution:
     support: Any = REAL
     """The `Support`: the values that have positive density or mass."""
 
-    support_ndim: ClassVar[int] = 0
-    guards_itself: ClassVar[bool] = False
-    outcomes: ClassVar[str | None] = None
+    _support_ndim: ClassVar[int] = 0
+    _guards_itself: ClassVar[bool] = False
+    _outcomes: ClassVar[str | None] = None
     """Whether text can stand for the outcomes: "any" levels, or only "ordered" ones."""
 
     def __init_subclass__(cls) -> None:
@@ -129,20 +129,20 @@ class Distribution:
         """The batch that inner distributions have when this one's is `shape`."""
         return shape
 
-    def as_arrays(self) -> Self:
+    def _as_arrays(self) -> Self:
         """A copy whose arguments are JAX float arrays."""
-        return self._mapped(lambda value, _: as_float(value), lambda part: part.as_arrays())
+        return self._mapped(lambda value, _: as_float(value), lambda part: part._as_arrays())
 
-    def broadcast(self, shape: Shape) -> Self:
+    def _broadcast(self, shape: Shape) -> Self:
         """A copy in which every argument has the batch shape `shape`."""
 
         def widen(value: Value, allowed: Support) -> Array:
             value = as_float(value)
             return jnp.broadcast_to(value, shape + value.shape[value.ndim - allowed.ndim :])
 
-        return self._mapped(widen, lambda part: part.broadcast(self._inner_batch(shape)))
+        return self._mapped(widen, lambda part: part._broadcast(self._inner_batch(shape)))
 
-    def valid(self) -> Any:
+    def _valid(self) -> Any:
         """Where in the batch the arguments are in range."""
         valid: Any = True
         for _, value, allowed in self._numeric():
@@ -175,19 +175,24 @@ class Distribution:
         """The log density or mass at x: -inf outside the support, NaN at NaN."""
         raise self._lacks("log_prob")
 
+    def _log_tails(self, x: Value) -> tuple[Array, Array]:
+        """`log_cdf` and `log_sf` together. Families whose two tails share their work define this."""
+        if not (self._defines("log_cdf") or self._defines("log_sf")):
+            raise self._lacks("log_cdf or log_sf")
+        cdf = self.log_cdf(x) if self._defines("log_cdf") else log1m_exp(self.log_sf(x))
+        return cdf, self.log_sf(x) if self._defines("log_sf") else log1m_exp(cdf)
+
     def log_cdf(self, x: Value) -> Array:
         """log P(X <= x)."""
-        if not self._defines("log_sf"):
-            raise self._lacks("log_cdf or log_sf")
-        return log1m_exp(self.log_sf(x))
+        return self._log_tails(x)[0]
 
     def log_sf(self, x: Value) -> Array:
         """log P(X > x)."""
-        return log1m_exp(self.log_cdf(x))
+        return self._log_tails(x)[1]
 
     def log_prob_between(self, a: Value, b: Value) -> Array:
         """log P(a <= X <= b). Either end may be infinite."""
-        return generic.log_prob_between(self.as_arrays(), as_float(a), as_float(b))
+        return generic.log_prob_between(self._as_arrays(), as_float(a), as_float(b))
 
     def quantile(self, q: Value) -> Array:
         """The smallest x with P(X <= x) >= q."""
@@ -202,7 +207,7 @@ class Distribution:
 
         `f` is a JAX function of one draw, of shape `batch_shape`.
         """
-        if self.support_ndim:
+        if self._support_ndim:
             raise self._lacks("expect: average f over sample() instead")
         return generic.expect(self, f)
 
@@ -217,7 +222,7 @@ class Distribution:
 
     def mode(self) -> Array:
         """A most probable value."""
-        if not self.discrete or self.support_ndim:
+        if not self.discrete or self._support_ndim:
             raise self._lacks("formula for its mode")
         return generic.mode(self)
 

@@ -39,11 +39,8 @@ class Beta(Distribution):
         kernel = times_log(self.a - 1, safe_log(x)) + times_log(self.b - 1, safe_log1m(x))
         return kernel - log_beta(self.a, self.b)
 
-    def log_cdf(self, x: Value) -> Array:
-        return log_beta_tails(self.a, self.b, jnp.log(x), jnp.log1p(-x))[0]
-
-    def log_sf(self, x: Value) -> Array:
-        return log_beta_tails(self.a, self.b, jnp.log(x), jnp.log1p(-x))[1]
+    def _log_tails(self, x: Value) -> tuple[Array, Array]:
+        return log_beta_tails(self.a, self.b, jnp.log(x), jnp.log1p(-x))
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         draws = jax.random.beta(key, self.a, self.b, shape + self.batch_shape)
@@ -98,8 +95,8 @@ class Uniform(Distribution):
     def support(self) -> Support:
         return Support(self.low, self.high)
 
-    def valid(self) -> Any:
-        return super().valid() & (self.low < self.high)
+    def _valid(self) -> Any:
+        return super()._valid() & (self.low < self.high)
 
     def _log_share(self, part: Array, rest: Array) -> Array:
         width = self.high - self.low

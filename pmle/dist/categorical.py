@@ -11,13 +11,15 @@ from pmle.dist.support import COUNTS, REAL, SIMPLEX, Increasing, Logits, Support
 from pmle.dist.trials import Binomial
 from pmle.errors import ModelError
 from pmle.numerics.logspace import (
+    from_smaller,
     log1m_exp,
     log_sigmoid,
+    log_softmax,
     log_sum_exp,
     safe_log,
     times_log,
 )
-from pmle.numerics.special import log_factorial
+from pmle.numerics.special import log_factorial, log_rising_excess
 
 
 def pick(table: Array, index: Array) -> Array:
@@ -47,7 +49,7 @@ class _Die(Distribution):
 
     def _log_probs(self) -> Array:
         if "logits" in vars(self):
-            return jax.nn.log_softmax(self.logits)
+            return log_softmax(self.logits)
         return safe_log(self.probs)
 
     def natural_params(self) -> Array:
@@ -59,7 +61,7 @@ class Categorical(_Die):
     """One of the outcomes 0..K-1, with chances `probs` (or softmax(`logits`))."""
 
     ranges = {"probs": SIMPLEX, "logits": Logits()}
-    outcomes = "any"
+    _outcomes = "any"
 
     def __init__(self, probs: Value = None, *, logits: Value = None) -> None:
         super().__init__(**exactly_one("Categorical", probs=probs, logits=logits))
@@ -71,17 +73,9 @@ class Categorical(_Die):
     def log_prob(self, x: Value) -> Array:
         return pick(self._log_probs(), x)
 
-    def _tail(self, x: Array, upper: bool) -> Array:
-        inside = (jnp.arange(self._size) > x[..., None]) == upper
-        own = log_sum_exp(jnp.where(inside, self._log_probs(), -jnp.inf))
-        rest = log_sum_exp(jnp.where(inside, -jnp.inf, self._log_probs()))
-        return jnp.where(own < rest, own, log1m_exp(jnp.where(own < rest, -1.0, rest)))
-
-    def log_cdf(self, x: Value) -> Array:
-        return self._tail(x, upper=False)
-
-    def log_sf(self, x: Value) -> Array:
-        return self._tail(x, upper=True)
+    def _log_tails(self, x: Value) -> tuple[Array, Array]:
+        above = jnp.arange(self._size) > x[..., None]
+        return from_smaller(*log_sum_exp(jnp.where(jnp.stack([~above, above]), self._log_probs(), -jnp.inf)))
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         return jax.random.categorical(key, self._log_probs(), shape=shape + self.batch_shape)
@@ -109,7 +103,7 @@ class OrderedLogistic(Distribution):
     """One of the ordered outcomes 0..K, with P(X <= k) = sigmoid(cutpoints[k] - loc)."""
 
     ranges = {"loc": REAL, "cutpoints": Increasing()}
-    outcomes = "ordered"
+    _outcomes = "ordered"
     loc: Value
     cutpoints: Value
 
@@ -150,7 +144,7 @@ class Multinomial(_Die):
 
     ranges = {"probs": SIMPLEX, "logits": Logits(), "n": COUNTS}
     support = Vectors(0.0, discrete=True)
-    support_ndim = 1
+    _support_ndim = 1
     n: Value
 
     def __init__(self, probs: Value = None, *, logits: Value = None, n: Value = None) -> None:
@@ -174,12 +168,12 @@ class Multinomial(_Die):
             raise ModelError(f"Multinomial has {self._size} outcomes, but got {x.shape[-1]} counts")
         return self._log_mass(x, self._log_probs())
 
-    def log_prob_sparse(self, positions: Array, counts: Array) -> Array:
+    def _log_prob_sparse(self, positions: Array, counts: Array) -> Array:
         """`log_prob` of one vector, given as its non-zero counts and their positions."""
-        family: Any = self.as_arrays()
+        family: Any = self._as_arrays()
         value = family._log_mass(counts, family._log_probs()[..., positions])
         value = jnp.where(self.support.contains(counts), value, -jnp.inf)
-        return value + jnp.where(family.valid(), 0.0, jnp.nan)
+        return value + jnp.where(family._valid(), 0.0, jnp.nan)
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         batch = shape + self.batch_shape
@@ -212,3 +206,36 @@ class Multinomial(_Die):
     def log_base_measure(self, x: Value) -> Array:
         """log of the multinomial coefficient."""
         return log_factorial(x.sum(axis=-1)) - log_factorial(x).sum(axis=-1)
+
+
+class DirichletMultinomial(Distribution):
+    """Multinomial counts whose chances are drawn from Dirichlet(`alpha`): a conjugate predictive."""
+
+    ranges = {"alpha": Vectors(0.0, open=True), "n": COUNTS}
+    support = Multinomial.support
+    _support_ndim = 1
+    alpha: Value
+    n: Value
+
+    @property
+    def event_shape(self) -> Shape:
+        return shape_of(self.alpha)[-1:]
+
+    def _at_mean(self) -> Multinomial:
+        return Multinomial(self.alpha / self.alpha.sum(axis=-1, keepdims=True), n=self.n)
+
+    def log_prob(self, x: Value) -> Array:
+        whole = log_rising_excess(self.alpha.sum(axis=-1), x.sum(axis=-1))
+        return self._at_mean().log_prob(x) + log_rising_excess(self.alpha, x).sum(axis=-1) - whole
+
+    def sample(self, key: Array, shape: Shape = ()) -> Array:
+        first, second = jax.random.split(key)
+        probs = jax.random.dirichlet(first, self.alpha, shape + self.batch_shape)
+        return Multinomial(probs, n=self.n).sample(second)
+
+    def mean(self) -> Array:
+        return self._at_mean().mean()
+
+    def variance(self) -> Array:
+        total = self.alpha.sum(axis=-1)
+        return self._at_mean().variance() * ((total + self.n) / (total + 1))[..., None]

@@ -10,7 +10,9 @@ from pmle.dist.support import COUNTS, NON_NEGATIVE, POSITIVE, Extended, Support
 from pmle.numerics.logspace import safe_log, safe_log1m, times_log
 from pmle.numerics.special import (
     LOG_SQRT_2PI,
+    deviance,
     log_factorial,
+    log_ratio,
     log_rising_excess,
     stirling_error,
 )
@@ -55,22 +57,15 @@ class Poisson(Distribution):
         k = jnp.where(x == 0, 1.0, x)
         log_k, rate = jnp.log(k), self.rate
         if "rate" in vars(self):
-            ratio = rate / k
-            fall = k * (safe_log(ratio) - (ratio - 1))
+            fall = jnp.where(rate == 0, -jnp.inf, -deviance(k, jnp.where(rate == 0, 1.0, rate)))
         else:
             gap = self.log_rate - log_k
             fall = k * (gap - jnp.expm1(gap))
         return jnp.where(x == 0, -rate, fall - (0.5 * log_k + LOG_SQRT_2PI + stirling_error(k)))
 
-    def _tails(self, x: Array) -> tuple[Array, Array]:
+    def _log_tails(self, x: Value) -> tuple[Array, Array]:
         sf, cdf = log_gamma_tails(x + 1, jnp.where(self.rate == 0, 1.0, self.rate))
         return _unless_empty(self.rate, (cdf, sf))
-
-    def log_cdf(self, x: Value) -> Array:
-        return self._tails(x)[0]
-
-    def log_sf(self, x: Value) -> Array:
-        return self._tails(x)[1]
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         return _poisson_draws(key, jnp.broadcast_to(self.rate, shape + self.batch_shape))
@@ -169,23 +164,17 @@ class NegativeBinomial(Distribution):
         k = jnp.where(x == 0, 1.0, x)
         # Stirling's formula for all three gamma functions leaves two logs of ratios near 1.
         total = size + k
-        kernel = k * _log_ratio(rate * total, k * (size + rate), size * (rate - k))
-        kernel += size * _log_ratio(total, size + rate, k - rate)
+        kernel = k * log_ratio(rate * total, k * (size + rate), size * (rate - k))
+        kernel += size * log_ratio(total, size + rate, k - rate)
         errors = stirling_error(total) - stirling_error(size) - stirling_error(k)
         value = kernel - 0.5 * jnp.log(k * (total / size)) - LOG_SQRT_2PI + errors
         value = jnp.where(self.rate == 0, -jnp.inf, value)
         return jnp.where(x == 0, -size * jnp.log1p(self.rate / size), value)
 
-    def _tails(self, x: Array) -> tuple[Array, Array]:
+    def _log_tails(self, x: Value) -> tuple[Array, Array]:
         rate = jnp.where(self.rate == 0, 1.0, self.rate)
         logs = -jnp.log1p(rate / self.size), -jnp.log1p(self.size / rate)
         return _unless_empty(self.rate, log_beta_tails(self.size, x + 1, *logs))
-
-    def log_cdf(self, x: Value) -> Array:
-        return self._tails(x)[0]
-
-    def log_sf(self, x: Value) -> Array:
-        return self._tails(x)[1]
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         first, second = jax.random.split(key)
@@ -216,10 +205,3 @@ class NegativeBinomial(Distribution):
     def log_base_measure(self, x: Value) -> Array:
         """log(Gamma(x + size) / (Gamma(size) x!))."""
         return log_rising_excess(self.size, x) + x * jnp.log(self.size) - log_factorial(x)
-
-
-def _log_ratio(top: Array, bottom: Array, difference: Array) -> Array:
-    """log(top / bottom), given top - bottom in a form that does not cancel."""
-    rises = difference > 0
-    size = jnp.log1p(jnp.where(rises, difference, -difference) / jnp.where(rises, bottom, top))
-    return jnp.where(rises, size, -size)

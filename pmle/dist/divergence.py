@@ -101,9 +101,9 @@ def kl(p: Distribution, q: Distribution) -> Array:
             "so they have no divergence"
         )
     if type(p) is type(q) and type(p) in _CLOSED_FORMS:
-        return _CLOSED_FORMS[type(p)](p.as_arrays(), q.as_arrays())
+        return _CLOSED_FORMS[type(p)](p._as_arrays(), q._as_arrays())
     shape = np.broadcast_shapes(p.batch_shape, q.batch_shape)
-    wide = p if shape == p.batch_shape else p.broadcast(shape)
+    wide = p if shape == p.batch_shape else p._broadcast(shape)
     value = wide.expect(lambda x: p.log_prob(x) - q.log_prob(x))
     # Mass that q lacks may lie too far out for the sum or the quadrature to meet it.
     beyond = jnp.asarray(p.support.high) > jnp.asarray(q.support.high)

@@ -65,7 +65,7 @@ class _Shaped(LocationScale):
 
     def _end(self, sign: int) -> Array:
         """The finite end that a shape of this sign gives, or else infinity."""
-        family = self.as_arrays()
+        family = self._as_arrays()
         bounded = sign * family.shape > 0
         end = family.loc - family.scale / jnp.where(bounded, family.shape, 1.0)
         return jnp.where(bounded, end, -sign * jnp.inf)

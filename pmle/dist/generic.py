@@ -23,39 +23,40 @@ TRACED_TERMS = 4096
 
 def log_below(family: Any, x: Array) -> tuple[Array, Array]:
     """log P(X < x) and log P(X >= x)."""
-    if hasattr(family, "log_below"):
-        return family.log_below(x)
-    x = jnp.ceil(x) - 1 if family.discrete else x
-    return family.log_cdf(x), family.log_sf(x)
+    if hasattr(family, "_log_below"):
+        return family._log_below(x)
+    return family._log_tails(jnp.ceil(x) - 1 if family.discrete else x)
+
+
+def stacked(family: Any, *values: Any) -> Array:
+    """Values on a new first axis, before the family's batch. One call on these compiles once."""
+    shape = jnp.broadcast_shapes(family.batch_shape, *map(jnp.shape, values))
+    return jnp.stack([jnp.broadcast_to(as_float(value), shape) for value in values])
 
 
 @jax.jit
 def log_prob_between(family: Any, a: Array, b: Array) -> Array:
     """Subtract in whichever tail is smaller, or integrate where the ends nearly cancel."""
-    below, onwards = log_below(family, a)
-    upto, beyond = family.log_cdf(b), family.log_sf(b)
+    if hasattr(family, "_log_below"):
+        (below, onwards), (upto, beyond) = family._log_below(a), family._log_tails(b)
+    else:
+        ends = stacked(family, jnp.ceil(a) - 1 if family.discrete else a, b)
+        (below, upto), (onwards, beyond) = family._log_tails(ends)
     left = upto < onwards
     whole, part = jnp.where(left, upto, onwards), jnp.where(left, below, beyond)
     value = log_diff_exp(whole, part)
-    if not (family.discrete or family.guards_itself):
-        narrow = (whole - part < 1e-4) & (a < b) & (a > family.support.low)
-        narrow &= (b < family.support.high) & (b - a < 1e-2 * _room(family, a, b))
-        inner = stop_gradient(family.support.interior())
-        start, width = jnp.where(narrow, a, inner), jnp.where(narrow, b - a, 0.0)
-        nodes, weights = np.polynomial.legendre.leggauss(3)
-        logs = [
-            family.log_prob(start + width * float(1 + node) / 2) + math.log(weight / 2)
-            for node, weight in zip(nodes, weights, strict=True)
-        ]
-        integral = log_sum_exp(jnp.stack(logs), 0) + jnp.log(jnp.where(narrow, width, 1.0))
+    if not (family.discrete or family._guards_itself):
+        room = jnp.minimum(a - family.support.low, family.support.high - b)
+        narrow = (whole - part < 1e-4) & (a < b) & (b - a < 1e-2 * room)
+        start = jnp.where(narrow, a, stop_gradient(family.support.interior()))
+        width = jnp.where(narrow, b - a, 0.0)
+        nodes = stacked(family, *(start + width * (0.5 + side / 12**0.5) for side in (-1, 1)))
+        integral = log_sum_exp(family.log_prob(nodes), 0) + jnp.log(jnp.where(narrow, width / 2, 1.0))
         value = jnp.where(narrow, integral, value)
-    return jnp.where(jnp.isnan(whole + 0 * jnp.exp(part)), jnp.nan, value)
+    return jnp.where(jnp.isnan(upto) | jnp.isnan(below), jnp.nan, value)
 
 
-def _room(family: Any, a: Array, b: Array) -> Array:
-    return jnp.minimum(a - family.support.low, family.support.high - b)
-
-
+@jax.jit
 def _search(family: Any, log_p: Array, upper: Array) -> Array:
     """Where the lower (or upper) tail has probability exp(log_p). Carries no derivative."""
     family, log_p = stop_gradient((family, log_p))
@@ -67,7 +68,7 @@ def _search(family: Any, log_p: Array, upper: Array) -> Array:
     slack = 64 * jnp.finfo(log_p.dtype).eps * (1 - log_p) if family.discrete else 0.0
 
     def reached(x: Array) -> Array:
-        cdf, sf = family.log_cdf(x), family.log_sf(x)
+        cdf, sf = family._log_tails(x)
         there = jnp.where(upper, sf <= log_p + slack, cdf >= log_p - slack)
         # Only an absurdly distant x overflows a formula, and its sign tells the side.
         return jnp.where(jnp.isnan(jnp.where(upper, sf, cdf)), x > 1, there)
@@ -84,15 +85,23 @@ def quantile(family: Any, q: Array) -> Array:
     x = _search(family, log_p, upper)
     if family.discrete:
         return x
-    # Newton steps that do not move the value give it the implicit function's derivatives.
-    found = x
-    for _ in range(2):
-        tail = jnp.where(upper, family.log_sf(x), family.log_cdf(x))
-        usable = jnp.isfinite(tail) & jnp.isfinite(family.log_prob(found))
-        slope = stop_gradient(jnp.where(usable, jnp.exp(tail - family.log_prob(found)), 0.0))
-        step = jnp.where(upper, slope, -slope) * jnp.where(usable, tail - log_p, 0.0)
-        x = x + (step - stop_gradient(step))
+    return _at_tail(family, log_p, upper, x)
+
+
+@jax.custom_jvp
+def _at_tail(family: Any, log_p: Array, upper: Array, x: Array) -> Array:
+    """x, with the derivatives that it has as the point where a tail equals exp(log_p)."""
     return x
+
+
+@_at_tail.defjvp
+def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    family, log_p, upper, _ = primals
+    x = _at_tail(*primals)
+    _, shift = jax.jvp(
+        lambda moved: jnp.where(upper, *moved._log_tails(x)[::-1]), (family,), (tangents[0],)
+    )
+    return x, jnp.where(upper, 1, -1) * jnp.exp(log_p - family.log_prob(x)) * (shift - tangents[1])
 
 
 def open_uniform(key: Array, shape: tuple[int, ...]) -> Array:
@@ -130,7 +139,8 @@ def _outcomes(family: Any) -> tuple[Array, bool]:
     whole = not is_traced(low, high) and np.max(np.subtract(high, low)) < TRACED_TERMS
     if not whole:
         cut = as_float(_log_negligible())
-        low, high = (jax.jit(_search)(family.as_arrays(), cut, side) for side in (False, True))
+        sides = np.reshape([False, True], (2,) + (1,) * len(family.batch_shape))
+        low, high = _search(family._as_arrays(), cut, sides)
     if is_traced(low, high):
         count = TRACED_TERMS
     else:
@@ -195,14 +205,13 @@ class _Stretch:
         info = jnp.finfo(x.dtype)
 
         def log_gap(gap: Array, end: Array) -> Array:
-            return jnp.log(jnp.maximum(gap, info.tiny**0.5 + 1e3 * info.eps * jnp.abs(end)))
+            return jnp.log(jnp.maximum(gap, info.tiny**0.5 + info.eps**0.62 * jnp.abs(end)))
 
         above, below = log_gap(x - self.low, self.low), -log_gap(self.high - x, self.high)
         y = self._choose(above + below, above, below, jnp.arcsinh((x - self.centre) / self.spread))
         return jnp.clip(y, math.log(info.tiny) / 2.1, -math.log(info.tiny) / 2.1)
 
 
-@jax.jit
 def _landmarks(family: Any) -> Array:
     """Quantiles from far in one tail to far in the other, with the quartiles in the middle."""
     logs = np.concatenate([-np.geomspace(-_log_negligible(), 2.0, 20), np.log([0.25])])
@@ -212,7 +221,7 @@ def _landmarks(family: Any) -> Array:
 
 
 def _integrate(family: Any, f: Callable[[Array], Array]) -> Array:
-    family = family.as_arrays()
+    family = family._as_arrays()
     marks = _landmarks(family)
     middle = len(marks) // 2
     stretch = _Stretch(family, marks[middle], marks[middle + 1] - marks[middle - 1])
@@ -232,7 +241,8 @@ def _integrate(family: Any, f: Callable[[Array], Array]) -> Array:
         panels = panel_integrals(integrand, edges[:-1], edges[1:])
         # What lies beyond the last edges is negligible, or packed against an end of the support.
         ends = stretch.forward(edges[jnp.array([0, -1])])
-        mass = jnp.exp(jnp.stack([family.log_cdf(ends[0]), family.log_sf(ends[1])]))
+        cdf, sf = family._log_tails(ends)
+        mass = jnp.exp(jnp.stack([cdf[0], sf[1]]))
         beyond = weighted(mass, values(ends))
         loose = weighted(as_float(~jnp.stack([stretch.has_low, stretch.has_high])), beyond)
         small = jnp.finfo(panels.dtype).eps ** 0.5

@@ -43,21 +43,21 @@ def as_float(x: Any) -> Array:
 def _outcome(family: Any, x: Any) -> Array:
     # A text column stands for its codes only where the family's outcomes are levels.
     x = as_float(x.as_outcome(family) if hasattr(x, "as_outcome") else x)
-    if x.ndim < family.support_ndim:
+    if x.ndim < family._support_ndim:
         raise ModelError(f"a value of {type(family).__name__} is a vector, not a single number")
     return x
 
 
 def _if_valid(family: Any, result: Array) -> Array:
     """NaN where a traced argument is out of range, which makes an optimiser back off."""
-    return result + jnp.where(family.valid(), 0.0, jnp.nan)
+    return result + jnp.where(family._valid(), 0.0, jnp.nan)
 
 
 def _density(method: Method) -> Method:
     @jax.jit
     def log_prob(self: Any, x: Array) -> Array:
         support = self.support
-        if self.guards_itself:
+        if self._guards_itself:
             return _if_valid(self, method(self, x))
         inside, unknown = support.reaches(x), jnp.isnan(x)
         keep = inside
@@ -71,26 +71,34 @@ def _density(method: Method) -> Method:
         x = _outcome(self, x)
         if (uses := _uses.get()) is not None:
             uses.append((self, x, get_opaque_trace_state()))
-        return log_prob(self.as_arrays(), x)
+        return log_prob(self._as_arrays(), x)
 
     return wrapper
 
 
-def _tail(method: Method, below: float, above: float) -> Method:
+def _tail(method: Method, sides: slice | int) -> Method:
+    """The guard of `log_cdf`, `log_sf` or `_log_tails`: these `sides` of the pair (cdf, sf)."""
+
     @jax.jit
-    def log_tail(self: Any, x: Array) -> Array:
+    def log_tail(self: Any, x: Array) -> Any:
+        if self._guards_itself:
+            return jax.tree.map(lambda value: _if_valid(self, value), method(self, x))
         support = self.support
-        if self.guards_itself:
-            return _if_valid(self, method(self, x))
         x = jnp.floor(x) if support.discrete else x
         under = x < support.low if support.discrete else x <= support.low
-        over = x >= support.high
-        unknown = jnp.isnan(x)
-        safe = jnp.where(under | over | unknown, jax.lax.stop_gradient(support.interior()), x)
-        value = jnp.where(under, below, jnp.where(over, above, method(self, safe)))
-        return _if_valid(self, jnp.where(unknown, jnp.nan, value))
+        outside = under | ~(x < support.high)
+        safe = jnp.where(outside, jax.lax.stop_gradient(support.interior()), x)
+        ends = tuple(
+            jnp.where(jnp.isnan(x), jnp.nan, jnp.where(under == upper, 0.0, -jnp.inf))
+            for upper in (False, True)
+        )
+        return jax.tree.map(
+            lambda end, value: _if_valid(self, jnp.where(outside, end, value)),
+            ends[sides],
+            method(self, safe),
+        )
 
-    return functools.wraps(method)(lambda self, x: log_tail(self.as_arrays(), _outcome(self, x)))
+    return functools.wraps(method)(lambda self, x: log_tail(self._as_arrays(), _outcome(self, x)))
 
 
 def _quantile(method: Method) -> Method:
@@ -100,7 +108,7 @@ def _quantile(method: Method) -> Method:
         ends = jnp.where(q == 0, self.support.low, jnp.where(q == 1, self.support.high, jnp.nan))
         return _if_valid(self, jnp.where(inner, method(self, jnp.where(inner, q, 0.5)), ends))
 
-    return functools.wraps(method)(lambda self, q: quantile(self.as_arrays(), as_float(q)))
+    return functools.wraps(method)(lambda self, q: quantile(self._as_arrays(), as_float(q)))
 
 
 def _sampler(method: Method) -> Method:
@@ -111,7 +119,7 @@ def _sampler(method: Method) -> Method:
 
     @functools.wraps(method)
     def wrapper(self: Any, key: Array, shape: int | tuple[int, ...] = ()) -> Array:
-        return draw(self.as_arrays(), key, (shape,) if isinstance(shape, int) else tuple(shape))
+        return draw(self._as_arrays(), key, (shape,) if isinstance(shape, int) else tuple(shape))
 
     return wrapper
 
@@ -119,7 +127,7 @@ def _sampler(method: Method) -> Method:
 def _summary(method: Method, *, per_element: bool) -> Method:
     @functools.wraps(method)
     def wrapper(self: Any) -> Array:
-        value = as_float(method(self.as_arrays()))
+        value = as_float(method(self._as_arrays()))
         shape = self.batch_shape + (self.event_shape if per_element else ())
         return jnp.broadcast_to(value, shape)
 
@@ -128,14 +136,15 @@ def _summary(method: Method, *, per_element: bool) -> Method:
 
 def _on_arrays(method: Method) -> Method:
     return functools.wraps(method)(
-        lambda self, *values: method(self.as_arrays(), *(_outcome(self, x) for x in values))
+        lambda self, *values: method(self._as_arrays(), *(_outcome(self, x) for x in values))
     )
 
 
 GUARDS: dict[str, Callable[[Method], Method]] = {
     "log_prob": _density,
-    "log_cdf": functools.partial(_tail, below=-jnp.inf, above=0.0),
-    "log_sf": functools.partial(_tail, below=0.0, above=-jnp.inf),
+    "log_cdf": functools.partial(_tail, sides=0),
+    "log_sf": functools.partial(_tail, sides=1),
+    "_log_tails": functools.partial(_tail, sides=slice(2)),
     "quantile": _quantile,
     "sample": _sampler,
     "mean": functools.partial(_summary, per_element=True),

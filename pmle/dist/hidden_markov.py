@@ -24,7 +24,7 @@ class HiddenMarkov(Distribution):
     """
 
     ranges = {"initial": SIMPLEX, "transition": SIMPLEX, "emission": None}
-    guards_itself = True
+    _guards_itself = True
     initial: Value
     transition: Value
     emission: Any
@@ -50,12 +50,12 @@ class HiddenMarkov(Distribution):
         return ()
 
     @property
-    def support_ndim(self) -> int:  # type: ignore[override]
-        return 1 + self.emission.support_ndim
+    def _support_ndim(self) -> int:  # type: ignore[override]
+        return 1 + self.emission._support_ndim
 
     @property
-    def outcomes(self) -> str | None:  # type: ignore[override]
-        return self.emission.outcomes
+    def _outcomes(self) -> str | None:  # type: ignore[override]
+        return self.emission._outcomes
 
     @property
     def event_shape(self) -> Shape:
@@ -71,7 +71,7 @@ class HiddenMarkov(Distribution):
     def support(self) -> Support:
         return Vectors(discrete=self.emission.discrete)
 
-    def valid(self) -> Any:
+    def _valid(self) -> Any:
         return SIMPLEX.contains(self.initial) & SIMPLEX.contains(self.transition).all()
 
     def _length(self, seen: int | None) -> int | None:
@@ -93,10 +93,10 @@ class HiddenMarkov(Distribution):
         emission, x = self.emission, x[:, None]
         seen = ~jnp.isnan(x)
         filled = jnp.where(seen, x, stop_gradient(emission.support.interior()))
-        if not emission.support_ndim:
+        if not emission._support_ndim:
             return jnp.where(seen, emission.log_prob(filled), 0.0)
-        if hasattr(emission, "log_prob_partial"):
-            return emission.log_prob_partial(filled, seen)
+        if hasattr(emission, "_log_prob_partial"):
+            return emission._log_prob_partial(filled, seen)
         partly = jnp.where(seen.any(axis=-1), jnp.nan, 0.0)
         return jnp.where(seen.all(axis=-1), emission.log_prob(filled), partly)
 
@@ -126,21 +126,21 @@ class HiddenMarkov(Distribution):
         return jnp.concatenate([first[None], beliefs]), jnp.concatenate([start[None], steps])
 
     def _over_sequences(self, method: Any, x: Value) -> Array:
-        family, x = self.as_arrays(), as_float(x)
-        if x.ndim < self.support_ndim or x.shape[-self.support_ndim] == 0:
+        family, x = self._as_arrays(), as_float(x)
+        if x.ndim < self._support_ndim or x.shape[-self._support_ndim] == 0:
             raise ModelError(f"HiddenMarkov needs a sequence, but got shape {x.shape}")
 
         def one(sequence: Array) -> Array:
             return method(family, family._evidence(sequence))
 
-        for _ in range(x.ndim - self.support_ndim):
+        for _ in range(x.ndim - self._support_ndim):
             one = jax.vmap(one)
         return one(x)
 
     def log_prob(self, x: Value) -> Array:
         return self._over_sequences(lambda family, seen: family._filter(seen)[1].sum(), x)
 
-    def log_prob_partial(self, x: Array, seen: Array) -> Array:
+    def _log_prob_partial(self, x: Array, seen: Array) -> Array:
         """The marginal log density of the steps of x that are `seen`."""
         return self.log_prob(jnp.where(seen, x, jnp.nan))
 
@@ -185,6 +185,6 @@ class HiddenMarkov(Distribution):
         start = jax.random.categorical(first, safe_log(self.initial), shape=shape)
         _, rest = scan(advance, start, (jax.random.split(later, length - 1), self._moves(length)))
         states = jnp.moveaxis(jnp.concatenate([start[None], rest]), 0, -1)
-        draws = self.emission.broadcast((length, len(self.initial))).sample(emit, shape)
-        index = states.reshape(states.shape + (1,) * self.support_ndim)
+        draws = self.emission._broadcast((length, len(self.initial))).sample(emit, shape)
+        index = states.reshape(states.shape + (1,) * self._support_ndim)
         return jnp.take_along_axis(draws, index, axis=states.ndim).squeeze(states.ndim)

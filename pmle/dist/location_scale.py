@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.special import ndtri
 
 from pmle.dist.base import Distribution, Shape, Value, stack
 from pmle.dist.support import POSITIVE, REAL
-from pmle.numerics.logspace import log1m_exp, log_sigmoid
+from pmle.numerics.logspace import from_tail, log_sigmoid
 from pmle.numerics.special import (
     LOG_SQRT_2PI,
     log_beta,
-    log_normal_cdf,
+    log_normal_tail,
     log_rising_excess,
-    normal_quantile,
 )
 from pmle.numerics.tails import log_beta_tails
 
@@ -37,14 +37,13 @@ class LocationScale(Distribution):
 class Symmetric(LocationScale):
     """A location-scale family that is symmetric about its mode."""
 
-    def _log_lower(self, z: Array) -> Array:
+    def _log_beyond(self, t: Array) -> Array:
+        """The log probability of lying more than t >= 0 scales above `loc`."""
         raise NotImplementedError
 
-    def log_cdf(self, x: Value) -> Array:
-        return self._log_lower(self._standard(x))
-
-    def log_sf(self, x: Value) -> Array:
-        return self._log_lower(-self._standard(x))
+    def _log_tails(self, x: Value) -> tuple[Array, Array]:
+        z = self._standard(x)
+        return from_tail(z < 0, self._log_beyond(jnp.where(z < 0, -z, z)))
 
     def mean(self) -> Array:
         return self.loc
@@ -59,11 +58,11 @@ class Normal(Symmetric):
     def log_prob(self, x: Value) -> Array:
         return -0.5 * self._standard(x) ** 2 - (jnp.log(self.scale) + LOG_SQRT_2PI)
 
-    def _log_lower(self, z: Array) -> Array:
-        return log_normal_cdf(z)
+    def _log_beyond(self, t: Array) -> Array:
+        return log_normal_tail(t)
 
     def quantile(self, q: Value) -> Array:
-        return self.loc + self.scale * normal_quantile(q)
+        return self.loc + self.scale * ndtri(q)
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         return self.loc + self.scale * jax.random.normal(key, shape + self.batch_shape)
@@ -107,21 +106,19 @@ class StudentT(Symmetric):
     def log_prob(self, x: Value) -> Array:
         return self._log_density(self._standard(x)) - jnp.log(self.scale)
 
-    def _log_lower(self, z: Array) -> Array:
-        # The incomplete beta function sees z^2, so it is not smooth at 0. Integrate there instead.
-        central = jnp.abs(z) < 0.1 * jnp.sqrt(jnp.minimum(self.df, 1.0))
-        near = jnp.where(central, z, 0.0)
-        nodes, weights = np.polynomial.legendre.leggauss(8)
-        average = sum(
-            float(weight) * jnp.exp(self._log_density(near * float(node)))
-            for node, weight in zip(nodes[4:], weights[4:], strict=True)
+    def _log_beyond(self, t: Array) -> Array:
+        # The incomplete beta function sees t^2, so it is not smooth at 0. Integrate there instead.
+        central = t < 0.1 * jnp.sqrt(jnp.minimum(self.df, 1.0))
+        near = jnp.where(central, t, 0.0)
+        nodes, weights = (
+            jnp.asarray(part[4:], t.dtype).reshape((-1,) + (1,) * near.ndim)
+            for part in np.polynomial.legendre.leggauss(8)
         )
-        odds = 2 * jnp.log(jnp.abs(jnp.where(central, 1.0, z))) - jnp.log(self.df)
-        half = jnp.full_like(odds, 0.5)
+        average = jnp.sum(weights * jnp.exp(self._log_density(near * nodes)), axis=0)
+        odds = 2 * jnp.log(jnp.where(central, 1.0, t)) - jnp.log(self.df)
+        half = jnp.full((), 0.5, t.dtype)
         both, _ = log_beta_tails(self.df / 2, half, log_sigmoid(-odds), log_sigmoid(odds))
-        tail = both - math.log(2)
-        outer = jnp.where(z < 0, tail, log1m_exp(tail))
-        return jnp.where(central, jnp.log(0.5 + near * average), outer)
+        return jnp.where(central, jnp.log(0.5 - near * average), both - math.log(2))
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         return self.loc + self.scale * jax.random.t(key, self.df, shape + self.batch_shape)
@@ -147,11 +144,10 @@ class Cauchy(Symmetric):
     def log_prob(self, x: Value) -> Array:
         return -jnp.log1p(self._standard(x) ** 2) - jnp.log(math.pi * self.scale)
 
-    def _log_lower(self, z: Array) -> Array:
-        far = jnp.abs(z) > 1
-        tail = jnp.arctan(1 / jnp.abs(jnp.where(far, z, 1.0))) / math.pi
-        middle = jnp.log(0.5 + jnp.arctan(jnp.where(far, 0.0, z)) / math.pi)
-        return jnp.where(far, jnp.where(z < 0, jnp.log(tail), jnp.log1p(-tail)), middle)
+    def _log_beyond(self, t: Array) -> Array:
+        far = t > 1
+        angle = jnp.arctan(jnp.where(far, 1 / jnp.where(far, t, 1.0), t)) / math.pi
+        return jnp.log(jnp.where(far, angle, 0.5 - angle))
 
     def quantile(self, q: Value) -> Array:
         tail = jnp.where(q < 0.5, q, q - 1)
@@ -175,9 +171,8 @@ class Laplace(Symmetric):
     def log_prob(self, x: Value) -> Array:
         return -jnp.abs(self._standard(x)) - jnp.log(2 * self.scale)
 
-    def _log_lower(self, z: Array) -> Array:
-        upper = jnp.log1p(-0.5 * jnp.exp(-jnp.where(z < 0, 0.0, z)))
-        return jnp.where(z < 0, z - math.log(2), upper)
+    def _log_beyond(self, t: Array) -> Array:
+        return -t - math.log(2)
 
     def quantile(self, q: Value) -> Array:
         return self.loc + self.scale * jnp.where(q < 0.5, jnp.log(2 * q), -jnp.log(2 - 2 * q))
@@ -196,8 +191,8 @@ class Logistic(Symmetric):
         z = self._standard(x)
         return log_sigmoid(z) + log_sigmoid(-z) - jnp.log(self.scale)
 
-    def _log_lower(self, z: Array) -> Array:
-        return log_sigmoid(z)
+    def _log_beyond(self, t: Array) -> Array:
+        return log_sigmoid(-t)
 
     def quantile(self, q: Value) -> Array:
         return self.loc + self.scale * (jnp.log(q) - jnp.log1p(-q))

@@ -14,21 +14,15 @@ from pmle.dist.base import Distribution, Shape, Value, shape_of, stack
 from pmle.dist.guards import as_float
 from pmle.dist.support import SIMPLEX, UNIT, Support, Vectors, greater, lesser
 from pmle.errors import ModelError
-from pmle.numerics.logspace import log1m_exp, log_mix, safe_log
+from pmle.numerics.logspace import from_smaller, log_mix, safe_log
 
 
 def require_family(what: str, value: object, *, scalar: bool = False) -> None:
     """Refuse a building block that is not one of pmle's (scalar) distributions."""
     if not isinstance(value, Distribution):
         raise ModelError(f"{what} must be a pmle distribution, not {type(value).__name__}")
-    if scalar and value.support_ndim:
+    if scalar and value._support_ndim:
         raise ModelError(f"{what} must be a distribution of single numbers")
-
-
-def _mixed_tail(weights: Array, own: Array, other: Array) -> Array:
-    """The log of a mixed tail; near 1, its digits are in the other tail."""
-    own, other = log_mix(weights, own), log_mix(weights, other)
-    return jnp.where(own > other, log1m_exp(jnp.where(own > other, other, -1.0)), own)
 
 
 class Mixture(Distribution):
@@ -42,7 +36,7 @@ class Mixture(Distribution):
     """
 
     ranges = {"weights": SIMPLEX, "components": None}
-    guards_itself = True
+    _guards_itself = True
     weights: Value
     components: Any
 
@@ -71,12 +65,12 @@ class Mixture(Distribution):
         return list(self.components) if self._listed else [self.components]
 
     @property
-    def support_ndim(self) -> int:  # type: ignore[override]
-        return self._parts[0].support_ndim
+    def _support_ndim(self) -> int:  # type: ignore[override]
+        return self._parts[0]._support_ndim
 
     @property
-    def outcomes(self) -> str | None:  # type: ignore[override]
-        return self._parts[0].outcomes
+    def _outcomes(self) -> str | None:  # type: ignore[override]
+        return self._parts[0]._outcomes
 
     @property
     def event_shape(self) -> Shape:
@@ -96,7 +90,7 @@ class Mixture(Distribution):
                 return builtin(ends)
             return reduce(stack(*ends) if self._listed else jnp.atleast_1d(as_float(ends[0])), -1)
 
-        return (Vectors if self.support_ndim else Support)(
+        return (Vectors if self._support_ndim else Support)(
             extreme([support.low for support in supports], min, jnp.min),
             extreme([support.high for support in supports], max, jnp.max),
             discrete=supports[0].discrete,
@@ -110,58 +104,53 @@ class Mixture(Distribution):
         """`method(component, *values)`, with the components on the last axis."""
         if self._listed:
             return stack(*(method(part, *values) for part in self.components))
-        return method(self.components, *(jnp.expand_dims(x, -1 - self.support_ndim) for x in values))
+        return method(self.components, *(jnp.expand_dims(x, -1 - self._support_ndim) for x in values))
 
     def _moments(self, method: str) -> Array:
         """A summary of each component, with the components on the last axis."""
         each = self._each(lambda part: getattr(part, method)())
-        return each if self._listed else jnp.moveaxis(each, -1 - self.support_ndim, -1)
+        return each if self._listed else jnp.moveaxis(each, -1 - self._support_ndim, -1)
 
     def _average(self, values: Array) -> Array:
-        weights = jnp.expand_dims(self.weights, tuple(range(-1 - self.support_ndim, -1)))
+        weights = jnp.expand_dims(self.weights, tuple(range(-1 - self._support_ndim, -1)))
         return (weights * jnp.where((weights == 0) & ~jnp.isfinite(values), 0.0, values)).sum(-1)
 
     def log_prob(self, x: Value) -> Array:
         return log_mix(self.weights, self._each(lambda part, v: part.log_prob(v), x))
 
-    def log_prob_partial(self, x: Array, seen: Array) -> Array:
+    def _log_prob_partial(self, x: Array, seen: Array) -> Array:
         """The marginal log density of the elements of x that are `seen`."""
-        if not all(hasattr(part, "log_prob_partial") for part in self._parts):
+        if not all(hasattr(part, "_log_prob_partial") for part in self._parts):
             raise self._lacks("marginal over some of its elements")
-        family = self.as_arrays()
-        return log_mix(family.weights, family._each(lambda part, *v: part.log_prob_partial(*v), x, seen))
+        family = self._as_arrays()
+        return log_mix(family.weights, family._each(lambda part, *v: part._log_prob_partial(*v), x, seen))
 
-    def _tails(self, x: Array) -> tuple[Array, Array]:
-        cdf = self._each(lambda part, v: part.log_cdf(v), x)
-        return cdf, self._each(lambda part, v: part.log_sf(v), x)
-
-    def log_cdf(self, x: Value) -> Array:
-        return _mixed_tail(self.weights, *self._tails(x))
-
-    def log_sf(self, x: Value) -> Array:
-        return _mixed_tail(self.weights, *self._tails(x)[::-1])
+    def _log_tails(self, x: Value) -> tuple[Array, Array]:
+        x = jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, self.batch_shape))
+        each = self._each(lambda part, v: jnp.stack(part._log_tails(v)), x)
+        return from_smaller(*log_mix(self.weights, each))
 
     def log_prob_between(self, a: Value, b: Value) -> Array:
-        family = self.as_arrays()
+        family = self._as_arrays()
         each = family._each(lambda part, *ends: part.log_prob_between(*ends), as_float(a), as_float(b))
         return log_mix(family.weights, each)
 
     def _component(self, k: int) -> Any:
         """Component k, with the mixture's own batch."""
         if self._listed:
-            return self.components[k].broadcast(self.batch_shape)
-        wide = self.components.broadcast((*self.batch_shape, self.weights.shape[-1]))
+            return self.components[k]._broadcast(self.batch_shape)
+        wide = self.components._broadcast((*self.batch_shape, self.weights.shape[-1]))
         return jax.tree.map(lambda value: jnp.take(value, k, axis=len(self.batch_shape)), wide)
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         keys = jax.random.split(key, self.weights.shape[-1] + 1)
         chosen = jax.random.categorical(keys[0], safe_log(self.weights), shape=shape + self.batch_shape)
-        chosen = chosen.reshape(chosen.shape + (1,) * self.support_ndim)
+        chosen = chosen.reshape(chosen.shape + (1,) * self._support_ndim)
         if self._listed:
             draws = stack(*(self._component(k).sample(own, shape) for k, own in enumerate(keys[1:])))
         else:
-            wide = self.components.broadcast((*self.batch_shape, len(keys) - 1))
-            draws = jnp.moveaxis(wide.sample(keys[1], shape), -1 - self.support_ndim, -1)
+            wide = self.components._broadcast((*self.batch_shape, len(keys) - 1))
+            draws = jnp.moveaxis(wide.sample(keys[1], shape), -1 - self._support_ndim, -1)
         return jnp.take_along_axis(draws, chosen[..., None], axis=-1)[..., 0]
 
     def mean(self) -> Array:
@@ -172,7 +161,7 @@ class Mixture(Distribution):
         return self._average(self._moments("variance") + gaps**2)
 
     def expect(self, f: Callable[[Array], Array]) -> Array:
-        family = self.as_arrays()
+        family = self._as_arrays()
         parts = [
             generic.weighted(family.weights[..., k], family._component(k).expect(f))
             for k in range(family.weights.shape[-1])
@@ -187,7 +176,7 @@ class ZeroInflated(Distribution):
     """
 
     ranges = {"prob": UNIT, "base": None}
-    guards_itself = True
+    _guards_itself = True
     prob: Value
     base: Any
 
@@ -207,9 +196,10 @@ class ZeroInflated(Distribution):
     def _weights(self) -> Array:
         return stack(self.prob, 1 - self.prob)
 
-    def _tail(self, atom: Array, own: Array, other: Array) -> Array:
-        inside, outside = jnp.where(atom, 0.0, -jnp.inf), jnp.where(atom, -jnp.inf, 0.0)
-        return _mixed_tail(self._weights(), stack(inside, own), stack(outside, other))
+    def _with_atom(self, below: Array, tails: tuple[Array, Array]) -> tuple[Array, Array]:
+        """The base's two tails, with the mass at 0 added to the lower one where 0 is `below`."""
+        atom = jnp.where(generic.stacked(self, below, ~below) == 1, 0.0, -jnp.inf)
+        return from_smaller(*log_mix(self._weights(), stack(atom, generic.stacked(self, *tails))))
 
     def log_prob(self, x: Value) -> Array:
         if self.discrete:
@@ -219,21 +209,16 @@ class ZeroInflated(Distribution):
             base = jnp.where(x == 0, -jnp.inf, self.base.log_prob(jnp.where(x == 0, inner, x)))
         return log_mix(self._weights(), stack(jnp.where(x == 0, 0.0, -jnp.inf), base))
 
-    def log_cdf(self, x: Value) -> Array:
-        return self._tail(x >= 0, self.base.log_cdf(x), self.base.log_sf(x))
+    def _log_tails(self, x: Value) -> tuple[Array, Array]:
+        return self._with_atom(x >= 0, self.base._log_tails(x))
 
-    def log_sf(self, x: Value) -> Array:
-        return self._tail(x < 0, self.base.log_sf(x), self.base.log_cdf(x))
-
-    def log_below(self, x: Array) -> tuple[Array, Array]:
-        """log P(X < x) and log P(X >= x)."""
-        below, onwards = generic.log_below(self.base, x)
-        return self._tail(x > 0, below, onwards), self._tail(x <= 0, onwards, below)
+    def _log_below(self, x: Array) -> tuple[Array, Array]:
+        return self._with_atom(x > 0, generic.log_below(self.base, x))
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         first, second = jax.random.split(key)
         zero = jax.random.bernoulli(first, self.prob, shape + self.batch_shape)
-        return jnp.where(zero, 0, self.base.broadcast(self.batch_shape).sample(second, shape))
+        return jnp.where(zero, 0, self.base._broadcast(self.batch_shape).sample(second, shape))
 
     def mean(self) -> Array:
         return (1 - self.prob) * self.base.mean()
@@ -245,6 +230,6 @@ class ZeroInflated(Distribution):
         if self.discrete:
             return generic.expect(self, f)
         prob = as_float(self.prob)
-        rest = self.base.broadcast(self.batch_shape).expect(f)
+        rest = self.base._broadcast(self.batch_shape).expect(f)
         at_zero = as_float(f(jnp.zeros(self.batch_shape)))
         return generic.weighted(prob, at_zero) + generic.weighted(1 - prob, rest)

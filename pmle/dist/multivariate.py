@@ -35,7 +35,7 @@ class MultivariateNormal(Distribution):
 
     ranges = {"loc": Vectors(), "cov": Covariances()}
     support = Vectors()
-    support_ndim = 1
+    _support_ndim = 1
     loc: Value
     cov: Value
 
@@ -57,9 +57,9 @@ class MultivariateNormal(Distribution):
             )
         return _log_kernel(self.cov, x - self.loc) - x.shape[-1] * LOG_SQRT_2PI
 
-    def log_prob_partial(self, x: Array, seen: Array) -> Array:
+    def _log_prob_partial(self, x: Array, seen: Array) -> Array:
         """The marginal log density of the elements of x that are `seen`."""
-        family = self.as_arrays()
+        family = self._as_arrays()
         both = seen[..., :, None] & seen[..., None, :]
         cov = jnp.where(both, family.cov, jnp.eye(x.shape[-1]))
         return _log_kernel(cov, jnp.where(seen, x - family.loc, 0.0)) - seen.sum(-1) * LOG_SQRT_2PI
@@ -120,7 +120,7 @@ class Dirichlet(Distribution):
 
     ranges = {"alpha": _Concentrations(0.0, open=True)}
     support = Simplex(0.0, open=True)
-    support_ndim = 1
+    _support_ndim = 1
     alpha: Value
 
     def __init__(self, alpha: Value) -> None:
@@ -136,8 +136,8 @@ class Dirichlet(Distribution):
             raise ModelError("a Dirichlet with a single alpha has no length: give it a vector")
         return shape_of(self.alpha)[-1:]
 
-    def broadcast(self, shape: Shape) -> "Dirichlet":
-        return Dirichlet(jnp.broadcast_to(self.as_arrays().alpha, shape + self.event_shape))
+    def _broadcast(self, shape: Shape) -> "Dirichlet":
+        return Dirichlet(jnp.broadcast_to(self._as_arrays().alpha, shape + self.event_shape))
 
     def log_prob(self, x: Value) -> Array:
         if self.alpha.ndim and x.shape[-1:] != self.event_shape:

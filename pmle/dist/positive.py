@@ -4,18 +4,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import digamma
+from jax.scipy.special import digamma, ndtri
 
 from pmle.dist.base import Distribution, Shape, Value, stack
 from pmle.dist.extremes import log_cloglog, minus_exp
-from pmle.dist.location_scale import LocationScale
+from pmle.dist.location_scale import LocationScale, Normal
 from pmle.dist.support import NON_NEGATIVE, POSITIVE, Support
 from pmle.numerics.special import (
     LOG_SQRT_2PI,
     log_gamma,
     log_gamma_kernel,
-    log_normal_cdf,
-    normal_quantile,
 )
 from pmle.numerics.tails import log_gamma_tails
 
@@ -91,11 +89,8 @@ class Gamma(_ShapeScale):
         value = log_gamma_kernel(self.shape, safe / self.scale) - jnp.log(safe)
         return jnp.where(x > 0, value, self._at_zero())
 
-    def log_cdf(self, x: Value) -> Array:
-        return log_gamma_tails(self.shape, x / self.scale)[0]
-
-    def log_sf(self, x: Value) -> Array:
-        return log_gamma_tails(self.shape, x / self.scale)[1]
+    def _log_tails(self, x: Value) -> tuple[Array, Array]:
+        return log_gamma_tails(self.shape, x / self.scale)
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         draws = self.scale * jax.random.gamma(key, self.shape, shape + self.batch_shape)
@@ -139,11 +134,8 @@ class InverseGamma(_ShapeScale):
         value = log_gamma_kernel(self.shape, self.scale / safe) - jnp.log(safe)
         return jnp.where(x > 0, value, -jnp.inf)
 
-    def log_cdf(self, x: Value) -> Array:
-        return log_gamma_tails(self.shape, self.scale / x)[1]
-
-    def log_sf(self, x: Value) -> Array:
-        return log_gamma_tails(self.shape, self.scale / x)[0]
+    def _log_tails(self, x: Value) -> tuple[Array, Array]:
+        return log_gamma_tails(self.shape, self.scale / x)[::-1]
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         return self.scale / jax.random.gamma(key, self.shape, shape + self.batch_shape)
@@ -223,14 +215,11 @@ class LogNormal(LocationScale):
         value = -0.5 * self._standard(y) ** 2 - y - (jnp.log(self.scale) + LOG_SQRT_2PI)
         return jnp.where(x > 0, value, -jnp.inf)
 
-    def log_cdf(self, x: Value) -> Array:
-        return log_normal_cdf(self._standard(jnp.log(x)))
-
-    def log_sf(self, x: Value) -> Array:
-        return log_normal_cdf(-self._standard(jnp.log(x)))
+    def _log_tails(self, x: Value) -> tuple[Array, Array]:
+        return Normal(self.loc, self.scale)._log_tails(jnp.log(x))
 
     def quantile(self, q: Value) -> Array:
-        return jnp.exp(self.loc + self.scale * normal_quantile(q))
+        return jnp.exp(self.loc + self.scale * ndtri(q))
 
     def mean(self) -> Array:
         return jnp.exp(self.loc + self.scale**2 / 2)

@@ -15,12 +15,12 @@ from pmle.dist.bounded import check_ends
 from pmle.dist.guards import as_float
 from pmle.dist.mixtures import require_family
 from pmle.dist.support import Extended, Support, greater, lesser
-from pmle.numerics.logspace import log1m_exp
+from pmle.numerics.logspace import from_smaller
 
 
 class _Restricted(Distribution):
     ranges = {"base": None, "low": Extended(), "high": Extended()}
-    guards_itself = True
+    _guards_itself = True
     base: Any
     low: Value
     high: Value
@@ -51,8 +51,8 @@ class _Restricted(Distribution):
             )
         return Support(low, high, discrete=base.discrete)
 
-    def valid(self) -> Any:
-        return super().valid() & (self._ends[0] <= self._ends[1])
+    def _valid(self) -> Any:
+        return super()._valid() & (self._ends[0] <= self._ends[1])
 
 
 class Truncated(_Restricted):
@@ -76,22 +76,16 @@ class Truncated(_Restricted):
         value = self.base.log_prob(jnp.where(outside, inner, x))
         return self._given(jnp.where(outside, -jnp.inf, value))
 
-    def _tail(self, x: Array, upper: bool) -> Array:
+    def _log_tails(self, x: Value) -> tuple[Array, Array]:
         low, high = self._ends
-        below = self._given(self.base.log_prob_between(low, jnp.where(x > high, high, x)))
         after = jnp.floor(x) + 1 if self.discrete else x
-        above = self._given(self.base.log_prob_between(jnp.where(after < low, low, after), high))
-        own, other = (above, below) if upper else (below, above)
-        return jnp.where(own > other, log1m_exp(jnp.where(own > other, other, -1.0)), own)
-
-    def log_cdf(self, x: Value) -> Array:
-        return self._tail(x, upper=False)
-
-    def log_sf(self, x: Value) -> Array:
-        return self._tail(x, upper=True)
+        starts = generic.stacked(self, low, jnp.where(after < low, low, after), low)
+        ends = generic.stacked(self, jnp.where(x > high, high, x), high, high)
+        below, above, whole = self.base.log_prob_between(starts, ends)
+        return from_smaller(below - whole, above - whole)
 
     def log_prob_between(self, a: Value, b: Value) -> Array:
-        family = self.as_arrays()
+        family = self._as_arrays()
         (low, high), a, b = family._ends, as_float(a), as_float(b)
         ends = jnp.where(a < low, low, a), jnp.where(b > high, high, b)
         return family._given(family.base.log_prob_between(*ends))
@@ -100,6 +94,13 @@ class Truncated(_Restricted):
         if self.discrete:
             return generic.mode(self)
         return jnp.clip(self.base.mode(), *self._ends)
+
+
+def _piled(under: Array, over: Array, tails: tuple[Array, Array]) -> tuple[Array, Array]:
+    return (
+        jnp.where(under, -jnp.inf, jnp.where(over, 0.0, tails[0])),
+        jnp.where(under, 0.0, jnp.where(over, -jnp.inf, tails[1])),
+    )
 
 
 class Clipped(_Restricted):
@@ -119,30 +120,20 @@ class Clipped(_Restricted):
             value = jnp.where(x == high, generic.log_below(self.base, high)[1], value)
         return jnp.where((x == low) & (x == high), 0.0, value)
 
-    def log_cdf(self, x: Value) -> Array:
-        low, high = self._ends
-        return jnp.where(x < low, -jnp.inf, jnp.where(x >= high, 0.0, self.base.log_cdf(x)))
+    def _log_tails(self, x: Value) -> tuple[Array, Array]:
+        return _piled(x < self._ends[0], x >= self._ends[1], self.base._log_tails(x))
 
-    def log_sf(self, x: Value) -> Array:
-        low, high = self._ends
-        return jnp.where(x < low, 0.0, jnp.where(x >= high, -jnp.inf, self.base.log_sf(x)))
-
-    def log_below(self, x: Array) -> tuple[Array, Array]:
-        """log P(X < x) and log P(X >= x)."""
-        (low, high), (below, onwards) = self._ends, generic.log_below(self.base, x)
-        return (
-            jnp.where(x <= low, -jnp.inf, jnp.where(x > high, 0.0, below)),
-            jnp.where(x <= low, 0.0, jnp.where(x > high, -jnp.inf, onwards)),
-        )
+    def _log_below(self, x: Array) -> tuple[Array, Array]:
+        return _piled(x <= self._ends[0], x > self._ends[1], generic.log_below(self.base, x))
 
     def quantile(self, q: Value) -> Array:
         return jnp.clip(self.base.quantile(q), *self._ends)
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
-        return jnp.clip(self.base.broadcast(self.batch_shape).sample(key, shape), *self._ends)
+        return jnp.clip(self.base._broadcast(self.batch_shape).sample(key, shape), *self._ends)
 
     def expect(self, f: Callable[[Array], Array]) -> Array:
         if self.discrete:
             return generic.expect(self, f)
-        ends = self.as_arrays()._ends
-        return self.base.broadcast(self.batch_shape).expect(lambda x: f(jnp.clip(x, *ends)))
+        ends = self._as_arrays()._ends
+        return self.base._broadcast(self.batch_shape).expect(lambda x: f(jnp.clip(x, *ends)))

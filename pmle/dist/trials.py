@@ -8,7 +8,7 @@ from pmle.dist.base import Distribution, Shape, Value, derived, exactly_one, sta
 from pmle.dist.support import COUNTS, POSITIVE, UNIT, Extended, Support
 from pmle.numerics.forward import by_forward_mode
 from pmle.numerics.logspace import (
-    log1m_exp,
+    from_smaller,
     log_sigmoid,
     safe_log,
     safe_log1m,
@@ -52,7 +52,7 @@ class Bernoulli(_Coin):
 
     ranges = {"prob": UNIT, "logit": Extended()}
     support = Support(0, 1, discrete=True)
-    outcomes = "ordered"
+    _outcomes = "ordered"
 
     def __init__(self, prob: Value = None, *, logit: Value = None) -> None:
         super().__init__(**exactly_one("Bernoulli", prob=prob, logit=logit))
@@ -62,11 +62,8 @@ class Bernoulli(_Coin):
             return log_sigmoid((2 * x - 1) * self.logit)
         return jnp.where(x == 1, *self._logs())
 
-    def log_cdf(self, x: Value) -> Array:
-        return self._logs()[1]
-
-    def log_sf(self, x: Value) -> Array:
-        return self._logs()[0]
+    def _log_tails(self, x: Value) -> tuple[Array, Array]:
+        return self._logs()[::-1]
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         return jax.random.bernoulli(key, self.prob, shape + self.batch_shape)
@@ -106,7 +103,7 @@ class Binomial(_Coin):
         success, failure = self._logs()
         return log_choose(self.n, x) + times_log(x, success) + times_log(self.n - x, failure)
 
-    def _tails(self, x: Array) -> tuple[Array, Array]:
+    def _log_tails(self, x: Value) -> tuple[Array, Array]:
         success, failure = self._logs()
         never, always = jnp.isneginf(success), jnp.isneginf(failure)
         logs = (jnp.where(never | always, -jnp.log(2.0), part) for part in (failure, success))
@@ -115,12 +112,6 @@ class Binomial(_Coin):
             jnp.where(never, 0.0, jnp.where(always, -jnp.inf, cdf)),
             jnp.where(never, -jnp.inf, jnp.where(always, 0.0, sf)),
         )
-
-    def log_cdf(self, x: Value) -> Array:
-        return self._tails(x)[0]
-
-    def log_sf(self, x: Value) -> Array:
-        return self._tails(x)[1]
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         return jax.random.binomial(key, self.n, self.prob, shape + self.batch_shape)
@@ -145,8 +136,8 @@ class Binomial(_Coin):
 
 def _beta_binomial(n: Array, a: Array, b: Array, k: Array) -> Array:
     binomial = log_choose(n, k) - k * jnp.log1p(b / a) - (n - k) * jnp.log1p(a / b)
-    excess = log_rising_excess(a, k) + log_rising_excess(b, n - k) - log_rising_excess(a + b, n)
-    return binomial + excess
+    excess = log_rising_excess(*jnp.moveaxis(stack(a, b, a + b, k, n - k, n).reshape((*binomial.shape, 2, 3)), -2, 0))
+    return binomial + excess[..., 0] + excess[..., 1] - excess[..., 2]
 
 
 @by_forward_mode
@@ -180,17 +171,9 @@ class BetaBinomial(Distribution):
     def log_prob(self, x: Value) -> Array:
         return _beta_binomial(self.n, self.a, self.b, x)
 
-    def _tail(self, x: Array, side: int) -> Array:
+    def _log_tails(self, x: Value) -> tuple[Array, Array]:
         a, b, n, x = jnp.broadcast_arrays(self.a, self.b, self.n, x)
-        tails = _beta_binomial_tails(jnp.stack([a, b]), jnp.stack([n, x]))
-        small = tails[side] < tails[1 - side]
-        return jnp.where(small, tails[side], log1m_exp(jnp.where(small, -1.0, tails[1 - side])))
-
-    def log_cdf(self, x: Value) -> Array:
-        return self._tail(x, 0)
-
-    def log_sf(self, x: Value) -> Array:
-        return self._tail(x, 1)
+        return from_smaller(*_beta_binomial_tails(jnp.stack([a, b]), jnp.stack([n, x])))
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         first, second = jax.random.split(key)

@@ -1,11 +1,13 @@
 """From the end of a climb to a verdict, climbing on wherever the end proves not to be one."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
 from pmle.fitting import stalls
 from pmle.fitting.driver import Driver, Point
+from pmle.fitting.objective import Objective
 from pmle.fitting.quadratic import holds, whiten
 from pmle.fitting.ridges import GAIN, Ridges
 from pmle.fitting.verdict import Verdict, finding, unfinished
@@ -19,7 +21,7 @@ _STATIONARY = 1e-3
 def regular(driver: Driver, point: Point) -> Verdict | None:
     """The verdict, if the point is a regular maximum."""
     _, local = whiten(driver, point, np.eye(driver.size))
-    if local is None or not holds(driver, point.z, local):
+    if local is None or not holds(driver, point, local):
         return None
     # The last Newton step is so short that the loss and its curvature need not be taken again.
     return Verdict(
@@ -43,43 +45,49 @@ def diagnose(driver: Driver, point: Point) -> Verdict:
     return unfinished(driver.layout, point.z, point.value, "stall")
 
 
+def _noise(objective: Objective, z: np.ndarray, value: float) -> float:
+    """The rounding error of the loss near z, up to 1e-3."""
+    moves = 1e-11 * z * np.random.default_rng(0).standard_normal((3, len(z)))
+    bends = [objective.value(z + move) + objective.value(z - move) - 2 * value for move in moves]
+    return min(max((abs(bend) for bend in bends if np.isfinite(bend)), default=0.0), 1e-3)
+
+
+def _improves(objective: Objective, point: Point, z: np.ndarray) -> bool:
+    """Whether z is better than the point by more than rounding."""
+    value = objective.value(z)
+    margin = point.value - value - GAIN - 1e-14 * abs(point.value)
+    return margin > 0 and margin > 10 * _noise(objective, z, value)
+
+
 def _examine(driver: Driver, point: Point) -> Verdict | np.ndarray:
     """A verdict on an irregular point, or a better point."""
     layout, objective = driver.layout, driver.objective
-    gain = GAIN + 1e-14 * abs(point.value)
+    better = functools.partial(_improves, objective, point)
     measured = Widths(objective, point)
     widths = measured.sizes
     if (collapsed := stalls.collapse(driver, point, widths, stuck=False)) is not None:
         return _unbounded(driver, point, collapsed)
-    sides = stalls.walls(objective, point, widths)
-    if not sides.any():
-        onward = driver.climb(point.z, _STEPS, whiten(driver, point, np.eye(driver.size))[0])
-        if (
-            onward.value < min(point.value - gain, measured.best_value)
-            and np.abs(point.grad * widths).max() < np.inf
-        ):
-            if regular(driver, driver.look(onward.z)) is not None:
-                return onward.z
-    if measured.best_value < point.value - gain and np.abs(point.grad * widths).max() < _STATIONARY:
+    sloping = np.abs(point.grad * widths).max() > _STATIONARY
+    if not sloping and better(measured.best):
         return measured.best
 
     held, findings, flat = np.zeros(driver.size, bool), [], 0
-    if sides.any():
+    if (sides := stalls.walls(objective, point, widths)).any():
         z, settled = stalls.follow_walls(driver, point, widths, sides)
-        if objective.value(z) < point.value - gain:
+        if better(z):
             return z
         if not settled:
             return unfinished(layout, point.z, point.value, "stall")
         held = sides != 0
         findings.append(finding(layout, "wall", stalls.moved_by(layout, z, held)))
-    elif np.abs(point.grad * widths).max() > _STATIONARY:
-        z = stalls.follow_kinks(objective, point.z, widths)
-        polished = driver.look(z)
-        if not polished.value < np.inf:
-            polished = point
-        if polished.value < point.value - gain:
-            return z
-        point = polished
+    elif (z := _reconditioned(driver, point)) is not None:
+        return z
+    elif sloping:
+        polished = driver.look(stalls.follow_kinks(objective, point.z, widths))
+        if polished.value < np.inf:
+            if better(polished.z):
+                return polished.z
+            point = polished
         if (kinked := stalls.kinks(objective, point, widths)) is not None:
             held, level = kinked
             findings.append(finding(layout, "kink", stalls.moved_by(layout, point.z, held)))
@@ -90,18 +98,24 @@ def _examine(driver: Driver, point: Point) -> Verdict | np.ndarray:
     basis = np.diag(widths)[:, ~held]
     rest = driver.climb(point.z, _STEPS, basis) if held.any() else driver.look(point.z, basis)
     if np.abs(rest.grad).max(initial=0) > _STATIONARY:
-        if measured.best_value < point.value - gain:
+        if better(measured.best):
             return measured.best
         if (collapsed := stalls.collapse(driver, point, widths, stuck=True)) is not None:
             return _unbounded(driver, point, collapsed)
         return unfinished(layout, point.z, point.value, "stall")
     ridges = Ridges(driver, rest.z, basis)
     verdict = ridges.verdict()
-    if ridges.best.value < point.value - 10 * gain:
+    if better(ridges.best.z):
         return ridges.best.z
     return dataclasses.replace(
         verdict, findings=(*findings, *verdict.findings), flat=flat + verdict.flat
     )
+
+
+def _reconditioned(driver: Driver, point: Point) -> np.ndarray | None:
+    """A regular maximum that only an ill-conditioned Hessian kept the climb from."""
+    onward = driver.climb(point.z, _STEPS, whiten(driver, point, np.eye(driver.size))[0])
+    return onward.z if regular(driver, driver.look(onward.z)) is not None else None
 
 
 def _unbounded(driver: Driver, point: Point, scalars: np.ndarray) -> Verdict:

@@ -1,5 +1,6 @@
 """`pmle.fit`."""
 
+import contextlib
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -85,15 +86,23 @@ def check_options(model: Any, optimizer: Any, missing: str, **counts: tuple[Any,
             raise ModelError(f"{name} must be a whole number from {least}, not {count!r}")
 
 
-def first_point(bound: Bound, init: Any) -> np.ndarray:
-    """The coordinates that a search begins at."""
+def first_point(bound: Bound, init: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The coordinates that a search begins at, and which of them the user gave."""
     layout = bound.layout
     if isinstance(init, Fit):
         return _from_fit(layout, init)
-    return layout.start(None if init is None else layout.assign(init, "init"))[0]
+    given = None if init is None else layout.assign(init, "init")
+    if suggested := bound.suggestion():
+        values = layout.assign(suggested, "init")
+        with contextlib.suppress(ModelError):  # degenerate data suggest a value on an edge
+            z, _ = layout.start(
+                values if given is None else np.where(np.isnan(given), values, given)
+            )
+            return z, np.ones(len(z), bool)
+    return layout.start(given)
 
 
-def _from_fit(layout: Layout, earlier: Fit) -> np.ndarray:
+def _from_fit(layout: Layout, earlier: Fit) -> tuple[np.ndarray, np.ndarray]:
     """Start at an earlier fit's values for the names in common, but just inside any edge."""
     old = earlier._layout
     inside = old.values(old.from_edge(earlier._verdict.z, _NEAR_EDGE))
@@ -109,7 +118,7 @@ def _from_fit(layout: Layout, earlier: Fit) -> np.ndarray:
             layout.free[block.scalars]
         ].any():
             own[:] = np.nan
-    return layout.start(values)[0]
+    return layout.start(values)
 
 
 def solve(
@@ -126,7 +135,7 @@ def solve(
     if newton:
         options = Options(None, options.max_steps, options.starts, options.seed)
     search = Search(Driver(objective, progress), options)
-    outcome = search.run(first_point(bound, init), dense=newton or objective.size <= LARGEST_DENSE)
+    outcome = search.run(*first_point(bound, init), dense=newton or objective.size <= LARGEST_DENSE)
     verdict = outcome.verdict
     if verdict.status != "regular":
         _check_generic_point(objective, verdict.z)

@@ -29,10 +29,9 @@ class Quadratic(NamedTuple):
 
 
 @functools.cache
-def signs(size: int) -> np.ndarray:
-    """A fixed direction that moves every coordinate by about 1."""
-    rng = np.random.default_rng(0)
-    return rng.choice([-1.0, 1.0], size) * rng.uniform(0.8, 1.0, size)
+def _sizes(count: int) -> np.ndarray:
+    """Numbers near 1 with no pattern that a symmetric model could cancel."""
+    return np.random.default_rng(0).uniform(0.8, 1.0, count)
 
 
 def whiten(driver: Driver, point: Point, basis: np.ndarray) -> tuple[np.ndarray, Quadratic | None]:
@@ -40,13 +39,15 @@ def whiten(driver: Driver, point: Point, basis: np.ndarray) -> tuple[np.ndarray,
 
     An ill-conditioned Hessian is taken again along those directions, where it keeps its digits.
     """
-    for _ in range(3):
+    for again in (False, True, True):
         diagonal = np.abs(np.diagonal(point.hessian))
         if not (np.isfinite(point.value) and (diagonal > 1e-300).all()):
             break
         scale = 1 / np.sqrt(diagonal)
         curvatures, axes = np.linalg.eigh(scale[:, None] * point.hessian * scale)
         change = scale[:, None] * axes / np.sqrt(np.maximum(np.abs(curvatures), 1e-15))
+        if again:
+            change = change @ axes.T  # so that a weak direction stays on an axis of its own
         basis = basis @ change
         if curvatures[0] > 1e-6:
             grad = point.grad @ change
@@ -57,17 +58,23 @@ def whiten(driver: Driver, point: Point, basis: np.ndarray) -> tuple[np.ndarray,
     return basis, None
 
 
-def holds(driver: Driver, z: np.ndarray, local: Quadratic) -> bool:
-    """Whether z is within a negligible distance of a maximum that is quadratic along `local`."""
+def holds(driver: Driver, point: Point, local: Quadratic) -> bool:
+    """Whether the point is within a negligible distance of a maximum that is quadratic along `local`."""
     if not local.distance <= NEGLIGIBLE:
         return False
-    direction = signs(len(local.grad))
+    # One probe moves along every axis. Taking the gradient's signs, it cannot miss that direction.
+    direction = np.where(local.grad < 0, -1.0, 1.0) * _sizes(len(local.grad))
+    slope = local.grad / (local.distance + 1e-300)
     move = local.root @ direction
 
     def predicted(length: float) -> bool:
-        level, grad = driver.objective.slope(z + length * move)
+        level, grad = driver.objective.slope(point.z + length * move)
         error = (grad @ local.root - local.grad) / length - direction
-        return level < np.inf and bool(np.abs(error).max() < TOLERANCE)
+        rise = length**2 * (direction @ direction) / 2
+        # Rounding error can look smooth from very near, but then the values do not bear it out.
+        surprise = abs(level - point.value - length * local.grad @ direction - rise)
+        allowed = np.inf if abs(length) >= PROBES[0] else rise / 2 + 1e-14 * abs(level)
+        return bool(surprise < allowed and max(np.abs(error).max(), abs(error @ slope)) < TOLERANCE)
 
     lengths = dict.fromkeys(max(probe, MARGIN * local.distance) for probe in PROBES)
     return any(predicted(length) and predicted(-length) for length in lengths)

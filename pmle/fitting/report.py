@@ -44,6 +44,19 @@ class Report:
         )
 
 
+class Reported:
+    """A result that prints as its report, and shows as HTML in a notebook."""
+
+    def _report(self) -> Report:
+        raise NotImplementedError
+
+    def _repr_html_(self) -> str:
+        return self._report().html()
+
+    def __repr__(self) -> str:
+        return self._report().text()
+
+
 def number(value: float, error: float = math.nan) -> str:
     """A number to 5 digits, or more if its error needs them; a dash for NaN."""
     if math.isnan(value):

@@ -10,12 +10,16 @@ import jax
 import numpy as np
 
 from pmle.data.dataset import as_dataset
+from pmle.errors import ModelError
 from pmle.fitting import large
 from pmle.fitting.objective import Objective
-from pmle.fitting.report import Report, describe
+from pmle.fitting.report import Report, Reported, describe
 from pmle.fitting.verdict import CONVERGED, STATUSES, Finding, Verdict
 from pmle.models.bound import Bound
 from pmle.models.model import Model
+from pmle.models.story.posterior import Posterior
+from pmle.models.story.story import Story
+from pmle.models.table import Table
 from pmle.params.layout import Layout
 
 
@@ -26,7 +30,7 @@ def frozen(array: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit:
+class Fit(Reported):
     """Estimates, their uncertainty and the verdict, with the model and data that gave them.
 
     `print(fit)` shows the summary. Check `converged` before trusting the numbers.
@@ -160,6 +164,27 @@ class Fit:
         """The log-likelihood terms of any data, at the estimates."""
         return self.model.log_prob(self.params, data)
 
+    def _story(self, method: str) -> Story:
+        if not isinstance(self.model, Story):
+            raise ModelError(f"{method} needs a story; {self.model.name} is a log_joint")
+        return self.model
+
+    def sample(self, n_or_covariates: Any, *, seed: int = 0) -> dict[str, Any]:
+        """`Story.sample` at the estimates."""
+        return self._story("sample").sample(self.params, n_or_covariates, seed=seed)
+
+    def posterior(self, name: str, data: Any) -> Posterior:
+        """`Story.posterior` at the estimates."""
+        return self._story("posterior").posterior(self.params, name, data)
+
+    def predict(self, name: str, data: Any) -> np.ndarray:
+        """`Story.predict` at the estimates."""
+        return self.posterior(name, data)._prediction()
+
+    def joint(self, *names: str, given: Mapping[str, Any] | None = None) -> Table:
+        """`Story.joint` at the estimates."""
+        return self._story("joint").joint(self.params, *names, given=given)
+
     def to_dict(self) -> dict[str, list[Any]]:
         """The columns `name`, `value` and `stderr`, ready for pandas or Polars."""
         return {"name": self.names, "value": self._values.tolist(), "stderr": self._errors.tolist()}
@@ -170,9 +195,3 @@ class Fit:
 
     def _report(self) -> Report:
         return describe(self)
-
-    def _repr_html_(self) -> str:
-        return self._report().html()
-
-    def __repr__(self) -> str:
-        return self.summary()

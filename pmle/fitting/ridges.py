@@ -6,7 +6,7 @@ at infinity. Then push what is left: what follows at no cost is unidentified.
 
 import numpy as np
 
-from pmle.fitting.driver import Driver, Point
+from pmle.fitting.driver import Driver
 from pmle.fitting.quadratic import Quadratic, holds
 from pmle.fitting.verdict import Verdict, finding
 from pmle.params.transforms import link_slope
@@ -40,7 +40,7 @@ class Ridges:
         def quadratic(k: int) -> bool:
             grad = self.point.grad @ unit[:, [k]]
             local = Quadratic(basis @ unit[:, [k]], grad, abs(grad[0]))
-            return curvatures[k] > 1e-26 and holds(self.driver, z, local)
+            return curvatures[k] > 1e-26 and holds(self.driver, self.point, local)
 
         firm = np.array([quadratic(k) for k in range(len(curvatures))], bool)
         return unit[:, firm], axes[:, ~firm]

@@ -17,6 +17,7 @@ WALKING_STEPS = 100_000
 LARGE_STEPS = 20_000
 MIXTURE_STARTS = 24
 RESCUE_STARTS = 10
+_SETTLING_STEPS = 8
 _SAME = 1e-5
 _MOST_DIAGNOSES = 12
 
@@ -55,15 +56,15 @@ class Search:
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng(self.options.seed)
 
-    def run(self, z: np.ndarray, *, dense: bool) -> Outcome:
-        """Search from z."""
+    def run(self, z: np.ndarray, given: np.ndarray, *, dense: bool) -> Outcome:
+        """Search from z, of which the user gave some coordinates."""
         if not self.driver.size:
             if (value := self.objective.value(z)) == np.inf:
                 next(starts.finite_starts(self.objective, z, self._rng))
             return Outcome(Verdict(z, value, (), np.zeros((0, 0))), (value,))
         if not dense:
             return self._run_large(z)
-        points = [self._climb(z)]
+        points = [self._first_climb(z, given)]
         if points[0].value == np.inf:
             for z in starts.finite_starts(self.objective, z, self._rng):  # noqa: B020
                 if (points := [self._climb(z)])[0].value < np.inf:
@@ -89,6 +90,14 @@ class Search:
         verdict, point = min(results, key=lambda result: result[0].value)
         agreed = sum(other.value < verdict.value + _SAME for other, _ in results)
         return Outcome(verdict, point.trace, count, agreed)
+
+    def _first_climb(self, z: np.ndarray, given: np.ndarray) -> Point:
+        """Fit the parameters that have no start value first, lest they drag the others away."""
+        if not (self.newton and self.options.max_steps is None and given.any() and not given.all()):
+            return self._climb(z)
+        settled = self.driver.climb(z, _SETTLING_STEPS, np.eye(len(z))[:, ~given])
+        point = self._climb(settled.z)
+        return point._replace(trace=settled.trace[:-1] + point.trace)
 
     def _climb(self, z: np.ndarray) -> Point:
         if self.newton:

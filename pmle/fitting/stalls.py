@@ -10,6 +10,7 @@ from pmle.params.layout import Layout
 
 _FLOAT_LIMIT = 4e-15
 _MOST_TANGLED = 12
+_CLIFF = 10.0
 _STEPS = 300
 
 
@@ -91,7 +92,7 @@ def walls(objective: Objective, point: Point, widths: np.ndarray) -> np.ndarray:
         for side in (-1, 1):
             z = point.z.copy()
             z[i] += side * max(1e-7 * width, 4 * np.spacing(abs(z[i])))
-            if objective.value(z) > point.value + 0.01:
+            if objective.value(z) > point.value + _CLIFF:
                 sides[i] = side
     return sides
 

@@ -88,6 +88,10 @@ class Bound(ABC):
         """The model's parameters."""
         return self.program.layout
 
+    def suggestion(self) -> dict[str, Any]:
+        """Start values that the model can read off the data."""
+        return {}
+
     @abstractmethod
     def columns(self) -> list[Column]:
         """The columns that the model reads."""

@@ -39,7 +39,7 @@ def tracing(name: str) -> Iterator[None]:
         raise ModelError(f"{name} reads {error}, which is not among its parameters") from error
     except (TypeError, IndexError, ValueError, AttributeError) as error:
         hint = ""
-        if "Text" in str(error) or "ndexer must have integer" in str(error):
+        if any(sign in str(error) for sign in ("Text", "__jax_array__", "must have integer")):
             hint = " To use a column's levels as numbers or indices, read it with .code(name)."
         raise ModelError(f"{name} failed with {type(error).__name__}: {error}{hint}") from error
 
@@ -76,11 +76,12 @@ def index_error(index: Any, length: Any, sources: graph.Tags, row: int | None) -
     )
 
 
-def check_indices(sites: Sequence[graph.Site], sources: Sequence[graph.Tags]) -> None:
-    """Raise for the first index that JAX would clamp or wrap."""
+def check_indices(
+    sites: Sequence[graph.Site], sources: Sequence[graph.Tags], rows: Sequence[int] | None = None
+) -> None:
+    """Raise for the first index that JAX would clamp or wrap. `rows` numbers the first axis."""
     for (index, length), tags in zip(sites, sources, strict=True):
         index, length = np.broadcast_arrays(index, length)
-        bad = (index < 0) | (index >= length)
-        if bad.any():
-            cell = tuple(np.argwhere(bad)[0])
-            raise index_error(index[cell], length[cell], tags, cell[0] if cell else None)
+        for cell in map(tuple, np.argwhere((index < 0) | (index >= length))[:1]):
+            row = None if not cell else cell[0] if rows is None else rows[cell[0]]
+            raise index_error(index[cell], length[cell], tags, row)

@@ -34,7 +34,7 @@ def replay(function: Callable[..., Any], *arguments: Any) -> list[Use]:
             function(*arguments)
         # A call inside the user's own scan or vmap has values that cannot leave it.
         here = get_opaque_trace_state()
-        return [(family.as_arrays(), x) for family, x, trace in uses if trace == here]
+        return [(family._as_arrays(), x) for family, x, trace in uses if trace == here]
 
     return [Use(family, np.asarray(x)) for family, x in jax.jit(run)(*arguments)]
 
@@ -55,7 +55,7 @@ def blame_uses(
     """Raise for a value outside a family's support, in a row whose term is `bad`."""
     for use in uses:
         family, x = use.family, use.x
-        if family.guards_itself and family.support_ndim:
+        if family._guards_itself and family._support_ndim:
             family = getattr(family, "emission", family)
         outside = ~np.asarray(family.support.contains(x))
         if edges_only:
@@ -72,16 +72,23 @@ def blame_uses(
             raise support_error(family, _describe(x, cell, columns))
 
 
+def argument_error(family: Any) -> ModelError | None:
+    """The error for a family whose arguments are out of range, if they are."""
+    try:
+        check_arguments(family)
+    except ModelError as error:
+        return ModelError(
+            f"{error}. Declare the parameters so that they cannot leave that range "
+            "(pmle.positive, pmle.unit_interval, pmle.simplex), or give an init inside it."
+        )
+    parts = [part for part in vars(family).values() if isinstance(part, Distribution)]
+    return next(filter(None, map(argument_error, parts)), None)
+
+
 def blame_arguments(uses: Sequence[Use]) -> None:
     """Raise for a family whose arguments are out of range."""
-    for use in uses:
-        try:
-            check_arguments(use.family)
-        except ModelError as error:
-            raise ModelError(
-                f"{error}. Declare the parameters so that they cannot leave that range "
-                "(pmle.positive, pmle.unit_interval, pmle.simplex), or give an init inside it."
-            ) from None
+    for error in filter(None, (argument_error(use.family) for use in uses)):
+        raise error
 
 
 def _in_rows(cells: np.ndarray, bad: np.ndarray) -> np.ndarray:

@@ -11,6 +11,8 @@ from jax.extend.core import Literal, jaxprs_in_params
 Tags = frozenset[Any]
 Visitor = Callable[[Any, Any, Callable[[Any], Tags]], None]
 NOTHING: Tags = frozenset()
+_ROLES = {"select_n": (0, 1, 2), "_where": (0, 2, 1)}
+"""Where the test, the index and the wrapped index are among a selection's inputs."""
 
 
 def called(equation: Any) -> Any:
@@ -46,6 +48,18 @@ def propagate(jaxpr: Any, inputs: Sequence[Tags], visit: Visitor | None = None) 
     return [read(atom) for atom in jaxpr.outvars]
 
 
+def output(closed: Any, k: int) -> Callable[..., Any]:
+    """A function of all the inputs that computes output k alone."""
+    jaxpr, kept = _open(closed), []
+    live = {id(jaxpr.outvars[k])}
+    for equation in reversed(jaxpr.eqns):
+        if any(id(variable) in live for variable in equation.outvars):
+            live.update(map(id, equation.invars))
+            kept.append(equation)
+    sliced = jaxpr.replace(eqns=kept[::-1], outvars=[jaxpr.outvars[k]])
+    return lambda *inputs: jax.core.eval_jaxpr(sliced, closed.consts, *inputs)[0]
+
+
 def equations(jaxpr: Any) -> Iterator[Any]:
     """Every equation, those inside calls, loops and branches too."""
     for equation in _open(jaxpr).eqns:
@@ -78,14 +92,17 @@ def index_sites(jaxpr: Any) -> dict[int, tuple[Any, Any]]:
     one place where the index as the user wrote it meets the length of its axis.
     """
     made, sites = makers(jaxpr), {}
+    looks_up = any(equation.primitive.name == "gather" for equation in _open(jaxpr).eqns)
 
     def source(atom: Any, name: str) -> Any:
         equation = None if isinstance(atom, Literal) else made.get(atom)
         return equation if equation is not None and equation.primitive.name == name else None
 
     for equation in _open(jaxpr).eqns:
-        if equation.primitive.name == "select_n" and len(equation.invars) == 3:
-            test, index, wrapped = equation.invars
+        name = equation.params.get("name", equation.primitive.name)
+        selects = name == "select_n" or (name == "_where" and looks_up)
+        if selects and len(equation.invars) == 3 and equation.outvars[0].aval.dtype.kind == "i":
+            test, index, wrapped = (equation.invars[k] for k in _ROLES[name])
             negative, shifted = source(test, "lt"), source(wrapped, "add")
             if negative and shifted and negative.invars[0] is index and shifted.invars[0] is index:
                 sites[id(equation)] = index, shifted.invars[1]
@@ -131,9 +148,9 @@ class IndexReader:
         sites, found = index_sites(jaxpr), []
         for equation in jaxpr.eqns:
             given, own = [read(atom) for atom in equation.invars], tagged[id(equation)]
-            if id(equation) in sites and self.wanted(own[1]):
+            if id(equation) in sites and self.wanted(own[1] | own[2]):
                 found.append(tuple(jnp.asarray(read(atom)) for atom in sites[id(equation)]))
-                self.sources.append(own[1])
+                self.sources.append(own[1] | own[2])
             results, inner = self._apply(equation, given, own)
             found.extend(inner)
             known.update(zip(equation.outvars, results, strict=True))

@@ -90,7 +90,7 @@ class LogJoint(Model):
         for program in self._programs:
             if program.suits(data):
                 resolved = model._with_levels(data, program.coded)
-                if program.coding == resolved._coding():
+                if program.coding == resolved._coding(program.forms):
                     break
         else:
             program = _Program(model, data)
@@ -111,9 +111,6 @@ class LogJoint(Model):
             weights = read_weights(data, weights, program.shape[0], "term")
             n_obs = weights.sum()
         return _Bound(resolved, program, data, (Part(arrays, weights),), n_obs)
-
-    def _coding(self) -> Any:
-        return self._levels, self._unordered, self._elements
 
     def _array(self, column: Column, coded: bool) -> Any:
         if coded or column.text:
@@ -150,8 +147,8 @@ class _Program(Program):
             jax.eval_shape(lambda p: self._discover(p, data), params)
         self.mixes = any(isinstance(family, Mixture | HiddenMarkov) for family, *_ in uses)
         self.coded = [name for name, coded in self.reads if coded or name in self.texts]
-        self.coding = self.model._coding()
         self.forms = {name: _form(data[name]) for name, _ in self.reads}
+        self.coding = self.model._coding(self.forms)
 
         arrays = [self.model._array(data[name], coded) for name, coded in self.reads]
         self._whole = jax.jit(self.call)
@@ -245,7 +242,7 @@ class _Bound(Bound):
         return np.array(terms).reshape(self.program.shape)
 
     def explain(self, params: Any, *, edges_only: bool = False) -> None:
-        arrays, weights = self.parts[0]
+        arrays, weights, _ = self.parts[0]
         terms, columns = self.terms(params), self.columns()
         bad = ~np.isfinite(terms) & (True if weights is None else weights > 0)
         uses = explain.replay(self.program.call, params, arrays) if bad.any() else []

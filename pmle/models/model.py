@@ -5,7 +5,7 @@ import importlib
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -39,6 +39,7 @@ class Model(ABC):
     _elements: dict[str, tuple[Any, ...]]
     _fixed: tuple[Mapping[str, Any], ...]
     _programs: list[Any]
+    _axes: tuple[str, ...]
 
     def __init__(
         self,
@@ -53,13 +54,15 @@ class Model(ABC):
             _function=function,
             _declarations=declare(params),
             _log_prior=log_prior,
-            _levels={name: _checked_levels(name, given) for name, given in (levels or {}).items()},
+            _levels={name: checked_levels(name, given) for name, given in (levels or {}).items()},
             _unordered=frozenset(),
             _elements={},
             _fixed=(),
             _programs=[],
             __doc__=function.__doc__,
         )
+        axes = (axis for one in leaves(self._declarations).values() for axis in one.shape)
+        vars(self)["_axes"] = tuple(dict.fromkeys(axis for axis in axes if isinstance(axis, str)))
         self._check_early()
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -87,8 +90,11 @@ class Model(ABC):
     def log_prob(self, params: Mapping[str, Any], data: Any) -> np.ndarray:
         """The log-likelihood terms of the data at these parameter values."""
         with jax.enable_x64():
-            bound = self._bind(as_dataset(data))
-            return bound.terms(bound.layout.tree(bound.layout.complete(params)))
+            return self._terms(params, as_dataset(data))
+
+    def _terms(self, params: Mapping[str, Any], data: Dataset) -> np.ndarray:
+        bound = self._bind(data)
+        return bound.terms(bound.layout.tree(bound.layout.complete(params)))
 
     @abstractmethod
     def _bind(self, data: Dataset, weights: Any = None, missing: str = "error") -> Bound:
@@ -99,13 +105,9 @@ class Model(ABC):
         vars(model).update(vars(self) | changes)
         return model
 
-    def _axis_names(self) -> list[str]:
-        axes = (axis for one in leaves(self._declarations).values() for axis in one.shape)
-        return list(dict.fromkeys(axis for axis in axes if isinstance(axis, str)))
-
     def _check_early(self) -> None:
         """Report a bad `init` or `fix` at once, unless the shapes have to wait for data."""
-        if all(name in self._levels or name in self._elements for name in self._axis_names()):
+        if all(name in self._levels or name in self._elements for name in self._axes):
             self._layout()
 
     def _layout(self) -> Layout:
@@ -125,7 +127,7 @@ class Model(ABC):
     def _with_axes(self, data: Dataset) -> Self:
         """The model that knows the labels of all its named axes."""
         model = self
-        for name in self._axis_names():
+        for name in self._axes:
             if name in self._levels or name in self._elements:
                 continue
             if name not in data:
@@ -141,6 +143,11 @@ class Model(ABC):
             if not (model._elements | model._levels)[name]:
                 raise ModelError(f"the axis {name!r} has no size: that column is empty")
         return model
+
+    def _coding(self, columns: Iterable[Any]) -> list[Any]:
+        """All that a trace of the model bakes in about its axes and these columns' levels."""
+        names = (*self._axes, *columns)
+        return [(self._levels.get(n), self._elements.get(n), n in self._unordered) for n in names]
 
     def _check_elements(self, column: Column) -> None:
         """Refuse a 2-D column whose own columns are not those that label an axis."""
@@ -191,7 +198,8 @@ def _restore(cls: type, state: dict[str, Any]) -> Model:
     return model
 
 
-def _checked_levels(name: str, given: Any) -> tuple[Any, ...]:
+def checked_levels(name: str, given: Any) -> tuple[Any, ...]:
+    """Labels as a tuple of distinct Python values."""
     if isinstance(given, str | set | frozenset) or not hasattr(given, "__iter__"):
         raise ModelError(f"the levels of {name!r} must be a list of labels, not {given!r}")
     labels = tuple(label.item() if hasattr(label, "item") else label for label in given)

@@ -4,6 +4,7 @@
 replaces the input of the branch that is not taken with a harmless one.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -31,11 +32,30 @@ def times_log(count: Any, log_p: Any) -> Array:
     return jnp.where(zero, edge, count * jnp.where(zero, 0.0, log_p))
 
 
-def log1m_exp(x: Any) -> Array:
-    """log(1 - exp(x)) for x <= 0."""
-    near = x > -math.log(2)
-    close = safe_log(-jnp.expm1(jnp.where(near, x, -1.0)))
-    return jnp.where(near, close, jnp.log1p(-jnp.exp(jnp.where(near, -1.0, x))))
+@jax.custom_jvp
+def log1m_exp(x: Array) -> Array:
+    """log(1 - exp(x)) for x <= 0, with gradient 0 at both ends."""
+    return jnp.where(x > -math.log(2), jnp.log(-jnp.expm1(x)), jnp.log1p(-jnp.exp(x)))
+
+
+@jax.custom_jvp
+def _odds(x: Array) -> Array:
+    return jnp.where(x == 0, 0.0, 1 / jnp.expm1(-x))
+
+
+log1m_exp.defjvps(lambda tangent, _, x: -tangent * _odds(x))
+_odds.defjvps(lambda tangent, odds, _: tangent * odds * (1 + odds))
+
+
+def from_tail(lower: Array, tail: Array) -> tuple[Array, Array]:
+    """log P(X <= x) and log P(X > x), from the `lower` one or else the upper."""
+    rest = log1m_exp(tail)
+    return jnp.where(lower, tail, rest), jnp.where(lower, rest, tail)
+
+
+def from_smaller(cdf: Array, sf: Array) -> tuple[Array, Array]:
+    """Both log tails from the smaller: a probability near 1 has its digits in the other."""
+    return from_tail(cdf < sf, jnp.where(cdf < sf, cdf, sf))
 
 
 def log_diff_exp(a: Any, b: Any) -> Array:
@@ -50,10 +70,34 @@ def _finite_max(x: Array, axis: Any) -> Array:
     return jnp.where(jnp.isfinite(top), top, 0.0)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def log_sum_exp(x: Array, axis: Any = -1) -> Array:
     """log(sum(exp(x))), with gradient 0 where every entry is -inf."""
     top = _finite_max(x, axis)
-    return safe_log(jnp.sum(jnp.exp(x - top), axis=axis)) + jnp.squeeze(top, axis)
+    return jnp.log(jnp.sum(jnp.exp(x - top), axis=axis)) + jnp.squeeze(top, axis)
+
+
+@log_sum_exp.defjvp
+def _(axis: Any, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    total = log_sum_exp(primals[0], axis)
+    shares = jnp.exp(primals[0] - jnp.expand_dims(jnp.where(total == -jnp.inf, 0.0, total), axis))
+    return total, jnp.sum(shares * tangents[0], axis=axis)
+
+
+@jax.custom_jvp
+def log_softmax(x: Array) -> Array:
+    """x - log_sum_exp(x) over the last axis, keeping the digits of an entry that is nearly 0."""
+    shifted = x - jnp.max(x, axis=-1, keepdims=True)
+    others = jnp.where(shifted == 0, 0.0, jnp.exp(shifted)).sum(axis=-1, keepdims=True)
+    return shifted - jnp.log1p(others + ((shifted == 0).sum(axis=-1, keepdims=True) - 1))
+
+
+@log_softmax.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    value = log_softmax(primals[0])
+    top = jnp.arange(value.shape[-1]) == jnp.argmax(value, axis=-1, keepdims=True)
+    moved = tangents[0] - jnp.where(top, tangents[0], 0.0).sum(axis=-1, keepdims=True)
+    return value, moved - (jnp.exp(value) * moved).sum(axis=-1, keepdims=True)
 
 
 def log_mix(weights: Array, logs: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import erfc, ndtri
+from jax.scipy.special import erfc
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
@@ -97,12 +97,35 @@ def log_choose(n: Array, k: Array) -> Array:
     return jnp.where((k == 0) | (k == n), 0.0, inner)
 
 
+@jax.custom_jvp
+def log_ratio(top: Array, bottom: Array, difference: Array) -> Array:
+    """log(top / bottom) with all its digits near 1, given top - bottom in a form that has them."""
+    return jnp.sign(difference) * jnp.log1p(jnp.abs(difference) / jnp.minimum(top, bottom))
+
+
+@log_ratio.defjvp
+def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    (top, bottom, difference), (d_top, d_bottom, d_difference) = primals, tangents
+    rises = difference > 0
+    growth = jnp.where(rises, d_bottom, d_top) / jnp.where(rises, bottom, top)
+    return log_ratio(*primals), (d_difference - difference * growth) / jnp.where(rises, top, bottom)
+
+
+@jax.custom_jvp
+def deviance(k: Array, mean: Array) -> Array:
+    """k log(k / mean) + mean - k, which does not cancel when both are huge."""
+    return k * log_ratio(k, mean, k - mean) + (mean - k)
+
+
+deviance.defjvps(
+    lambda tangent, _, k, mean: tangent * log_ratio(k, mean, k - mean),
+    lambda tangent, _, k, mean: tangent * ((mean - k) / mean),
+)
+
+
 def log_gamma_kernel(a: Array, x: Array) -> Array:
-    """log(x^a exp(-x) / Gamma(a)) for positive a and x, without cancellation when both are huge."""
-    ratio = x / a
-    return a * (jnp.log(ratio) - (ratio - 1)) + (
-        0.5 * jnp.log(a) - LOG_SQRT_2PI - stirling_error(a)
-    )
+    """log(x^a exp(-x) / Gamma(a)) for positive a and x."""
+    return (0.5 * jnp.log(a) - LOG_SQRT_2PI - stirling_error(a)) - deviance(a, x)
 
 
 def _with_series(exact: Callable[[Array], Array], series: Sequence[float], x: Array) -> Array:
@@ -122,16 +145,35 @@ def expm1_ratio(x: Array) -> Array:
     return _with_series(lambda v: jnp.expm1(v) / v, series, x)
 
 
-def log_normal_cdf(x: Array) -> Array:
-    """log Phi(x), with right derivatives however far out x is."""
-    far = x < (-20.0 if x.dtype == jnp.float64 else -7.0)
-    t = jnp.where(far, -x, 20.0)
-    series = [(-1.0) ** k * math.prod(range(1, 2 * k, 2)) for k in range(11)]
-    asymptotic = -0.5 * t * t - LOG_SQRT_2PI + jnp.log(_polynomial(series, 1 / (t * t)) / t)
-    upper = x > 0
-    tail = 0.5 * erfc(jnp.where(far, 0.0, jnp.where(upper, x, -x)) / math.sqrt(2))
-    near = jnp.where(upper, jnp.log1p(-tail), jnp.log(jnp.where(upper, 1.0, tail)))
-    return jnp.where(far, asymptotic, near)
+def _normal_tail(t: Array) -> tuple[Array, Array]:
+    """log P(Z > t) for t >= 0, and by how much the hazard there exceeds t."""
+    far = t > (11.0 if t.dtype == jnp.float64 else 7.0)
+    large, small = jnp.where(far, t, 20.0), jnp.where(far, 0.0, t)
+    # The asymptotic series: t P(Z > t) / density = 1 - lack / t^2.
+    lack = _polynomial(
+        [
+            (-1.0) ** k * math.prod(range(1, 2 * k + 2, 2))
+            for k in range(20 if t.dtype == jnp.float64 else 8)
+        ],
+        large**-2,
+    )
+    share = 1 - lack / large**2
+    tail = 0.5 * erfc(small / math.sqrt(2))
+    log_density = -0.5 * t * t - LOG_SQRT_2PI
+    log_tail = jnp.log(jnp.where(far, share / large, tail)) + jnp.where(far, log_density, 0.0)
+    return log_tail, jnp.where(far, lack / (large * share), jnp.exp(log_density) / tail - t)
 
 
-normal_quantile = ndtri
+@jax.custom_jvp
+def log_normal_tail(t: Array) -> Array:
+    """log P(Z > t) for t >= 0, with right derivatives however far out t is."""
+    return _normal_tail(t)[0]
+
+
+@jax.custom_jvp
+def _normal_hazard(t: Array) -> Array:
+    return t + _normal_tail(t)[1]
+
+
+log_normal_tail.defjvps(lambda tangent, _, t: -tangent * _normal_hazard(t))
+_normal_hazard.defjvps(lambda tangent, hazard, t: tangent * (hazard * _normal_tail(t)[1]))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pmle.numerics.logspace import log1m_exp
+from pmle.numerics.logspace import from_tail
 from pmle.numerics.special import log_beta, log_gamma_kernel
 
 _NODES = 64
@@ -39,11 +39,6 @@ def _log_integral(drop: Callable[[Array], Array], slope: Array, curvature: Array
     return jnp.log(total) + jnp.log(unit * end / 2)
 
 
-def _both(lower: Array, tail: Array) -> tuple[Array, Array]:
-    rest = log1m_exp(tail)
-    return jnp.where(lower, tail, rest), jnp.where(lower, rest, tail)
-
-
 def log_gamma_tails(a: Array, x: Array) -> tuple[Array, Array]:
     """log P(a, x) and log Q(a, x), the regularised incomplete gamma functions, for x > 0."""
     a, x = jnp.broadcast_arrays(a, x)
@@ -53,7 +48,7 @@ def log_gamma_tails(a: Array, x: Array) -> tuple[Array, Array]:
     def drop(s: Array) -> Array:
         return x * jnp.expm1(sign * s) - a * sign * s
 
-    return _both(lower, log_gamma_kernel(a, x) + _log_integral(drop, jnp.abs(x - a), x))
+    return from_tail(lower, log_gamma_kernel(a, x) + _log_integral(drop, jnp.abs(x - a), x))
 
 
 def log_beta_tails(a: Array, b: Array, log_x: Array, log_y: Array) -> tuple[Array, Array]:
@@ -74,4 +69,4 @@ def log_beta_tails(a: Array, b: Array, log_x: Array, log_y: Array) -> tuple[Arra
     def drop(s: Array) -> Array:
         return (a + b) * jnp.log1p(share * jnp.expm1(sign * s)) - power * sign * s
 
-    return _both(lower, density + _log_integral(drop, jnp.abs(a * y - b * x), (a + b) * x * y))
+    return from_tail(lower, density + _log_integral(drop, jnp.abs(a * y - b * x), (a + b) * x * y))

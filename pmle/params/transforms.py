@@ -149,7 +149,8 @@ class Simplex(Transform):
         return np.nan_to_num(self.fixed) + shares.reshape((*lead, len(self.fixed)))
 
     def unconstrain(self, values: np.ndarray) -> np.ndarray:
-        return self._anchored(np.log(values))
+        with np.errstate(divide="ignore"):
+            return self._anchored(np.log(values))
 
     def allows(self, values: np.ndarray) -> bool:
         rows = values.reshape(-1, self.shape[-1])
@@ -270,7 +271,7 @@ class Matrix(Transform):
         sd = np.sqrt(np.diagonal(matrix, axis1=-2, axis2=-1))
         corr = matrix / (sd[..., :, None] * sd[..., None, :])
         if self.pinned.any():
-            lower = np.arctanh(corr)
+            lower = np.arctanh(corr - np.eye(self.shape[-1]) * corr)
         elif np.isfinite(corr).all() and np.linalg.eigvalsh(corr).min() > 1e-14:
             root = np.linalg.cholesky(corr)
             lower = np.arcsinh(root / np.diagonal(root, axis1=-2, axis2=-1)[..., None])

@@ -26,7 +26,7 @@ def exact_derivatives(function, x, arguments):
     steps = np.diag([mp.mpf(1e-13) * (abs(a) or 1) for a in at])
     value = function(x, *at)
     if not mp.isfinite(value) or abs(value) < 1e-140:
-        return float(value if mp.isinf(value) and value > 0 else min(value, 0)), None, None
+        return float(value), None, None
     up, down = ([function(x, *(at + sign * step)) for step in steps] for sign in (1, -1))
     gradient, hessian = np.zeros(len(at)), np.zeros((len(at), len(at)))
     for i, h in enumerate(steps):
@@ -64,7 +64,9 @@ def test_values_and_derivatives_under_jit_and_vmap(case):
                 assert values[i, m] < -300, where
                 assert np.isfinite(gradients[i, m]).all(), where
                 continue
-            assert_allclose(values[i, m], value, rtol=1e-10, atol=1e-140, err_msg=where)
+            # Where a density is exactly 1 its log is 0, and only an absolute error has meaning.
+            floor = 1e-14 if abs(value) < 1e-140 else 1e-140
+            assert_allclose(values[i, m], value, rtol=1e-10, atol=floor, err_msg=where)
             if gradient is None:
                 continue
             for got, want in (

@@ -260,9 +260,12 @@ def test_curved_ridge_and_unused_parameter(c):
 @pytest.mark.parametrize("shift", [0, 70.3])
 def test_collapsed_component(shift):
     x = shift + np.array([0] * 6 + [1.1, 2.3, 2.9, 4.2, 5.0])
-    fit = quiet_fit(two_normals(2), x)
-    assert fit.status == "unbounded"
-    assert named(fit, "unbounded") == {f"sd[{fit.params['sd'].argmin()}]"}
+    mixture = two_normals(2)
+    fit = quiet_fit(mixture, x, init={"mu": [shift, shift + 3]}, starts=1)
+    assert (fit.status, named(fit, "unbounded")) == ("unbounded", {"sd[0]"})
+    # Left to itself it finds the proper local maximum, and tells of the collapse.
+    fit = pmle.fit(mixture, x)
+    assert fit.status == "regular" and fit.params["sd"].min() > 0.1 and named(fit, "collapse")
 
 
 def test_other_collapses():

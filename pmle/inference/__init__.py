@@ -1,0 +1,1 @@
+"""Functions of a fit: intervals, tests, comparison, conjugacy."""

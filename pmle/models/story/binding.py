@@ -1,0 +1,102 @@
+"""Join a story to the rows that it is fitted to."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pmle.data.column import Column
+from pmle.data.dataset import Dataset, read_weights
+from pmle.data.folding import fold
+from pmle.errors import DataError
+from pmle.models import explain
+from pmle.models.bound import Bound
+from pmle.models.story.cells import Cells, row_count
+from pmle.models.story.row import absent_error
+from pmle.models.story.rows import Rows
+from pmle.models.story.sketch import Sketch
+
+
+@dataclass(frozen=True, eq=False)
+class StoryBound(Bound):
+    """A story and its rows. `parts` may hold a shorter equivalent of them."""
+
+    sketch: Sketch
+    weights: np.ndarray | None
+
+    @functools.cached_property
+    def rows(self) -> Rows:
+        """The rows, one by one."""
+        cells = Cells(self.sketch, self.data, row_count(self.data, self.sketch.present))
+        return Rows(self.sketch, cells, self.weights)
+
+    def suggestion(self) -> dict[str, Any]:
+        return self.model._suggestion(self.data)
+
+    def columns(self) -> list[Column]:
+        return [self.data[name] for name in self.sketch.present]
+
+    def terms(self, params: Any) -> np.ndarray:
+        return self.rows.terms(params)
+
+    def explain(self, params: Any, *, edges_only: bool = False) -> None:
+        self.rows.explain(params, edges_only=edges_only)
+        if not edges_only:
+            read = [self.data[name] for name, _ in self.sketch.reads if name in self.data]
+            explain.blame_cells(
+                [column for column in read if column.missing is None], np.array(False)
+            )
+
+
+def require_columns(sketch: Sketch, data: Dataset) -> None:
+    """Raise if the data lack a column of the story."""
+    for name in sketch.looked_for:
+        if name not in data:
+            error = absent_error(name, data.names)
+            hint = (
+                f" If it is never seen, fit story.hide({name!r})."
+                if name in sketch.variables
+                else ""
+            )
+            raise DataError(f"{error}{hint}")
+    if not sketch.present:
+        raise DataError(f"{sketch.model.name} reads no column, so there is nothing to fit it to")
+
+
+def bind(story: Any, given: Dataset, weights: Any, *, drop: bool) -> StoryBound:
+    """Check the data, leave out the rows that do not count, and pack the others."""
+    sketch, data = story._read(given)
+    require_columns(sketch, data)
+    count = row_count(data, sketch.present)
+    if weights is not None:
+        weights = read_weights(given, weights, count, "row")
+        if not weights.all():
+            data, weights = data.take(sketch.present, np.flatnonzero(weights)), weights[weights > 0]
+            count = len(weights)
+    if drop and (dropped := Cells(sketch, data, count, drop=True).dropped) is not None:
+        if dropped.all():
+            raise DataError("every row lacks something that it needs, so the data are empty")
+        kept = np.flatnonzero(~dropped)
+        data = Dataset({name: data[name].take(kept).compact() for name in sketch.present})
+        sketch, count, weights = (
+            story._sketch(data),
+            len(kept),
+            None if weights is None else weights[kept],
+        )
+
+    rows, counts = None, weights
+    if (folded := fold([data[name] for name in sketch.present], weights)) is not None:
+        # An error must name a row of the user's, so it is left for the unfolded rows to raise.
+        with contextlib.suppress(DataError):
+            short = Dataset({column.name: column for column in folded[0]})
+            rows, counts = Rows(sketch, Cells(sketch, short, len(folded[1])), folded[1]), folded[1]
+    rows = rows or Rows(sketch, Cells(sketch, data, count), weights)
+    seen = np.broadcast_to(rows.cells.informative, rows.count)
+    if not seen.any():
+        raise DataError(f"the data are empty: nothing that {story.name} draws is seen in any row")
+    n_obs = np.count_nonzero(seen) if counts is None else counts @ seen
+    model = sketch.resolve(story._with_axes(data), data)
+    parts = tuple(part for _, part in rows.pieces)
+    return StoryBound(model, rows.program, data, parts, float(n_obs), sketch, weights)

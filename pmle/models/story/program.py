@@ -1,0 +1,164 @@
+"""A story as a JAX function from one row's cells to its log-likelihood."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pmle.models import checks, graph
+from pmle.models.bound import Part, Program
+from pmle.models.story import elimination, packing
+from pmle.models.story.cells import Plan
+from pmle.models.story.elimination import Factor, Scope
+from pmle.models.story.families import SparseRow
+from pmle.models.story.sketch import Replay, Sketch, column_of, key
+
+
+class RowProgram(Program):
+    """A sketch with a plan: which variables are read from cells and which are summed over."""
+
+    def __init__(self, sketch: Sketch, plan: Plan) -> None:
+        super().__init__(sketch.layout, sketch.model._log_prior)
+        self.sketch, self.plan = sketch, plan
+        variables = sketch.variables
+        self.sizes = {
+            name: len(variables[name].outcomes or ()) ** math.prod(variables[name].shape)
+            for name in plan.summed
+        }
+        self.scopes: dict[str, Scope] = {
+            name: tuple(
+                v
+                for v in (*sketch.parents[name], *sketch.flag_parents[name], name)
+                if v in self.sizes
+            )
+            for name in plan.terms
+        }
+        self.scopes = {name: tuple(dict.fromkeys(scope)) for name, scope in self.scopes.items()}
+        self.order, work = elimination.schedule(list(self.scopes.values()), self.sizes)
+        self.cost = work + sum(
+            math.prod(self.sizes[v] for v in scope)
+            * (1 if variables[name].sparse else math.prod(variables[name].shape))
+            for name, scope in self.scopes.items()
+        )
+        dense = [name for name, _ in sketch.reads if name in sketch.present]
+        self.cost += sum(math.prod(sketch.forms[name].shape) for name in dense)
+        self.mixes = sketch.mixes or any(
+            key(name, "value") not in plan.cells for name in plan.summed
+        )
+        self.may_mix = any(key(name, "free") in plan.cells for name in plan.summed) or (
+            any(variable.role == "add" for variable in variables.values())
+            and graph.adds_densities(sketch.jaxpr)
+        )
+        self._whole = jax.jit(jax.vmap(self.row_term, (None, 0)))
+        self.index_sources: list[graph.Tags] = []
+        self.drawn_index_sources: list[graph.Tags] = []
+        if graph.has_index_sites(sketch.jaxpr):
+            jax.eval_shape(self._row_indices, sketch.blank_cells())
+
+    def options(self, name: str) -> np.ndarray:
+        """Every value of a summed variable, along axis 0."""
+        variable = self.sketch.variables[name]
+        every = itertools.product(variable.outcomes or (), repeat=math.prod(variable.shape))
+        return np.array(list(every), float).reshape((-1, *variable.shape))
+
+    def complete(self, cells: dict[str, Any]) -> dict[str, Any]:
+        """A row's cells, with stand-ins for what it lacks and nothing depends on."""
+        return self.sketch.blank_cells() | {cell: value for cell, value in cells.items() if cell}
+
+    def over(
+        self, scope: Scope, function: Callable[[dict[str, Any]], Any], cells: dict[str, Any]
+    ) -> Any:
+        """`function(cells)` at every joint value of the scope, with a leading axis for each."""
+
+        def at(*values: Array) -> Any:
+            return function(
+                cells
+                | {key(name, "value"): value for name, value in zip(scope, values, strict=True)}
+            )
+
+        for axis in reversed(range(len(scope))):
+            at = jax.vmap(at, tuple(0 if k == axis else None for k in range(len(scope))))
+        return at(*map(self.options, scope))
+
+    def factors(self, params: Any, cells: dict[str, Any]) -> list[Factor]:
+        """One factor for each term. The story is traced once, and each takes its own slice."""
+        cells = self.complete(cells)
+
+        def terms(params: Any, cells: dict[str, Any]) -> list[Array]:
+            replay = Replay(self.sketch, cells)
+            replay.run(params)
+            return [replay.term(name) for name in self.plan.terms]
+
+        with checks.tracing(self.sketch.model.name):
+            jaxpr = jax.make_jaxpr(terms)(params, cells)
+        factors = []
+        for k, (name, scope) in enumerate(self.scopes.items()):
+            term = graph.output(jaxpr, k)
+            table = self.over(
+                scope, lambda own, term=term: term(*jax.tree.leaves((params, own))), cells
+            )
+            if name in self.sizes and key(name, "value") in self.plan.cells:
+                table = jnp.where(self._agrees(name, cells), table, -jnp.inf)
+            elif name in self.sizes and (seen := cells.get(key(name, "seen"))) is not None:
+                table = jnp.where(seen | (np.arange(self.sizes[name]) == 0), table, -jnp.inf)
+            factors.append(Factor(scope, jnp.asarray(table)))
+        return factors
+
+    def _agrees(self, name: str, cells: dict[str, Any]) -> Array:
+        """Which values of a summed variable agree with what the row shows of it."""
+        same = (self.options(name) == cells[key(name, "value")]) | cells.get(
+            key(name, "free"), False
+        )
+        return same.reshape(len(same), -1).all(axis=1)
+
+    def row_term(self, params: Any, cells: dict[str, Any]) -> Array:
+        """The log-likelihood of one row."""
+        return elimination.eliminate(self.factors(params, cells), self.order)
+
+    def row_table(self, params: Any, cells: dict[str, Any], keep: Scope) -> Array:
+        """The log joint of what one row shows and each value of the summed variables `keep`."""
+        order, _ = elimination.schedule(list(self.scopes.values()), self.sizes, keep)
+        return elimination.eliminate(self.factors(params, cells), order, keep)
+
+    def terms(self, params: Any, arrays: Any) -> Array:
+        return self._whole(params, arrays)
+
+    def piece_terms(self, params: Any, part: Part) -> Array:
+        """The log-likelihood of each row of a piece."""
+        return packing.over_chunks(functools.partial(self.terms, params), part)
+
+    def indices(
+        self, cells: dict[str, Any], known: set[str]
+    ) -> tuple[list[graph.Site], list[graph.Tags]]:
+        """The indices in one row that depend on the `known` columns alone, and on which."""
+        sketch = self.sketch
+        dense = sketch.blank_cells()
+        dense |= {c: cells[c] for c in dense if c in cells and not isinstance(cells[c], SparseRow)}
+        reader = graph.IndexReader(lambda tags: bool(tags) and tags <= known)
+        _, sites = reader.run(sketch.jaxpr, jax.tree.leaves((sketch.params, dense)), sketch.tags)
+        return [(i, jnp.broadcast_to(n, i.shape)) for i, n in sites], reader.sources
+
+    def _row_indices(self, cells: dict[str, Any]) -> list[graph.Site]:
+        """The indices in one row, at both ends of what is summed over."""
+        known = {column_of(cell) for cell in self.plan.cells} | set(self.sizes)
+        sites, sources = [], []
+        for end in (0, -1) if self.sizes else (0,):
+            ends = {key(name, "value"): self.options(name)[end] for name in self.sizes}
+            own, tags = self.indices(cells | ends, known)
+            sites, sources = sites + own, sources + tags
+        self.index_sources = sources
+        return sites
+
+    def piece_indices(self, part: Part) -> list[graph.Site]:
+        """Each row's indices, with the lengths of their axes."""
+        return packing.over_chunks(jax.vmap(self._row_indices), part)
+
+    def piece_in_range(self, part: Part) -> Array:
+        """Whether all the indices of a piece are in range."""
+        return jnp.array([((i >= 0) & (i < n)).all() for i, n in self.piece_indices(part)]).all()

@@ -1,0 +1,139 @@
+"""Run a story forwards."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pmle.data.dataset import Dataset
+from pmle.errors import ModelError
+from pmle.models import checks
+from pmle.models.bound import Part
+from pmle.models.story import families, packing
+from pmle.models.story.cells import Cells
+from pmle.models.story.program import RowProgram
+from pmle.models.story.row import Declared, Variable, absent_error
+from pmle.models.story.rows import Rows
+from pmle.models.story.sketch import Replay, Sketch, key
+
+
+class _Sampler(Replay):
+    """Draws each variable with a key that depends on its row alone, or on its group."""
+
+    def __init__(self, sketch: Sketch, cells: dict[str, Any], seed: Array) -> None:
+        super().__init__(sketch, cells)
+        self.seed = seed
+        self.valid: dict[str, Any] = {}
+
+    def outcome(self, declared: Declared) -> tuple[Variable, Array]:
+        name, family = declared.name, declared.family
+        variable = self.sketch.variables[name]
+        own = jax.random.fold_in(self.seed, len(self.variables))
+        own = jax.random.fold_in(own, self.cells[key(variable.per or "", "unit")])
+        value = (
+            families.sample(name, family, own, variable.shape).astype(float).reshape(variable.shape)
+        )
+        self.valid[name] = ~jnp.isnan(families.log_prob(family, value)).any()
+        return variable, value
+
+
+def _draw_piece(program: RowProgram, params: Any, seed: Array, part: Part) -> Any:
+    def draw(cells: dict[str, Any]) -> Any:
+        sampler = _Sampler(program.sketch, program.complete(cells), jax.random.key(seed))
+        with checks.tracing(program.sketch.model.name):
+            sampler.run(params)
+        drawn = {key(name, "value"): value for name, value in sampler.outcomes.items()}
+        known = {*program.sketch.present, *sampler.outcomes}
+        sites, program.drawn_index_sources = program.indices(cells | drawn, known)
+        return sampler.outcomes, sampler.valid, sites
+
+    return packing.over_chunks(jax.vmap(draw), part)
+
+
+def _flag_piece(program: RowProgram, params: Any, part: Part) -> Array:
+    def censored(cells: dict[str, Any]) -> Array:
+        replay = Replay(program.sketch, program.complete(cells))
+        replay.run(params)
+        flags = [jnp.any(own.flag) for own in replay.declared.values() if own.flag is not None]
+        return jnp.array(flags).any()
+
+    return packing.over_chunks(jax.vmap(censored), part)
+
+
+def draw_rows(sketch: Sketch, data: Dataset, count: int) -> Rows:
+    """Rows that hold the covariates that sampling needs, and each row's place in each grouping."""
+    if any(variable.role == "add" for variable in sketch.variables.values()):
+        raise ModelError(
+            f"{sketch.model.name} uses row.add, which gives a density but no way to draw from it"
+        )
+    cells = Cells(sketch, data, count, covariates_only=True)
+    cells.arrays[key("", "unit")] = np.arange(count)
+    for per in {variable.per for variable in sketch.variables.values() if variable.per}:
+        if per not in data:
+            raise absent_error(per, data.names)
+        cells.arrays[key(per, "unit")] = data[per].groups()
+    return Rows(sketch, cells)
+
+
+def draw(rows: Rows, params: Any, seed: int) -> dict[str, np.ndarray]:
+    """Each variable's draws, as its family counts them."""
+    outcomes, valid, sites = rows.each(_draw_piece, (), params, np.int64(seed))
+    checks.check_indices(sites, rows.program.drawn_index_sources)
+    for name in rows.sketch.variables:
+        if not valid[name].all():
+            raise ModelError(
+                f"{name!r} cannot be drawn in row {int(np.argmin(valid[name]))}: the arguments of "
+                f"its {rows.sketch.variables[name].family} are out of range there"
+            )
+    return outcomes
+
+
+def sample(sketch: Sketch, params: Any, data: Dataset, count: int, seed: int) -> dict[str, Any]:
+    """The covariates and a draw of every variable, in the user's labels."""
+    outcomes = draw(draw_rows(sketch, data, count), params, seed)
+    uppers = {variable.upper for variable in sketch.variables.values()}
+    table = {
+        name: data[name].as_given()
+        for name in sketch.present
+        if name not in sketch.variables and name not in uppers
+    }
+    for name, variable in sketch.variables.items():
+        values = outcomes[name].astype(int) if variable.discrete else outcomes[name]
+        table[name] = np.array(sketch.model._levels[name])[values] if variable.levelled else values
+        if variable.upper is not None:
+            table[variable.upper] = table[name].copy()
+    return table | _uncensored(sketch, params, table, count)
+
+
+def _uncensored(sketch: Sketch, params: Any, table: dict[str, Any], count: int) -> dict[str, Any]:
+    """New values for the columns that only mark censoring, which say that there is none."""
+    others = {parent for parents in sketch.parents.values() for parent in parents} | set(
+        sketch.variables
+    )
+    markers = list(
+        {p: None for parents in sketch.flag_parents.values() for p in parents if p not in others}
+    )
+    if not markers:
+        return {}
+    model = sketch.model
+    choices = [
+        model._levels.get(name) or (False, True) if sketch.forms[name].kind in "Ub" else (0, 1, 2)
+        for name in markers
+    ]
+    for values in itertools.product(*choices):
+        marks = {
+            name: np.full((count, *sketch.forms[name].shape), value)
+            for name, value in zip(markers, values, strict=True)
+        }
+        data = Dataset(table | marks)
+        marked = model._sketch(data)
+        if (
+            not Rows(marked, Cells(marked, data, count, covariates_only=True))
+            .each(_flag_piece, (), params)
+            .any()
+        ):
+            return marks
+    raise ModelError(f"no value of {markers} was found that marks a sample as uncensored")

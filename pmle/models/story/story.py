@@ -1,0 +1,209 @@
+"""`pmle.story`: one description that fits, samples and infers."""
+
+import dataclasses
+import importlib.util
+import shutil
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from pmle.data.dataset import Dataset, Unnamed, as_dataset
+from pmle.errors import DataError, ModelError, listing, suggestion
+from pmle.models.bound import Bound
+from pmle.models.model import Levels, Model
+from pmle.models.story import diagram, posterior, sampling
+from pmle.models.story.binding import bind, require_columns
+from pmle.models.story.cells import Cells, row_count
+from pmle.models.story.posterior import Posterior
+from pmle.models.story.row import Variable
+from pmle.models.story.rows import Rows
+from pmle.models.story.sketch import Form, Sketch
+from pmle.models.table import Table
+from pmle.params.declarations import map_named
+
+
+def story(
+    params: Mapping[str, Any],
+    *,
+    log_prior: Callable[[Any], Any] | None = None,
+    levels: Levels | None = None,
+) -> Callable[[Callable[..., Any]], "Story"]:
+    """Make a model of a function `f(p, row)` that tells how one row of the data came about.
+
+    Latents and missing cells are summed out. `log_prior(p)` is for priors that tie parameters
+    together. `levels` gives the order of a variable's labels.
+
+    >>> import pmle
+    >>> @pmle.story({"rate": pmle.positive()})
+    ... def arrivals(p, row):
+    ...     row.draw("count", pmle.dist.Poisson(p["rate"]))
+    >>> print(pmle.fit(arrivals, {"count": [1, 2, None, 6]}).params["rate"].round(9))
+    3.0
+    """
+    if callable(params):
+        raise ModelError('story needs the parameters: @pmle.story({"mu": pmle.real()})')
+    return lambda function: Story(function, params, log_prior, levels)
+
+
+class Story(Model):
+    """A model told one row at a time. Make one with `pmle.story` or `pmle.iid`.
+
+    Its methods work at any parameter values; a `Fit` has each without the first argument.
+    """
+
+    _hidden: frozenset[str] = frozenset()
+    _forms: dict[str, Form] = {}
+    """The forms of the columns that it has met, for when later data lack them."""
+
+    def hide(self, *names: str) -> Self:
+        """The same story, in which these draws are never seen, whatever the data hold."""
+        return self._replace(_hidden=self._hidden | set(names), _programs=[])
+
+    def sample(
+        self, params: Mapping[str, Any], n_or_covariates: Any, *, seed: int = 0
+    ) -> dict[str, Any]:
+        """New rows, latents included, in your labels and uncensored: ready to be fitted.
+
+        Give the number of rows or, if the story has covariates, a table of them.
+        """
+        counted = isinstance(n_or_covariates, int | np.integer)
+        if counted and n_or_covariates < 1:
+            raise ModelError(f"cannot sample {n_or_covariates} rows")
+        with jax.enable_x64():
+            data = Dataset({} if counted else n_or_covariates)
+            sketch, data, values = self._at(params, data)
+            count = int(n_or_covariates) if counted else _length(sketch, data)
+            return sampling.sample(sketch, values, data, count, seed)
+
+    def posterior(self, params: Mapping[str, Any], name: str, data: Any) -> Posterior:
+        """The distribution of one variable in each row, given the other columns of `data`.
+
+        Draws that the data lack are marginalised, and the row's own cell of `name` is ignored.
+        """
+        with jax.enable_x64():
+            sketch, data, values = self._at(params, as_dataset(data), [name])
+            _variable(sketch, name)
+            if (
+                data.names
+                and not sketch.present
+                and name not in data
+                and sketch.looked_for != [name]
+            ):
+                raise DataError(
+                    f"the data have none of the story's columns: {listing(map(repr, sketch.looked_for))}"
+                )
+            cells = Cells(sketch, data, _length(sketch, data), wanted=[name], ignored=[name])
+            return posterior.posterior(Rows(sketch, cells), values, name)
+
+    def predict(self, params: Mapping[str, Any], name: str, data: Any) -> np.ndarray:
+        """In each row, the most probable label of a text variable, or else its mean."""
+        return self.posterior(params, name, data)._prediction()
+
+    def joint(
+        self, params: Mapping[str, Any], *names: str, given: Mapping[str, Any] | None = None
+    ) -> Table:
+        """The joint distribution of finite variables, given one value for any others."""
+        given = dict(given or {})
+        if not names or len(set(names)) < len(names) or given.keys() & set(names):
+            raise ModelError("joint needs the names of distinct variables, none of them in given=")
+        with jax.enable_x64():
+            sketch, data, values = self._at(
+                params, Dataset({name: [v] for name, v in given.items()})
+            )
+            for name in given.keys() - set(sketch.looked_for):
+                _variable(sketch, name)
+            for variable in (_variable(sketch, name) for name in names):
+                if variable.outcomes is None or variable.shape:
+                    raise ModelError(
+                        f"a table needs single finite variables, which {variable.name!r} is not"
+                    )
+            probs = posterior.table(
+                Rows(sketch, Cells(sketch, data, 1, wanted=names, shown=given)), values, names
+            )
+            return Table(probs[0], {name: sketch.labels(name) for name in names})
+
+    def to_dot(self, data: Any = None) -> str:
+        """The graphical model as DOT text. `data` is needed only to give a covariate its shape."""
+        data = as_dataset(data)
+        unknown = [name for name in self._axes if name not in data]
+        model = self._replace(
+            _elements=dict.fromkeys(unknown, (0, 1)) | self._elements, _programs=[]
+        )
+        model = model._with_axes(data)
+        if model._elements != self._elements:
+            model = model._replace(
+                _fixed=(),
+                _declarations=map_named(
+                    lambda _, d: dataclasses.replace(d, init=None, prior=None), self._declarations
+                ),
+            )
+        with jax.enable_x64():
+            sketch = Sketch(model, data)
+            return diagram.to_dot(
+                Sketch(model, data, frozenset(sketch.unused())) if sketch.unused() else sketch
+            )
+
+    def _repr_svg_(self) -> str | None:
+        if not (importlib.util.find_spec("graphviz") and shutil.which("dot")):
+            return None
+        try:
+            dot = self.to_dot()
+        except DataError:  # it cannot be traced until it meets data
+            return None
+        return importlib.import_module("graphviz").Source(dot).pipe(format="svg", encoding="utf-8")
+
+    def _sketch(self, data: Dataset) -> Sketch:
+        """The structure for these data, traced now or earlier."""
+        model = self._with_axes(data)
+        for sketch in self._programs:
+            if sketch.suits(model, data):
+                return sketch
+        sketch = Sketch(model, data)
+        self._remember(sketch)
+        return sketch
+
+    def _read(self, data: Dataset, skipped: Collection[str] = ()) -> tuple[Sketch, Dataset]:
+        """The sketch, and the data with a bare array under the name of the column that is read."""
+        if not data.bare:
+            return self._sketch(data), data
+        data = Unnamed(data, skipped)
+        sketch = self._sketch(data)
+        names = [name for name in sketch.looked_for if name not in skipped]
+        if len(names) != 1 and (skipped or not data.names or data.names[0] in sketch.variables):
+            raise DataError(
+                f"{self.name} reads the columns {listing(map(repr, names))}, so it needs a dict or "
+                "a table, not one bare array"
+            )
+        return sketch, data
+
+    def _at(
+        self, params: Mapping[str, Any], data: Dataset, skipped: Collection[str] = ()
+    ) -> tuple[Sketch, Dataset, Any]:
+        sketch, data = self._read(data, skipped)
+        return sketch, data, sketch.layout.tree(sketch.layout.complete(params))
+
+    def _terms(self, params: Mapping[str, Any], data: Dataset) -> np.ndarray:
+        sketch, data, values = self._at(params, data)
+        if not sketch.present.keys() & sketch.variables.keys():
+            require_columns(sketch, data)
+        return Rows(sketch, Cells(sketch, data, _length(sketch, data))).terms(values)
+
+    def _bind(self, data: Dataset, weights: Any = None, missing: str = "error") -> Bound:
+        return bind(self, data, weights, drop=missing == "drop")
+
+    def _suggestion(self, data: Dataset) -> dict[str, Any]:
+        return {}
+
+
+def _variable(sketch: Sketch, name: str) -> Variable:
+    if name not in sketch.variables or sketch.variables[name].role == "add":
+        known = [own for own, variable in sketch.variables.items() if variable.role != "add"]
+        raise ModelError(f"the story has no variable {name!r}. {suggestion(name, known)}")
+    return sketch.variables[name]
+
+
+def _length(sketch: Sketch, data: Dataset) -> int:
+    """The rows of the data; one if they have no column at all."""
+    return row_count(data, sketch.present or data.names[:1]) if data.names else 1
