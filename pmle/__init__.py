@@ -1,11 +1,21 @@
 """Maximum likelihood in JAX: estimates, uncertainty and an honest verdict, with no tuning."""
 
+import importlib
+
 from pmle import dist
 from pmle.errors import DataError, FitWarning, ModelError
+from pmle.fitting.each import Fits, fit_each
 from pmle.fitting.fit import fit
 from pmle.fitting.result import Fit
 from pmle.fitting.verdict import Finding
+from pmle.inference.bootstrap import bootstrap
+from pmle.inference.comparison import compare, lr_test
 from pmle.inference.conjugacy import conjugate
+from pmle.inference.estimates import Estimates
+from pmle.inference.evidence import log_evidence
+from pmle.inference.profile import profile
+from pmle.inference.validation import cross_validate
+from pmle.inference.wald import wald
 from pmle.models.log_joint import log_joint
 from pmle.models.model import Model
 from pmle.models.story.iid import iid
@@ -28,27 +38,43 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DataError",
+    "Estimates",
     "Finding",
     "Fit",
     "FitWarning",
+    "Fits",
     "Model",
     "ModelError",
     "Posterior",
     "Story",
     "Table",
+    "bootstrap",
+    "compare",
     "conjugate",
     "correlation",
     "covariance",
+    "cross_validate",
     "dist",
     "fit",
+    "fit_each",
     "iid",
     "interval",
+    "log_evidence",
     "log_joint",
+    "lr_test",
     "ordered",
     "positive",
+    "profile",
     "real",
     "simplex",
     "story",
     "trust_region",
     "unit_interval",
+    "wald",
 ]  # fmt: skip
+
+
+def __getattr__(name: str) -> object:
+    if name == "plot":  # needs matplotlib, so it is imported on first use
+        return importlib.import_module("pmle.plot")
+    raise AttributeError(f"module 'pmle' has no attribute {name!r}")

@@ -108,13 +108,13 @@ class Column:
         position = np.array([*np.cumsum([label in labels for label in self.levels]) - 1, -1])
         return dataclasses.replace(self, values=position[self.values], labels=labels)
 
-    def groups(self) -> np.ndarray:
+    def groups(self, levels: Sequence[Any] | None = None) -> np.ndarray:
         """Each row's group, counted from 0 in the order of the levels."""
         if self.sparse or self.values.ndim != 1:
             raise DataError(f"column {self.name!r} must hold one label a row to form groups")
         if self.missing is not None:
             raise DataError(f"{self.describe((int(self.missing.argmax()),))}, so it is in no group")
-        return self.codes(self.levels)
+        return self.codes(self.levels if levels is None else levels)
 
     def as_given(self) -> Any:
         """The values as the user would write them."""

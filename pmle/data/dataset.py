@@ -47,9 +47,14 @@ class Dataset:
         """These columns, with only these rows."""
         return Dataset({name: self[name].take(rows) for name in names})
 
-    def per_row(self, given: Any, what: str) -> Column:
-        """An option that is either a column's name or an array."""
-        return self[given] if isinstance(given, str) else to_column(what, given)
+    def per_row(self, given: Any, what: str, count: int, counted: str) -> Column:
+        """An option that is a column's name or an array, with one entry for each row or term."""
+        column = self[given] if isinstance(given, str) else to_column(what, given)
+        if column.values.shape != (count,):
+            raise DataError(
+                f"{what} must have {count} entries, one a {counted}, not shape {column.values.shape}"
+            )
+        return column
 
 
 class Unnamed(Dataset):
@@ -86,10 +91,9 @@ def _as_table(data: Any) -> Any:
 
 def read_weights(data: Dataset, given: Any, count: int, counted: str) -> np.ndarray:
     """Checked weights, one for each of `count` terms or rows."""
-    column = data.per_row(given, "weights")
-    if column.text or column.values.shape != (count,):
-        found = "text" if column.text else f"of shape {column.values.shape}"
-        raise DataError(f"weights must be {count} numbers, one a {counted}, but they are {found}")
+    column = data.per_row(given, "weights", count, counted)
+    if column.text:
+        raise DataError(f"weights must be numbers, but column {column.name!r} is text")
     weights = column.values.astype(float)
     bad = ~(np.isfinite(weights) & (weights >= 0))
     if bad.any():

@@ -205,7 +205,7 @@ class _Stretch:
         info = jnp.finfo(x.dtype)
 
         def log_gap(gap: Array, end: Array) -> Array:
-            return jnp.log(jnp.maximum(gap, info.tiny**0.5 + info.eps**0.62 * jnp.abs(end)))
+            return jnp.log(jnp.maximum(gap, info.tiny**0.5 + info.eps**0.55 * jnp.abs(end)))
 
         above, below = log_gap(x - self.low, self.low), -log_gap(self.high - x, self.high)
         y = self._choose(above + below, above, below, jnp.arcsinh((x - self.centre) / self.spread))

@@ -20,6 +20,13 @@ _STATIONARY = 1e-3
 
 def regular(driver: Driver, point: Point) -> Verdict | None:
     """The verdict, if the point is a regular maximum."""
+    key = point.z.tobytes()
+    if driver.last_regular[0] != key:
+        driver.last_regular = key, _regular(driver, point)
+    return driver.last_regular[1]
+
+
+def _regular(driver: Driver, point: Point) -> Verdict | None:
     _, local = whiten(driver, point, np.eye(driver.size))
     if local is None or not holds(driver, point, local):
         return None

@@ -4,133 +4,25 @@ The loop is compiled, and returns to Python a few times a second, for the progre
 How it is cut into such stretches never changes the result.
 """
 
+import functools
 import time
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from pmle.fitting import objective as losses
 from pmle.fitting.objective import Objective
 from pmle.fitting.progress import Progress
+from pmle.fitting.steppers import Frame, Newton, QuasiNewton
 from pmle.models.bound import Part, Program
-from pmle.numerics import trust_region
 
-_LONGEST_STRETCH = 128
+LONGEST_STRETCH = 128
 _STRETCH_SECONDS = 0.2
 REACH = 5.0
 """How far a log or logit may move in a step. Beyond it lie plateaus with no slope to come back by."""
-_NEGLIGIBLE_GAIN = 5e-15
-
-
-class Frame(NamedTuple):
-    """The coordinates u of a climb, z = origin + basis u, and a penalty |spring (u - rest)|^2 / 2.
-
-    These are arguments of the compiled loop, so freezing, whitening or tethering the parameters
-    compiles nothing. A frozen direction is a column of zeros. A vector is a diagonal basis.
-    """
-
-    origin: Any
-    basis: Any
-    reach: Any = None
-    spring: Any = None
-    rest: Any = None
-
-    def position(self, u: Any) -> Any:
-        """The z at coordinates u."""
-        return self.origin + (self.basis @ u if self.basis.ndim == 2 else self.basis * u)
-
-
-@dataclass(frozen=True)
-class Newton:
-    """Steps with the trust region, from one value, gradient and Hessian each."""
-
-    def start(self, size: int) -> Any:
-        """The state before the first evaluation."""
-        return trust_region.blank(size)
-
-    def step(
-        self, program: Program, region: Any, frame: Frame, parts: Any
-    ) -> tuple[Any, Array, Array]:
-        """The next state, the loss, and whether to stop."""
-        u = region.point + region.step
-        level, grad, bends = losses.curvature(program, frame.position(u), frame.basis, parts)
-        return self.absorb(region, frame, level, grad, bends)
-
-    def absorb(
-        self, region: Any, frame: Frame, level: Array, grad: Array, bends: Array
-    ) -> tuple[Any, Array, Array]:
-        """The rest of a step, once the loss's derivatives are known."""
-        stretch = frame.spring @ (region.point + region.step - frame.rest)
-        region = trust_region.advance(
-            region,
-            level + 0.5 * jnp.sum(stretch**2),
-            grad @ frame.basis + stretch @ frame.spring,
-            frame.basis.T @ bends + frame.spring.T @ frame.spring,
-            frame.reach,
-        )
-        return region, region.value, ~(region.predicted > _NEGLIGIBLE_GAIN)
-
-
-class Walk(NamedTuple):
-    """The state of a climb with any optax transformation."""
-
-    point: Any
-    inner: Any
-    best_point: Any
-    best_value: Any
-    gain: Any
-
-
-@dataclass(frozen=True)
-class Transformation:
-    """Steps with any optax transformation, scaled by a gain that halves at each NaN."""
-
-    optimizer: Any
-
-    def start(self, size: int) -> Walk:
-        """The state before the first evaluation."""
-        # Through NumPy, so that weak types cannot make the second stretch compile again.
-        inner = jax.tree.map(_strong, self.optimizer.init(jnp.zeros(size)))
-        return Walk(np.zeros(size), inner, np.zeros(size), np.float64(np.inf), np.float64(1))
-
-    def step(
-        self, program: Program, walk: Walk, frame: Frame, parts: Any
-    ) -> tuple[Walk, Array, Array]:
-        """The next state, the loss, and whether to stop."""
-        whole = losses.differentiable(program, parts)
-
-        def loss(u: Array) -> Array:
-            level = whole(frame.position(u))
-            return jnp.where(jnp.isfinite(level), level, jnp.inf)
-
-        level, grad = jax.value_and_grad(loss)(walk.point)
-        finite = jnp.isfinite(level) & jnp.isfinite(grad).all()
-        updates, inner = optax.with_extra_args_support(self.optimizer).update(
-            grad, walk.inner, walk.point, value=level, grad=grad, value_fn=loss
-        )
-        # Among values equal to rounding, the later point is the closer one.
-        best = finite & (level <= walk.best_value + 4e-16 * jnp.abs(level))
-        onward = Walk(
-            walk.point + walk.gain * updates,
-            inner,
-            jnp.where(best, walk.point, walk.best_point),
-            jnp.where(best, jnp.minimum(level, walk.best_value), walk.best_value),
-            walk.gain,
-        )
-        fresh = self.optimizer.init(walk.best_point)
-        back = walk._replace(point=walk.best_point, inner=fresh, gain=walk.gain / 2)
-        walk = jax.tree.map(lambda a, b: jnp.where(finite, a, b), onward, back)
-        still = finite & (jnp.abs(grad).max() == 0)
-        return walk, jnp.where(finite, level, walk.best_value), still
-
-
-def _strong(leaf: Any) -> Any:
-    return np.asarray(leaf) if getattr(leaf, "weak_type", False) else leaf
 
 
 def stretch(
@@ -146,9 +38,19 @@ def stretch(
     state, count, stop, trace = jax.lax.while_loop(
         lambda carry: (carry[1] < most) & ~carry[2],
         step,
-        (state, 0, False, jnp.zeros(_LONGEST_STRETCH)),
+        (state, 0, False, jnp.zeros(LONGEST_STRETCH)),
     )
     return state, jnp.concatenate([jnp.array([count, stop], float), trace])
+
+
+@functools.cache
+def _absorber(stepper: Any) -> Any:
+    return jax.jit(stepper.absorb)
+
+
+def reach(curved: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    """How far along each column of the basis one step may go."""
+    return REACH / np.abs(basis[..., curved, :]).max(axis=-2, initial=1e-300)
 
 
 class Point(NamedTuple):
@@ -169,13 +71,17 @@ class Driver:
     def __init__(self, objective: Objective, progress: Progress | None = None) -> None:
         self.objective, self.progress = objective, progress or Progress(show=False)
         self.layout, self.size = objective.layout, objective.size
+        self.last_regular: tuple[bytes | None, Any] = None, None
+        """The last point tested for a regular maximum, and the result, which is costly to repeat."""
         work = (objective.cells + self.size) * (1 + min(self.size, 500)) + min(self.size, 500) ** 3
-        self._stretch = int(np.clip(2e6 // (work + 1), 1, _LONGEST_STRETCH))
+        self._stretch = int(np.clip(2e6 // (work + 1), 1, LONGEST_STRETCH))
 
     def run(
         self, stepper: Any, state: Any, frame: Frame, steps: int
     ) -> tuple[Any, list[float], bool]:
         """Take up to `steps` steps. Returns the state, the losses, and whether it stopped early."""
+        if self.objective.spread and stepper.order:
+            return self._run_spread(stepper, state, frame, steps)
         compiled = self.objective.program.compiled(stretch, stepper)
         trace: list[float] = []
         stopped = False
@@ -186,9 +92,27 @@ class Driver:
             count, stopped = int(report[0]), bool(report[1])
             trace += report[2 : 2 + count].tolist()
             pace = _STRETCH_SECONDS * count / (time.perf_counter() - began)
-            self._stretch = int(max(1, min(pace, 4 * self._stretch, _LONGEST_STRETCH)))
+            self._stretch = int(max(1, min(pace, 4 * self._stretch, LONGEST_STRETCH)))
             self.progress.update(count, -trace[-1])
         return state, trace, stopped
+
+    def _run_spread(
+        self, stepper: Any, state: Any, frame: Frame, steps: int
+    ) -> tuple[Any, list[float], bool]:
+        """The same steps, for an objective that is added up over pieces outside compiled code."""
+        trace: list[float] = []
+        stopped = False
+        while len(trace) < steps and not stopped:
+            z = frame.position(np.asarray(state.point) + np.asarray(state.step))
+            request = (
+                (losses.curvature, z, frame.basis) if stepper.order == 2 else (losses.slope, z)
+            )
+            state, level, stopped = _absorber(stepper)(
+                state, frame, *self.objective.evaluate(*request)
+            )
+            trace.append(float(level))
+            self.progress.update(1, -trace[-1])
+        return state, trace, bool(stopped)
 
     def frame(self, z: np.ndarray, basis: np.ndarray | None = None, tether: Any = None) -> Frame:
         """The frame for a Newton climb from z within the span of `basis`."""
@@ -200,8 +124,7 @@ class Driver:
         if tether is not None:
             rows, columns = tether[0].shape
             spring[:rows, :columns], rest[:columns] = tether
-        moves = np.abs(full[self.layout.curved]).max(axis=0, initial=1e-300)
-        return Frame(z, full, REACH / moves, spring, rest)
+        return Frame(z, full, reach(self.layout.curved, full), spring, rest)
 
     def climb(
         self, z: np.ndarray, steps: int, basis: np.ndarray | None = None, tether: Any = None
@@ -218,6 +141,12 @@ class Driver:
             tuple(trace),
             stopped,
         )
+
+    def glide(self, z: np.ndarray, root: np.ndarray, steps: int) -> tuple[np.ndarray, list[float]]:
+        """A climb on gradients alone, where `root` whitens the Hessian well enough."""
+        frame, stepper = Frame(z, root, reach(self.layout.curved, root)), QuasiNewton()
+        state, trace, _ = self.run(stepper, stepper.start(self.size), frame, steps + 1)
+        return frame.position(np.asarray(state.point)), trace
 
     def look(self, z: np.ndarray, basis: np.ndarray | None = None) -> Point:
         """The loss and its first two derivatives at z, along `basis`."""

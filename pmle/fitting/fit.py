@@ -86,13 +86,14 @@ def check_options(model: Any, optimizer: Any, missing: str, **counts: tuple[Any,
             raise ModelError(f"{name} must be a whole number from {least}, not {count!r}")
 
 
-def first_point(bound: Bound, init: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The coordinates that a search begins at, and which of them the user gave."""
-    layout = bound.layout
+def first_point(
+    layout: Layout, init: Any, suggested: Mapping[str, Any]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The coordinates that a search begins at, and which of them were given."""
     if isinstance(init, Fit):
         return _from_fit(layout, init)
     given = None if init is None else layout.assign(init, "init")
-    if suggested := bound.suggestion():
+    if suggested:
         values = layout.assign(suggested, "init")
         with contextlib.suppress(ModelError):  # degenerate data suggest a value on an edge
             z, _ = layout.start(
@@ -135,7 +136,8 @@ def solve(
     if newton:
         options = Options(None, options.max_steps, options.starts, options.seed)
     search = Search(Driver(objective, progress), options)
-    outcome = search.run(*first_point(bound, init), dense=newton or objective.size <= LARGEST_DENSE)
+    start = first_point(bound.layout, init, bound.model._suggestion(bound.data))
+    outcome = search.run(*start, dense=newton or objective.size <= LARGEST_DENSE)
     verdict = outcome.verdict
     if verdict.status != "regular":
         _check_generic_point(objective, verdict.z)

@@ -7,9 +7,10 @@ import numpy as np
 import optax
 
 from pmle.errors import ModelError
-from pmle.fitting.driver import REACH, Driver, Frame, Point, Transformation
+from pmle.fitting.driver import REACH, Driver, Point
 from pmle.fitting.objective import Objective
 from pmle.fitting.quadratic import MARGIN, NEGLIGIBLE, PROBES, TOLERANCE
+from pmle.fitting.steppers import Frame, Transformation
 from pmle.fitting.verdict import Verdict, finding, unfinished
 from pmle.fitting.walking import walk
 

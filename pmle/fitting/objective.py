@@ -1,6 +1,9 @@
 """The loss, minus the log-joint, as a function of the free coordinates; and its derivatives."""
 
-from collections.abc import Callable
+import functools
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -11,6 +14,15 @@ from jax import Array
 from pmle.models.bound import Bound, Part, Program
 
 Loss = Callable[[Array], Array]
+
+
+class _Alone(tuple):
+    """Parts whose loss leaves out the prior, which another evaluation counts."""
+
+
+jax.tree_util.register_pytree_node(
+    _Alone, lambda own: (tuple(own), None), lambda _, own: _Alone(own)
+)
 
 
 def _part_loss(program: Program, part: Part) -> Loss:
@@ -29,7 +41,7 @@ def total(program: Program, parts: tuple[Part, ...], operator: Callable[[Loss], 
     It is applied chunk by chunk and added up, so memory does not grow with the data.
     """
     whole = [_part_loss(program, part) for part in parts if part.chunks is None]
-    if program.has_prior:
+    if program.has_prior and not isinstance(parts, _Alone):
         whole.append(lambda z: -program.log_prior(program.layout.constrain(z)))
     results = [operator(lambda z: sum(loss(z) for loss in whole))] if whole else []
     results += [_over_chunks(program, part, operator) for part in parts if part.chunks is not None]
@@ -101,20 +113,76 @@ def _log_prior(program: Program, z: Array) -> Array:
     return program.log_prior(program.layout.constrain(z))
 
 
-class Objective:
-    """The loss of one model on one data set, callable with NumPy vectors."""
+def _prior_alone(program: Program, function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(program, *arguments, ())
 
-    def __init__(self, bound: Bound, parts: tuple[Part, ...] | None = None) -> None:
-        self.bound, self.program, self.layout = bound, bound.program, bound.layout
+
+def in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """The results in order, as NumPy. One XLA loop uses one core, so several run side by side."""
+
+    def run(item: Any) -> Any:
+        with jax.enable_x64():  # which is local to a thread
+            return jax.tree.map(np.asarray, function(item))
+
+    pool = ThreadPoolExecutor(
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    )
+    try:
+        return list(pool.map(run, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _joined(parts: tuple[Part, ...]) -> tuple[Part, ...]:
+    """The same data with the pieces of each shape end to end, for one compiled loop."""
+    kinds: dict[Any, list[Part]] = {}
+    for k, part in enumerate(parts):
+        shapes = tuple(np.shape(leaf) for leaf in jax.tree.leaves(part))
+        kinds.setdefault(k if part.chunks is None else shapes, []).append(part)
+
+    def join(pieces: list[Part]) -> Part:
+        bodies = jax.tree.map(lambda *own: np.concatenate(own), *(piece[:2] for piece in pieces))
+        return Part(*bodies, sum(piece.chunks for piece in pieces))
+
+    return tuple(join(pieces) if len(pieces) > 1 else pieces[0] for pieces in kinds.values())
+
+
+class Objective:
+    """The loss of one model on one data set, callable with NumPy vectors.
+
+    On a CPU, data in several pieces are `spread`: each piece is evaluated on its own, in a
+    thread, straight from the user's arrays. Otherwise the data move to the device once.
+    """
+
+    def __init__(
+        self, bound: Bound, parts: tuple[Part, ...] | None = None, program: Program | None = None
+    ) -> None:
+        self.bound, self.program, self.layout = bound, program or bound.program, bound.layout
         self.size = bound.layout.size
-        parts = bound.parts if parts is None else parts
-        self.cells = sum(np.size(leaf) for leaf in jax.tree.leaves(parts))
-        # Small arrays cross faster as arguments than through `device_put`.
-        self.parts = jax.device_put(parts) if self.cells > 20_000 else parts
+        self.pieces = bound.parts if parts is None else parts
+        self.cells = sum(np.size(leaf) for leaf in jax.tree.leaves(self.pieces))
+        chunked = sum(part.chunks is not None for part in self.pieces)
+        self.spread = chunked > 1 and jax.default_backend() == "cpu"
+
+    @functools.cached_property
+    def parts(self) -> tuple[Part, ...]:
+        """The data for a compiled loop. Small arrays cross faster as plain arguments."""
+        return jax.device_put(_joined(self.pieces)) if self.cells > 20_000 else self.pieces
+
+    def evaluate(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`slope` or `curvature` on all the data."""
+        compiled = self.program.compiled(function)
+        if not self.spread:
+            return compiled(*arguments, self.parts)
+        results = in_threads(lambda piece: compiled(*arguments, _Alone([piece])), self.pieces)
+        if self.program.has_prior:
+            results.append(self.program.compiled(_prior_alone, function)(*arguments))
+        with np.errstate(all="ignore"):
+            return jax.tree.map(lambda *each: np.sum(each, axis=0), *results)
 
     def slope(self, z: np.ndarray) -> tuple[float, np.ndarray]:
         """The loss and its gradient. A loss that is NaN or -inf counts as +inf."""
-        level, grad = self.program.compiled(slope)(z, self.parts)
+        level, grad = self.evaluate(slope, z)
         return (float(level) if np.isfinite(np.asarray(level)) else np.inf), np.asarray(grad)
 
     def value(self, z: np.ndarray) -> float:
@@ -123,7 +191,7 @@ class Objective:
 
     def hessian_times(self, z: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """The Hessian times each column."""
-        return np.asarray(self.program.compiled(curvature)(z, directions, self.parts)[2])
+        return np.asarray(self.evaluate(curvature, z, directions)[2])
 
     def log_prior(self, z: np.ndarray) -> float:
         """The prior's share of the log-joint."""

@@ -10,6 +10,8 @@ import numpy as np
 from pmle.fitting import large, starts, walking
 from pmle.fitting.diagnosis import diagnose, regular
 from pmle.fitting.driver import Driver, Point
+from pmle.fitting.objective import Objective
+from pmle.fitting.quadratic import NEGLIGIBLE, whiten
 from pmle.fitting.verdict import CONVERGED, Finding, Verdict, unfinished
 
 NEWTON_STEPS = 3000
@@ -18,6 +20,9 @@ LARGE_STEPS = 20_000
 MIXTURE_STARTS = 24
 RESCUE_STARTS = 10
 _SETTLING_STEPS = 8
+_COSTLY = 500_000
+_GLIDES = 8
+_RIVAL = 0.003
 _SAME = 1e-5
 _MOST_DIAGNOSES = 12
 
@@ -40,6 +45,8 @@ class Outcome:
     trace: tuple[float, ...]
     tried: int = 1
     agreed: int = 1
+    rivals: tuple[np.ndarray, ...] = ()
+    """The next best maxima."""
 
 
 class Search:
@@ -64,6 +71,11 @@ class Search:
             return Outcome(Verdict(z, value, (), np.zeros((0, 0))), (value,))
         if not dense:
             return self._run_large(z)
+        if self.newton and self.options.max_steps is None and (sample := self._subsample()):
+            return self._run_from(sample, z, given)
+        return self._run_starts(z, given)
+
+    def _run_starts(self, z: np.ndarray, given: np.ndarray) -> Outcome:
         points = [self._first_climb(z, given)]
         if points[0].value == np.inf:
             for z in starts.finite_starts(self.objective, z, self._rng):  # noqa: B020
@@ -76,7 +88,49 @@ class Search:
             wanted = self._enough(points[0], mixes)
         others = self._other_starts(z, points[0], groups)
         points += [self._climb(next(others)) for _ in range(wanted - 1)]
-        return self._choose([point for point in points if point.value < np.inf], mixes)
+        kept = [p for p in points if p.value < np.inf and not self._further_out(p, points[0])]
+        return dataclasses.replace(self._choose(kept, mixes), tried=len(points))
+
+    def _further_out(self, point: Point, first: Point) -> bool:
+        """Whether a start ended further along the plateau that the first one is on.
+
+        Nothing is gained out there but rounding error, which in a formula written by hand, such
+        as gammaln(y + size) - gammaln(size), can be large enough to look like a better fit.
+        """
+        far = self.driver.layout.curved & (np.abs(first.z) > 10)
+        beyond = (far & (point.z * np.sign(first.z) > np.abs(first.z) + 1)).any()
+        return bool(beyond) and self._verdict(first).status == "diverged"
+
+    def _subsample(self) -> Objective | None:
+        """A random share of the units, weighted up to the whole, if that is much cheaper."""
+        objective = self.objective
+        if objective.pieces is not objective.bound.parts:
+            return None
+        count = int(np.clip(400_000 // self.driver.size, 8192, 32768))
+        parts = objective.bound.subsample(max(count, 60 * self.driver.size), self._rng)
+        return None if parts is None else Objective(objective.bound, parts)
+
+    def _run_from(self, sample: Objective, z: np.ndarray, given: np.ndarray) -> Outcome:
+        """Search a subsample, then finish on all the data, which alone give the verdict."""
+        driver, layout = self.driver, self.driver.layout
+        rough = Search(Driver(sample, driver.progress), self.options).run(z, given, dense=True)
+        verdict, trace = rough.verdict, []
+        if verdict.status == "regular" and verdict.root is not None:
+            start, trace = driver.glide(verdict.z, verdict.root, 30 + 2 * driver.size)
+            # Optima that the subsample found besides need all the data to rank them.
+            if not rough.rivals and (final := regular(driver, driver.look(start))) is not None:
+                return dataclasses.replace(rough, verdict=final, trace=(*trace[:-1], final.value))
+        else:
+            # What the subsample left undetermined, such as a rare level, starts afresh.
+            names = {name for found in verdict.findings for name in found.parameters}
+            lost = np.array([layout.names[i] in names for i in layout.owners])
+            start = np.where(lost & (verdict.status != "nonsmooth"), z, verdict.z)
+        ends = [start, *rough.rivals]
+        points = [point for begin in ends if (point := self._climb(begin)).value < np.inf]
+        if not points:
+            return self._run_starts(z, given)
+        outcome = self._choose(points, self.objective.program.mixes)
+        return dataclasses.replace(outcome, tried=rough.tried, agreed=rough.agreed)
 
     def _run_large(self, z: np.ndarray) -> Outcome:
         if not starts.usable(self.objective, z):
@@ -101,10 +155,32 @@ class Search:
 
     def _climb(self, z: np.ndarray) -> Point:
         if self.newton:
-            return self.driver.climb(z, self.steps)
+            costly = self.driver.size > 3 and self.objective.cells * self.driver.size > _COSTLY
+            return (
+                self._glide(z)
+                if costly and self.options.max_steps is None
+                else self.driver.climb(z, self.steps)
+            )
         if (point := self.driver.look(z)).value == np.inf:
             return point
         return walking.climb(self.driver, self.options.optimizer, z, self.steps)
+
+    def _glide(self, z: np.ndarray) -> Point:
+        """A climb that goes as far as it can on gradients alone after each costly Hessian."""
+        driver, trace = self.driver, []
+        for _ in range(_GLIDES):
+            point = driver.look(z)
+            root, local = whiten(driver, point, np.eye(len(z)))
+            if local is not None and local.distance < NEGLIGIBLE and regular(driver, point):
+                return point._replace(trace=(*trace, point.value))
+            if not (point.value < np.inf and np.abs(point.hessian.diagonal()).min() > 0):
+                break
+            z, losses = driver.glide(z, root, 30 + 2 * len(z))
+            trace += losses[:-1]
+            if losses[-1] > point.value - 1e-6:
+                break
+        point = driver.climb(z, self.steps)
+        return point._replace(trace=(*trace, *point.trace))
 
     def _twins(self, z: np.ndarray) -> list[np.ndarray]:
         """The coordinates that are interchangeable at the default start, if the model may mix."""
@@ -169,9 +245,7 @@ class Search:
     def _choose(self, points: list[Point], mixes: bool) -> Outcome:
         """The highest maximum. A converged start outranks an unbounded one."""
         with_first = points[0]
-        ranked = sorted(
-            points, key=lambda point: (round(point.value / _SAME), point is not with_first)
-        )
+        ranked = sorted(points, key=lambda point: (round(point.value, 5), point is not with_first))
         judged: list[tuple[Verdict, Point]] = []
 
         def rank(entry: tuple[Verdict, Point]) -> tuple[int, float, int]:
@@ -179,7 +253,7 @@ class Search:
             # In a mixture, a start that will not finish is on its way to a collapse.
             fails = status == "unbounded" or (mixes and status == "unfinished")
             tier = 1 + (status == "unfinished") if fails else 0
-            return tier, round(entry[0].value / _SAME / 10), status not in CONVERGED
+            return tier, round(entry[0].value, 4), status not in CONVERGED
 
         for point in ranked:
             best = min(judged, key=rank, default=None)
@@ -198,7 +272,13 @@ class Search:
         )
         verdict = dataclasses.replace(verdict, findings=(*verdict.findings, *remarks))
         trace = point.trace + ((verdict.value,) if verdict.value < point.value - 1e-9 else ())
-        return Outcome(verdict, trace, len(points), agreed)
+        levels = {round(other.value, 3): other for other in ranked[::-1]}
+        near = [
+            other.z
+            for level, other in sorted(levels.items())
+            if 1e-2 < level - verdict.value < _RIVAL * abs(verdict.value)
+        ]
+        return Outcome(verdict, trace, len(points), agreed, tuple(near[:2]))
 
     def _remarks(
         self, verdict: Verdict, ranked: list[Point], collapsed: Verdict | None, mixes: bool

@@ -26,7 +26,8 @@ def _exhausted(layout: Layout, point: Point, widths: np.ndarray) -> np.ndarray:
         layout.owners, range(layout.size)
     ]
     unresolved = changes < _FLOAT_LIMIT * np.abs(layout.values(point.z)[layout.owners])
-    return unresolved | (layout.curved & (np.abs(point.z) > 100)) | (np.abs(point.grad) > 1e60)
+    extreme = layout.curved & ((np.abs(point.z) > 100) | (widths < 1e-7))
+    return unresolved | extreme | (np.abs(point.grad) > 1e60)
 
 
 def _steady(losses: list[float]) -> bool:

@@ -16,6 +16,7 @@ STATUSES = (
     "diverged",
     "unbounded",
     "unfinished",
+    "failed",
 )
 CONVERGED = STATUSES[:3]
 

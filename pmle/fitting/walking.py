@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from pmle.fitting.driver import Driver, Frame, Point, Transformation
+from pmle.fitting.driver import Driver, Point
 from pmle.fitting.quadratic import whiten
+from pmle.fitting.steppers import Frame, Transformation
 
 _CLOSE = 1e-8
 _IDLE_ROUNDS = 24

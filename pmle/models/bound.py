@@ -1,5 +1,6 @@
 """A model joined to data: all that fitting needs to know about either."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,27 +17,17 @@ from pmle.models.checks import tracing
 from pmle.params.layout import Layout
 
 
-class Program(ABC):
-    """The part of a bound model that does not depend on the data's values, and is compiled once."""
-
-    mixes: bool = False
-    """Whether it is known to have latents or mixtures, and so perhaps several optima."""
-    may_mix: bool = False
-    """Whether it adds up exponentials, as a mixture written by hand does."""
+class Priors:
+    """A model's parameters and their priors."""
 
     def __init__(self, layout: Layout, log_prior: Callable[[Any], Any] | None) -> None:
         self.layout, self._log_prior = layout, log_prior
-        self._compiled: dict[Any, Any] = {}
         self.has_prior = log_prior is not None or any(
             block.declaration.prior is not None for block in layout.blocks.values()
         )
         if self.has_prior:
             with tracing("log_prior"):
                 jax.eval_shape(self.log_prior, layout.tree(np.zeros(layout.count)))
-
-    @abstractmethod
-    def terms(self, params: Any, arrays: Any) -> jax.Array:
-        """The vector of log-likelihood terms."""
 
     def log_prior(self, params: Any) -> jax.Array:
         """The declared priors plus the model's own `log_prior`."""
@@ -47,6 +38,23 @@ class Program(ABC):
         if joint is None:
             raise ModelError("log_prior returned None: it must return a log-density")
         return total + jnp.sum(joint)
+
+
+class Program(Priors, ABC):
+    """The part of a bound model that does not depend on the data's values, and is compiled once."""
+
+    mixes: bool = False
+    """Whether it is known to have latents or mixtures, and so perhaps several optima."""
+    may_mix: bool = False
+    """Whether it adds up exponentials, as a mixture written by hand does."""
+
+    def __init__(self, layout: Layout, log_prior: Callable[[Any], Any] | None) -> None:
+        super().__init__(layout, log_prior)
+        self._compiled: dict[Any, Any] = {}
+
+    @abstractmethod
+    def terms(self, params: Any, arrays: Any) -> jax.Array:
+        """The vector of log-likelihood terms."""
 
     def compiled(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
         """`function(program, *static, ...)` under jit, kept for as long as the model lives."""
@@ -74,6 +82,39 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
+class Units:
+    """Parts with one term a unit, which units each part holds, and the units' weights."""
+
+    pieces: list[tuple[Any, Part]]
+    weights: np.ndarray
+    labels: Callable[[Any, str], np.ndarray]
+    """Given a column's name or an array, and what it is for: each unit's group, counted from 0."""
+
+    def trimmed(self) -> "Units":
+        """The same without padding in parts that are not chunked, for work that is often repeated."""
+
+        def trim(units: Any, part: Part) -> Part:
+            padded = (
+                part.chunks is None and part.weights is not None and len(part.weights) > len(units)
+            )
+            return jax.tree.map(lambda array: array[: len(units)], part) if padded else part
+
+        return Units(
+            [(units, trim(units, part)) for units, part in self.pieces], self.weights, self.labels
+        )
+
+    def reweighted(self, weights: np.ndarray) -> tuple[Part, ...]:
+        """The parts under other weights, which may have leading axes."""
+        parts = []
+        for units, part in self.pieces:
+            shape = (len(units),) if part.weights is None else part.weights.shape
+            own = np.zeros((*weights.shape[:-1], math.prod(shape)))
+            own[..., : len(units)] = weights[..., np.asarray(units)]
+            parts.append(part._replace(weights=own.reshape(weights.shape[:-1] + shape)))
+        return tuple(parts)
+
+
+@dataclass(frozen=True, eq=False)
 class Bound(ABC):
     """A model, with its levels resolved, and checked data for it."""
 
@@ -88,9 +129,17 @@ class Bound(ABC):
         """The model's parameters."""
         return self.program.layout
 
-    def suggestion(self) -> dict[str, Any]:
-        """Start values that the model can read off the data."""
-        return {}
+    def subsample(self, count: int, rng: np.random.Generator) -> tuple[Part, ...] | None:
+        """About `count` random units weighted up to the whole; None if that would save little."""
+        return None
+
+    @abstractmethod
+    def units(self) -> Units:
+        """The data unit by unit, for robust errors, resampling and folds."""
+
+    @abstractmethod
+    def outcomes(self) -> list[Column] | None:
+        """The columns whose distribution the model gives, if that is known."""
 
     @abstractmethod
     def columns(self) -> list[Column]:

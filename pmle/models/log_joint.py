@@ -17,7 +17,7 @@ from pmle.dist import HiddenMarkov, Mixture
 from pmle.dist.guards import recording_uses
 from pmle.errors import DataError, ModelError
 from pmle.models import checks, explain, graph
-from pmle.models.bound import Bound, Part, Program
+from pmle.models.bound import Bound, Part, Program, Units
 from pmle.models.model import Levels, Model
 
 Read = tuple[Any, bool]
@@ -81,11 +81,7 @@ class LogJoint(Model):
     """A model made by `log_joint`."""
 
     def _bind(self, data: Dataset, weights: Any = None, missing: str = "error") -> Bound:
-        if missing != "error":
-            raise ModelError(
-                'a log_joint always gets the whole data, so missing="drop" does not apply: '
-                "drop the rows first, or write the model as a story"
-            )
+        _check_missing(missing)
         model = self._with_axes(data)
         for program in self._programs:
             if program.suits(data):
@@ -112,6 +108,12 @@ class LogJoint(Model):
             n_obs = weights.sum()
         return _Bound(resolved, program, data, (Part(arrays, weights),), n_obs)
 
+    def _resolved(self, data: Dataset, some: Dataset, missing: str) -> "LogJoint":
+        """The model with the levels of the whole data, found by tracing `some` rows of them."""
+        _check_missing(missing)
+        model = self._with_axes(data)
+        return model._with_levels(data, _Program(model, some).coded)
+
     def _array(self, column: Column, coded: bool) -> Any:
         if coded or column.text:
             if column.missing is not None:
@@ -127,6 +129,14 @@ class LogJoint(Model):
             return sparse.BCOO.from_scipy_sparse(column.values)
         self._check_elements(column)
         return column.values
+
+
+def _check_missing(missing: str) -> None:
+    if missing != "error":
+        raise ModelError(
+            'a log_joint always gets the whole data, so missing="drop" does not apply: '
+            "drop the rows first, or write the model as a story"
+        )
 
 
 def _form(column: Column) -> Any:
@@ -234,6 +244,23 @@ class _Program(Program):
 
 @dataclass(frozen=True, eq=False)
 class _Bound(Bound):
+    def units(self) -> Units:
+        if not self.program.shape:
+            raise ModelError(
+                f"this needs a term for each unit, but {self.model.name} returns one total: leave out the sum"
+            )
+        (count,), (part,) = self.program.shape, self.parts
+
+        def labels(given: Any, what: str) -> np.ndarray:
+            return self.data.per_row(given, what, count, "term").groups()
+
+        return Units(
+            [(range(count), part)], np.ones(count) if part.weights is None else part.weights, labels
+        )
+
+    def outcomes(self) -> None:
+        return None
+
     def columns(self) -> list[Column]:
         return [self.data[name] for name in self.program.forms]
 

@@ -100,6 +100,14 @@ class Model(ABC):
     def _bind(self, data: Dataset, weights: Any = None, missing: str = "error") -> Bound:
         """Check the data and join them to a compiled form of the model."""
 
+    def _suggestion(self, data: Dataset) -> dict[str, Any]:
+        """Start values that the model can read off the data."""
+        return {}
+
+    def _without(self, data: Dataset, names: Sequence[str]) -> Dataset:
+        """The data, for a model that must not mistake these columns for its own."""
+        return data
+
     def _replace(self, **changes: Any) -> Self:
         model = object.__new__(type(self))
         vars(model).update(vars(self) | changes)

@@ -80,8 +80,9 @@ def log_sum_exp(x: Array, axis: Any = -1) -> Array:
 @log_sum_exp.defjvp
 def _(axis: Any, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     total = log_sum_exp(primals[0], axis)
-    shares = jnp.exp(primals[0] - jnp.expand_dims(jnp.where(total == -jnp.inf, 0.0, total), axis))
-    return total, jnp.sum(shares * tangents[0], axis=axis)
+    weights = jnp.exp(primals[0] - _finite_max(primals[0], axis))
+    mass = jnp.sum(weights, axis=axis, keepdims=True)
+    return total, jnp.sum(weights / jnp.where(mass == 0, 1.0, mass) * tangents[0], axis=axis)
 
 
 @jax.custom_jvp

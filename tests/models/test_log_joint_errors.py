@@ -121,7 +121,7 @@ def test_unknown_and_missing_labels():
     ("options", "message"),
     [
         ({"weights": [1, 1, -2, 1]}, "row 2 is -2"),
-        ({"weights": [1, 1]}, "4 numbers"),
+        ({"weights": [1, 1]}, "4 entries"),
         ({"weights": [0] * 4}, "empty"),
         ({"weights": "w"}, "no column 'w'"),
         ({"init": {"shape": -1}}, "shape = -1"),

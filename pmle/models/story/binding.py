@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +11,14 @@ import numpy as np
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset, read_weights
 from pmle.data.folding import fold
-from pmle.errors import DataError
+from pmle.errors import DataError, ModelError
 from pmle.models import explain
-from pmle.models.bound import Bound
+from pmle.models.bound import Bound, Part, Units
+from pmle.models.story import packing, sampling, sufficient
 from pmle.models.story.cells import Cells, row_count
 from pmle.models.story.row import absent_error
 from pmle.models.story.rows import Rows
-from pmle.models.story.sketch import Sketch
+from pmle.models.story.sketch import Sketch, key
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,9 @@ class StoryBound(Bound):
 
     sketch: Sketch
     weights: np.ndarray | None
+    given: Dataset
+    """The data before any row was left out."""
+    given_rows: int
 
     @functools.cached_property
     def rows(self) -> Rows:
@@ -32,8 +37,64 @@ class StoryBound(Bound):
         cells = Cells(self.sketch, self.data, row_count(self.data, self.sketch.present))
         return Rows(self.sketch, cells, self.weights)
 
-    def suggestion(self) -> dict[str, Any]:
-        return self.model._suggestion(self.data)
+    def subsample(self, count: int, rng: np.random.Generator) -> tuple[Part, ...] | None:
+        if sum(part.weights.size for part in self.parts) < 4 * count or self.rows.count < 4 * count:
+            return None
+        rows = self.rows
+        chosen = np.sort(rng.choice(rows.count, count, replace=False, shuffle=False))
+        arrays = {cell: array[chosen] for cell, array in rows.cells.arrays.items()}
+        weights = (
+            rows.count / count * (np.ones(count) if self.weights is None else self.weights[chosen])
+        )
+        return tuple(part for _, part in packing.pack(arrays, weights, count, self.program.cost))
+
+    def units(self) -> Units:
+        rows = self.rows
+
+        def labels(given: Any, what: str) -> np.ndarray:
+            column = self.given.per_row(given, what, self.given_rows, "row")
+            return column.take(np.asarray(rows.origin)).groups()
+
+        return Units(
+            rows.pieces, np.ones(rows.count) if self.weights is None else self.weights, labels
+        )
+
+    def outcomes(self) -> list[Column] | None:
+        draws = [v for v in self.sketch.variables.values() if v.role == "draw"]
+        return [self.data[variable.name] for variable in draws] or None
+
+    def simulator(self, params: Any) -> Callable[[int], tuple[Part, ...]]:
+        """A function from a seed to new data, with the same covariates and the same cells missing."""
+        sketch, data, count = self.sketch, self.data, self.rows.count
+        for variable in sketch.variables.values():
+            if variable.censored:
+                raise ModelError(
+                    f"{variable.name!r} is censored, and the story does not say how censoring comes "
+                    "about, so it cannot be simulated: use parametric=False"
+                )
+        if self.weights is not None:
+            if (self.weights % 1).any():
+                raise DataError("simulating needs weights that are whole numbers of rows")
+            rows = np.repeat(np.arange(count), self.weights.astype(int))
+            data, count = data.take(sketch.present, rows), len(rows)
+        arrays, source = Cells(sketch, data, count).arrays, sampling.draw_rows(sketch, data, count)
+
+        def simulate(seed: int) -> tuple[Part, ...]:
+            drawn = {
+                key(name, "value"): value
+                for name, value in sampling.draw(source, params, seed).items()
+            }
+            new = {
+                cell: old
+                if cell not in drawn
+                else drawn[cell]
+                if isinstance(old, np.ndarray)
+                else type(old)(drawn[cell])
+                for cell, old in arrays.items()
+            }
+            return tuple(part for _, part in packing.pack(new, None, count, self.program.cost))
+
+        return simulate
 
     def columns(self) -> list[Column]:
         return [self.data[name] for name in self.sketch.present]
@@ -69,7 +130,7 @@ def bind(story: Any, given: Dataset, weights: Any, *, drop: bool) -> StoryBound:
     """Check the data, leave out the rows that do not count, and pack the others."""
     sketch, data = story._read(given)
     require_columns(sketch, data)
-    count = row_count(data, sketch.present)
+    count = given_rows = row_count(data, sketch.present)
     if weights is not None:
         weights = read_weights(given, weights, count, "row")
         if not weights.all():
@@ -98,5 +159,11 @@ def bind(story: Any, given: Dataset, weights: Any, *, drop: bool) -> StoryBound:
         raise DataError(f"the data are empty: nothing that {story.name} draws is seen in any row")
     n_obs = np.count_nonzero(seen) if counts is None else counts @ seen
     model = sketch.resolve(story._with_axes(data), data)
-    parts = tuple(part for _, part in rows.pieces)
-    return StoryBound(model, rows.program, data, parts, float(n_obs), sketch, weights)
+    short_part = sufficient.summary(sketch, rows.cells, counts)
+    parts = tuple(part for _, part in rows.pieces) if short_part is None else (short_part,)
+    bound = StoryBound(
+        model, rows.program, data, parts, float(n_obs), sketch, weights, given, given_rows
+    )
+    if rows.cells.data is data:
+        vars(bound)["rows"] = rows
+    return bound

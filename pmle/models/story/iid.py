@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from pmle import dist
 from pmle.data.dataset import Dataset
 from pmle.dist import support
 from pmle.errors import DataError, ModelError, suggestion
+from pmle.models.bound import Bound
 from pmle.models.story.row import Row
 from pmle.models.story.sketch import Sketch
 from pmle.models.story.story import Story
@@ -47,6 +48,15 @@ class _Iid(Story):
                 )
             data = Dataset({NAME: data[others[0]], **{name: data[name] for name in covariates}})
         return super()._read(data, skipped)
+
+    def _without(self, data: Dataset, names: Sequence[str]) -> Dataset:
+        others = [n for n in data.names if n not in names or n in self._function.known.values()]
+        return data if data.bare or NAME in data else Dataset({name: data[name] for name in others})
+
+    def _bind(self, data: Dataset, weights: Any = None, missing: str = "error") -> Bound:
+        if isinstance(weights, str):
+            data, weights = self._without(data, [weights]), data[weights]
+        return super()._bind(data, weights, missing)
 
     def _suggestion(self, data: Dataset) -> dict[str, Any]:
         column, rule = data[NAME], _STARTS.get(self._function.family)

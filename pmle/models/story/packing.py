@@ -18,7 +18,7 @@ _PIECE_CHUNKS = 64
 
 def bucket(count: int, least: int = 1) -> int:
     """The next power of two."""
-    return max(least, 1 << max(count - 1, 0).bit_length())
+    return max(least, 1 << max(int(count) - 1, 0).bit_length())
 
 
 def _sparse_rows(matrix: Any, width: int) -> SparseRow:

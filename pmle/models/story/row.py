@@ -32,6 +32,8 @@ class Variable:
     upper: str | None = None
     per: str | None = None
     family: str = ""
+    own_family: bool = False
+    """Whether the family is one of pmle's own."""
 
 
 @dataclass(frozen=True)

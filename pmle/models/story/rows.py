@@ -1,5 +1,6 @@
 """A story joined to the rows of a data set."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from pmle.dist import Distribution
 from pmle.errors import DataError
 from pmle.models import checks, explain
+from pmle.models.bound import Part
 from pmle.models.story import packing
 from pmle.models.story.cells import Cells
 from pmle.models.story.program import RowProgram
@@ -25,9 +27,14 @@ class Rows:
         if cells.plan not in sketch.programs:
             sketch.programs[cells.plan] = RowProgram(sketch, cells.plan)
         self.program: RowProgram = sketch.programs[cells.plan]
-        self.pieces = list(packing.pack(cells.arrays, weights, cells.count, self.program.cost))
+        self._weights = weights
         if self.program.index_sources:
             self._check_indices()
+
+    @functools.cached_property
+    def pieces(self) -> list[tuple[Any, Part]]:
+        """Padded pieces of the rows, each with the rows that it holds."""
+        return list(packing.pack(self.cells.arrays, self._weights, self.count, self.program.cost))
 
     def _check_indices(self) -> None:
         program = self.program

@@ -53,14 +53,20 @@ def _draw_piece(program: RowProgram, params: Any, seed: Array, part: Part) -> An
     return packing.over_chunks(jax.vmap(draw), part)
 
 
-def _flag_piece(program: RowProgram, params: Any, part: Part) -> Array:
-    def censored(cells: dict[str, Any]) -> Array:
+def _flag_piece(program: RowProgram, params: Any, part: Part) -> Any:
+    def censored(cells: dict[str, Any]) -> Any:
         replay = Replay(program.sketch, program.complete(cells))
         replay.run(params)
-        flags = [jnp.any(own.flag) for own in replay.declared.values() if own.flag is not None]
-        return jnp.array(flags).any()
+        return {
+            name: jnp.any(own.flag) for name, own in replay.declared.items() if own.flag is not None
+        }
 
     return packing.over_chunks(jax.vmap(censored), part)
+
+
+def flags(rows: Rows, params: Any) -> dict[str, np.ndarray]:
+    """For each draw that may be right-censored, the rows in which it is."""
+    return rows.each(_flag_piece, (), params)
 
 
 def draw_rows(sketch: Sketch, data: Dataset, count: int) -> Rows:
@@ -130,10 +136,7 @@ def _uncensored(sketch: Sketch, params: Any, table: dict[str, Any], count: int) 
         }
         data = Dataset(table | marks)
         marked = model._sketch(data)
-        if (
-            not Rows(marked, Cells(marked, data, count, covariates_only=True))
-            .each(_flag_piece, (), params)
-            .any()
-        ):
+        rows = Rows(marked, Cells(marked, data, count, covariates_only=True))
+        if not any(own.any() for own in flags(rows, params).values()):
             return marks
     raise ModelError(f"no value of {markers} was found that marks a sample as uncensored")

@@ -120,6 +120,7 @@ class _Discovery(Reader):
             upper=None if latent else declared.upper,
             per=declared.per,
             family=type(family).__name__,
+            own_family=type(family).__module__.startswith("pmle."),
         )
         if variable.censored and (levelled or variable.sparse or families.event_ndim(family)):
             raise ModelError(f"{name!r} cannot be censored: it is not a plain number")

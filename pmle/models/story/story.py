@@ -193,9 +193,6 @@ class Story(Model):
     def _bind(self, data: Dataset, weights: Any = None, missing: str = "error") -> Bound:
         return bind(self, data, weights, drop=missing == "drop")
 
-    def _suggestion(self, data: Dataset) -> dict[str, Any]:
-        return {}
-
 
 def _variable(sketch: Sketch, name: str) -> Variable:
     if name not in sketch.variables or sketch.variables[name].role == "add":

@@ -1,0 +1,163 @@
+"""Split data by group, and stack the groups into batches of one shape."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pmle.data.column import Column, to_column
+from pmle.data.dataset import Dataset
+from pmle.errors import DataError
+from pmle.fitting import batch
+from pmle.models.bound import Part, Program
+from pmle.models.model import Model
+from pmle.models.story.cells import Cells
+from pmle.models.story.packing import bucket
+from pmle.models.story.rows import Rows
+from pmle.models.story.sketch import Sketch
+
+LARGEST_PADDED = 4096
+"""A larger group has enough work in it to be fitted on its own."""
+
+
+class Grouping:
+    """The groups that `by` forms, in sorted order, and the rows of each."""
+
+    def __init__(self, data: Dataset, by: Any) -> None:
+        named = (
+            isinstance(by, list | tuple)
+            and by
+            and all(isinstance(n, str) and n in data for n in by)
+        )
+        if isinstance(by, str) or named:
+            self.names: tuple[str, ...] | None = (by,) if isinstance(by, str) else tuple(by)
+            columns = [data[name] for name in self.names]
+        else:
+            self.names, columns = None, [to_column("by", by)]
+        if len({column.values.shape for column in columns}) > 1 or not columns[0].values.size:
+            raise DataError(
+                "by must give one label for each row of the data, and they have none or differ in length"
+            )
+        levels = [sorted(column.levels) for column in columns]
+        codes = [column.groups(own) for column, own in zip(columns, levels, strict=True)]
+        keys = np.ravel_multi_index(codes, tuple(map(len, levels)))
+        self.order = np.argsort(keys, kind="stable")
+        keys = keys[self.order]
+        self.starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
+        self.sizes = np.diff(self.starts, append=len(keys))
+        places = np.unravel_index(keys[self.starts], tuple(map(len, levels)))
+        labels = [
+            [own[k] for k in place.tolist()] for own, place in zip(levels, places, strict=True)
+        ]
+        self.labels: list[Any] = list(zip(*labels, strict=True)) if named else labels[0]
+        self.by = list(by) if named else by
+
+    def rows(self, group: int) -> np.ndarray:
+        """The rows of one group, in the data's order."""
+        return self.order[self.starts[group] : self.starts[group] + self.sizes[group]]
+
+
+class Subset(Dataset):
+    """Some rows of a data set. A column is cut when it is first read."""
+
+    def __init__(self, whole: Dataset, rows: np.ndarray, count: int) -> None:
+        self.bare, self.names = whole.bare, whole.names
+        self._whole, self._rows, self._count, self._columns = whole, rows, count, {}
+
+    def __getitem__(self, name: Any) -> Column:
+        if name not in self._columns:
+            column = self._whole[name]
+            if column.values.shape[:1] not in ((), (self._count,)):
+                raise DataError(
+                    f"column {name!r} has {column.values.shape[0]} rows, but by has {self._count}"
+                )
+            self._columns[name] = column.take(self._rows) if column.values.ndim else column
+        return self._columns[name]
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Groups with data of one shape on a leading axis, which repeats the last to fill a block."""
+
+    program: Program
+    groups: np.ndarray
+    parts: tuple[Part, ...]
+    count: int
+    n_obs: np.ndarray
+
+
+def story_stacks(
+    sketch: Sketch,
+    data: Dataset,
+    weights: np.ndarray,
+    grouping: Grouping,
+    groups: np.ndarray,
+    drop: bool,
+) -> Iterator[Stack]:
+    """Padded stacks of these groups. A group with faulty data is found by halving, and left out."""
+    groups = groups[grouping.sizes[groups] <= LARGEST_PADDED]
+    if not len(groups):
+        return
+    sizes, firsts = (
+        grouping.sizes[groups],
+        np.cumsum(grouping.sizes[groups]) - grouping.sizes[groups],
+    )
+    rows = grouping.order[
+        np.arange(sizes.sum()) + np.repeat(grouping.starts[groups] - firsts, sizes)
+    ]
+    try:
+        cells = Cells(sketch, Subset(data, rows, len(weights)), len(rows), drop=drop)
+        program = Rows(sketch, cells).program
+    except DataError:
+        for half in np.array_split(groups, 2) if len(groups) > 1 else ():
+            yield from story_stacks(sketch, data, weights, grouping, half, drop)
+        return
+    if not all(isinstance(array, np.ndarray) for array in cells.arrays.values()):
+        return
+    own = weights[rows] if cells.dropped is None else weights[rows] * ~cells.dropped
+    n_obs = np.add.reduceat(own * cells.informative, firsts)
+    classes = np.ceil(np.log2(np.maximum(sizes, 16)))
+    for kind in np.unique(classes):
+        members = np.flatnonzero((classes == kind) & (n_obs > 0))
+        members = members[np.argsort(sizes[members], kind="stable")]
+        if not len(members):
+            continue
+        step = bucket(int(sizes[members[-1]]), 16) // 8
+        width = -(-sizes[members[-1]] // step) * step
+        count = batch.block_size(width, program.layout.size, len(members))
+        for start in range(0, len(members), count):
+            block = members[start : start + count]
+            filled = block[np.minimum(np.arange(count), len(block) - 1)]
+            used = np.arange(width) < sizes[filled, None]
+            index = firsts[filled, None] + np.arange(width) * used
+            part = Part(
+                {cell: array[index] for cell, array in cells.arrays.items()}, own[index] * used
+            )
+            yield Stack(program, groups[block], (part,), count, n_obs[block])
+
+
+def log_joint_stacks(
+    model: Model, data: Dataset, weights: np.ndarray | None, grouping: Grouping
+) -> Iterator[Stack]:
+    """Stacks of the groups of equal size, since a log_joint's data are never padded."""
+    kinds: dict[Any, list[Any]] = {}
+    for group in range(len(grouping.labels)):
+        rows = grouping.rows(group)
+        try:
+            bound = model._bind(
+                Subset(data, rows, len(grouping.order)), None if weights is None else weights[rows]
+            )
+        except DataError:
+            continue
+        kinds.setdefault((bound.program, batch.shape_of(bound.parts)), []).append((group, bound))
+    for (program, _), members in kinds.items():
+        count = batch.block_size(
+            int(grouping.sizes[members[0][0]]), program.layout.size, len(members)
+        )
+        for start in range(0, len(members), count):
+            groups, bounds = zip(*members[start : start + count], strict=True)
+            parts = batch.stack([bound.parts for bound in bounds], count)
+            yield Stack(
+                program, np.array(groups), parts, count, np.array([b.n_obs for b in bounds])
+            )

@@ -1,0 +1,82 @@
+"""Pictures that hold a fit against its data."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+from scipy.special import ndtri
+
+from pmle.errors import ModelError
+from pmle.fitting.result import Fit
+from pmle.plot.canvas import axes, literal
+from pmle.plot.outcome import Outcome, outcome
+
+_MOST_POINTS = 20_000
+_MOST_BARS = 80
+
+
+def _average_cdf(seen: Outcome, points: np.ndarray) -> np.ndarray:
+    blocks = np.array_split(points, 1 + len(points) * len(seen.low) // 2_000_000)
+    return (
+        np.concatenate([seen.cdf(block[:, None]) @ seen.weights for block in blocks if len(block)])
+        / seen.weights.sum()
+    )
+
+
+def density(
+    fit: Fit, name: str | None = None, *, ax: Axes | None = None, label: str | None = None
+) -> Axes:
+    """The fitted density or mass over a histogram, averaged over the rows' covariates.
+
+    Drawing several fits on one Axes shows the histogram once.
+    """
+    seen = outcome(fit, name)
+    if (seen.low != seen.high).any():
+        raise ModelError(f"{seen.name!r} is censored, so a histogram would mislead: use plot.qq")
+    x, label = seen.low, literal(label or fit.model.name)
+    ax = axes(ax, seen.name, "probability" if seen.discrete else "density")
+    if seen.discrete:
+        width = np.ceil((np.ptp(x) + 1) / _MOST_BARS)
+        low, high = (x.min(), x.max()) if seen.labels is None else (0, len(seen.labels) - 1)
+        points = bins = np.arange(low - 0.5, high + width, width)
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    else:
+        bins = np.histogram_bin_edges(x, min(_MOST_BARS, max(5, round(1.5 * len(x) ** 0.5))))
+        points = np.linspace(x.min() - 0.08 * np.ptp(x), x.max() + 0.08 * np.ptp(x), 300)
+    if not ax.patches:
+        ax.hist(
+            x,
+            bins.tolist(),
+            weights=seen.weights,
+            density=True,
+            color="0.85",
+            edgecolor="white",
+            label="data",
+        )
+    heights = np.diff(_average_cdf(seen, points)) / np.diff(points)
+    ax.plot((points[1:] + points[:-1]) / 2, heights, "o" if seen.discrete else "-", label=label)
+    if seen.labels is not None:
+        ax.set_xticks(range(len(seen.labels)), map(literal, seen.labels))
+    ax.legend(frameon=False)
+    return ax
+
+
+def qq(fit: Fit, name: str | None = None, *, ax: Axes | None = None, seed: int = 0) -> Axes:
+    """Quantile residuals against the standard normal, which they follow if the model is right.
+
+    The residual of a count or a censored value is drawn at random within its range.
+    """
+    seen, rng = outcome(fit, name), np.random.default_rng(seed)
+    below, upto = seen.cdf(seen.low - seen.discrete), seen.cdf(seen.high)
+    total = seen.weights.sum()
+    if (seen.weights % 1).any() or total > _MOST_POINTS:
+        rows = rng.choice(
+            len(below), min(_MOST_POINTS, max(round(total), len(below))), p=seen.weights / total
+        )
+    else:
+        rows = np.repeat(np.arange(len(below)), seen.weights.astype(int))
+    levels = below[rows] + rng.random(len(rows)) * (upto - below)[rows]
+    residuals = np.sort(ndtri(np.clip(levels, 1e-16, 1 - 1e-16)))
+    ax = axes(ax, "standard normal quantile", f"quantile residual of {seen.name}")
+    ax.axline((0, 0), slope=1, color="0.6", linewidth=1)
+    ax.plot(ndtri((np.arange(len(rows)) + 0.5) / len(rows)), residuals, ".")
+    return ax

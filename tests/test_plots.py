@@ -1,0 +1,64 @@
+"""Each picture draws the right numbers on the Axes that it is given."""
+
+import matplotlib
+import matplotlib.figure
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import pmle
+from pmle import dist
+
+matplotlib.use("Agg")
+X = np.random.default_rng(0).normal(5, 2, 60)
+NAME = r"$\cost$"
+
+
+@pytest.fixture(scope="module")
+def fit():
+    model = pmle.story({"loc": pmle.real(), "scale": pmle.positive()})(
+        lambda p, row: row.draw(NAME, dist.Normal(**p))
+    )
+    return pmle.fit(model, X)
+
+
+@pytest.fixture
+def ax():
+    figure = matplotlib.figure.Figure()
+    yield figure.subplots()
+    figure.draw_without_rendering()  # which fails if the user's text is read as mathematics
+
+
+def test_density_and_qq(fit, ax):
+    assert pmle.plot.density(fit, ax=ax) is ax
+    x, y = ax.lines[-1].get_data()
+    assert_allclose(y, stats.norm.pdf(x, X.mean(), X.std()), rtol=1e-3)
+    assert_allclose(pmle.plot.qq(fit, ax=ax).lines[-1].get_ydata(), np.sort(stats.zscore(X)))
+
+
+def test_counts_in_a_log_joint(ax):
+    y = np.random.default_rng(0).poisson(2, 2000)
+    model = pmle.log_joint({"rate": pmle.positive()})(
+        lambda p, d: dist.Poisson(**p).log_prob(d["y"])
+    )
+    fit = pmle.fit(model, {"y": y})
+    k, mass = pmle.plot.density(fit, ax=ax).lines[-1].get_data()
+    assert_allclose(mass, stats.poisson.pmf(k, y.mean()))
+    assert stats.kstest(pmle.plot.qq(fit, ax=ax).lines[-1].get_ydata(), "norm").pvalue > 0.01
+
+
+def test_likelihood_pictures(fit, ax):
+    assert len(pmle.plot.trace(fit, ax=ax).lines[0].get_ydata()) == fit.steps + 1
+    ax.clear()
+    x, y = pmle.plot.profile(fit, "loc", ax=ax).lines[0].get_data()
+    assert_allclose(y, -30 * np.log1p((x - X.mean()) ** 2 / X.var()), atol=0.01)
+    loc, scale = (
+        pmle.plot.contour(fit, "loc", "scale", ax=ax).collections[0].get_paths()[2].vertices.T
+    )
+    assert_allclose(
+        fit.log_likelihood - stats.norm.logpdf(X[:, None], loc, scale).sum(0),
+        -np.log(0.05),
+        rtol=0.03,
+    )
+    assert [t.get_text() for t in pmle.plot.estimates(fit, ax=ax).get_yticklabels()] == fit.names
