@@ -15,6 +15,7 @@ from pmle.numerics.special import (
     log_ratio,
     log_rising_excess,
     stirling_error,
+    whole_stirling_error,
 )
 from pmle.numerics.tails import log_beta_tails, log_gamma_tails
 
@@ -61,7 +62,7 @@ class Poisson(Distribution):
         else:
             gap = self.log_rate - log_k
             fall = k * (gap - jnp.expm1(gap))
-        return jnp.where(x == 0, -rate, fall - (0.5 * log_k + LOG_SQRT_2PI + stirling_error(k)))
+        return jnp.where(x == 0, -rate, fall - (0.5 * log_k + LOG_SQRT_2PI + whole_stirling_error(k)))
 
     def _log_tails(self, x: Value) -> tuple[Array, Array]:
         sf, cdf = log_gamma_tails(x + 1, jnp.where(self.rate == 0, 1.0, self.rate))
@@ -166,7 +167,7 @@ class NegativeBinomial(Distribution):
         total = size + k
         kernel = k * log_ratio(rate * total, k * (size + rate), size * (rate - k))
         kernel += size * log_ratio(total, size + rate, k - rate)
-        errors = stirling_error(total) - stirling_error(size) - stirling_error(k)
+        errors = stirling_error(total) - stirling_error(size) - whole_stirling_error(k)
         value = kernel - 0.5 * jnp.log(k * (total / size)) - LOG_SQRT_2PI + errors
         value = jnp.where(self.rate == 0, -jnp.inf, value)
         return jnp.where(x == 0, -size * jnp.log1p(self.rate / size), value)

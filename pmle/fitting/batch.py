@@ -15,7 +15,7 @@ from pmle.fitting import driver, quadratic
 from pmle.fitting import objective as losses
 from pmle.fitting.quadratic import Quadratic
 from pmle.fitting.steppers import Frame, Newton, QuasiNewton
-from pmle.models.bound import Part, Program
+from pmle.models.bound import Part, Program, on_cpu
 from pmle.models.story.packing import bucket
 
 _BLOCK_CELLS = 2**15
@@ -36,7 +36,7 @@ class Batch:
 
 def block_size(terms: int, size: int, count: int) -> int:
     """How many data sets of this many terms to fit side by side."""
-    cells = _BLOCK_CELLS * (1 if jax.default_backend() == "cpu" else 256)
+    cells = _BLOCK_CELLS * (1 if on_cpu() else 256)
     return min(bucket(cells // (terms * max(size, 2)) + 1), bucket(count, 4))
 
 

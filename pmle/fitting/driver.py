@@ -1,10 +1,10 @@
 """The one loop that climbs an objective. Optimisers give steps; the driver owns everything else.
 
-The loop is compiled, and returns to Python a few times a second, for the progress bar and Ctrl-C.
-How it is cut into such stretches never changes the result.
+On a CPU, pmle's own steps run in NumPy: compiling them would take longer than most whole fits.
+On an accelerator, in a batch, or with a user's optimiser, the loop is compiled. It then returns to
+Python a few times a second, for the progress bar and Ctrl-C, which never changes the result.
 """
 
-import functools
 import time
 from typing import Any, NamedTuple
 
@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pmle.fitting import objective as losses
 from pmle.fitting.objective import Objective
 from pmle.fitting.progress import Progress
 from pmle.fitting.steppers import Frame, Newton, QuasiNewton
@@ -41,11 +40,6 @@ def stretch(
         (state, 0, False, jnp.zeros(LONGEST_STRETCH)),
     )
     return state, jnp.concatenate([jnp.array([count, stop], float), trace])
-
-
-@functools.cache
-def _absorber(stepper: Any) -> Any:
-    return jax.jit(stepper.absorb)
 
 
 def reach(curved: np.ndarray, basis: np.ndarray) -> np.ndarray:
@@ -80,8 +74,8 @@ class Driver:
         self, stepper: Any, state: Any, frame: Frame, steps: int
     ) -> tuple[Any, list[float], bool]:
         """Take up to `steps` steps. Returns the state, the losses, and whether it stopped early."""
-        if self.objective.spread and stepper.order:
-            return self._run_spread(stepper, state, frame, steps)
+        if self.objective.on_host and stepper.order:
+            return self._run_on_host(stepper, state, frame, steps)
         compiled = self.objective.program.compiled(stretch, stepper)
         trace: list[float] = []
         stopped = False
@@ -96,22 +90,21 @@ class Driver:
             self.progress.update(count, -trace[-1])
         return state, trace, stopped
 
-    def _run_spread(
+    def _run_on_host(
         self, stepper: Any, state: Any, frame: Frame, steps: int
     ) -> tuple[Any, list[float], bool]:
-        """The same steps, for an objective that is added up over pieces outside compiled code."""
+        """The same steps in NumPy, with only the objective compiled."""
         trace: list[float] = []
         stopped = False
-        while len(trace) < steps and not stopped:
-            z = frame.position(np.asarray(state.point) + np.asarray(state.step))
-            request = (
-                (losses.curvature, z, frame.basis) if stepper.order == 2 else (losses.slope, z)
-            )
-            state, level, stopped = _absorber(stepper)(
-                state, frame, *self.objective.evaluate(*request)
-            )
-            trace.append(float(level))
-            self.progress.update(1, -trace[-1])
+        with np.errstate(all="ignore"):
+            while len(trace) < steps and not stopped:
+                z = frame.position(state.point + state.step)
+                basis = (frame.basis,) if stepper.order == 2 else ()
+                state, level, stopped = stepper.absorb(
+                    state, frame, *self.objective.derivatives(z, *basis)
+                )
+                trace.append(float(level))
+                self.progress.update(1, -trace[-1])
         return state, trace, bool(stopped)
 
     def frame(self, z: np.ndarray, basis: np.ndarray | None = None, tether: Any = None) -> Frame:

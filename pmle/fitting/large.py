@@ -7,6 +7,7 @@ import numpy as np
 import optax
 
 from pmle.errors import ModelError
+from pmle.fitting import counting
 from pmle.fitting.driver import REACH, Driver, Point
 from pmle.fitting.objective import Objective
 from pmle.fitting.quadratic import MARGIN, NEGLIGIBLE, PROBES, TOLERANCE
@@ -75,6 +76,11 @@ class Curvature:
             direction = residual + size / before * direction
         return Solution(x, False)
 
+    @functools.cached_property
+    def failing_direction(self) -> np.ndarray | None:
+        """A direction that does not curve up, if solving for a random target meets one."""
+        return self.solve(np.random.default_rng(1).standard_normal(len(self.z)), 1e-4).failing
+
     def newton(self, most: int = _MOST_PRODUCTS) -> tuple[np.ndarray, float, Solution]:
         """The Newton step, and its length in standard errors."""
         solution = self.solve(-self.scale * self.grad, 1e-3, most)
@@ -97,8 +103,8 @@ def _along(
 def fit_large(driver: Driver, z: np.ndarray, optimizer: Any, steps: int) -> tuple[Verdict, Point]:
     """Climb and judge. By default L-BFGS does the distance, and Newton steps the last of it."""
     objective, size = driver.objective, driver.size
+    z, trace = (z, []) if optimizer is not None else counting.improve(driver, z, steps)
     local = Curvature(objective, z, np.ones(size))
-    trace = [local.value]
 
     def visit(z: np.ndarray, rounds: int) -> Curvature:
         local_ = Curvature(objective, z, local.scale)
@@ -143,15 +149,9 @@ def fit_large(driver: Driver, z: np.ndarray, optimizer: Any, steps: int) -> tupl
         return _judge(local, "stall" if point.stopped else "steps"), point
 
 
-def _failing_direction(local: Curvature) -> np.ndarray | None:
-    """A direction that does not curve up, if solving for a random target meets one."""
-    target = np.random.default_rng(1).standard_normal(len(local.z)) * (local.scale > 0)
-    return local.solve(target, 1e-4).failing
-
-
 def _saddle(local: Curvature) -> np.ndarray | None:
     """A move that improves the objective from a stationary point, if one is found."""
-    direction = _failing_direction(local)
+    direction = local.failing_direction
     return (
         local.scale * direction
         if direction is not None and direction @ local.times(direction) < -1e-6
@@ -182,7 +182,7 @@ def _judge(local: Curvature, cause: str) -> Verdict:
             return unfinished(layout, z, local.value, cause)
     finite = np.isfinite(np.where(sides > 0, layout.high, layout.low))
     causes = {"edge": (sides != 0) & finite, "runaway": (sides != 0) & ~finite}
-    if (direction := _failing_direction(local)) is not None:
+    if (direction := local.failing_direction) is not None:
         causes["flat"] = np.isin(
             np.arange(layout.count),
             layout.owners[np.abs(direction) > 1e-3 * np.abs(direction).max()],

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pmle.models.bound import Bound, Part, Program
+from pmle.models.bound import Bound, Part, Program, on_cpu
 
 Loss = Callable[[Array], Array]
 
@@ -113,8 +113,16 @@ def _log_prior(program: Program, z: Array) -> Array:
     return program.log_prior(program.layout.constrain(z))
 
 
-def _prior_alone(program: Program, function: Callable[..., Any], *arguments: Any) -> Any:
-    return function(program, *arguments, ())
+def _packed_slope(program: Program, z: Array, parts: tuple[Part, ...]) -> Array:
+    return jnp.append(*slope(program, z, parts))
+
+
+def _packed_curvature(program: Program, z: Array, basis: Array, parts: tuple[Part, ...]) -> Array:
+    return jnp.concatenate([part.ravel() for part in curvature(program, z, basis, parts)])
+
+
+def _products(program: Program, z: Array, directions: Array, parts: tuple[Part, ...]) -> Array:
+    return curvature(program, z, directions, parts)[2]
 
 
 def in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
@@ -155,35 +163,54 @@ class Objective:
     """
 
     def __init__(
-        self, bound: Bound, parts: tuple[Part, ...] | None = None, program: Program | None = None
+        self,
+        bound: Bound,
+        parts: tuple[Part, ...] | None = None,
+        program: Program | None = None,
+        size: int | None = None,
     ) -> None:
         self.bound, self.program, self.layout = bound, program or bound.program, bound.layout
-        self.size = bound.layout.size
+        self.size = bound.layout.size if size is None else size
         self.pieces = bound.parts if parts is None else parts
         self.cells = sum(np.size(leaf) for leaf in jax.tree.leaves(self.pieces))
         chunked = sum(part.chunks is not None for part in self.pieces)
-        self.spread = chunked > 1 and jax.default_backend() == "cpu"
+        self.on_host = on_cpu()
+        self.spread = chunked > 1 and self.on_host
+        # A small model's gradient comes from its Hessian's program, which saves compiling another.
+        self._light = self.on_host and 0 < (self.cells + self.size) * self.size < 100_000
+        self._identity = np.eye(self.size) if self._light else None
 
     @functools.cached_property
     def parts(self) -> tuple[Part, ...]:
         """The data for a compiled loop. Small arrays cross faster as plain arguments."""
         return jax.device_put(_joined(self.pieces)) if self.cells > 20_000 else self.pieces
 
-    def evaluate(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`slope` or `curvature` on all the data."""
+    def _evaluate(self, function: Callable[..., Array], *arguments: Any) -> np.ndarray:
         compiled = self.program.compiled(function)
         if not self.spread:
-            return compiled(*arguments, self.parts)
+            return np.asarray(compiled(*arguments, self.parts))
         results = in_threads(lambda piece: compiled(*arguments, _Alone([piece])), self.pieces)
         if self.program.has_prior:
-            results.append(self.program.compiled(_prior_alone, function)(*arguments))
+            results.append(np.asarray(compiled(*arguments, ())))
         with np.errstate(all="ignore"):
-            return jax.tree.map(lambda *each: np.sum(each, axis=0), *results)
+            return np.sum(results, axis=0)
+
+    def derivatives(self, z: np.ndarray, basis: np.ndarray | None = None) -> tuple[Any, ...]:
+        """The loss, its gradient and, given a square basis, the Hessian times that."""
+        size = self.size
+        if basis is None and not self._light:
+            packed = self._evaluate(_packed_slope, z)
+        else:
+            packed = self._evaluate(
+                _packed_curvature, z, self._identity if basis is None else basis
+            )
+        bends = () if basis is None else (packed[size + 1 :].reshape(size, size),)
+        return packed[0], packed[1 : size + 1], *bends
 
     def slope(self, z: np.ndarray) -> tuple[float, np.ndarray]:
         """The loss and its gradient. A loss that is NaN or -inf counts as +inf."""
-        level, grad = self.evaluate(slope, z)
-        return (float(level) if np.isfinite(np.asarray(level)) else np.inf), np.asarray(grad)
+        level, grad = self.derivatives(z)
+        return (float(level) if abs(level) < np.inf else np.inf), grad
 
     def value(self, z: np.ndarray) -> float:
         """The loss, without compiling a function for it alone."""
@@ -191,7 +218,7 @@ class Objective:
 
     def hessian_times(self, z: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """The Hessian times each column."""
-        return np.asarray(self.evaluate(curvature, z, directions)[2])
+        return self._evaluate(_products, z, directions)
 
     def log_prior(self, z: np.ndarray) -> float:
         """The prior's share of the log-joint."""

@@ -137,7 +137,9 @@ class Search:
             z = next(starts.finite_starts(self.objective, z, self._rng))
         steps = LARGE_STEPS if self.options.max_steps is None else self.steps
         rng, count = self._rng, self.options.starts or 1
-        begins = [z, *(z + 0.3 * rng.standard_normal(len(z)) for _ in range(count - 1))]
+        # Components that start alike would stay alike.
+        first = z + 0.01 * rng.standard_normal(len(z)) * self.objective.program.mixes
+        begins = [first, *(z + 0.3 * rng.standard_normal(len(z)) for _ in range(count - 1))]
         results = [
             large.fit_large(self.driver, begin, self.options.optimizer, steps) for begin in begins
         ]

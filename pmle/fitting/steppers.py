@@ -12,6 +12,7 @@ from jax import Array
 from pmle.fitting import objective as losses
 from pmle.models.bound import Program
 from pmle.numerics import secant, trust_region
+from pmle.numerics.arrays import choose
 
 Step = tuple[Any, Array, Array]
 """The next state, the loss, and whether to stop."""
@@ -55,7 +56,7 @@ class Newton:
         stretch = frame.spring @ (region.point + region.step - frame.rest)
         region = trust_region.advance(
             region,
-            level + 0.5 * jnp.sum(stretch**2),
+            level + 0.5 * (stretch @ stretch),
             grad @ frame.basis + stretch @ frame.spring,
             frame.basis.T @ bends + frame.spring.T @ frame.spring,
             frame.reach,
@@ -134,7 +135,7 @@ class Transformation:
         )
         fresh = self.optimizer.init(walk.best_point)
         back = walk._replace(point=walk.best_point, inner=fresh, gain=walk.gain / 2)
-        walk = jax.tree.map(lambda a, b: jnp.where(finite, a, b), onward, back)
+        walk = choose(finite, onward, back)
         still = finite & (jnp.abs(grad).max() == 0)
         return walk, jnp.where(finite, level, walk.best_value), still
 

@@ -16,6 +16,17 @@ from pmle.errors import ModelError
 from pmle.models.checks import tracing
 from pmle.params.layout import Layout
 
+# jax 0.10's fusion emitters triple the time to compile. Later versions drop the option.
+_COMPILER_OPTIONS = (
+    {"xla_cpu_use_fusion_emitters": False} if jax.__version__.startswith("0.10.") else None
+)
+
+
+def on_cpu() -> bool:
+    """Whether computations run on the host's processor, as opposed to an accelerator."""
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return getattr(device, "platform", device or jax.default_backend()) == "cpu"
+
 
 class Priors:
     """A model's parameters and their priors."""
@@ -67,7 +78,7 @@ class Program(Priors, ABC):
             run.__name__ = function.__name__
             # A fresh optimiser is a fresh key, so old entries must go.
             kept = dict(list(self._compiled.items())[-23:])
-            self._compiled = kept | {key: jax.jit(run)}
+            self._compiled = kept | {key: jax.jit(run, compiler_options=_COMPILER_OPTIONS)}
             return self._compiled[key]
         return self._compiled[key]
 

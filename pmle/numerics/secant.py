@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
+
+from pmle.numerics.arrays import choose
 
 
 class Secant(NamedTuple):
@@ -24,23 +24,19 @@ def blank(size: int) -> Secant:
     return Secant(zeros, inf, zeros, np.eye(size), zeros, inf)
 
 
-def advance(state: Secant, value: Array, grad: Array, reach: Array) -> Secant:
+def advance(state: Secant, value: Any, grad: Any, reach: Any) -> Secant:
     """Accept the proposed step or cut it back, given the slope at its end, and propose the next."""
-    accept = (value <= state.value + 1e-13 * jnp.abs(value)) & jnp.isfinite(value + grad.sum())
+    accept = (value <= state.value + 1e-13 * abs(value)) & (abs(value + grad.sum()) < np.inf)
     step, change = state.step, grad - state.grad
-    bend = jnp.sum(step * change)
-    pulled = jnp.sum(state.inverse * change, axis=1) / bend
-    update = (1 + jnp.sum(change * pulled)) / bend * jnp.outer(step, step)
-    update -= jnp.outer(step, pulled) + jnp.outer(pulled, step)
-    inverse = jnp.where(accept & (bend > 0), state.inverse + update, state.inverse)
-    onward = -jnp.sum(inverse * grad, axis=1)
-    onward /= jnp.maximum(1.0, jnp.max(jnp.abs(onward) / reach))
-    grad, step = jnp.where(accept, grad, state.grad), jnp.where(accept, onward, 0.3 * step)
-    return Secant(
-        jnp.where(accept, state.point + state.step, state.point),
-        jnp.where(accept, value, state.value),
-        grad,
-        inverse,
-        step,
-        -0.5 * jnp.sum(grad * step),
+    bend = (step * change).sum()
+    pulled = (state.inverse * change).sum(axis=1) / bend
+    weighted = (1 + (change * pulled).sum()) / bend * step - pulled
+    update = step[:, None] * weighted - pulled[:, None] * step
+    inverse = choose(accept & (bend > 0), state.inverse + update, state.inverse)
+    onward = -(inverse * grad).sum(axis=1)
+    excess = (abs(onward) / reach).max()
+    moved = Secant(
+        state.point + step, value, grad, inverse, onward / choose(excess > 1, excess, 1.0), 0.0
     )
+    state = choose(accept, moved, state._replace(step=0.3 * step))
+    return state._replace(predicted=-0.5 * (state.grad * state.step).sum())

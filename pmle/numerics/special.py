@@ -74,9 +74,23 @@ def log_gamma(x: Array) -> Array:
     return (x - 0.5) * jnp.log(x) - x + LOG_SQRT_2PI + stirling_error(x)
 
 
+def whole_stirling_error(k: Array) -> Array:
+    """`stirling_error` for whole numbers from 1, which needs no logarithm."""
+    r = 1 / k
+    value = r * _polynomial(_STIRLING, r * r)
+    for n in range(1, _SHIFT):
+        value = jnp.where(
+            k == n, math.lgamma(n) - (n - 0.5) * math.log(n) + n - LOG_SQRT_2PI, value
+        )
+    return value
+
+
 def log_factorial(k: Array) -> Array:
-    """log(k!), exactly 0 at 0 and 1."""
-    return jnp.where((k == 0) | (k == 1), 0.0, log_gamma(k + 1))
+    """log(k!) for whole numbers, exactly 0 at 0 and 1."""
+    n = jnp.maximum(k, 1)
+    return jnp.where(
+        k <= 1, 0.0, (n + 0.5) * jnp.log(n) - n + LOG_SQRT_2PI + whole_stirling_error(n)
+    )
 
 
 def log_rising_excess(r: Array, k: Any) -> Array:

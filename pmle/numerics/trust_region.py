@@ -10,8 +10,11 @@ import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from pmle.numerics.arrays import choose, namespace
+
 _MEMORY = 0.5  # how much of a coordinate's scale outlives a step
 _MOST_TRIALS = 40
+_LADDER = np.append(1.5 ** -np.arange(95.0), 0.0)[:, None]
 
 
 class Region(NamedTuple):
@@ -35,70 +38,70 @@ def blank(size: int) -> Region:
 
 def propose(region: Region, reach: Any) -> Region:
     """Minimise the model within the radius, moving no coordinate farther than its `reach`."""
-    radius, eps = region.radius, jnp.finfo(region.grad.dtype).eps
-    scale = jnp.maximum(region.scale, radius / reach)
-    scale = jnp.where(scale > 0, scale, 1.0)
-    curvatures, axes = jnp.linalg.eigh(
-        region.hessian / scale[:, None] / scale[None, :], symmetrize_input=True
-    )
+    xp, radius = namespace(region.grad), region.radius
+    scale = xp.maximum(region.scale, radius / reach)
+    scale = scale + (scale == 0)
+    hessian = region.hessian / scale[:, None] / scale
+    curvatures, axes = xp.linalg.eigh(hessian / 2 + hessian.T / 2)
     slopes = (region.grad / scale) @ axes
     # Curvature within rounding of 0 is noise of either sign, which must not set a direction.
-    noise = 8 * eps * jnp.abs(curvatures).max()
-    curvatures = jnp.where(jnp.abs(curvatures) < noise, noise, curvatures)
-    lowest = jnp.minimum(curvatures[0], 0.0)
+    noise = 8 * xp.finfo(slopes.dtype).eps * abs(curvatures).max()
+    curvatures = xp.where(abs(curvatures) < noise, noise, curvatures)
+    lowest = xp.minimum(curvatures[0], 0.0)
 
     # The damping need not be exact: a grid finds a step within a factor 1.5 of the radius.
-    ladder = jnp.asarray(np.append(1.5 ** -np.arange(95.0), 0.0), slopes.dtype)
-    damping = ladder * (jnp.sqrt(jnp.sum(slopes**2)) / radius)
-    steps = jnp.where(slopes == 0, 0.0, -slopes / ((curvatures - lowest) + damping[:, None]))
-    lengths = jnp.sqrt(jnp.sum(steps**2, axis=1))
-    step = steps[jnp.maximum(jnp.sum(lengths <= radius) - 1, 0)]
+    damping = _LADDER.astype(slopes.dtype) * (xp.sqrt(slopes @ slopes) / radius)
+    steps = -slopes / ((curvatures - lowest + (slopes == 0)) + damping)
+    step = steps[xp.maximum(((steps * steps).sum(axis=1) <= radius * radius).sum() - 1, 0)]
     # On a saddle the slope points nowhere: spend the rest of the radius going down its far side.
-    spare = jnp.sqrt(jnp.maximum(radius**2 - jnp.sum(step[1:] ** 2), 0.0))
-    escapes = (jnp.arange(len(step)) == 0) & (lowest < 0)
-    step = jnp.where(escapes, jnp.where(slopes > 0, -spare, spare), step)
-    predicted = -jnp.sum(step * (slopes + 0.5 * curvatures * step))
+    spare = xp.sqrt(xp.maximum(radius * radius - step[1:] @ step[1:], 0.0))
+    escapes = (np.arange(len(step)) == 0) & (lowest < 0)
+    step = xp.where(escapes, choose(slopes[0] > 0, -spare, spare), step)
+    predicted = -step @ (slopes + 0.5 * curvatures * step)
     return region._replace(scale=scale, step=axes @ step / scale, predicted=predicted)
 
 
-def _agreement(region: Region, value: Array, grad: Array) -> Array:
+def _agreement(region: Region, value: Any, grad: Any) -> Any:
     """The fall that the proposed step brought, as a share of the predicted fall."""
     fall = region.value - value
     # Near the optimum the fall drowns in rounding, but the slopes at both ends still measure it.
-    by_slopes = -0.5 * jnp.sum((region.grad + grad) * region.step) / region.predicted
-    small = jnp.maximum(region.predicted, jnp.abs(fall)) < 1e-3 + 1e-14 * jnp.abs(value)
-    smooth = small & (by_slopes > 0.75) & (by_slopes < 1.5)
-    return jnp.where(smooth, 1.0, jnp.where(jnp.isfinite(value), fall / region.predicted, 0.0))
+    by_slopes = -0.5 * ((region.grad + grad) @ region.step) / region.predicted
+    small = 1e-3 + 1e-14 * abs(value)
+    smooth = (
+        (region.predicted < small) & (abs(fall) < small) & (by_slopes > 0.75) & (by_slopes < 1.5)
+    )
+    return choose(abs(value) < np.inf, choose(smooth, 1.0, fall / region.predicted), 0.0)
 
 
-def _resized(region: Region, agreement: Array) -> Array:
-    length = jnp.sqrt(jnp.sum((region.step * region.scale) ** 2))
-    return length * jnp.where(agreement > 0.75, 3.0, jnp.where(agreement > 0.25, 1.5, 0.4))
-
-
-def _centred(region: Region, point: Array, value: Array, grad: Array, hessian: Array) -> Region:
-    """The region moved to a new point. Scales follow the curvature up at once, and down slowly."""
-    size = jnp.sqrt(1 + jnp.abs(value))
-    scale = jnp.maximum(jnp.sqrt(jnp.abs(jnp.diagonal(hessian))), jnp.abs(grad) / size)
-    radius = jnp.where(jnp.isfinite(region.value), region.radius, size)
-    scale = jnp.maximum(scale, _MEMORY * region.scale)
-    return region._replace(
-        point=point, value=value, grad=grad, hessian=hessian, scale=scale, radius=radius
+def _resized(region: Region, agreement: Any) -> Any:
+    scaled = region.step * region.scale
+    return (scaled @ scaled) ** 0.5 * choose(
+        agreement > 0.75, 3.0, choose(agreement > 0.25, 1.5, 0.4)
     )
 
 
-def advance(region: Region, value: Array, grad: Array, hessian: Array, reach: Array) -> Region:
+def _centred(region: Region, point: Any, value: Any, grad: Any, hessian: Any) -> Region:
+    """The region moved to a new point. Scales follow the curvature up at once, and down slowly."""
+    xp, size = namespace(grad), (1 + abs(value)) ** 0.5
+    scale = xp.maximum(xp.sqrt(abs(hessian.diagonal())), abs(grad) / size)
+    scale = xp.maximum(scale, _MEMORY * region.scale)
+    radius = choose(region.value < np.inf, region.radius, size)
+    return Region(point, value, grad, hessian, scale, radius, region.step, region.predicted)
+
+
+def advance(region: Region, value: Any, grad: Any, hessian: Any, reach: Any) -> Region:
     """Accept or reject the proposed step, given the derivatives at its end, and propose the next.
 
-    One evaluation a call keeps a compiled loop down to one copy of the model.
+    It takes NumPy or JAX arrays. One evaluation a call keeps a compiled loop down to one copy of
+    the model.
     """
-    finite = jnp.isfinite(value + jnp.sum(grad * 0) + jnp.sum(hessian * 0))
-    agreement = jnp.where(jnp.isfinite(region.value), _agreement(region, value, grad), 1.0)
-    agreement = jnp.where(finite, agreement, 0.0)
+    finite = abs(value) + abs(grad).max() + abs(hessian).max() < np.inf
+    agreement = choose(
+        finite, choose(region.value < np.inf, _agreement(region, value, grad), 1.0), 0.0
+    )
     region = region._replace(radius=_resized(region, agreement))
     moved = _centred(region, region.point + region.step, value, grad, hessian)
-    region = jax.tree.map(lambda new, old: jnp.where(agreement > 1e-4, new, old), moved, region)
-    return propose(region, reach)
+    return propose(choose(agreement > 1e-4, moved, region), reach)
 
 
 class TrustRegionState(NamedTuple):

@@ -36,6 +36,11 @@ class Block:
         texts = [[str(label) for label in axis] for axis in self.labels]
         return [f"{self.name}[{','.join(index)}]" for index in itertools.product(*texts)]
 
+    @functools.cached_property
+    def unfixed(self) -> Transform:
+        """Its map from coordinates if no entry is fixed."""
+        return self.transform(np.full(math.prod(self.shape), np.nan))
+
     def transform(self, fixed: np.ndarray) -> Transform:
         """Its map from coordinates, given which entries are fixed."""
         return TRANSFORMS[self.declaration.kind](self.declaration, self.shape, fixed)
@@ -149,10 +154,7 @@ class Layout:
 
     def _check(self, values: np.ndarray, what: str) -> None:
         for block in self.blocks.values():
-            own = values[block.scalars]
-            if np.isnan(own).all():
-                continue
-            transform = block.transform(np.full(len(own), np.nan))
+            own, transform = values[block.scalars], block.unfixed
             if not transform.allows(own):
                 raise ModelError(f"{what} gives {_shown(block, own)}, but it must {transform.rule}")
 
@@ -179,14 +181,14 @@ class Layout:
         z = np.zeros(self.size)
         for block, transform, span in self.parts():
             own = given[block.scalars]
-            if (
-                np.isnan(own[transform.owners]).all()
-                and np.isnan(own[self.free[block.scalars]]).all()
-            ):
+            unset = np.isnan(own)
+            if unset[self.free[block.scalars]].all():
                 continue
-            partial = block.transform(own)
+            if unset.any():
+                partial = block.transform(own)
+                own = partial.constrain(np.zeros(len(partial.owners)))
             with np.errstate(all="ignore"):
-                z[span] = transform.unconstrain(partial.constrain(np.zeros(len(partial.owners))))
+                z[span] = transform.unconstrain(own)
             if not np.isfinite(z[span]).all():
                 raise ModelError(
                     f"init gives {_shown(block, own)}, which is on the edge of its range: start "

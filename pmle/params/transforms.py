@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pmle.numerics.arrays import namespace
 from pmle.numerics.logspace import sigmoid
 from pmle.params.declarations import Declaration
 
@@ -20,29 +21,25 @@ EDGE = 800.0
 """A coordinate so far out that its exponential is exactly 0."""
 
 
-def _namespace(z: Any) -> Any:
-    return np if isinstance(z, np.ndarray) else jnp
-
-
 def _spread(z: Any, places: np.ndarray, rest: np.ndarray) -> Any:
     """`rest`, with the entries at `places` taken from z."""
     if len(places) == len(rest):
         return z
-    xp = _namespace(z)
+    xp = namespace(z)
     index = np.arange(len(rest)) + len(places)
     index[places] = np.arange(len(places))
     return xp.concatenate([z, xp.broadcast_to(rest, (*z.shape[:-1], len(rest)))], -1)[..., index]
 
 
 def _softmax(logits: Any) -> Any:
-    xp = _namespace(logits)
+    xp = namespace(logits)
     top = logits.real.max(axis=-1, keepdims=True)
     weights = xp.exp(logits - (top if xp is np else jax.lax.stop_gradient(top)))
     return weights / weights.sum(axis=-1, keepdims=True)
 
 
 def _sigmoid(z: Any) -> Any:
-    if _namespace(z) is jnp:
+    if namespace(z) is jnp:
         return sigmoid(z)
     small = np.exp(np.where(z.real < 0, z, -z))
     return np.where(z.real < 0, small, 1.0) / (1 + small)
@@ -98,7 +95,7 @@ class Interval(Transform):
         self.rule = f"lie between {low:g} and {high:g}"
 
     def constrain(self, z: Any) -> Any:
-        xp, (low, high) = _namespace(z), self.ends
+        xp, (low, high) = namespace(z), self.ends
         if self.ends == (0.0, 1.0):
             z = _sigmoid(z)
         elif math.isfinite(low) and math.isfinite(high):
@@ -139,7 +136,7 @@ class Simplex(Transform):
         self.curved = np.ones(len(self.owners), bool)
 
     def constrain(self, z: Any) -> Any:
-        xp, lead, rows = _namespace(z), z.shape[:-1], len(self.mass)
+        xp, lead, rows = namespace(z), z.shape[:-1], len(self.mass)
         if np.isnan(self.fixed).all():
             logits = z.reshape((*lead, rows, self.shape[-1] - 1))
             probs = _softmax(xp.concatenate([logits, xp.zeros((*lead, rows, 1))], axis=-1))
@@ -193,7 +190,7 @@ class Ordered(Transform):
                     self.curved[start], start = right - left <= len(row), run.stop
 
     def constrain(self, z: Any) -> Any:
-        xp, pieces = _namespace(z), [z[..., :0]]
+        xp, pieces = namespace(z), [z[..., :0]]
         for run, left, right in self.runs:
             own = z[..., run]
             if np.isnan(left) and np.isnan(right):
@@ -248,7 +245,7 @@ class Matrix(Transform):
         return values.reshape(self.shape).swapaxes(-1, -2).ravel()
 
     def constrain(self, z: Any) -> Any:
-        xp, lead, eye = _namespace(z), z.shape[:-1], np.eye(self.shape[-1])
+        xp, lead, eye = namespace(z), z.shape[:-1], np.eye(self.shape[-1])
         fixed = self.fixed.reshape(self.shape)
         free = _spread(z, self.owners, np.zeros(fixed.size)).reshape(lead + self.shape)
         known = np.sqrt(np.abs(np.diagonal(fixed, axis1=-2, axis2=-1)))

@@ -168,3 +168,15 @@ def test_a_model_takes_its_compiled_code_with_it():
     del model
     gc.collect()
     assert program() is None
+
+
+def test_the_compiled_loop_of_an_accelerator_gives_the_same_fit(monkeypatch):
+    y = np.random.default_rng(0).logistic(50, 3, 140_000)
+    model = pmle.story(NORMAL)(lambda p, row: row.draw("y", dist.Logistic(**p)))
+    on_host = pmle.fit(model, y)
+    monkeypatch.setattr("pmle.fitting.objective.on_cpu", lambda: False)
+    compiled = pmle.fit(model, y)
+    assert compiled.status == "regular"
+    assert_allclose(
+        [*compiled._values, *compiled._errors], [*on_host._values, *on_host._errors], rtol=1e-7
+    )

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pmle.models.bound import Part
+from pmle.models.bound import Part, on_cpu
 from pmle.models.story.families import SparseRow
 
 _FEWEST_ROWS = 32
@@ -53,10 +53,9 @@ def pack(
 
     Padding repeats a real row with weight 0. A full piece of dense cells is a view, not a copy.
     """
-    on_cpu = jax.default_backend() == "cpu"
     for rows, width in _groups(arrays, count):
-        budget = _CHUNK_CELLS * (1 if on_cpu else 16) // (cost * max(width, 1))
-        chunk = int(np.clip(bucket(budget) // 2, 1, _CHUNK_ROWS * (1 if on_cpu else 256)))
+        budget = _CHUNK_CELLS * (1 if on_cpu() else 16) // (cost * max(width, 1))
+        chunk = int(np.clip(bucket(budget) // 2, 1, _CHUNK_ROWS * (1 if on_cpu() else 256)))
         if len(rows) <= chunk:
             shape: tuple[int, ...] = (min(bucket(len(rows), _FEWEST_ROWS), chunk),)
         else:

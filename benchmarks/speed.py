@@ -1,0 +1,156 @@
+"""Time pmle against the specialists. Every contender runs in fresh processes, one at a time.
+
+    python benchmarks/speed.py [NAME ...] [--quick] [--device gpu] [--json results.json]
+
+A peer that is not installed (see the extra `bench`) is left out. Memory is read on Linux only.
+"""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import platform
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from tabulate import tabulate
+from workloads import WORKLOADS
+
+WARM_SECONDS = 2.0
+SAME = 0.05  # log-likelihoods this close count as the same optimum
+
+
+def megabytes(field):
+    status = Path("/proc/self/status")
+    lines = status.read_text().splitlines() if status.exists() else []
+    return next((int(line.split()[1]) / 1024 for line in lines if line.startswith(field)), np.nan)
+
+
+def measure(name, contender, share):
+    """One process's figures. Memory is the peak beyond the data and the imported libraries."""
+    workload = WORKLOADS[name]
+    run = workload.contenders[contender](workload.data(np.random.default_rng(0), share))
+    if sys.platform == "linux":
+        Path("/proc/self/clear_refs").write_text("5")  # forget the peak from making the data
+    before, times = megabytes("VmRSS"), []
+    while len(times) < 2 or (sum(times[1:]) < WARM_SECONDS and workload.measure == "warm"):
+        began = time.perf_counter()
+        reached = run()
+        times.append(time.perf_counter() - began)
+    memory, times = megabytes("VmHWM") - before, np.array(times) * getattr(run, "scale", 1)
+    found = {"first": [times[0]], "warm": times[1:].tolist(), "memory": [memory]}
+    return found | {"log_likelihood": [float(reached())]}
+
+
+def in_processes(name, contender, arguments):
+    command = [sys.executable, __file__, name, "--contender", contender] + [
+        "--quick"
+    ] * arguments.quick
+    environment = os.environ | {
+        "JAX_PLATFORMS": {"gpu": "cuda"}.get(arguments.device, arguments.device)
+    }
+    runs = []
+    for _ in range(1 if arguments.quick else arguments.processes):
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        if done.returncode and contender != "pmle" and "ModuleNotFoundError" in done.stderr:
+            return None
+        if done.returncode:
+            sys.exit(f"{contender} failed on {name}:\n{done.stderr}")
+        runs.append(json.loads(done.stdout.splitlines()[-1]))
+    pooled = {field: [value for run in runs for value in run[field]] for field in runs[0]}
+    return {
+        field: dict(
+            zip(
+                ("low", "median", "high"),
+                np.quantile(values, [0.1, 0.5, 0.9]).tolist(),
+                strict=True,
+            )
+        )
+        for field, values in pooled.items()
+    }
+
+
+def rows(name, results):
+    workload, own = WORKLOADS[name], results["pmle"]
+    for contender, result in results.items():
+        ratio = ""
+        if contender != "pmle":
+            ratio = f"{result[workload.measure]['median'] / own[workload.measure]['median']:.3g}x"
+            gap = own["log_likelihood"]["median"] - result["log_likelihood"]["median"]
+            ratio += (
+                f" (target {workload.target:g}x)"
+                if abs(gap) < SAME
+                else f" NOT COMPARABLE: {gap:+.3g}"
+            )
+        times = [
+            "{median:.3g} ({low:.3g}-{high:.3g})".format(**result[kind])
+            for kind in ("first", "warm")
+        ]
+        yield [
+            workload.title * (contender == "pmle"),
+            contender,
+            *times,
+            f"{result['memory']['median']:.0f}",
+            ratio,
+        ]
+
+
+def hardware(device):
+    import jax
+
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    processor = next(
+        (line.split(": ")[1] for line in lines if "model name" in line), platform.processor()
+    )
+    versions = {"python": platform.python_version(), "jax": importlib.metadata.version("jax")}
+    return {
+        "processor": processor,
+        "cores": os.cpu_count(),
+        "device": jax.devices(device)[0].device_kind,
+        **versions,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(WORKLOADS)}")
+    parser.add_argument("--quick", action="store_true", help="a tenth of the data, one process")
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("--processes", type=int, default=3)
+    parser.add_argument("--json", type=Path, default=Path("benchmark.json"))
+    parser.add_argument("--contender", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - WORKLOADS.keys():
+        parser.error(f"no workload named {', '.join(sorted(unknown))}")
+    if arguments.contender:
+        print(
+            json.dumps(
+                measure(*arguments.names, arguments.contender, 0.1 if arguments.quick else 1)
+            )
+        )
+        return
+    results = {}
+    for name in arguments.names or WORKLOADS:
+        every = {own: in_processes(name, own, arguments) for own in WORKLOADS[name].contenders}
+        results[name] = {own: result for own, result in every.items() if result}
+        print(f"{name} done", file=sys.stderr)
+    report = {"hardware": hardware(arguments.device), "quick": arguments.quick, "results": results}
+    arguments.json.write_text(json.dumps(report, indent=1))
+    headers = [
+        "workload",
+        "contender",
+        "first call, s",
+        "warm, s",
+        "peak MB",
+        "peer's time / pmle's",
+    ]
+    table = [row for name, result in results.items() for row in rows(name, result)]
+    print(tabulate(table, headers, "github", disable_numparse=True), report["hardware"], sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()
