@@ -20,7 +20,8 @@ from tabulate import tabulate
 from workloads import WORKLOADS
 
 WARM_SECONDS = 2.0
-SAME = 0.05  # log-likelihoods this close count as the same optimum
+# pmle must reach the peer's log-likelihood; the peer may stop a little short of pmle's.
+SAME = (-1e-3, 0.1)
 
 
 def megabytes(field):
@@ -82,7 +83,7 @@ def rows(name, results):
             gap = own["log_likelihood"]["median"] - result["log_likelihood"]["median"]
             ratio += (
                 f" (target {workload.target:g}x)"
-                if abs(gap) < SAME
+                if SAME[0] < gap < SAME[1]
                 else f" NOT COMPARABLE: {gap:+.3g}"
             )
         times = [

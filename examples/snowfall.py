@@ -1,4 +1,4 @@
-"""Which family describes a winter's snowfall in Grand Rapids? See data/README.md for the record."""
+"""Which family describes a winter's snowfall in Grand Rapids? The record is in data/README.md."""
 
 from pathlib import Path
 
@@ -15,16 +15,23 @@ def gamma(p, data):
     return dist.Gamma(p["shape"], p["scale"]).log_prob(data["inches"])
 
 
-@pmle.log_joint({"rate": pmle.positive()})
-def exponential(p, data):
-    return dist.Exponential(p["rate"]).log_prob(data["inches"])
+@pmle.story({"rate": pmle.positive()})
+def exponential(p, row):
+    row.draw("inches", dist.Exponential(p["rate"]))
 
 
-@pmle.log_joint({"mean": pmle.real(), "sd": pmle.positive()})
-def normal(p, data):
-    return dist.Normal(p["mean"], p["sd"]).log_prob(data["inches"])
+@pmle.story({"mean": pmle.real(), "sd": pmle.positive()})
+def normal(p, row):
+    row.draw("inches", dist.Normal(p["mean"], p["sd"]))
 
 
 fits = {model.name: pmle.fit(model, winters) for model in (gamma, exponential, normal)}
+ax = None
 for fit in fits.values():
     print(fit, end="\n\n\n")
+    ax = pmle.plot.density(fit, ax=ax)
+print(pmle.compare(fits))
+
+ax.set_title("A winter's snowfall in Grand Rapids, 1893-2011")
+ax.figure.savefig("snowfall.png")
+print("\nThe picture is in snowfall.png.")

@@ -12,7 +12,11 @@ from pmle.dist.guards import as_float
 from pmle.dist.mixtures import require_family
 from pmle.dist.support import SIMPLEX, Support, Vectors
 from pmle.errors import ModelError
+from pmle.numerics import chains
 from pmle.numerics.logspace import log_sum_exp, safe_log
+
+_LONG = 4096
+_FEW_STATES = 6
 
 
 class HiddenMarkov(Distribution):
@@ -137,8 +141,23 @@ class HiddenMarkov(Distribution):
             one = jax.vmap(one)
         return one(x)
 
+    def _total(self, evidence: Array) -> Array:
+        """The log-likelihood of one sequence."""
+
+        def stepwise(family: HiddenMarkov, evidence: Array) -> Array:
+            return family._filter(evidence)[1].sum()
+
+        def blockwise(family: HiddenMarkov, evidence: Array) -> Array:
+            return chains.log_likelihood(family.initial, family.transition, evidence)
+
+        if len(evidence) < _LONG or evidence.shape[1] > _FEW_STATES:
+            return stepwise(self, evidence)
+        mixes = self.transition.min() > jnp.finfo(evidence.dtype).tiny ** 0.25
+        # Without the checkpoint, the branch not taken would still fill memory with residuals.
+        return jax.lax.cond(mixes, blockwise, jax.checkpoint(stepwise), self, evidence)
+
     def log_prob(self, x: Value) -> Array:
-        return self._over_sequences(lambda family, seen: family._filter(seen)[1].sum(), x)
+        return self._over_sequences(HiddenMarkov._total, x)
 
     def _log_prob_partial(self, x: Array, seen: Array) -> Array:
         """The marginal log density of the steps of x that are `seen`."""

@@ -14,6 +14,7 @@ from jax import Array
 from pmle.models.bound import Bound, Part, Program, on_cpu
 
 Loss = Callable[[Array], Array]
+_RESIDENT_BYTES = 192 * 2**20
 
 
 class _Alone(tuple):
@@ -185,11 +186,18 @@ class Objective:
         """The data for a compiled loop. Small arrays cross faster as plain arguments."""
         return jax.device_put(_joined(self.pieces)) if self.cells > 20_000 else self.pieces
 
+    @functools.cached_property
+    def _resident(self) -> list[Part]:
+        """The pieces, as many as fit the budget copied once. XLA copies the rest at every pass."""
+        sizes = np.cumsum([sum(leaf.nbytes for leaf in jax.tree.leaves(p)) for p in self.pieces])
+        kept = int(np.searchsorted(sizes, _RESIDENT_BYTES))
+        return [*jax.device_put(self.pieces[:kept]), *self.pieces[kept:]]
+
     def _evaluate(self, function: Callable[..., Array], *arguments: Any) -> np.ndarray:
         compiled = self.program.compiled(function)
         if not self.spread:
             return np.asarray(compiled(*arguments, self.parts))
-        results = in_threads(lambda piece: compiled(*arguments, _Alone([piece])), self.pieces)
+        results = in_threads(lambda piece: compiled(*arguments, _Alone([piece])), self._resident)
         if self.program.has_prior:
             results.append(np.asarray(compiled(*arguments, ())))
         with np.errstate(all="ignore"):

@@ -1,0 +1,72 @@
+"""How often each kind of 95% interval covers the truth, by simulation.
+
+python benchmarks/interval_coverage.py [--sets 1000] [--replicates 199]
+"""
+
+import argparse
+import warnings
+
+import jax.numpy as jnp
+import numpy as np
+from tabulate import tabulate
+
+import pmle
+from pmle import dist
+
+
+@pmle.story({"a": pmle.real(), "b": pmle.real()})
+def logistic(p, row):
+    row.draw("y", dist.Bernoulli(logit=p["a"] + p["b"] * row["x"]))
+
+
+@pmle.story({"a": pmle.real(), "b": pmle.real()})
+def poisson(p, row):
+    row.draw("y", dist.Poisson(jnp.exp(p["a"] + p["b"] * row["x"])))
+
+
+def binary(rng):
+    x = rng.standard_normal(60)
+    return {"x": x, "y": rng.random(60) < 1 / (1 + np.exp(0.3 - x))}
+
+
+def overdispersed(rng):
+    x = rng.standard_normal(100)
+    return {"x": x, "y": rng.poisson(np.exp(1 + 0.5 * x) * rng.gamma(2, 0.5, 100))}
+
+
+# title -> the model, a data set, the parameter and its true value
+SETTINGS = {
+    "gamma shape, n = 20": (pmle.iid(dist.Gamma), lambda rng: rng.gamma(2, 3, 20), "shape", 2.0),
+    "logistic slope, n = 60": (logistic, binary, "b", 1.0),
+    "Poisson slope, overdispersed data, n = 100": (poisson, overdispersed, "b", 0.5),
+}
+
+
+def intervals(fit, name, replicates, seed):
+    return {
+        "Wald": pmle.wald(fit, name),
+        "sandwich": pmle.wald(fit, name, robust=True),
+        "profile": pmle.profile(fit, name),
+        "bootstrap": pmle.bootstrap(fit, name, n=replicates, seed=seed),
+        "parametric bootstrap": pmle.bootstrap(fit, name, n=replicates, seed=seed, parametric=True),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--sets", type=int, default=1000)
+    parser.add_argument("--replicates", type=int, default=199)
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore", pmle.FitWarning)
+    rows = []
+    for title, (model, draw, name, truth) in SETTINGS.items():
+        rng, covered = np.random.default_rng(0), []
+        for seed in range(arguments.sets):
+            found = intervals(pmle.fit(model, draw(rng)), name, arguments.replicates, seed)
+            covered.append([own.lower <= truth <= own.upper for own in found.values()])
+        rows.append([title, *(100 * np.mean(covered, axis=0))])
+    print(tabulate(rows, ["% covered", *found], "github", floatfmt=".1f"))
+
+
+if __name__ == "__main__":
+    main()
