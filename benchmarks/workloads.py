@@ -395,16 +395,62 @@ def bayes(data):
 GAMMA = ours(lambda pmle, dist, x: (pmle.iid(dist.Gamma), x, None))
 LOGISTIC = ours(logistic_pmle)
 WORKLOADS = {
-    "gamma": Workload("gamma, 1,000 rows, refitted", gamma_data, {"pmle": GAMMA, "iminuit": gamma_minuit}, 10),
-    "first": Workload("the same, first fit in a process", gamma_data, {"pmle": GAMMA, "NumPyro": gamma_numpyro}, 1.5, "first"),
-    "logistic": Workload("logistic, 1M x 20", logistic_data, {"pmle": LOGISTIC, "scikit-learn": logistic_peer(newton_cholesky), "glum": logistic_peer(glum)}, 2),
-    "negbin": Workload("negative binomial, 1M x 10", negbin_data, {"pmle": ours(negbin_pmle), "statsmodels": negbin_statsmodels}, 5),
-    "weibull": Workload("10,000 Weibull fits", weibull_data, {"pmle": weibull_pmle, "SciPy": weibull_scipy}, 100),
-    "mixture": Workload("5-part mixture, 250k x 4", mixture_data, {"pmle": ours(mixture_pmle, starts=1), "scikit-learn": mixture_sklearn}, 3),
-    "markov": Workload("3-state HMM, 100k steps", markov_data, {"pmle": ours(markov_pmle, starts=1), "hmmlearn": markov_hmmlearn}, 5),
-    "die": Workload("a die, 10M rolls", lambda rng, share: rng.integers(0, 6, int(1e7 * share)), {"pmle": ours(die_pmle), "numpy.bincount": die_bincount}, 0.2),
-    "bootstrap": Workload("1,000 bootstrap replicates", births_data, {"pmle": births_pmle, "statsmodels": births_statsmodels}, 10),
-    "tenfold": Workload("logistic, 10M x 20", lambda rng, share: logistic_data(rng, 10 * share), {"pmle": LOGISTIC}),
+    "gamma": Workload(
+        "gamma, 1,000 rows, refitted", gamma_data, {"pmle": GAMMA, "iminuit": gamma_minuit}, 10
+    ),
+    "first": Workload(
+        "the same, first fit in a process",
+        gamma_data,
+        {"pmle": GAMMA, "NumPyro": gamma_numpyro},
+        1.5,
+        "first",
+    ),
+    "logistic": Workload(
+        "logistic, 1M x 20",
+        logistic_data,
+        {
+            "pmle": LOGISTIC,
+            "scikit-learn": logistic_peer(newton_cholesky),
+            "glum": logistic_peer(glum),
+        },
+        2,
+    ),
+    "negbin": Workload(
+        "negative binomial, 1M x 10",
+        negbin_data,
+        {"pmle": ours(negbin_pmle), "statsmodels": negbin_statsmodels},
+        5,
+    ),
+    "weibull": Workload(
+        "10,000 Weibull fits", weibull_data, {"pmle": weibull_pmle, "SciPy": weibull_scipy}, 100
+    ),
+    "mixture": Workload(
+        "5-part mixture, 250k x 4",
+        mixture_data,
+        {"pmle": ours(mixture_pmle, starts=1), "scikit-learn": mixture_sklearn},
+        3,
+    ),
+    "markov": Workload(
+        "3-state HMM, 100k steps",
+        markov_data,
+        {"pmle": ours(markov_pmle, starts=1), "hmmlearn": markov_hmmlearn},
+        5,
+    ),
+    "die": Workload(
+        "a die, 10M rolls",
+        lambda rng, share: rng.integers(0, 6, int(1e7 * share)),
+        {"pmle": ours(die_pmle), "numpy.bincount": die_bincount},
+        0.2,
+    ),
+    "bootstrap": Workload(
+        "1,000 bootstrap replicates",
+        births_data,
+        {"pmle": births_pmle, "statsmodels": births_statsmodels},
+        10,
+    ),
+    "tenfold": Workload(
+        "logistic, 10M x 20", lambda rng, share: logistic_data(rng, 10 * share), {"pmle": LOGISTIC}
+    ),
     "bayes": Workload("naive Bayes, all labelled", documents(1.0), {"pmle": bayes}),
     "bayes-partly": Workload("naive Bayes, 10% labelled", documents(0.1), {"pmle": bayes}),
-}  # fmt: skip
+}

@@ -63,12 +63,14 @@ INDEPENDENT = {
         lambda e, p, d: dist.Clipped(dist.Normal(e, p["sigma"]), low=0), sigma=POSITIVE),
     "beps_multinomial": (
         "vote", {"beta_labour": pmle.real(8), "beta_libdem": pmle.real(8)}, party, {}, None),
-    "biochemists_zinb": inflated(lambda mu, p: dist.NegativeBinomial(mu, p["theta"]), theta=POSITIVE),
+    "biochemists_zinb": inflated(
+        lambda mu, p: dist.NegativeBinomial(mu, p["theta"]), theta=POSITIVE),
     "biochemists_zip": inflated(lambda mu, p: dist.Poisson(mu)),
     "birthwt_logistic": regression(
         "low", "1 age lwt race=black race=other smoke ptl ht ui ftv", logistic),
     "challenger_logistic": regression("fail", "1 temperature", logistic),
-    "dice_binomial": plain("n56", lambda p: dist.Binomial(12, p), p=pmle.unit_interval(), options=FREQ),
+    "dice_binomial": plain(
+        "n56", lambda p: dist.Binomial(12, p), p=pmle.unit_interval(), options=FREQ),
     "dice_categorical": plain(
         "n56", lambda prob: dist.Categorical(prob), prob=pmle.simplex(11), options=FREQ),
     "epilepsy_poisson_cluster": regression(
@@ -90,7 +92,8 @@ INDEPENDENT = {
         lambda e, p, d: dist.NegativeBinomial(jnp.exp(e), p["theta"]), theta=POSITIVE),
     "snow_gamma": plain(
         "snowfall", lambda shape, rate: dist.Gamma(shape, 1 / rate), shape=POSITIVE, rate=POSITIVE),
-    "snow_normal": plain("snowfall", lambda mean, sd: dist.Normal(mean, sd), mean=REAL, sd=POSITIVE),
+    "snow_normal": plain(
+        "snowfall", lambda mean, sd: dist.Normal(mean, sd), mean=REAL, sd=POSITIVE),
     "sp500_student_t": plain("ret", dist.StudentT, loc=REAL, scale=POSITIVE, df=POSITIVE),
 }  # fmt: skip
 

@@ -75,7 +75,8 @@ class Column:
         if codes.size and codes.min() == -2:
             cell = tuple(np.argwhere(codes == -2)[0])
             raise DataError(
-                f"{self.describe(cell)}, which is not among its levels: {listing(map(repr, levels))}"
+                f"{self.describe(cell)}, which is not among its levels: "
+                f"{listing(map(repr, levels))}"
             )
         return codes
 
@@ -101,7 +102,7 @@ class Column:
         return dataclasses.replace(self, values=self.values[rows], origin=origin)
 
     def compact(self) -> "Column":
-        """The same column without the text labels that do not occur, unless the user listed them."""
+        """The same column without text labels that do not occur, unless the user listed them."""
         if self.ordered or not self.text:
             return self
         labels = tuple(self.levels[k] for k in _distinct(self.values) if k >= 0)

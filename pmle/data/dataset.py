@@ -52,7 +52,8 @@ class Dataset:
         column = self[given] if isinstance(given, str) else to_column(what, given)
         if column.values.shape != (count,):
             raise DataError(
-                f"{what} must have {count} entries, one a {counted}, not shape {column.values.shape}"
+                f"{what} must have {count} entries, one a {counted}, not shape "
+                f"{column.values.shape}"
             )
         return column
 

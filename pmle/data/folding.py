@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,9 @@ def fold(
     count = columns[0].values.shape[0]
     if count < _FEWEST_ROWS:
         return None
-    keys, starts, sizes = None, [], []
+    keys: Any = None
+    starts: list[int] = []
+    sizes: list[int] = []
     for column in columns:
         if (whole := _whole_numbers(column)) is None:
             return None
@@ -48,7 +51,7 @@ def fold(
                 return None
             cells = cells - low if low else cells
             keys = cells if keys is None else keys * sizes[-1] + cells
-    totals = np.bincount(keys, weights)  # type: ignore[arg-type]
+    totals = np.bincount(keys, weights)
     distinct = np.flatnonzero(totals)
     if len(distinct) > count // 2:
         return None

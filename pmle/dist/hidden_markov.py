@@ -117,7 +117,7 @@ class HiddenMarkov(Distribution):
             step = log_sum_exp(prior + seen)
             return prior + seen - jnp.where(jnp.isfinite(step), step, 0.0), step
 
-        def advance(belief: Array, inputs: tuple[Array, Any]) -> tuple[Array, tuple[Array, Array]]:
+        def advance(belief: Array, inputs: Any) -> tuple[Array, Any]:
             seen, move = inputs
             move = log_moves if move is None else move
             belief, step = absorb(log_sum_exp(belief[:, None] + move, 0), seen)

@@ -120,7 +120,8 @@ class Block:
         if (weak := (lowest > 0) & (lowest < quadratic.WEAK)).any():
             # Take those Hessians again, along their own axes.
             basis = np.where(weak[:, None, None], local.root @ axes, basis)
-            local, lowest, _ = _whitened(*self._run(_curvatures, (), z, basis, self.parts), basis)
+            value, grad, hessian = self._run(_curvatures, (), z, basis, self.parts)
+            local, lowest, _ = _whitened(value, grad, hessian, basis)
         regular = (lowest >= quadratic.WEAK) & (local.distance <= quadratic.NEGLIGIBLE)
 
         length = np.maximum(

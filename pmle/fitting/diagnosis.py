@@ -87,8 +87,8 @@ def _examine(driver: Driver, point: Point) -> Verdict | np.ndarray:
             return unfinished(layout, point.z, point.value, "stall")
         held = sides != 0
         findings.append(finding(layout, "wall", stalls.moved_by(layout, z, held)))
-    elif (z := _reconditioned(driver, point)) is not None:
-        return z
+    elif (onward := _reconditioned(driver, point)) is not None:
+        return onward
     elif sloping:
         polished = driver.look(stalls.follow_kinks(objective, point.z, widths))
         if polished.value < np.inf:

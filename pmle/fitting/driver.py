@@ -21,7 +21,7 @@ from pmle.models.bound import Part, Program
 LONGEST_STRETCH = 128
 _STRETCH_SECONDS = 0.2
 REACH = 5.0
-"""How far a log or logit may move in a step. Beyond it lie plateaus with no slope to come back by."""
+"""How far a log or logit may move in a step. Beyond lie plateaus with no slope to return by."""
 
 
 def stretch(
@@ -66,7 +66,7 @@ class Driver:
         self.objective, self.progress = objective, progress or Progress(show=False)
         self.layout, self.size = objective.layout, objective.size
         self.last_regular: tuple[bytes | None, Any] = None, None
-        """The last point tested for a regular maximum, and the result, which is costly to repeat."""
+        """The last point tested for a regular maximum, and the result, which is costly."""
         work = (objective.cells + self.size) * (1 + min(self.size, 500)) + min(self.size, 500) ** 3
         self._stretch = int(np.clip(2e6 // (work + 1), 1, LONGEST_STRETCH))
 

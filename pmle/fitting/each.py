@@ -10,13 +10,16 @@ import numpy as np
 from pmle.data.dataset import Dataset, read_weights
 from pmle.errors import DataError, FitWarning, ModelError, listing
 from pmle.fitting import batch, grouping
+from pmle.fitting.driver import Driver
 from pmle.fitting.fit import check_options, first_point, solve
 from pmle.fitting.fits import Fits, Results
 from pmle.fitting.grouping import Grouping, Stack
 from pmle.fitting.large import LARGEST_DENSE
-from pmle.fitting.objective import in_threads
+from pmle.fitting.objective import Objective, in_threads
 from pmle.fitting.progress import Progress
 from pmle.fitting.search import NEWTON_STEPS, Options
+from pmle.fitting.starts import is_mixture
+from pmle.models.log_joint import LogJoint
 from pmle.models.model import Model
 from pmle.models.story.binding import require_columns
 from pmle.models.story.story import Story
@@ -66,11 +69,12 @@ def fit_each(
             ones = np.ones(count) if own_weights is None else own_weights
             stacks = grouping.story_stacks(sketch, table, ones, groups, every, missing == "drop")
         else:
+            assert isinstance(model, LogJoint)
             model = model._resolved(
                 table,
                 grouping.Subset(table, groups.rows(int(groups.sizes.argmax())), count),
                 missing,
-            )  # type: ignore[attr-defined]
+            )
             layout, stacks = (
                 model._layout(),
                 grouping.log_joint_stacks(model, table, own_weights, groups),
@@ -78,13 +82,15 @@ def fit_each(
         results = Results(model, layout, table, own_weights, groups, missing)
         z, _ = first_point(layout, init, model._suggestion(table))
         if optimizer is None and (starts or 1) == 1 and 0 < layout.size <= LARGEST_DENSE:
-            single = [
-                s for s in stacks if starts == 1 or not (s.program.mixes or s.program.may_mix)
-            ]
+            single = list(stacks)
+            if starts is None:
+                programs = {stack.program: stack for stack in single}
+                mixtures = {own for own, stack in programs.items() if _mixes(stack, z, results)}
+                single = [stack for stack in single if stack.program not in mixtures]
             steps = NEWTON_STEPS if max_steps is None else max_steps
             _solve_stacks(single, z, steps, results, bar)
         options, quiet = Options(optimizer, max_steps, starts, seed), Progress(show=False)
-        for group in np.flatnonzero(~results.regular):
+        for group in np.flatnonzero(~results.regular).tolist():
             subset, binding = results.data_of(group)
             try:
                 results.others[group] = solve(
@@ -104,6 +110,14 @@ def fit_each(
             2,
         )
     return fits
+
+
+def _mixes(stack: Stack, z: np.ndarray, results: Results) -> bool:
+    """Whether these groups need several starts each, judged by the first."""
+    if not stack.program.may_mix:
+        return stack.program.mixes
+    subset, binding = results.data_of(stack.groups[0])
+    return is_mixture(Driver(Objective(results.model._bind(subset, **binding))), z)
 
 
 def _solve_stacks(

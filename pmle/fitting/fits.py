@@ -233,11 +233,13 @@ class Fits(Reported, Mapping[Any, Fit]):
         for k, label in enumerate(groups.labels):
             if label not in self._positions:
                 raise DataError(
-                    f"row {groups.rows(k)[0]} is in the group {label!r}, which was not fitted. {suggestion(label, self)}"
+                    f"row {groups.rows(k)[0]} is in the group {label!r}, which was not fitted. "
+                    f"{suggestion(label, self)}"
                 )
             if (fit := self[label]).status == "failed":
                 raise DataError(
-                    f"row {groups.rows(k)[0]} is in the group {label!r}, whose fit failed: {fit.findings[0].message}"
+                    f"row {groups.rows(k)[0]} is in the group {label!r}, whose fit failed: "
+                    f"{fit.findings[0].message}"
                 )
             answers.append(
                 (groups.rows(k), ask(fit, Subset(table, groups.rows(k), len(groups.order))))

@@ -37,7 +37,8 @@ class Grouping:
             self.names, columns = None, [to_column("by", by)]
         if len({column.values.shape for column in columns}) > 1 or not columns[0].values.size:
             raise DataError(
-                "by must give one label for each row of the data, and they have none or differ in length"
+                "by must give one label for each row of the data, and they have none or "
+                "differ in length"
             )
         levels = [sorted(column.levels) for column in columns]
         codes = [column.groups(own) for column, own in zip(columns, levels, strict=True)]

@@ -28,7 +28,7 @@ def _lbfgs() -> Any:
 
 
 class Solution(NamedTuple):
-    """The end of conjugate gradients: the solution so far, or a direction that does not curve up."""
+    """Conjugate gradients' solution so far, or a direction that does not curve up."""
 
     x: np.ndarray
     solved: bool
@@ -121,10 +121,10 @@ def fit_large(driver: Driver, z: np.ndarray, optimizer: Any, steps: int) -> tupl
     local, stepper, length, idle = visit(z, 4), Transformation(_lbfgs()), 25, 0
     while optimizer is None and len(trace) <= steps and idle < 3:
         step, left, solution = local.newton(max(50, length))
-        if solution.solved and left < 1e-6 and (way := _saddle(local)) is None:
-            break
         onward = None
         if solution.solved and left < 1e-6:
+            if (way := _saddle(local)) is None:
+                break
             onward = _along(objective, local.z, local.value, way)
         elif solution.failing is None and (solution.solved or left < 1):
             onward = _along(objective, local.z, local.value, step)

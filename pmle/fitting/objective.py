@@ -13,7 +13,7 @@ from jax import Array
 
 from pmle.models.bound import Bound, Part, Program, on_cpu
 
-Loss = Callable[[Array], Array]
+Loss = Callable[[Array], Any]
 _RESIDENT_BYTES = 192 * 2**20
 
 
@@ -151,7 +151,7 @@ def _joined(parts: tuple[Part, ...]) -> tuple[Part, ...]:
 
     def join(pieces: list[Part]) -> Part:
         bodies = jax.tree.map(lambda *own: np.concatenate(own), *(piece[:2] for piece in pieces))
-        return Part(*bodies, sum(piece.chunks for piece in pieces))
+        return Part(bodies[0], bodies[1], sum(piece.chunks for piece in pieces))
 
     return tuple(join(pieces) if len(pieces) > 1 else pieces[0] for pieces in kinds.values())
 

@@ -56,7 +56,7 @@ def probe_direction(grad: np.ndarray) -> np.ndarray:
 
 
 def bears_out(local: Quadratic, length: Any, grad: np.ndarray) -> np.ndarray:
-    """Whether `grad`, taken at `length` times the probe direction, is what the quadratic predicts."""
+    """Whether `grad`, taken at `length` times the probe direction, is as the quadratic predicts."""
     with np.errstate(all="ignore"):
         change = (grad[..., None, :] @ local.root)[..., 0, :] - local.grad
         error = change / np.asarray(length)[..., None] - probe_direction(local.grad)
@@ -89,7 +89,7 @@ def whiten(driver: Driver, point: Point, basis: np.ndarray) -> tuple[np.ndarray,
 
 
 def holds(driver: Driver, point: Point, local: Quadratic) -> bool:
-    """Whether the point is within a negligible distance of a maximum that is quadratic in `local`."""
+    """Whether the point is negligibly far from a maximum that is quadratic in `local`."""
     if not local.distance <= NEGLIGIBLE:
         return False
     if (turn := local.oblique) is not None:

@@ -19,7 +19,7 @@ GAIN = 1e-7
 
 
 class Ridges:
-    """The analysis of one stationary point, within a basis of coordinates scaled by their widths."""
+    """The analysis of one stationary point, in a basis of coordinates scaled by their widths."""
 
     def __init__(self, driver: Driver, z: np.ndarray, basis: np.ndarray) -> None:
         self.driver, self.layout, self.basis = driver, driver.layout, basis
@@ -27,7 +27,7 @@ class Ridges:
         self.firm, self.weak = self._split()
 
     def _split(self) -> tuple[np.ndarray, np.ndarray]:
-        """Quadratic directions, of unit curvature; and orthonormal others. Both within the basis."""
+        """Quadratic directions, of unit curvature, and orthonormal others, in the basis."""
         z, basis = self.point.z, self.basis
         curvatures, axes = np.linalg.eigh(self.point.hessian)
         if (faint := curvatures < 1e-7).any():

@@ -82,7 +82,7 @@ class Search:
                 if (points := [self._climb(z)])[0].value < np.inf:
                     break
         wanted = self.options.starts
-        groups = [] if wanted == 1 else self._twins(z)
+        groups = [] if wanted == 1 else starts.components(self.driver, z)
         mixes = bool(groups) or self.objective.program.mixes
         if wanted is None:
             wanted = self._enough(points[0], mixes)
@@ -114,7 +114,7 @@ class Search:
         """Search a subsample, then finish on all the data, which alone give the verdict."""
         driver, layout = self.driver, self.driver.layout
         rough = Search(Driver(sample, driver.progress), self.options).run(z, given, dense=True)
-        verdict, trace = rough.verdict, []
+        verdict = rough.verdict
         if verdict.status == "regular" and verdict.root is not None:
             start, trace = driver.glide(verdict.z, verdict.root, 30 + 2 * driver.size)
             # Optima that the subsample found besides need all the data to rank them.
@@ -169,7 +169,8 @@ class Search:
 
     def _glide(self, z: np.ndarray) -> Point:
         """A climb that goes as far as it can on gradients alone after each costly Hessian."""
-        driver, trace = self.driver, []
+        driver = self.driver
+        trace: list[float] = []
         for _ in range(_GLIDES):
             point = driver.look(z)
             root, local = whiten(driver, point, np.eye(len(z)))
@@ -183,19 +184,6 @@ class Search:
                 break
         point = driver.climb(z, self.steps)
         return point._replace(trace=(*trace, *point.trace))
-
-    def _twins(self, z: np.ndarray) -> list[np.ndarray]:
-        """The coordinates that are interchangeable at the default start, if the model may mix."""
-        program = self.objective.program
-        if self.driver.size < 2 or not (program.mixes or program.may_mix):
-            return []
-        point = self.driver.look(np.zeros_like(z))
-        if point.value == np.inf:
-            point = self.driver.look(z)
-        curvatures = np.linalg.eigvalsh(point.hessian)
-        # Twins can be a coincidence of the data. Components that coincide are never a clear peak.
-        concave = curvatures[0] > 1e-12 * curvatures[-1]
-        return starts.twins(point) if program.mixes or not concave else []
 
     def _enough(self, first: Point, mixes: bool) -> int:
         """How many starts to make, when the user has not said."""
@@ -259,8 +247,10 @@ class Search:
 
         for point in ranked:
             best = min(judged, key=rank, default=None)
-            if best and rank(best)[0] == 0 and point.value > best[0].value - _SAME:
-                if best[0].status != "unfinished" or point.value > best[0].value + _SAME:
+            if best and rank(best)[0] == 0:
+                # An equally high start may still finish where this one did not.
+                slack = _SAME if best[0].status == "unfinished" else -_SAME
+                if point.value > best[0].value + slack:
                     break
             if len(judged) < _MOST_DIAGNOSES or regular(self.driver, point) is not None:
                 judged.append((self._verdict(point), point))

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pmle.dist import Distribution
 from pmle.errors import ModelError
 from pmle.fitting.driver import Driver, Point
 from pmle.fitting.objective import Objective
+from pmle.params.layout import Layout
 from pmle.params.transforms import link
 
 _TRIES = 400
@@ -103,6 +105,17 @@ def usable(objective: Objective, z: np.ndarray) -> bool:
     return level < np.inf and bool(np.isfinite(grad).all())
 
 
+def _at_prior_means(layout: Layout, z: np.ndarray) -> np.ndarray:
+    """z, with each parameter that has a prior moved to that prior's mean."""
+    z = z.copy()
+    for block, transform, span in layout.parts():
+        if isinstance(prior := block.declaration.prior, Distribution) and not prior._support_ndim:
+            with np.errstate(all="ignore"):
+                moved = transform.unconstrain(np.broadcast_to(prior.mean(), block.shape).ravel())
+            z[span] = np.where(np.isfinite(moved), moved, z[span])
+    return z
+
+
 def finite_starts(
     objective: Objective, z: np.ndarray, rng: np.random.Generator
 ) -> Iterator[np.ndarray]:
@@ -110,8 +123,11 @@ def finite_starts(
     guesser, layout = Guesser(objective, rng), objective.layout
     nearby = z + 0.01 * rng.standard_normal(len(z))
     tries = int(np.clip(2e8 // (objective.cells + len(z) + 1), 20, _TRIES))
+    for trial in (nearby, _at_prior_means(layout, nearby)):
+        if usable(objective, trial):
+            yield trial
     for attempt in range(tries if len(z) else 0):
-        trial = guesser.guess(z, 0.3 if attempt < tries / 4 else 0.8) if attempt else nearby
+        trial = guesser.guess(z, 0.3 if attempt < tries / 4 else 0.8)
         if usable(objective, trial):
             yield trial
     objective.bound.explain(layout.tree(layout.values(nearby)))
@@ -129,15 +145,30 @@ def finite_starts(
 def twins(point: Point) -> list[np.ndarray]:
     """Groups of coordinates that the objective treats alike here, as a mixture's components are."""
     keys = np.stack([point.z, point.grad, np.diagonal(point.hessian)], axis=1)
-    groups: list[list[int]] = []
-    for i in np.flatnonzero(np.abs(keys[:, 1:]).max(axis=1) > 0):
-        for group in groups:
-            if np.allclose(keys[i], keys[group[0]], rtol=1e-9, atol=1e-12 * abs(keys[i, 2])):
-                group.append(i)
-                break
-        else:
-            groups.append([i])
-    return [np.array(group) for group in groups if len(group) > 1]
+    slack = 1e-9 * np.abs(keys) + 1e-12 * np.abs(keys[:, 2:])
+    firsts = (np.abs(keys[:, None] - keys) <= slack).all(axis=-1).argmax(axis=0)
+    active = np.abs(keys[:, 1:]).max(axis=1) > 0
+    groups = (np.flatnonzero(active & (firsts == first)) for first in np.unique(firsts))
+    return [group for group in groups if len(group) > 1]
+
+
+def components(driver: Driver, z: np.ndarray) -> list[np.ndarray]:
+    """If the model is a mixture, the coordinates that are interchangeable at the default start."""
+    program = driver.objective.program
+    if driver.size < 2 or not (program.mixes or program.may_mix):
+        return []
+    point = driver.look(np.zeros_like(z))
+    if point.value == np.inf:
+        point = driver.look(z)
+    curvatures = np.linalg.eigvalsh(point.hessian)
+    # Twins can be a coincidence of the data. Components that coincide are never a clear peak.
+    concave = curvatures[0] > 1e-12 * curvatures[-1]
+    return twins(point) if program.mixes or not concave else []
+
+
+def is_mixture(driver: Driver, z: np.ndarray) -> bool:
+    """Whether the model has latents or interchangeable components."""
+    return driver.objective.program.mixes or bool(components(driver, z))
 
 
 class Scatter:
@@ -181,7 +212,7 @@ class Scatter:
         self.sources = [self._source(values[group[0]], group[0]) for group in groups]
 
     def _source(self, value: float, i: int) -> np.ndarray | None:
-        """The column whose mean this coordinate has found, if it is unbounded or a positive rate."""
+        """The column whose mean this coordinate has found, if it has no upper bound."""
         block = next(b for b, _, span in self.layout.parts() if span.start <= i < span.stop)
         if block.declaration.kind != "interval" or np.isfinite(block.declaration.high):
             return None
@@ -191,7 +222,8 @@ class Scatter:
     def _rows(self, columns: list[np.ndarray], count: int) -> np.ndarray:
         """Rows that lie far apart, as k-means++ picks them."""
         points = np.nan_to_num([(x - np.nanmean(x)) / np.nanstd(x) for x in columns]).T
-        rows, distances = [], np.full(len(points), 1e6)
+        rows: list[int] = []
+        distances = np.full(len(points), 1e6)
         for _ in range(count):
             chances = (distances + 1e-12) / (distances + 1e-12).sum()
             options = self.rng.choice(len(points), 3, p=chances)

@@ -15,6 +15,7 @@ from pmle.fitting.driver import Driver
 from pmle.fitting.objective import Objective, in_threads
 from pmle.fitting.result import Fit
 from pmle.fitting.search import NEWTON_STEPS, Options, Search
+from pmle.fitting.starts import is_mixture
 from pmle.fitting.verdict import CONVERGED
 from pmle.inference import labels
 from pmle.inference.estimates import Estimates, Quantity, check_level, require_maximum
@@ -69,9 +70,9 @@ def bootstrap(
         quantity = Quantity(fit, of)
         require_maximum(fit, "the bootstrap")
         values, status = _Replicates(fit, parametric, cluster, seed).solve(n)
-        bound = fit._problem
-        if bound.program.mixes or bound.program.may_mix:
-            swaps = labels.symmetries(Driver(Objective(bound)), inner_point(fit))
+        driver, z = Driver(Objective(fit._problem)), inner_point(fit)
+        if is_mixture(driver, z):
+            swaps = labels.symmetries(driver, z)
             values = labels.align(values, fit._values, fit._errors, swaps)
         draws, value = quantity.at(values), quantity.value
 
@@ -117,12 +118,12 @@ class _Replicates:
     def __init__(self, fit: Fit, parametric: bool, cluster: Any, seed: int) -> None:
         self.fit, self.bound, self.seed = fit, fit._problem, seed
         self.z = inner_point(fit)
-        self.simulate: Callable[[int], Parts] | None = None
+        self.simulate: Callable[[np.ndarray], list[Parts]] | None = None
         if parametric:
             if cluster is not None or not isinstance(fit.model, Story):
                 raise ModelError("a parametric bootstrap draws from a story, and takes no cluster")
             self.simulate = self.bound.simulator(fit.params)  # type: ignore[attr-defined]
-            self.terms = sum(part.weights.size for part in self.simulate(0))
+            self.terms = round(fit.n_obs)
             return
         if cluster is None and not isinstance(fit.model, Story):
             raise ModelError(
@@ -159,7 +160,7 @@ class _Replicates:
             def member(k: int) -> Parts:
                 return self.units.reweighted(weights[k])
         else:
-            members = [self.simulate(own) for own in rng.integers(2**62, size=count)]
+            members = self.simulate(rng.integers(2**62, size=count))
             member = members.__getitem__  # type: ignore[assignment]
             parts = (
                 batch.stack(members, count) if len(set(map(batch.shape_of, members))) == 1 else None

@@ -40,12 +40,11 @@ def _digests(column: Column, weights: np.ndarray | None) -> list[bytes]:
 
 
 def _require_same_data(fits: Mapping[str, Fit]) -> None:
-    def read(fit: Fit) -> tuple[dict[Any, list[bytes]], list[bytes] | None]:
+    def read(fit: Fit) -> tuple[dict[Any, list[bytes]], list[bytes]]:
         bound = fit._problem
         weights = bound.units().weights if fit._options["weights"] is not None else None
         digests = {column.name: _digests(column, weights) for column in bound.columns()}
-        outcomes = bound.outcomes()
-        return digests, outcomes and sorted(d for column in outcomes for d in digests[column.name])
+        return digests, sorted(d for column in bound.outcomes() for d in digests[column.name])
 
     with jax.enable_x64():
         (first, fit, (columns, outcomes)), *others = [
@@ -56,7 +55,7 @@ def _require_same_data(fits: Mapping[str, Fit]) -> None:
         if outcomes and drawn:
             same = outcomes == drawn
         elif outcomes or drawn:
-            same = set(outcomes or drawn or ()) <= everything[0] & everything[1]
+            same = set(outcomes or drawn) <= everything[0] & everything[1]
         else:
             shared = [n for n in columns.keys() & own.keys() if len(columns[n]) == len(own[n]) == 1]
             same = bool(everything[0] & everything[1]) and all(columns[n] == own[n] for n in shared)
@@ -78,7 +77,8 @@ def _doubts(fits: Mapping[str, Fit]) -> list[str]:
         doubts.append(f"The log-likelihood of {listing(short)} is not a maximum.")
     if smoothed := [name for name, fit in fits.items() if fit._problem.program.has_prior]:
         doubts.append(
-            f"{listing(smoothed)} was fitted with a prior, which the usual theory does not allow for."
+            f"{listing(smoothed)} was fitted with a prior, which the usual theory does "
+            "not allow for."
         )
     return doubts
 
@@ -127,7 +127,8 @@ def lr_test(smaller: Fit, larger: Fit) -> LikelihoodRatio:
     doubts = _doubts(fits)
     if statistic < -1e-5:
         doubts.append(
-            "The larger model fits worse: it does not contain the smaller, or missed its best optimum."
+            "The larger model fits worse: it does not contain the smaller, or missed its "
+            "best optimum."
         )
     if edges := _null_edges(smaller, larger):
         doubts.append(

@@ -167,7 +167,7 @@ class Estimates(Reported):
         return self._shaped(self._flat["upper"])
 
     def to_dict(self) -> dict[str, list[Any]]:
-        """The columns `name`, `value`, `stderr`, `lower` and `upper`, ready for pandas or Polars."""
+        """The columns `name`, `value`, `stderr`, `lower` and `upper`, for pandas or Polars."""
         return {"name": list(self.names)} | {name: own.tolist() for name, own in self._flat.items()}
 
     def _report(self) -> Report:

@@ -34,7 +34,8 @@ def log_evidence(fit: Fit) -> float:
             b.name for b in blocks if b.declaration.prior is None and b.name not in covered
         ]:
             raise ModelError(
-                f"the evidence needs a proper prior for every parameter, and {listing(bare)} has none"
+                "the evidence needs a proper prior for every parameter, and "
+                f"{listing(bare)} has none"
             )
         log_mass = sum(_log_mass(block, layout.free[block.scalars]) for block in blocks)
     # The priors are densities over the scalars that the coordinates own, so measure volume there.

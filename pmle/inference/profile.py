@@ -53,7 +53,8 @@ def profile(fit: Fit, of: Any = None, *, level: float = 0.95) -> Profile:
     if better := those(lambda walk: walk.best < -_BETTER):
         gain = -min(walk.best for walk in walks)
         warned.append(
-            f"Profiling {better} found a better optimum than the fit's, by {gain:.4g}: refit with more starts, and profile again."
+            f"Profiling {better} found a better optimum than the fit's, by {gain:.4g}: refit with "
+            "more starts, and profile again."
         )
     if doubtful := those(lambda walk: not walk.trusted):
         warned.append(
@@ -71,7 +72,7 @@ def profile(fit: Fit, of: Any = None, *, level: float = 0.95) -> Profile:
 
 
 def inner_point(fit: Fit) -> np.ndarray:
-    """The fit's coordinates, with those that ran to an edge brought back to where they have a slope."""
+    """The fit's coordinates, with those on an edge brought back to where they have a slope."""
     layout, z = fit._layout, fit._verdict.z
     ran = {
         name for f in fit.findings if f.kind in ("boundary", "diverged") for name in f.parameters

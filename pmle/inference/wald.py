@@ -66,7 +66,8 @@ def _range(within: Any, quantity: Quantity) -> tuple[np.ndarray, np.ndarray]:
         )
     for k in np.flatnonzero((quantity.value < within.low) | (quantity.value > within.high))[:1]:
         raise ModelError(
-            f"{quantity.names[k]} is {quantity.value[k]:g}, which is not within {within.low:g} and {within.high:g}"
+            f"{quantity.names[k]} is {quantity.value[k]:g}, which is not within {within.low:g} "
+            f"and {within.high:g}"
         )
     return np.full_like(quantity.low, within.low), np.full_like(quantity.low, within.high)
 
@@ -105,4 +106,4 @@ def _sandwich(fit: Fit, cluster: Any) -> tuple[np.ndarray, int]:
         sums = sums[np.unique(groups[units.weights > 0])]
     if len(sums) < 2:
         raise DataError("robust errors need at least two independent units or clusters")
-    return fit._spread @ np.linalg.qr(sums, mode="r").T, len(sums)
+    return fit._spread @ np.transpose(np.linalg.qr(sums, mode="r")), len(sums)

@@ -102,7 +102,7 @@ class Units:
     """Given a column's name or an array, and what it is for: each unit's group, counted from 0."""
 
     def trimmed(self) -> "Units":
-        """The same without padding in parts that are not chunked, for work that is often repeated."""
+        """The same without padding in parts that are not chunked, for repeated work."""
 
         def trim(units: Any, part: Part) -> Part:
             padded = (
@@ -149,8 +149,8 @@ class Bound(ABC):
         """The data unit by unit, for robust errors, resampling and folds."""
 
     @abstractmethod
-    def outcomes(self) -> list[Column] | None:
-        """The columns whose distribution the model gives, if that is known."""
+    def outcomes(self) -> list[Column]:
+        """The columns whose distribution the model gives, as far as that is known."""
 
     @abstractmethod
     def columns(self) -> list[Column]:

@@ -43,7 +43,8 @@ def support_error(family: Any, where: str) -> DataError:
     """The error for a value that a family can never give."""
     hint = ""
     if isinstance(family, Categorical):
-        hint = " Its outcomes count from 0: list other labels in levels=, and in a log_joint use .code(name)."
+        hint = " Its outcomes count from 0: list other labels in levels=."
+        hint += " A log_joint then reads them with .code(name)."
     return DataError(
         f"{where}, which is outside the support of {type(family).__name__}: {family.support}.{hint}"
     )

@@ -57,7 +57,7 @@ def output(closed: Any, k: int) -> Callable[..., Any]:
             live.update(map(id, equation.invars))
             kept.append(equation)
     sliced = jaxpr.replace(eqns=kept[::-1], outvars=[jaxpr.outvars[k]])
-    return lambda *inputs: jax.core.eval_jaxpr(sliced, closed.consts, *inputs)[0]
+    return lambda *inputs: jax.core.eval_jaxpr(sliced, closed.consts, *jax.tree.leaves(inputs))[0]
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
@@ -115,7 +115,7 @@ def has_index_sites(jaxpr: Any) -> bool:
     return bool(index_sites(jaxpr)) or any(map(has_index_sites, inner))
 
 
-Site = tuple[Any, Any]
+Site = tuple[Any, ...]
 
 
 class IndexReader:

@@ -247,7 +247,8 @@ class _Bound(Bound):
     def units(self) -> Units:
         if not self.program.shape:
             raise ModelError(
-                f"this needs a term for each unit, but {self.model.name} returns one total: leave out the sum"
+                f"this needs a term for each unit, but {self.model.name} returns one total: "
+                "leave out the sum"
             )
         (count,), (part,) = self.program.shape, self.parts
 
@@ -258,8 +259,8 @@ class _Bound(Bound):
             [(range(count), part)], np.ones(count) if part.weights is None else part.weights, labels
         )
 
-    def outcomes(self) -> None:
-        return None
+    def outcomes(self) -> list[Column]:
+        return []
 
     def columns(self) -> list[Column]:
         return [self.data[name] for name in self.program.forms]

@@ -140,7 +140,8 @@ class Model(ABC):
                 continue
             if name not in data:
                 raise ModelError(
-                    f"the axis {name!r} has no size: it is neither in levels= nor a column of the data"
+                    f"the axis {name!r} has no size: it is neither in levels= nor a "
+                    "column of the data"
                 )
             column = data[name]
             if column.values.ndim == 2 and not column.text:
@@ -177,7 +178,7 @@ class Model(ABC):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A decorated function cannot be pickled, as its name now means the model.
-        state = vars(self) | {"_programs": []}
+        state: dict[str, Any] = vars(self) | {"_programs": []}
         function = self._function
         place = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
         named = getattr(sys.modules.get(place[0]), place[1], None)

@@ -6,6 +6,7 @@ needs every transition to be possible: no state that underflows can then matter 
 """
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -17,8 +18,8 @@ from pmle.numerics.logspace import safe_log
 def _product(factors: Array) -> tuple[Array, Array]:
     """The product of (steps, K, K, lanes) matrices in each lane, and the log of its scale."""
 
-    def multiply(product: Array, factor: Array) -> tuple[Array, Array]:
-        product = sum(product[:, k, None] * factor[k] for k in range(len(factor)))  # type: ignore[assignment]
+    def multiply(product: Any, factor: Array) -> tuple[Array, Array]:
+        product = sum(product[:, k, None] * factor[k] for k in range(len(factor)))
         scale = stop_gradient(sum(product.reshape(-1, product.shape[-1])))
         scale = jnp.where(scale > 0, scale, 1.0)
         return product * (1 / scale), scale

@@ -32,7 +32,7 @@ def trace(fit: Fit, *, ax: Axes | None = None) -> Axes:
 def profile(
     result: Fit | profiles.Profile, name: str | None = None, *, ax: Axes | None = None
 ) -> Axes:
-    """One profile curve, from a fit or from `pmle.profile`, with the level that sets its interval."""
+    """One profile curve, from a fit or from `pmle.profile`, with its interval's level."""
     if isinstance(result, Fit):
         result, name = profiles.profile(result, name), None
     if name not in result.curves and (name is not None or len(result.curves) != 1):

@@ -68,9 +68,14 @@ def _of_story(fit: Fit, name: str | None) -> Outcome:
         return (posterior.probs * (np.arange(len(posterior.labels)) <= x[..., None])).sum(axis=-1)
 
     return Outcome(
-        name, low[seen], high[seen], bound.units().weights[seen], variable.discrete,
-        by_code if variable.levelled else posterior.cdf, sketch.labels(name) if variable.levelled else None,
-    )  # fmt: skip
+        name,
+        low[seen],
+        high[seen],
+        bound.units().weights[seen],
+        variable.discrete,
+        by_code if variable.levelled else posterior.cdf,
+        sketch.labels(name) if variable.levelled else None,
+    )
 
 
 def _of_log_joint(fit: Fit, name: str | None) -> Outcome:

@@ -1,4 +1,4 @@
-"""Real data sets as log_joints, with no start values and no rescaling, against established tools."""
+"""Real data sets as log_joints, with no start values or rescaling, against established tools."""
 
 import jax
 import jax.numpy as jnp

@@ -59,17 +59,18 @@ class StoryBound(Bound):
             rows.pieces, np.ones(rows.count) if self.weights is None else self.weights, labels
         )
 
-    def outcomes(self) -> list[Column] | None:
+    def outcomes(self) -> list[Column]:
         draws = [v for v in self.sketch.variables.values() if v.role == "draw"]
-        return [self.data[variable.name] for variable in draws] or None
+        return [self.data[variable.name] for variable in draws]
 
-    def simulator(self, params: Any) -> Callable[[int], tuple[Part, ...]]:
-        """A function from a seed to new data, with the same covariates and the same cells missing."""
+    def simulator(self, params: Any) -> Callable[[np.ndarray], list[tuple[Part, ...]]]:
+        """A function from seeds to new data sets, with the same covariates and missing cells."""
         sketch, data, count = self.sketch, self.data, self.rows.count
         for variable in sketch.variables.values():
             if variable.censored:
                 raise ModelError(
-                    f"{variable.name!r} is censored, and the story does not say how censoring comes "
+                    f"{variable.name!r} is censored, and the story does not say how "
+                    "censoring comes "
                     "about, so it cannot be simulated: use parametric=False"
                 )
         if self.weights is not None:
@@ -79,20 +80,19 @@ class StoryBound(Bound):
             data, count = data.take(sketch.present, rows), len(rows)
         arrays, source = Cells(sketch, data, count).arrays, sampling.draw_rows(sketch, data, count)
 
-        def simulate(seed: int) -> tuple[Part, ...]:
-            drawn = {
-                key(name, "value"): value
-                for name, value in sampling.draw(source, params, seed).items()
-            }
-            new = {
-                cell: old
-                if cell not in drawn
-                else drawn[cell]
-                if isinstance(old, np.ndarray)
-                else type(old)(drawn[cell])
-                for cell, old in arrays.items()
-            }
+        def packed(drawn: dict[str, np.ndarray]) -> tuple[Part, ...]:
+            new = dict(arrays)
+            for cell in drawn.keys() & arrays.keys():
+                dense = isinstance(arrays[cell], np.ndarray)
+                new[cell] = drawn[cell] if dense else type(arrays[cell])(drawn[cell])
             return tuple(part for _, part in packing.pack(new, None, count, self.program.cost))
+
+        def simulate(seeds: np.ndarray) -> list[tuple[Part, ...]]:
+            draws = sampling.draw(source, params, seeds).items()
+            return [
+                packed({key(name, "value"): own[:, k] for name, own in draws})
+                for k in range(len(seeds))
+            ]
 
         return simulate
 

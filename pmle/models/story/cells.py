@@ -100,6 +100,7 @@ class Cells:
             self._need(sketch.parents[name], np.True_)
             self.informative = np.True_
             return "seen"
+        missing: Any
         values, missing = self._read(variable) if readable else (None, np.True_)
         whole = missing is None
         some = np.True_ if whole else ~_by_row(missing, np.all)

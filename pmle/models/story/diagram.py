@@ -9,7 +9,7 @@ def _quoted(text: object) -> str:
 
 
 def to_dot(sketch: Sketch) -> str:
-    """Seen variables are shaded, latents open, covariates boxed, and parameters outside the plate."""
+    """Seen variables are shaded, latents open, covariates boxed, and parameters bare."""
     used = dict.fromkeys(name for own in sketch.parameters.values() for name in own)
     covariates = dict.fromkeys(name for name, _ in sketch.reads)
     ids = {("column", name): f"v{k}" for k, name in enumerate([*covariates, *sketch.variables])}

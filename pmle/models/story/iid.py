@@ -164,11 +164,11 @@ def _make(family: Any, known: dict[str, Any]) -> Story:
 
 
 @functools.lru_cache(maxsize=64)
-def _shared(family: type, known: tuple[tuple[str, Any], ...]) -> Story:
+def _shared(family: Any, known: tuple[tuple[str, Any], ...]) -> Story:
     return _make(family, dict(known))
 
 
-def iid(family: type, **known: Any) -> Story:
+def iid(family: Any, **known: Any) -> Story:
     """The story "each value is one draw from this family", its parameters named as the family's.
 
     The draw is called "x"; give it a bare array or a table of one column. A known argument is a
@@ -178,7 +178,7 @@ def iid(family: type, **known: Any) -> Story:
     >>> print(pmle.fit(iid(dist.Binomial, n=10), [2, 3, 4]).params["prob"].round(9))
     0.3
     """
-    if not (isinstance(family, type) and issubclass(family, dist.Distribution)):
+    if dist.Distribution not in getattr(family, "__mro__", ()):
         raise ModelError(
             f"iid takes a family such as dist.Gamma, without arguments, not {family!r}"
         )

@@ -102,10 +102,11 @@ def over_chunks(function: Callable[[Any], Any], part: Part) -> Any:
 
 def gather(pieces: list[tuple[Any, Part]], function: Callable[[Part], Any]) -> Any:
     """The results of `function` for each piece, joined and put back in the rows' order."""
-    results = [
-        jax.tree.map(lambda r, n=len(rows): np.asarray(r)[:n], function(part))
-        for rows, part in pieces
-    ]
+
+    def unpadded(rows: Any, part: Part) -> Any:
+        return jax.tree.map(lambda result: np.asarray(result)[: len(rows)], function(part))
+
+    results = [unpadded(*piece) for piece in pieces]
     joined = jax.tree.map(lambda *each: np.concatenate(each), *results)
     if isinstance(pieces[0][0], range):
         return joined

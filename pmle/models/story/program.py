@@ -76,7 +76,7 @@ class RowProgram(Program):
     ) -> Any:
         """`function(cells)` at every joint value of the scope, with a leading axis for each."""
 
-        def at(*values: Array) -> Any:
+        def at(*values: Any) -> Any:
             return function(
                 cells
                 | {key(name, "value"): value for name, value in zip(scope, values, strict=True)}
@@ -99,10 +99,7 @@ class RowProgram(Program):
             jaxpr = jax.make_jaxpr(terms)(params, cells)
         factors = []
         for k, (name, scope) in enumerate(self.scopes.items()):
-            term = graph.output(jaxpr, k)
-            table = self.over(
-                scope, lambda own, term=term: term(*jax.tree.leaves((params, own))), cells
-            )
+            table = self.over(scope, functools.partial(graph.output(jaxpr, k), params), cells)
             if name in self.sizes and key(name, "value") in self.plan.cells:
                 table = jnp.where(self._agrees(name, cells), table, -jnp.inf)
             elif name in self.sizes and (seen := cells.get(key(name, "seen"))) is not None:
@@ -147,7 +144,8 @@ class RowProgram(Program):
     def _row_indices(self, cells: dict[str, Any]) -> list[graph.Site]:
         """The indices in one row, at both ends of what is summed over."""
         known = {column_of(cell) for cell in self.plan.cells} | set(self.sizes)
-        sites, sources = [], []
+        sites: list[graph.Site] = []
+        sources: list[graph.Tags] = []
         for end in (0, -1) if self.sizes else (0,):
             ends = {key(name, "value"): self.options(name)[end] for name in self.sizes}
             own, tags = self.indices(cells | ends, known)

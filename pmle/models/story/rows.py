@@ -52,7 +52,7 @@ class Rows:
         *shared: Any,
         **extra: np.ndarray,
     ) -> Any:
-        """`function(program, *static, *shared, piece)` over all rows, perhaps with `extra` cells."""
+        """`function(program, *static, *shared, piece)` over all rows, with any `extra` cells."""
         compiled, pieces = self.program.compiled(function, *static), self.pieces
         if extra:
             cost = self.program.cost * max(array[0].size for array in extra.values())

@@ -40,8 +40,8 @@ class _Sampler(Replay):
         return variable, value
 
 
-def _draw_piece(program: RowProgram, params: Any, seed: Array, part: Part) -> Any:
-    def draw(cells: dict[str, Any]) -> Any:
+def _draw_piece(program: RowProgram, params: Any, seeds: Array, part: Part) -> Any:
+    def draw(cells: dict[str, Any], seed: Array) -> Any:
         sampler = _Sampler(program.sketch, program.complete(cells), jax.random.key(seed))
         with checks.tracing(program.sketch.model.name):
             sampler.run(params)
@@ -50,7 +50,9 @@ def _draw_piece(program: RowProgram, params: Any, seed: Array, part: Part) -> An
         sites, program.drawn_index_sources = program.indices(cells | drawn, known)
         return sampler.outcomes, sampler.valid, sites
 
-    return packing.over_chunks(jax.vmap(draw), part)
+    return packing.over_chunks(
+        jax.vmap(lambda cells: jax.vmap(draw, (None, 0))(cells, seeds)), part
+    )
 
 
 def _flag_piece(program: RowProgram, params: Any, part: Part) -> Any:
@@ -84,14 +86,14 @@ def draw_rows(sketch: Sketch, data: Dataset, count: int) -> Rows:
     return Rows(sketch, cells)
 
 
-def draw(rows: Rows, params: Any, seed: int) -> dict[str, np.ndarray]:
-    """Each variable's draws, as its family counts them."""
-    outcomes, valid, sites = rows.each(_draw_piece, (), params, np.int64(seed))
+def draw(rows: Rows, params: Any, seeds: np.ndarray) -> dict[str, np.ndarray]:
+    """Each variable's draws, as its family counts them: rows on axis 0, seeds on axis 1."""
+    outcomes, valid, sites = rows.each(_draw_piece, (), params, seeds)
     checks.check_indices(sites, rows.program.drawn_index_sources)
     for name in rows.sketch.variables:
         if not valid[name].all():
             raise ModelError(
-                f"{name!r} cannot be drawn in row {int(np.argmin(valid[name]))}: the arguments of "
+                f"{name!r} cannot be drawn in row {int(np.argmin(valid[name].all(axis=1)))}: the arguments of "
                 f"its {rows.sketch.variables[name].family} are out of range there"
             )
     return outcomes
@@ -99,7 +101,8 @@ def draw(rows: Rows, params: Any, seed: int) -> dict[str, np.ndarray]:
 
 def sample(sketch: Sketch, params: Any, data: Dataset, count: int, seed: int) -> dict[str, Any]:
     """The covariates and a draw of every variable, in the user's labels."""
-    outcomes = draw(draw_rows(sketch, data, count), params, seed)
+    draws = draw(draw_rows(sketch, data, count), params, np.array([seed], np.int64))
+    outcomes = {name: own[:, 0] for name, own in draws.items()}
     uppers = {variable.upper for variable in sketch.variables.values()}
     table = {
         name: data[name].as_given()

@@ -100,7 +100,7 @@ class _Discovery(Reader):
         for column in (declared.per, None if latent else declared.upper):
             if column is not None:
                 self._form(column)
-        shape = families.value_shape(name, family, form and form.shape)
+        shape = families.value_shape(name, family, form.shape if form else None)
         takes_labels = getattr(family, "_outcomes", None) or families.outcomes(family)
         if form and form.kind == "U" and not latent:
             self.levels(name)
@@ -206,7 +206,7 @@ class Replay(Reader):
         if isinstance(value, SparseRow):
             return families.sparse_term(declared.family, value, variable.shape[0])
         flag = declared.flag if variable.censored else None
-        return families.term(declared.family, value, seen, flag, upper)
+        return families.term(declared.family, self.outcomes[name], seen, flag, upper)
 
 
 class Sketch:
@@ -305,7 +305,7 @@ class Sketch:
         with checks.tracing(self.model.name):
             self.jaxpr = jax.make_jaxpr(terms)(self.params, cells)
         owners = jax.tree.leaves(map_named(lambda name, _: name, self.params))
-        self.tags = [frozenset({Parameter(name)}) for name in owners]
+        self.tags: list[graph.Tags] = [frozenset({Parameter(name)}) for name in owners]
         self.tags += [frozenset({column_of(cell)}) for cell in sorted(cells)]
         found = graph.propagate(self.jaxpr, self.tags)
         order = {name: k for k, name in enumerate([*self.looked_for, *self.variables])}

@@ -92,7 +92,8 @@ class Story(Model):
                 and sketch.looked_for != [name]
             ):
                 raise DataError(
-                    f"the data have none of the story's columns: {listing(map(repr, sketch.looked_for))}"
+                    "the data have none of the story's columns: "
+                    f"{listing(map(repr, sketch.looked_for))}"
                 )
             cells = Cells(sketch, data, _length(sketch, data), wanted=[name], ignored=[name])
             return posterior.posterior(Rows(sketch, cells), values, name)
