@@ -83,7 +83,8 @@ def _examine(driver: Driver, point: Point) -> Verdict | np.ndarray:
         z, settled = stalls.follow_walls(driver, point, widths, sides)
         if better(z):
             return z
-        if not settled:
+        # Where floats run out, the wall may be their making.
+        if not settled or stalls.at_float_limits(layout, point, widths).any():
             return unfinished(layout, point.z, point.value, "stall")
         held = sides != 0
         findings.append(finding(layout, "wall", stalls.moved_by(layout, z, held)))

@@ -20,6 +20,7 @@ from pmle.models.bound import Part, Program
 
 LONGEST_STRETCH = 128
 _STRETCH_SECONDS = 0.2
+_ROUND = 100
 REACH = 5.0
 """How far a log or logit may move in a step. Beyond lie plateaus with no slope to return by."""
 
@@ -45,6 +46,13 @@ def stretch(
 def reach(curved: np.ndarray, basis: np.ndarray) -> np.ndarray:
     """How far along each column of the basis one step may go."""
     return REACH / np.abs(basis[..., curved, :]).max(axis=-2, initial=1e-300)
+
+
+def _crawls(region: Any, losses: list[float]) -> bool:
+    """Whether many steps gained almost nothing of what the slope promises, as along a kink."""
+    with np.errstate(all="ignore"):
+        promise = np.sum((np.asarray(region.grad) / np.asarray(region.scale)) ** 2) / 2
+    return bool(losses[len(losses) // 2] - losses[-1] < 0.02 * promise)
 
 
 class Point(NamedTuple):
@@ -124,7 +132,13 @@ class Driver:
     ) -> Point:
         """A Newton climb, perhaps within `basis`, perhaps with a tether (spring, rest) in it."""
         frame, count = self.frame(z, basis, tether), self.size if basis is None else basis.shape[1]
-        region, trace, stopped = self.run(Newton(), Newton().start(self.size), frame, steps + 1)
+        region, stopped = Newton().start(self.size), False
+        trace: list[float] = []
+        while not stopped and len(trace) <= steps:
+            most = min(_ROUND, steps + 1 - len(trace))
+            region, losses, stopped = self.run(Newton(), region, frame, most)
+            trace += losses
+            stopped = stopped or (len(losses) == _ROUND and _crawls(region, losses))
         hessian = np.asarray(region.hessian)[:count, :count]
         return Point(
             frame.position(np.asarray(region.point)),

@@ -5,12 +5,12 @@ from scipy.optimize import minimize
 
 from pmle.fitting.driver import Driver, Point
 from pmle.fitting.objective import Objective
+from pmle.fitting.widths import CLIFF
 from pmle.numerics import nonsmooth
 from pmle.params.layout import Layout
 
 _FLOAT_LIMIT = 4e-15
 _MOST_TANGLED = 12
-_CLIFF = 10.0
 _STEPS = 300
 
 
@@ -20,7 +20,7 @@ def moved_by(layout: Layout, z: np.ndarray, coordinates: np.ndarray) -> np.ndarr
     return np.union1d(np.flatnonzero(changes.any(axis=1)), layout.owners[coordinates])
 
 
-def _exhausted(layout: Layout, point: Point, widths: np.ndarray) -> np.ndarray:
+def at_float_limits(layout: Layout, point: Point, widths: np.ndarray) -> np.ndarray:
     """The coordinates that have reached the limits of floating point."""
     changes = np.abs(layout.derivatives(point.z, np.diag(widths)))[
         layout.owners, range(layout.size)
@@ -46,7 +46,7 @@ def collapse(driver: Driver, point: Point, widths: np.ndarray, *, stuck: bool) -
     huge = (np.abs(z) > 1e30) & (np.abs(point.grad * z) > 1e-3)
     if huge.any() or point.value < -1e60:
         return layout.owners[huge if huge.any() else np.abs(z) == np.abs(z).max()]
-    exhausted = _exhausted(layout, point, widths)
+    exhausted = at_float_limits(layout, point, widths)
     if not (exhausted.any() or stuck):
         return None
     for i in np.flatnonzero(exhausted & (np.abs(point.grad) * widths > 1e-3)):
@@ -60,15 +60,15 @@ def collapse(driver: Driver, point: Point, widths: np.ndarray, *, stuck: bool) -
     distances = np.where(layout.curved, np.abs(z), 0.0)
     for i in np.argsort(-distances)[: min(6, np.count_nonzero(distances > 3))]:
         others, path = np.delete(np.eye(len(z)), i, axis=1), [point]
-        for _ in range(3):
+        for _ in range(5 if exhausted.any() else 3):  # rounding spoils the first steps back
             start = path[-1].z - 2 * np.sign(z[i]) * np.eye(len(z))[i]
             path.append(_rejoin(driver, path, start, others))
         losses = [step.value for step in path]
-        if _steady(losses[1:]) and (
+        if _steady(losses[-3:]) and (
             exhausted.any() or losses[1] - losses[0] > 0.9 * (losses[2] - losses[1])
         ):
             with np.errstate(invalid="ignore"):
-                moves = np.abs(layout.links(path[3].z) - layout.links(path[2].z))
+                moves = np.abs(layout.links(path[-1].z) - layout.links(path[-2].z))
             bounded = np.isfinite(layout.low) | np.isfinite(layout.high)
             return np.union1d(
                 np.flatnonzero(bounded & layout.free & (moves > 0.5)), layout.owners[[i]]
@@ -93,9 +93,10 @@ def walls(objective: Objective, point: Point, widths: np.ndarray) -> np.ndarray:
         for side in (-1, 1):
             z = point.z.copy()
             z[i] += side * max(1e-7 * width, 4 * np.spacing(abs(z[i])))
-            if objective.value(z) > point.value + _CLIFF:
+            if objective.value(z) > point.value + CLIFF:
                 sides[i] = side
-    return sides
+    # A wall that nothing presses against does not hold the maximum there.
+    return sides * np.any(sides * point.grad * widths < -1e-6)
 
 
 def follow_walls(

@@ -6,6 +6,8 @@ from pmle.fitting.driver import Point
 from pmle.fitting.objective import Objective
 
 _COST = 0.5
+CLIFF = 10.0
+"""A jump in the objective that counts as its end."""
 _PLATEAU = 10.0
 
 
@@ -45,7 +47,7 @@ class Widths:
         return min(width, 1.0) if curved else width if width < np.inf else max(1.0, abs(z))
 
     def _side(self, i: int, sign: int) -> float:
-        """The move that costs half a nat on one side; infinite at a wall or on an endless flat."""
+        """The move that costs half a nat on one side; infinite right at a wall, or if it is flat."""
         z, curved = self._point.z[i], self._objective.layout.curved[i]
         limit = abs(z) + 60 if curved else 1e25 * max(1.0, abs(z))
         near, far = 0.0, np.spacing(max(abs(z), 1e-3 if curved else 1e-20))
@@ -56,8 +58,8 @@ class Widths:
         for _ in range(14):
             middle = (near + far) / 2
             near, far = (middle, far) if self._cost(i, sign * middle) < _COST else (near, middle)
-        if abs(self._cost(i, sign * near)) < 0.01 and self._cost(i, sign * far) == np.inf:
-            return np.inf
+        if abs(self._cost(i, sign * near)) < 0.01 and self._cost(i, sign * far) > CLIFF:
+            return near if near > 1e-6 * abs(z) else np.inf
         for back in 2.0 ** -np.arange(1, 12):  # the best values lie just short of the cliff
             self._cost(i, sign * near * (1 - back))
         return far

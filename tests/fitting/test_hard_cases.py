@@ -357,3 +357,23 @@ def test_parameter_count():
     assert_allclose(
         [fit.n_params, fit.log_likelihood, fit.aic], [2, -10.296530, 24.593060], atol=1e-6
     )
+
+
+def test_a_singular_edge_is_unbounded_not_a_boundary():
+    x = np.random.default_rng(1).gamma(0.6, 2, 60) + 5
+    params = {"a": pmle.positive(), "s": pmle.positive(), "c": pmle.real()}
+    shifted = model(lambda p, x: dist.Gamma(p["a"], p["s"]).log_prob(x - p["c"]), **params)
+    assert named(quiet_fit(shifted, x, starts=2), "unbounded") == {"c"}
+    paired = model(
+        lambda p, x: dist.MultivariateNormal(np.zeros(2), p["r"]).log_prob(x), r=pmle.correlation(2)
+    )
+    assert quiet_fit(paired, np.linspace([0.2, 0.2], [2, 2], 10)).status == "unbounded"
+
+
+def test_a_change_point_between_rows_is_unidentified():
+    step = model(
+        lambda p, d: dist.Normal(jnp.where(d["t"] > p["at"], p["a"], p["b"]), 1).log_prob(d["y"]),
+        **{name: pmle.real() for name in ("a", "b", "at")},
+    )
+    fit = quiet_fit(step, {"t": np.arange(1.0, 11), "y": [0] * 4 + [5] * 6})
+    assert named(fit, "unidentified") == {"at"} and 4 <= fit.params["at"] <= 5

@@ -87,13 +87,13 @@ def draw_rows(sketch: Sketch, data: Dataset, count: int) -> Rows:
 
 
 def draw(rows: Rows, params: Any, seeds: np.ndarray) -> dict[str, np.ndarray]:
-    """Each variable's draws, as its family counts them: rows on axis 0, seeds on axis 1."""
+    """Each variable's outcomes, with the rows on axis 0 and the seeds on axis 1."""
     outcomes, valid, sites = rows.each(_draw_piece, (), params, seeds)
     checks.check_indices(sites, rows.program.drawn_index_sources)
     for name in rows.sketch.variables:
-        if not valid[name].all():
+        for row in np.flatnonzero(~valid[name].all(axis=1))[:1]:
             raise ModelError(
-                f"{name!r} cannot be drawn in row {int(np.argmin(valid[name].all(axis=1)))}: the arguments of "
+                f"{name!r} cannot be drawn in row {row}: the arguments of "
                 f"its {rows.sketch.variables[name].family} are out of range there"
             )
     return outcomes
