@@ -8,7 +8,7 @@ demo: $(VENV)/.has-plot
 	$(BIN)/python examples/snowfall.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --dist loadfile $(TESTS)
+	$(BIN)/python -m pytest -q -n auto --dist worksteal $(TESTS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

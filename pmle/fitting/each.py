@@ -15,10 +15,10 @@ from pmle.fitting.fit import check_options, first_point, solve
 from pmle.fitting.fits import Fits, Results
 from pmle.fitting.grouping import Grouping, Stack
 from pmle.fitting.large import LARGEST_DENSE
+from pmle.fitting.mixtures import is_mixture
 from pmle.fitting.objective import Objective, in_threads
 from pmle.fitting.progress import Progress
 from pmle.fitting.search import NEWTON_STEPS, Options
-from pmle.fitting.starts import is_mixture
 from pmle.models.log_joint import LogJoint
 from pmle.models.model import Model
 from pmle.models.story.binding import require_columns
@@ -85,7 +85,7 @@ def fit_each(
             single = list(stacks)
             if starts is None:
                 programs = {stack.program: stack for stack in single}
-                mixtures = {own for own, stack in programs.items() if _mixes(stack, z, results)}
+                mixtures = {own for own, stack in programs.items() if _mixes(stack, results)}
                 single = [stack for stack in single if stack.program not in mixtures]
             steps = NEWTON_STEPS if max_steps is None else max_steps
             _solve_stacks(single, z, steps, results, bar)
@@ -112,12 +112,12 @@ def fit_each(
     return fits
 
 
-def _mixes(stack: Stack, z: np.ndarray, results: Results) -> bool:
+def _mixes(stack: Stack, results: Results) -> bool:
     """Whether these groups need several starts each, judged by the first."""
     if not stack.program.may_mix:
         return stack.program.mixes
     subset, binding = results.data_of(stack.groups[0])
-    return is_mixture(Driver(Objective(results.model._bind(subset, **binding))), z)
+    return is_mixture(Driver(Objective(results.model._bind(subset, **binding))))
 
 
 def _solve_stacks(

@@ -89,7 +89,8 @@ class Ridges:
         rows = slopes[sides != 0] / units[sides != 0, None]
         # A gap that closes, or a matrix that turns singular, moves no single scalar far.
         unseen = running & ~(np.abs(rows) > 1e-3).any(axis=0)
-        self.closing = layout.owners[(self.basis[:, unseen] != 0).any(axis=1)]
+        spent = unseen & (np.abs(slopes / units[:, None]).max(axis=0) < 0.1)
+        self.closing = layout.owners[(self.basis[:, spent] != 0).any(axis=1)]
         return path, sides, np.vstack([rows, np.eye(len(after))[unseen]])
 
     def _push(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pmle.fitting import large, starts, walking
+from pmle.fitting import large, mixtures, starts, walking
 from pmle.fitting.diagnosis import diagnose, regular
 from pmle.fitting.driver import Driver, Point
 from pmle.fitting.objective import Objective
@@ -82,11 +82,11 @@ class Search:
                 if (points := [self._climb(z)])[0].value < np.inf:
                     break
         wanted = self.options.starts
-        groups = [] if wanted == 1 else starts.components(self.driver, z)
-        mixes = bool(groups) or self.objective.program.mixes
+        parts = None if wanted == 1 else mixtures.components(self.driver)
+        mixes = parts is not None or self.objective.program.mixes
         if wanted is None:
             wanted = self._enough(points[0], mixes)
-        others = self._other_starts(z, points[0], groups)
+        others = self._other_starts(z, points[0], parts)
         points += [self._climb(next(others)) for _ in range(wanted - 1)]
         kept = [p for p in points if p.value < np.inf and not self._further_out(p, points[0])]
         return dataclasses.replace(self._choose(kept, mixes), tried=len(points))
@@ -196,12 +196,11 @@ class Search:
         return 1 if verdict.status == "regular" else round(RESCUE_STARTS * thrift)
 
     def _other_starts(
-        self, z: np.ndarray, first: Point, groups: list[np.ndarray]
+        self, z: np.ndarray, first: Point, parts: mixtures.Components | None
     ) -> Iterator[np.ndarray]:
         rng = self._rng
         guesser = starts.Guesser(self.objective, rng)
-        origin = np.zeros_like(z) if starts.usable(self.objective, np.zeros_like(z)) else z
-        scatter = starts.Scatter(self.driver, origin, groups, guesser) if groups else None
+        scatter = None if parts is None else mixtures.Scatter(self.driver, parts, guesser)
         for attempt in range(10**9):
             if scatter is not None:
                 yield scatter.draw(attempt)

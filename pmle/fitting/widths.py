@@ -47,7 +47,7 @@ class Widths:
         return min(width, 1.0) if curved else width if width < np.inf else max(1.0, abs(z))
 
     def _side(self, i: int, sign: int) -> float:
-        """The move that costs half a nat on one side; infinite right at a wall, or if it is flat."""
+        """The move that costs half a nat on one side; infinite right at a wall, or if flat."""
         z, curved = self._point.z[i], self._objective.layout.curved[i]
         limit = abs(z) + 60 if curved else 1e25 * max(1.0, abs(z))
         near, far = 0.0, np.spacing(max(abs(z), 1e-3 if curved else 1e-20))

@@ -12,10 +12,10 @@ import numpy as np
 from pmle.errors import DataError, FitWarning, ModelError
 from pmle.fitting import batch
 from pmle.fitting.driver import Driver
+from pmle.fitting.mixtures import is_mixture
 from pmle.fitting.objective import Objective, in_threads
 from pmle.fitting.result import Fit
 from pmle.fitting.search import NEWTON_STEPS, Options, Search
-from pmle.fitting.starts import is_mixture
 from pmle.fitting.verdict import CONVERGED
 from pmle.inference import labels
 from pmle.inference.estimates import Estimates, Quantity, check_level, require_maximum
@@ -71,7 +71,7 @@ def bootstrap(
         require_maximum(fit, "the bootstrap")
         values, status = _Replicates(fit, parametric, cluster, seed).solve(n)
         driver, z = Driver(Objective(fit._problem)), inner_point(fit)
-        if is_mixture(driver, z):
+        if is_mixture(driver):
             swaps = labels.symmetries(driver, z)
             values = labels.align(values, fit._values, fit._errors, swaps)
         draws, value = quantity.at(values), quantity.value

@@ -7,7 +7,7 @@ import numpy as np
 
 from pmle.errors import ModelError
 from pmle.fitting.driver import Driver
-from pmle.fitting.starts import twins
+from pmle.fitting.mixtures import components
 from pmle.params.layout import Block, Layout
 
 _MOST_TRIALS = 2000
@@ -46,7 +46,8 @@ def symmetries(driver: Driver, z: np.ndarray) -> list[Swap]:
     blocks = np.repeat(
         np.arange(len(layout.blocks)), [np.prod(b.shape, dtype=int) for b in layout.blocks.values()]
     )
-    named = [layout.owners[g] for g in twins(driver.look(np.zeros_like(z))) if len(g) == 2]
+    parts = components(driver)
+    named = [layout.owners[group] for group in (parts.twins if parts else ()) if len(group) == 2]
     named_pairs = np.array(
         [pair for pair in named if blocks[pair[0]] != blocks[pair[1]]], int
     ).reshape(-1, 2)
