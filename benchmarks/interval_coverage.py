@@ -4,6 +4,7 @@ python benchmarks/interval_coverage.py [--sets 1000] [--replicates 199]
 """
 
 import argparse
+import multiprocessing
 import warnings
 
 import jax.numpy as jnp
@@ -52,20 +53,25 @@ def intervals(fit, name, replicates, seed):
     }
 
 
+def simulate(title, sets, replicates):
+    """The percentage of data sets that each kind of interval covers."""
+    warnings.simplefilter("ignore", pmle.FitWarning)
+    model, draw, name, truth = SETTINGS[title]
+    rng, covered = np.random.default_rng(0), []
+    for seed in range(sets):
+        found = intervals(pmle.fit(model, draw(rng)), name, replicates, seed)
+        covered.append([own.lower <= truth <= own.upper for own in found.values()])
+    return {"% covered": title} | dict(zip(found, 100 * np.mean(covered, axis=0), strict=True))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sets", type=int, default=1000)
     parser.add_argument("--replicates", type=int, default=199)
     arguments = parser.parse_args()
-    warnings.simplefilter("ignore", pmle.FitWarning)
-    rows = []
-    for title, (model, draw, name, truth) in SETTINGS.items():
-        rng, covered = np.random.default_rng(0), []
-        for seed in range(arguments.sets):
-            found = intervals(pmle.fit(model, draw(rng)), name, arguments.replicates, seed)
-            covered.append([own.lower <= truth <= own.upper for own in found.values()])
-        rows.append([title, *(100 * np.mean(covered, axis=0))])
-    print(tabulate(rows, ["% covered", *found], "github", floatfmt=".1f"))
+    jobs = [(title, arguments.sets, arguments.replicates) for title in SETTINGS]
+    with multiprocessing.get_context("spawn").Pool(len(jobs)) as pool:
+        print(tabulate(pool.starmap(simulate, jobs), "keys", "github", floatfmt=".1f"))
 
 
 if __name__ == "__main__":

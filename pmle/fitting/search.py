@@ -49,6 +49,11 @@ class Outcome:
     """The next best maxima."""
 
 
+def _at_rest(point: Point) -> bool:
+    """Whether the slope has vanished, in units of each coordinate's own curvature."""
+    return bool(np.all(np.abs(point.grad) <= 1e-3 * np.sqrt(np.abs(point.hessian.diagonal()))))
+
+
 class Search:
     """One fit's search for the best maximum."""
 
@@ -251,7 +256,10 @@ class Search:
                 slack = _SAME if best[0].status == "unfinished" else -_SAME
                 if point.value > best[0].value + slack:
                     break
-            if len(judged) < _MOST_DIAGNOSES or regular(self.driver, point) is not None:
+            # Once one collapse is known, the starts that never came to rest are more of the same.
+            doomed = len(judged) > 1 and not _at_rest(point)
+            doomed &= any(verdict.status == "unbounded" for verdict, _ in judged)
+            if not doomed and (len(judged) < _MOST_DIAGNOSES or regular(self.driver, point)):
                 judged.append((self._verdict(point), point))
         verdict, point = min(judged, key=rank)
         collapsed = next((v for v, _ in judged if v.status == "unbounded"), None)

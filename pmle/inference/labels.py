@@ -52,14 +52,18 @@ def symmetries(driver: Driver, z: np.ndarray) -> list[Swap]:
         [pair for pair in named if blocks[pair[0]] != blocks[pair[1]]], int
     ).reshape(-1, 2)
 
+    terms = objective.bound.terms(layout.tree(values))
+
     def keeps(swap: Swap) -> bool:
         moved = swap(values)
         try:
-            return not np.allclose(moved, values) and abs(
-                objective.value(layout.start(moved)[0]) - level
-            ) < 1e-9 * (1 + abs(level))
+            change = objective.value(layout.start(moved)[0]) - level
         except ModelError:  # the swapped values are out of range, as for an ordered parameter
             return False
+        if np.allclose(moved, values) or not abs(change) < 1e-9 * (1 + abs(level)):
+            return False
+        # Balanced data can keep the total by coincidence, but not every term.
+        return np.allclose(objective.bound.terms(layout.tree(moved)), terms, rtol=1e-9, atol=1e-9)
 
     found = []
     for count in {
