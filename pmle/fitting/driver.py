@@ -48,11 +48,13 @@ def reach(curved: np.ndarray, basis: np.ndarray) -> np.ndarray:
     return REACH / np.abs(basis[..., curved, :]).max(axis=-2, initial=1e-300)
 
 
-def _crawls(region: Any, losses: list[float]) -> bool:
-    """Whether many steps gained almost nothing of what the slope promises, as along a kink."""
+def _crawls(region: Any, losses: list[float], frame: Frame) -> bool:
+    """Whether a round of steps went nowhere: along a kink, or in a valley too narrow."""
+    gain, scale = losses[len(losses) // 2] - losses[-1], np.asarray(region.scale)
     with np.errstate(all="ignore"):
-        promise = np.sum((np.asarray(region.grad) / np.asarray(region.scale)) ** 2) / 2
-    return bool(losses[len(losses) // 2] - losses[-1] < 0.02 * promise)
+        promise = np.sum((np.asarray(region.grad) / scale) ** 2) / 2
+        narrow = np.any((frame.reach < 1e200) & (scale * frame.reach > 1e8))
+    return bool(gain < 0.02 * promise or (narrow and gain < 10))
 
 
 class Point(NamedTuple):
@@ -138,7 +140,7 @@ class Driver:
             most = min(_ROUND, steps + 1 - len(trace))
             region, losses, stopped = self.run(Newton(), region, frame, most)
             trace += losses
-            stopped = stopped or (len(losses) == _ROUND and _crawls(region, losses))
+            stopped = stopped or (len(losses) == _ROUND and _crawls(region, losses, frame))
         hessian = np.asarray(region.hessian)[:count, :count]
         return Point(
             frame.position(np.asarray(region.point)),
