@@ -16,7 +16,7 @@ from pmle.inference.wald import wald
 from pmle.params.transforms import link, link_slope, unlink
 from pmle.plot.canvas import axes, literal
 
-_GRID = 25
+_GRID = 24
 
 
 def trace(fit: Fit, *, ax: Axes | None = None) -> Axes:
@@ -75,26 +75,21 @@ def contour(fit: Fit, x: str, y: str, *, ax: Axes | None = None) -> Axes:
         raise ModelError(
             f"a contour needs standard errors for {x} and {y}, but see the fit's findings"
         )
-    grid = link(values, *ends) + np.linspace(-4.5, 4.5, _GRID)[:, None] * scales
-    drops = np.zeros((_GRID, _GRID))
+    # The grid is sheared along the estimates' correlation, so that a narrow ridge is resolved.
+    root = np.linalg.qr((fit._spread[entries] * link_slope(values, *ends)[:, None]).T, mode="r")
+    steps = np.linspace(-4.5, 4.5, _GRID)
+    grid = link(values, *ends) + np.stack(np.meshgrid(steps, steps), axis=-1) @ root
+    width = 0.01 * abs(np.linalg.det(root)) / scales[::-1]
     with jax.enable_x64():
         pinner = Pinner(fit, Quantity(fit, None))
-        for i, j in np.ndindex(drops.shape):
-            target = np.array([grid[j, 0], grid[i, 1]])
-            point = pinner.settle(fit._verdict.z, entries, target, scales * 3e-3)
-            drops[i, j] = (
-                point.drop if np.all(np.abs(point.links - target) < 0.05 * scales) else np.nan
-            )
-    ax = axes(ax, x, y)
-    levels = {-np.log1p(-level): f"{100 * level:g}%" for level in (0.5, 0.9, 0.95, 0.99)}
-    lines = ax.contour(
-        *unlink(grid, *ends).T,
-        np.sqrt(np.abs(drops)),
-        np.sqrt(list(levels)),
-        colors="C0",
-        linewidths=1,
-    )
-    ax.clabel(lines, fmt=dict(zip(lines.levels, levels.values(), strict=True)))
+        points = [pinner.settle(fit._verdict.z, entries, at, width) for at in grid.reshape(-1, 2)]
+    places_x, places_y = unlink(np.array([point.links for point in points]), *ends).T
+    heights = np.sqrt(np.abs([point.drop for point in points]))
+    ax, levels = axes(ax, x, y), np.array([0.5, 0.9, 0.95, 0.99])
+    mesh = (own.reshape(_GRID, _GRID) for own in (places_x, places_y, heights))
+    colours = ["navy", "royalblue", "cornflowerblue", "lightsteelblue"]
+    lines = ax.contour(*mesh, np.sqrt(-np.log1p(-levels)), colors=colours, linewidths=1.2)
+    ax.legend(lines.legend_elements()[0], [f"{level:.0%}" for level in levels], frameon=False)
     ax.plot(*values, "+", color="black")
     return ax
 
