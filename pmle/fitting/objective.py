@@ -188,10 +188,9 @@ class Objective:
 
     @functools.cached_property
     def _resident(self) -> list[Part]:
-        """The pieces, as many as fit the budget copied once. XLA copies the rest at every pass."""
-        sizes = np.cumsum([sum(leaf.nbytes for leaf in jax.tree.leaves(p)) for p in self.pieces])
-        kept = int(np.searchsorted(sizes, _RESIDENT_BYTES))
-        return [*jax.device_put(self.pieces[:kept]), *self.pieces[kept:]]
+        """The pieces, copied once if they fit the budget. Otherwise XLA copies them each pass."""
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(self.pieces))
+        return list(jax.device_put(self.pieces) if size < _RESIDENT_BYTES else self.pieces)
 
     def _evaluate(self, function: Callable[..., Array], *arguments: Any) -> np.ndarray:
         compiled = self.program.compiled(function)
