@@ -40,7 +40,7 @@ def measure(name, contender, share):
     while len(times) < 2 or (sum(times[1:]) < WARM_SECONDS and workload.measure == "warm"):
         began = time.perf_counter()
         reached = run()
-        times.append(time.perf_counter() - began)
+        times.append(getattr(run, "seconds", time.perf_counter() - began))
     memory, times = megabytes("VmHWM") - before, np.array(times) * getattr(run, "scale", 1)
     found = {"first": [times[0]], "warm": times[1:].tolist(), "memory": [memory]}
     return found | {"log_likelihood": [float(reached())]}

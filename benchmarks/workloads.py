@@ -6,8 +6,12 @@ standard errors and verdict.
 """
 
 import math
+import shutil
+import subprocess
+import tempfile
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from scipy import special, stats
@@ -394,6 +398,49 @@ def bayes(data):
 
 GAMMA = ours(lambda pmle, dist, x: (pmle.iid(dist.Gamma), x, None))
 LOGISTIC = ours(logistic_pmle)
+
+
+def mixed_data(rng, share):
+    count, groups = int(1e5 * share), int(5000 * share)
+    X = np.column_stack([np.ones(count), rng.standard_normal((count, 3))])
+    group = rng.integers(0, groups, count)
+    eta = X @ [-0.5, 0.8, -0.4, 0.2] + rng.standard_normal(groups)[group]
+    return {"X": X, "group": group, "y": (rng.random(count) < special.expit(eta)).astype(float)}
+
+
+def mixed_pmle(pmle, dist, data):
+    @pmle.story({"beta": pmle.real("X"), "sd": pmle.positive()}, quadrature=1)
+    def mixed(p, row):
+        u = row.latent("u", dist.Normal(0.0, p["sd"]), per="group")
+        row.draw("y", dist.Bernoulli(logit=row["X"] @ p["beta"] + u))
+
+    return mixed, data, None
+
+
+def mixed_r(package):
+    """An R package, which times itself so that starting R and reading the file do not count."""
+
+    def setup(data):
+        if not shutil.which("Rscript"):
+            raise ModuleNotFoundError("R")
+        table = np.column_stack([data["y"], data["group"], data["X"][:, 1:]])
+
+        def run():
+            with tempfile.NamedTemporaryFile(suffix=".csv") as file:
+                np.savetxt(file.name, table, delimiter=",", header="y,group,x1,x2,x3", comments="")
+                command = ["Rscript", Path(__file__).with_name("mixed.R"), package, file.name]
+                done = subprocess.run(command, capture_output=True, text=True, check=False)
+            if done.returncode == 3:
+                raise ModuleNotFoundError(package)
+            done.check_returncode()
+            run.seconds, reached = map(float, done.stdout.split())
+            return lambda: reached
+
+        return run
+
+    return setup
+
+
 WORKLOADS = {
     "gamma": Workload(
         "gamma, 1,000 rows, refitted", gamma_data, {"pmle": GAMMA, "iminuit": gamma_minuit}, 10
@@ -447,6 +494,18 @@ WORKLOADS = {
         births_data,
         {"pmle": births_pmle, "statsmodels": births_statsmodels},
         10,
+    ),
+    "mixed": Workload(
+        "logistic, 100k rows in 5,000 groups, first fit",
+        mixed_data,
+        {"pmle": ours(mixed_pmle), "lme4": mixed_r("lme4"), "glmmTMB": mixed_r("glmmTMB")},
+        3,
+        "first",
+    ),
+    "mixed-tenfold": Workload(
+        "the same, 1M rows in 50,000 groups",
+        lambda rng, share: mixed_data(rng, 10 * share),
+        {"pmle": ours(mixed_pmle)},
     ),
     "tenfold": Workload(
         "logistic, 10M x 20", lambda rng, share: logistic_data(rng, 10 * share), {"pmle": LOGISTIC}

@@ -8,6 +8,10 @@ class DataError(ValueError):
     """The data cannot be used. The message names the column, row or value."""
 
 
+class EmptyError(DataError):
+    """No row counts, which is no fault in one block of larger data."""
+
+
 class ModelError(ValueError):
     """The model cannot be used. The message names the parameter or variable."""
 

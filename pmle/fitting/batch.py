@@ -16,7 +16,7 @@ from pmle.fitting import objective as losses
 from pmle.fitting.quadratic import Quadratic
 from pmle.fitting.steppers import Frame, Newton, QuasiNewton
 from pmle.models.bound import Part, Program, on_cpu
-from pmle.models.story.packing import bucket
+from pmle.models.pieces import bucket
 
 _BLOCK_CELLS = 2**15
 _GLIDE_STEPS = 30

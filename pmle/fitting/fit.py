@@ -1,6 +1,7 @@
 """`pmle.fit`."""
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -16,8 +17,8 @@ from pmle.fitting.objective import Objective
 from pmle.fitting.progress import Progress
 from pmle.fitting.result import Fit, frozen
 from pmle.fitting.search import Options, Search
-from pmle.fitting.verdict import STATUSES
-from pmle.models.bound import Bound
+from pmle.fitting.verdict import CONVERGED, STATUSES, Finding
+from pmle.models.bound import Bound, Review
 from pmle.models.model import Model
 from pmle.numerics.trust_region import TrustRegion
 from pmle.params.layout import Layout
@@ -131,21 +132,33 @@ def solve(
     binding: Mapping[str, Any],
 ) -> Fit:
     """Search a bound model and record the result."""
-    objective = Objective(bound)
-    newton = isinstance(options.optimizer, TrustRegion)
+    newton, layout = isinstance(options.optimizer, TrustRegion), bound.layout
     if newton:
-        options = Options(None, options.max_steps, options.starts, options.seed)
-    search = Search(Driver(objective, progress), options)
-    start = first_point(bound.layout, init, bound.model._suggestion(bound.data))
-    outcome = search.run(*start, dense=newton or objective.size <= LARGEST_DENSE)
-    verdict = outcome.verdict
+        options = dataclasses.replace(options, optimizer=None)
+    z, given = first_point(layout, init, bound.model._suggestion(bound.data))
+    review, dense = (
+        Review(bound.prepared(layout.tree(layout.values(z)))),
+        newton or layout.size <= LARGEST_DENSE,
+    )
+    outcomes = []
+    while review.finer is not None:
+        bound, objective = review.finer, Objective(review.finer)
+        outcomes.append(Search(Driver(objective, progress), options).run(z, given, dense=dense))
+        verdict = outcomes[-1].verdict
+        review = bound.review(layout.tree(layout.values(verdict.z)))
+        if verdict.status in CONVERGED:
+            z, given = layout.from_edge(verdict.z, _NEAR_EDGE), np.ones(len(z), bool)
+            options = dataclasses.replace(options, starts=1)
     if verdict.status != "regular":
         _check_generic_point(objective, verdict.z)
+    names = tuple(name for own in review.parameters for name in layout.blocks[own].names())
+    doubts = (Finding("quadrature", names, doubt) for doubt in review.doubts)
+    verdict = dataclasses.replace(verdict, findings=(*verdict.findings, *doubts))
     log_prior = objective.log_prior(verdict.z)
-    trace = frozen(-np.array(outcome.trace))
+    trace = frozen(-np.concatenate([outcome.trace for outcome in outcomes]))
     return Fit(
         bound.model, data, -verdict.value - log_prior, log_prior, bound.n_obs, trace,
-        outcome.tried, outcome.agreed, verdict, binding, bound,
+        outcomes[0].tried, outcomes[0].agreed, verdict, binding, bound, review.notes,
     )  # fmt: skip
 
 

@@ -12,8 +12,8 @@ from pmle.errors import DataError
 from pmle.fitting import batch
 from pmle.models.bound import Part, Program
 from pmle.models.model import Model
+from pmle.models.pieces import bucket
 from pmle.models.story.cells import Cells
-from pmle.models.story.packing import bucket
 from pmle.models.story.rows import Rows
 from pmle.models.story.sketch import Sketch
 
@@ -114,7 +114,7 @@ def story_stacks(
         for half in np.array_split(groups, 2) if len(groups) > 1 else ():
             yield from story_stacks(sketch, data, weights, grouping, half, drop)
         return
-    if not all(isinstance(array, np.ndarray) for array in cells.arrays.values()):
+    if cells.plan.held or not all(isinstance(own, np.ndarray) for own in cells.arrays.values()):
         return
     own = weights[rows] if cells.dropped is None else weights[rows] * ~cells.dropped
     n_obs = np.add.reduceat(own * cells.informative, firsts)

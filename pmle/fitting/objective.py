@@ -84,6 +84,10 @@ def curvature(
     """
 
     def operator(loss: Loss) -> tuple[Array, Array, Array]:
+        if program.wide:
+            (level, grad), linear = jax.linearize(jax.value_and_grad(loss), z)
+            return level, grad, jax.lax.map(lambda own: linear(own)[1], directions.T).T
+
         def along(direction: Array) -> tuple[Array, Array, Array]:
             (level, grad), (_, bend) = jax.jvp(jax.value_and_grad(loss), (z,), (direction,))
             return level, grad, bend
@@ -150,7 +154,11 @@ def _joined(parts: tuple[Part, ...]) -> tuple[Part, ...]:
         kinds.setdefault(k if part.chunks is None else shapes, []).append(part)
 
     def join(pieces: list[Part]) -> Part:
-        bodies = jax.tree.map(lambda *own: np.concatenate(own), *(piece[:2] for piece in pieces))
+        def end_to_end(*own: np.ndarray) -> np.ndarray:
+            halves = [np.split(a, [piece.chunks]) for a, piece in zip(own, pieces, strict=True)]
+            return np.concatenate([half[k] for k in (0, 1) for half in halves])  # padding last
+
+        bodies = jax.tree.map(end_to_end, *(piece[:2] for piece in pieces))
         return Part(bodies[0], bodies[1], sum(piece.chunks for piece in pieces))
 
     return tuple(join(pieces) if len(pieces) > 1 else pieces[0] for pieces in kinds.values())
@@ -178,8 +186,10 @@ class Objective:
         self.on_host = on_cpu()
         self.spread = chunked > 1 and self.on_host
         # A small model's gradient comes from its Hessian's program, which saves compiling another.
-        self._light = self.on_host and 0 < (self.cells + self.size) * self.size < 100_000
-        self._identity = np.eye(self.size) if self._light else None
+        work, effort = (self.cells + self.size) * self.size, self.program.effort
+        small = work < 100_000 or (effort > 1 and work * effort < 1e8 and not self.program.wide)
+        self.light = self.on_host and self.size > 0 and small
+        self._identity = np.eye(self.size) if self.light else None
 
     @functools.cached_property
     def parts(self) -> tuple[Part, ...]:
@@ -205,7 +215,7 @@ class Objective:
     def derivatives(self, z: np.ndarray, basis: np.ndarray | None = None) -> tuple[Any, ...]:
         """The loss, its gradient and, given a square basis, the Hessian times that."""
         size = self.size
-        if basis is None and not self._light:
+        if basis is None and not self.light:
             packed = self._evaluate(_packed_slope, z)
         else:
             packed = self._evaluate(

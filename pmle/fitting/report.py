@@ -112,6 +112,7 @@ def describe(fit: Any) -> Report:
     lines += [
         ", ".join(measures),
         f"{count}{fit.n_params:,} free parameter{'s' * (fit.n_params != 1)}",
+        *fit._notes,
         f"Status: {fit.status}, {'converged' if fit.converged else 'NOT CONVERGED'} "
         f"({fit.steps} step{'s' * (fit.steps != 1)}{starts})",
         *(f"{found.kind.capitalize()}: {found.message}" for found in fit.findings),

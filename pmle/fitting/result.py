@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -17,6 +17,8 @@ from pmle.fitting.report import Report, Reported, describe
 from pmle.fitting.verdict import CONVERGED, STATUSES, Finding, Verdict
 from pmle.models.bound import Bound
 from pmle.models.model import Model
+from pmle.models.story.binding import StoryBound
+from pmle.models.story.integral.effects import Effects
 from pmle.models.story.posterior import Posterior
 from pmle.models.story.story import Story
 from pmle.models.table import Table
@@ -52,6 +54,7 @@ class Fit(Reported):
     _verdict: Verdict
     _options: Mapping[str, Any]
     _bound: Bound | None = field(default=None)
+    _notes: tuple[str, ...] = ()
 
     @functools.cached_property
     def _problem(self) -> Bound:
@@ -64,6 +67,14 @@ class Fit(Reported):
     @functools.cached_property
     def _layout(self) -> Layout:
         return self.model._layout() if self._bound is None else self._bound.layout
+
+    @functools.cached_property
+    def _effects(self) -> Effects | None:
+        """The posterior of the shared latents, given the training rows."""
+        if not self._notes:
+            return None
+        with jax.enable_x64():
+            return cast(StoryBound, self._problem).effects(self.params)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in self.__dataclass_fields__} | {"_bound": None}
@@ -174,8 +185,12 @@ class Fit(Reported):
         return self._story("sample").sample(self.params, n_or_covariates, seed=seed)
 
     def posterior(self, name: str, data: Any) -> Posterior:
-        """`Story.posterior` at the estimates."""
-        return self._story("posterior").posterior(self.params, name, data)
+        """`Story.posterior` at the estimates.
+
+        A group that the fit has seen takes its shared latents from the training rows alone. A new
+        one takes them from its rows in `data`, and so from the prior if those show no outcome.
+        """
+        return self._story("posterior")._posterior(self.params, name, data, self._effects)
 
     def predict(self, name: str, data: Any) -> np.ndarray:
         """`Story.predict` at the estimates."""
@@ -183,7 +198,7 @@ class Fit(Reported):
 
     def joint(self, *names: str, given: Mapping[str, Any] | None = None) -> Table:
         """`Story.joint` at the estimates."""
-        return self._story("joint").joint(self.params, *names, given=given)
+        return self._story("joint")._joint(self.params, names, dict(given or {}), self._effects)
 
     def to_dict(self) -> dict[str, list[Any]]:
         """The columns `name`, `value` and `stderr`, ready for pandas or Polars."""

@@ -163,11 +163,9 @@ class Search:
     def _climb(self, z: np.ndarray) -> Point:
         if self.newton:
             costly = self.driver.size > 3 and self.objective.cells * self.driver.size > _COSTLY
-            return (
-                self._glide(z)
-                if costly and self.options.max_steps is None
-                else self.driver.climb(z, self.steps)
-            )
+            if costly and self.options.max_steps is None and not self.objective.light:
+                return self._glide(z)
+            return self.driver.climb(z, self.steps)
         if (point := self.driver.look(z)).value == np.inf:
             return point
         return walking.climb(self.driver, self.options.optimizer, z, self.steps)

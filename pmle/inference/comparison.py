@@ -42,7 +42,7 @@ def _digests(column: Column, weights: np.ndarray | None) -> list[bytes]:
 def _require_same_data(fits: Mapping[str, Fit]) -> None:
     def read(fit: Fit) -> tuple[dict[Any, list[bytes]], list[bytes]]:
         bound = fit._problem
-        weights = bound.units().weights if fit._options["weights"] is not None else None
+        weights = bound.row_weights() if fit._options["weights"] is not None else None
         digests = {column.name: _digests(column, weights) for column in bound.columns()}
         return digests, sorted(d for column in bound.outcomes() for d in digests[column.name])
 

@@ -18,6 +18,7 @@ from pmle.fitting.objective import Objective
 from pmle.fitting.result import Fit
 from pmle.inference.estimates import Quantity
 from pmle.models.bound import Part, Program
+from pmle.numerics.logspace import to_line
 from pmle.params.layout import leaves
 from pmle.params.transforms import link
 
@@ -39,7 +40,7 @@ class _Pinned(Program):
 
     def __init__(self, base: Program, flat: Callable[[Array], Array]) -> None:
         super().__init__(base.layout, base._log_prior)
-        self.base, self.flat = base, flat
+        self.base, self.flat, self.effort, self.wide = base, flat, base.effort, base.wide
 
     def terms(self, params: Any, arrays: Any) -> Array:
         if not isinstance(arrays, Springs):
@@ -47,11 +48,9 @@ class _Pinned(Program):
         values = self.flat(jnp.concatenate([leaf.ravel() for leaf in leaves(params).values()]))[
             arrays.index
         ]
-        above, below = jnp.isfinite(arrays.low), jnp.isfinite(arrays.high)
-        logs = jnp.log(jnp.where(above, values - arrays.low, 1.0)) - jnp.log(
-            jnp.where(below, arrays.high - values, 1.0)
+        return (
+            -0.5 * ((to_line(values, arrays.low, arrays.high) - arrays.target) / arrays.width) ** 2
         )
-        return -0.5 * ((jnp.where(above | below, logs, values) - arrays.target) / arrays.width) ** 2
 
 
 class Settled(NamedTuple):

@@ -10,9 +10,10 @@ import numpy as np
 from pmle.data.dataset import as_dataset
 from pmle.errors import FitWarning, ModelError
 from pmle.fitting.driver import Driver
-from pmle.fitting.fit import first_point
+from pmle.fitting.fit import first_point, solve
 from pmle.fitting.large import LARGEST_DENSE
 from pmle.fitting.objective import Objective
+from pmle.fitting.progress import Progress
 from pmle.fitting.report import Report, Reported, number
 from pmle.fitting.search import Options, Search
 from pmle.fitting.verdict import CONVERGED
@@ -72,6 +73,8 @@ def cross_validate(story: Story, data: Any, *, folds: int = 5, seed: int = 0) ->
         )
     with jax.enable_x64():
         bound = story._bind(as_dataset(data))
+        if bound.program.effort > 1:  # a fit to all the data settles how to integrate
+            bound = solve(bound, None, Options(seed=seed), Progress(show=False), data, {})._problem
         units, layout = bound.units(), bound.layout
         count = len(units.weights)
         if not isinstance(folds, int | np.integer) or not 2 <= folds <= count:

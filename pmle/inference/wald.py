@@ -12,7 +12,7 @@ from pmle.fitting.report import wald_ends
 from pmle.fitting.result import Fit
 from pmle.inference.estimates import Estimates, Quantity, check_level
 from pmle.models.bound import Part, Program
-from pmle.models.story.packing import gather
+from pmle.models.pieces import gather
 from pmle.params.declarations import Declaration
 
 

@@ -58,6 +58,10 @@ class Program(Priors, ABC):
     """Whether it is known to have latents or mixtures, and so perhaps several optima."""
     may_mix: bool = False
     """Whether it adds up exponentials, as a mixture written by hand does."""
+    effort: int = 1
+    """About how many times a row is evaluated for one term. Above 1, it is slow to compile too."""
+    wide: bool = False
+    """Whether a derivative takes so much memory that they should be taken one at a time."""
 
     def __init__(self, layout: Layout, log_prior: Callable[[Any], Any] | None) -> None:
         super().__init__(layout, log_prior)
@@ -94,7 +98,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Units:
-    """Parts with one term a unit, which units each part holds, and the units' weights."""
+    """Parts with one term a unit, which units each holds (-1 is padding), and the units' weights."""
 
     pieces: list[tuple[Any, Part]]
     weights: np.ndarray
@@ -120,9 +124,20 @@ class Units:
         for units, part in self.pieces:
             shape = (len(units),) if part.weights is None else part.weights.shape
             own = np.zeros((*weights.shape[:-1], math.prod(shape)))
-            own[..., : len(units)] = weights[..., np.asarray(units)]
+            own[..., : len(units)] = weights[..., np.asarray(units)] * (np.asarray(units) >= 0)
             parts.append(part._replace(weights=own.reshape(weights.shape[:-1] + shape)))
         return tuple(parts)
+
+
+class Review(NamedTuple):
+    """What there is to say about how a log-likelihood was computed."""
+
+    finer: "Bound | None" = None
+    """A more exact form, if the fit should go on with one."""
+    notes: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
+    parameters: tuple[str, ...] = ()
+    """The declarations that the doubts bear on most."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,6 +158,18 @@ class Bound(ABC):
     def subsample(self, count: int, rng: np.random.Generator) -> tuple[Part, ...] | None:
         """About `count` random units weighted up to the whole; None if that would save little."""
         return None
+
+    def prepared(self, params: Any) -> "Bound":
+        """The form in which to begin a fit from these values."""
+        return self
+
+    def review(self, params: Any) -> Review:
+        """Check any approximation at the values where a fit ended."""
+        return Review()
+
+    def row_weights(self) -> np.ndarray:
+        """The weight of each row of `columns`, or else of each term."""
+        return self.units().weights
 
     @abstractmethod
     def units(self) -> Units:

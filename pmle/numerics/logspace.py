@@ -130,3 +130,10 @@ def log_sigmoid(x: Array) -> Array:
 
 
 log_sigmoid.defjvps(lambda tangent, _, x: tangent * sigmoid(-x))
+
+
+def to_line(x: Array, low: Any, high: Any) -> Array:
+    """A value on its own unconstrained scale: itself, a log or a logit."""
+    above, below = jnp.isfinite(low), jnp.isfinite(high)
+    logs = jnp.log(jnp.where(above, x - low, 1.0)) - jnp.log(jnp.where(below, high - x, 1.0))
+    return jnp.where(above | below, logs, x)

@@ -71,7 +71,7 @@ def _of_story(fit: Fit, name: str | None) -> Outcome:
         name,
         low[seen],
         high[seen],
-        bound.units().weights[seen],
+        bound.row_weights()[seen],
         variable.discrete,
         by_code if variable.levelled else posterior.cdf,
         sketch.labels(name) if variable.levelled else None,

@@ -1,7 +1,9 @@
 """Join a story to the rows that it is fitted to."""
 
 import contextlib
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +13,14 @@ import numpy as np
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset, read_weights
 from pmle.data.folding import fold
-from pmle.errors import DataError, ModelError
+from pmle.errors import DataError, EmptyError, ModelError
 from pmle.models import explain
-from pmle.models.bound import Bound, Part, Units
+from pmle.models.bound import Bound, Part, Review, Units
 from pmle.models.story import packing, sampling, sufficient
 from pmle.models.story.cells import Cells, row_count
+from pmle.models.story.integral.beliefs import Beliefs
+from pmle.models.story.integral.effects import Effects
+from pmle.models.story.integral.grouped import Grouped
 from pmle.models.story.row import absent_error
 from pmle.models.story.rows import Rows
 from pmle.models.story.sketch import Sketch, key
@@ -49,15 +54,24 @@ class StoryBound(Bound):
         return tuple(part for _, part in packing.pack(arrays, weights, count, self.program.cost))
 
     def units(self) -> Units:
-        rows = self.rows
+        return Units(self.rows.pieces, self.row_weights(), self._labels)
 
-        def labels(given: Any, what: str) -> np.ndarray:
-            column = self.given.per_row(given, what, self.given_rows, "row")
-            return column.take(np.asarray(rows.origin)).groups()
+    def _labels(self, given: Any, what: str) -> np.ndarray:
+        column = self.given.per_row(given, what, self.given_rows, "row")
+        return column.take(np.asarray(self.rows.origin)).groups()
 
-        return Units(
-            rows.pieces, np.ones(rows.count) if self.weights is None else self.weights, labels
-        )
+    def row_weights(self) -> np.ndarray:
+        return np.ones(self.rows.count) if self.weights is None else self.weights
+
+    def effects(self, params: Any) -> Effects | None:
+        """The posterior of the shared latents, if there are any."""
+        return None
+
+    def _packer(self, cells: Cells) -> Callable[[dict[str, Any]], list[Part]]:
+        """A function that packs other values of these cells."""
+        return lambda arrays: [
+            part for _, part in packing.pack(arrays, None, cells.count, self.program.cost)
+        ]
 
     def outcomes(self) -> list[Column]:
         draws = [v for v in self.sketch.variables.values() if v.role == "draw"]
@@ -78,14 +92,15 @@ class StoryBound(Bound):
                 raise DataError("simulating needs weights that are whole numbers of rows")
             rows = np.repeat(np.arange(count), self.weights.astype(int))
             data, count = data.take(sketch.present, rows), len(rows)
-        arrays, source = Cells(sketch, data, count).arrays, sampling.draw_rows(sketch, data, count)
+        cells, source = Cells(sketch, data, count), sampling.draw_rows(sketch, data, count)
+        arrays, pack = cells.arrays, self._packer(cells)
 
         def packed(drawn: dict[str, np.ndarray]) -> tuple[Part, ...]:
             new = dict(arrays)
             for cell in drawn.keys() & arrays.keys():
                 dense = isinstance(arrays[cell], np.ndarray)
                 new[cell] = drawn[cell] if dense else type(arrays[cell])(drawn[cell])
-            return tuple(part for _, part in packing.pack(new, None, count, self.program.cost))
+            return tuple(pack(new))
 
         def simulate(seeds: np.ndarray) -> list[tuple[Part, ...]]:
             draws = sampling.draw(source, params, seeds).items()
@@ -105,10 +120,75 @@ class StoryBound(Bound):
     def explain(self, params: Any, *, edges_only: bool = False) -> None:
         self.rows.explain(params, edges_only=edges_only)
         if not edges_only:
-            read = [self.data[name] for name, _ in self.sketch.reads if name in self.data]
-            explain.blame_cells(
-                [column for column in read if column.missing is None], np.array(False)
-            )
+            self._blame_covariates()
+
+    def _blame_covariates(self) -> None:
+        read = [self.data[name] for name, _ in self.sketch.reads if name in self.data]
+        explain.blame_cells([column for column in read if column.missing is None], np.array(False))
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedBound(StoryBound):
+    """A story whose latents are continuous or shared. `packed` may hold folded rows."""
+
+    packed: Grouped
+
+    @functools.cached_property
+    def grouped(self) -> Grouped:
+        """The units, one by one."""
+        if self.packed.cells.data is self.data:
+            return self.packed
+        return Grouped(self.rows, self.packed.quadrature, self.weights)
+
+    def subsample(self, count: int, rng: np.random.Generator) -> None:
+        return None
+
+    def units(self) -> Units:
+        grouped = self.grouped
+
+        def labels(given: Any, what: str) -> np.ndarray:
+            own = self._labels(given, what)
+            grouped.require_constant(own, what, "Name a grouping that holds whole units")
+            return own[grouped.firsts]
+
+        return Units(grouped.pieces, grouped.weights, labels)
+
+    def _with_points(self, points: int) -> "GroupedBound":
+        model, program = self.model._replace(_points=points), self.packed.program(points)
+        return dataclasses.replace(self, model=model, program=program)
+
+    def prepared(self, params: Any) -> Bound:
+        return self._with_points(self.packed.first_points(params))
+
+    def review(self, params: Any) -> Review:
+        packed = self.packed
+        points, method, doubts = packed.accuracy(params, self.program.points)
+        if points > self.program.points:
+            return Review(self._with_points(points))
+        notes = [packed.summary(method)]
+        if self.weights is not None and packed.cells.groups:
+            notes.append("Each weight counts a whole unit, with latents of its own each time.")
+        held = [self.sketch.parameters[name] for name in packed.cells.plan.held]
+        return Review(None, tuple(notes), doubts, tuple(dict.fromkeys(itertools.chain(*held))))
+
+    def effects(self, params: Any) -> Effects | None:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return Beliefs(self.packed, params).effects() if self.packed.cells.groups else None
+
+    def _packer(self, cells: Cells) -> Callable[[dict[str, Any]], list[Part]]:
+        if self.weights is not None and cells.groups:
+            raise DataError("weighted units cannot be simulated: repeat them under new labels")
+        chunks = Grouped(Rows(self.sketch, cells), self.packed.quadrature).chunks
+        return lambda arrays: chunks.parts(arrays, None)
+
+    def terms(self, params: Any) -> np.ndarray:
+        return self.grouped.terms(params, self.program.points)
+
+    def explain(self, params: Any, *, edges_only: bool = False) -> None:
+        self.grouped.explain_rows(params, edges_only=edges_only)
+        if not edges_only:
+            self._blame_covariates()
+            self.grouped.explain_units(params)
 
 
 def require_columns(sketch: Sketch, data: Dataset) -> None:
@@ -136,19 +216,15 @@ def bind(story: Any, given: Dataset, weights: Any, *, drop: bool) -> StoryBound:
         if not weights.all():
             data, weights = data.take(sketch.present, np.flatnonzero(weights)), weights[weights > 0]
             count = len(weights)
-    if drop and (dropped := Cells(sketch, data, count, drop=True).dropped) is not None:
-        if dropped.all():
-            raise DataError("every row lacks something that it needs, so the data are empty")
-        kept = np.flatnonzero(~dropped)
-        data = Dataset({name: data[name].take(kept).compact() for name in sketch.present})
-        sketch, count, weights = (
-            story._sketch(data),
-            len(kept),
-            None if weights is None else weights[kept],
-        )
+    shared = any(variable.per for variable in sketch.variables.values())
+    if (drop or shared) and len(kept := _kept(sketch, data, count, drop, shared)) < count:
+        columns = {name: data[name].take(kept) for name in sketch.present}
+        data = Dataset({name: own.compact() if drop else own for name, own in columns.items()})
+        sketch, count = story._sketch(data), len(kept)
+        weights = None if weights is None else weights[kept]
 
     rows, counts = None, weights
-    if (folded := fold([data[name] for name in sketch.present], weights)) is not None:
+    if not shared and (folded := fold([data[name] for name in sketch.present], weights)):
         # An error must name a row of the user's, so it is left for the unfolded rows to raise.
         with contextlib.suppress(DataError):
             short = Dataset({column.name: column for column in folded[0]})
@@ -156,14 +232,31 @@ def bind(story: Any, given: Dataset, weights: Any, *, drop: bool) -> StoryBound:
     rows = rows or Rows(sketch, Cells(sketch, data, count), weights)
     seen = np.broadcast_to(rows.cells.informative, rows.count)
     if not seen.any():
-        raise DataError(f"the data are empty: nothing that {story.name} draws is seen in any row")
-    n_obs = np.count_nonzero(seen) if counts is None else counts @ seen
-    model = sketch.resolve(story._with_axes(data), data)
+        raise EmptyError(f"the data are empty: nothing that {story.name} draws is seen in any row")
+    n_obs = float(np.count_nonzero(seen) if counts is None else counts @ seen)
+    model, source = (
+        sketch.resolve(story._with_axes(data), data),
+        (sketch, weights, given, given_rows),
+    )
+    if rows.cells.plan.held:
+        packed = Grouped(rows, story._quadrature, counts)
+        program = packed.program(story._quadrature or (story._points if packed.ladder else 1))
+        return GroupedBound(model, program, data, tuple(packed.parts), n_obs, *source, packed)
     short_part = sufficient.summary(sketch, rows.cells, counts)
     parts = tuple(part for _, part in rows.pieces) if short_part is None else (short_part,)
-    bound = StoryBound(
-        model, rows.program, data, parts, float(n_obs), sketch, weights, given, given_rows
-    )
+    bound = StoryBound(model, rows.program, data, parts, n_obs, *source)
     if rows.cells.data is data:
         vars(bound)["rows"] = rows
     return bound
+
+
+def _kept(sketch: Sketch, data: Dataset, count: int, drop: bool, shared: bool) -> np.ndarray:
+    """The rows to fit. One that shows nothing must not make up a unit, or join two."""
+    cells, kept = Cells(sketch, data, count, drop=True), np.ones(count, bool)
+    if shared and cells.informative.any():
+        kept &= cells.informative
+    if drop and cells.dropped is not None:
+        kept &= ~cells.dropped
+    if not kept.any():
+        raise EmptyError("every row lacks something that it needs, so the data are empty")
+    return np.flatnonzero(kept)

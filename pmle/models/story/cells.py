@@ -1,6 +1,7 @@
 """Turn columns into the cells that a story's rows read, and decide what is to be summed over."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,11 @@ import numpy as np
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset
 from pmle.errors import DataError, ModelError
+from pmle.models.story import groups as grouping
 from pmle.models.story.row import Variable, absent_error
 from pmle.models.story.sketch import Sketch, key
+
+_FEW_CLASSES = 64
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,8 @@ class Plan:
     terms: tuple[str, ...]
     summed: tuple[str, ...]
     cells: tuple[str, ...]
+    held: tuple[str, ...] = ()
+    """The latents that a row does not sum over itself: continuous ones, and shared ones."""
 
 
 def row_count(data: Dataset, names: Collection[str]) -> int:
@@ -50,8 +56,8 @@ class Cells:
 
     A variable is needed in a row if it, or anything that depends on it, is seen there. One that
     is not needed sums to 1 and is masked out. One that is needed but missing is summed over if it
-    is finite, and is an error if not. `wanted` variables count as needed, and `ignored` ones as
-    missing; `shown` latents are read from the data as if they were draws.
+    is finite, integrated out if it has no column, and otherwise an error. `wanted` variables count
+    as needed, and `ignored` ones as missing; `shown` latents are read as if they were draws.
     """
 
     def __init__(
@@ -65,6 +71,7 @@ class Cells:
         shown: Collection[str] = (),
         drop: bool = False,
         covariates_only: bool = False,
+        groups: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         self.sketch, self.data, self.count, self.drop = sketch, data, count, drop
         self.arrays: dict[str, Any] = {}
@@ -72,19 +79,31 @@ class Cells:
         self.informative: Any = np.False_
         """Which rows have anything seen."""
         self._needed: dict[str, Any] = {}
-        terms, summed = [], []
+        self._given_groups = groups or {}
+        self.groups: dict[str, np.ndarray] = {}
+        """Each row's group, in each grouping that shares a latent."""
+        treated: dict[str, str] = {}
         for variable in reversed(sketch.variables.values()):
             name = variable.name
             if covariates_only:
                 self._need(sketch.parents[name], np.True_)
+                if variable.per:
+                    self._group(variable)
                 continue
             readable = (variable.role == "draw" or name in shown) and name not in ignored
-            treatment = self._take(variable, readable and name in data, name in wanted)
-            terms += [name] * (treatment != "absent")
-            summed += [name] * (treatment == "summed")
+            treated[name] = self._take(variable, readable and name in data, name in wanted)
         for name, coded in sketch.reads:
             self._covariate(name, coded)
-        self.plan = Plan(tuple(terms[::-1]), tuple(summed[::-1]), tuple(sorted(self.arrays)))
+        self._hold_classes(treated)
+        for variable in sketch.variables.values():
+            if variable.per and not drop and (covariates_only or treated[variable.name] == "held"):
+                self._check_shared(variable, treated)
+
+        def names(*treatments: str) -> tuple[str, ...]:
+            return tuple(name for name in reversed(treated) if treated[name] in treatments)
+
+        terms, cells = names("seen", "summed", "held"), tuple(sorted(self.arrays))
+        self.plan = Plan(terms, names("summed"), cells, names("held"))
 
     def _need(self, names: Collection[str], rows: Any) -> None:
         for name in names:
@@ -94,7 +113,7 @@ class Cells:
         return np.broadcast_to(mask, (self.count,))
 
     def _take(self, variable: Variable, readable: bool, wanted: bool) -> str:
-        """Make a variable's cells. Returns whether it is "absent", "seen" or "summed"."""
+        """Make a variable's cells. Returns whether it is "absent", "seen", "summed" or "held"."""
         name, sketch = variable.name, self.sketch
         if variable.role == "add":
             self._need(sketch.parents[name], np.True_)
@@ -108,17 +127,17 @@ class Cells:
         below = self._needed.get(name, np.False_)
         needed = some | below | wanted
         self.informative = self.informative | some
+        finite = variable.outcomes is not None
+        hidden = variable.role == "latent" or (variable.coordinates > 0 and below.any())
+        if hidden and not readable and (variable.per or not finite):
+            return self._hold(variable, needed) if needed.any() else "absent"
         self._need(sketch.parents[name], needed)
         self._need(sketch.flag_parents[name], some)
 
-        finite = variable.outcomes is not None
         unknown = lacks & below
         free = finite and (
             unknown.any() or (wanted and not variable.shape) or self._feeds_sparse(variable)
         )
-        integrated = variable.role == "latent" and not readable and (variable.per or not finite)
-        if integrated:
-            return self._integrated(variable, needed)
         if not finite and unknown.any():
             why = "something that is seen depends on it. Only finite variables can be summed over"
             self._refuse(name, missing, unknown, why)
@@ -143,15 +162,83 @@ class Cells:
             )
         return "seen"
 
-    def _integrated(self, variable: Variable, needed: Any) -> str:
-        if not needed.any():
-            return "absent"
+    def _hold(self, variable: Variable, needed: Any) -> str:
+        name = variable.name
         if variable.discrete and variable.outcomes is None:
             raise ModelError(
-                f"the latent {variable.name!r} has no fixed upper limit, so it cannot be summed "
-                "over. Give it one: dist.Truncated(d, high=...)."
+                f"the latent {name!r} has no fixed upper limit, so it cannot be summed over. Give "
+                "it one: dist.Truncated(d, high=...)."
             )
-        raise ModelError(f"the latent {variable.name!r} must be finite, with one draw a row")
+        if not (variable.discrete or variable.coordinates):
+            raise ModelError(f"the latent {name!r} cannot be integrated out of a {variable.family}")
+        if variable.per:
+            groups = self._group(variable)
+            needed = (np.bincount(groups, self._rows(needed)) > 0)[groups]
+            # A group's one draw has its term in the group's first row.
+            self.arrays[key(name, "seen")] = grouping.firsts(groups)[groups] == np.arange(
+                self.count
+            )
+        elif not needed.all():
+            self.arrays[key(name, "free")] = ~needed
+        self._need(self.sketch.parents[name], needed)
+        return "held"
+
+    def _group(self, variable: Variable) -> np.ndarray:
+        name, per = grouping.grouping_of(variable), variable.per or ""
+        if name in self._given_groups:
+            self.groups[name] = self._given_groups[name]
+        if name not in self.groups:
+            if per not in self.data:
+                raise absent_error(per, self.data.names)
+            column = self.data[per]
+            if column.missing is not None:
+                why = f"it says which rows share {variable.name!r}"
+                self._refuse(per, column.missing, _by_row(column.missing, np.any), why)
+                return np.arange(self.count)
+            self.groups[name] = grouping.counted(column)
+        return self.groups[name]
+
+    def _hold_classes(self, treated: dict[str, str]) -> None:
+        """If no continuous latent is shared, integrate once for each value of the finite ones.
+
+        Their mixture may have several peaks, while each of its parts has one.
+        """
+        variables, parents = self.sketch.variables, self.sketch.parents
+        held = [variables[name] for name, own in treated.items() if own == "held"]
+        continuous = {variable.name for variable in held if not variable.discrete}
+        met = {p for name, own in parents.items() if continuous & {name, *own} for p in own}
+        classes = [
+            name
+            for name, own in treated.items()
+            if own == "summed" and name in met
+            if not {key(name, "value"), key(name, "seen")} & self.arrays.keys()
+        ]
+        few = math.prod(variables[name].values for name in classes) <= _FEW_CLASSES
+        if few and not any(variables[name].per for name in continuous):
+            treated.update(dict.fromkeys(classes, "held"))
+
+    def _check_shared(self, variable: Variable, treated: dict[str, str]) -> None:
+        """Refuse a shared latent whose distribution varies among the rows that share it."""
+        groups, per = self._group(variable), variable.per
+        for name in self.sketch.parents[variable.name]:
+            parent = self.sketch.variables.get(name)
+            if parent is None or treated.get(name) == "seen":
+                own = self.arrays.get(key(name, "value"), self.arrays.get(key(name, "code")))
+            elif parent.per and treated.get(name, "held") == "held":
+                own = self._group(parent)
+                name = parent.per
+            else:
+                own = np.arange(self.count)
+            if own is None:
+                continue
+            own = own if isinstance(own, np.ndarray) else own.toarray()
+            strays = grouping.strays(groups, own) & self._needed.get(variable.name, True)
+            for row in np.flatnonzero(strays)[:1]:
+                raise DataError(
+                    f"{variable.name!r} is drawn once for each {per!r}, so its distribution cannot "
+                    f"depend on {name!r}, which varies or is unseen within a group "
+                    f"({self.data[per].describe((int(row),))})"
+                )
 
     def _feeds_sparse(self, variable: Variable) -> bool:
         """Summing over a seen parent keeps a sparse draw's parameters from being copied a row."""

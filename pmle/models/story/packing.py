@@ -1,24 +1,33 @@
 """Cut rows into padded pieces of a few standard shapes, so that new data rarely recompile."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
 from pmle.models.bound import Part, on_cpu
+from pmle.models.pieces import bucket
 from pmle.models.story.families import SparseRow
 
 _FEWEST_ROWS = 32
 _CHUNK_ROWS = 1024
 """A chunk's intermediate arrays should stay in the processor's cache."""
 _CHUNK_CELLS = 2**20
-_PIECE_CHUNKS = 64
+PIECE_CHUNKS = 64
 
 
-def bucket(count: int, least: int = 1) -> int:
-    """The next power of two."""
-    return max(least, 1 << max(int(count) - 1, 0).bit_length())
+def chunk_rows(cost: int) -> int:
+    """How many rows a chunk should hold, if each is this much work."""
+    budget = _CHUNK_CELLS * (1 if on_cpu() else 16) // cost
+    return int(np.clip(bucket(budget) // 2, 1, _CHUNK_ROWS * (1 if on_cpu() else 256)))
+
+
+def take(array: Any, rows: np.ndarray) -> Any:
+    """The cells of these rows, in the shape of `rows`."""
+    if isinstance(array, np.ndarray):
+        return array[rows]
+    own = _sparse_rows(array[rows.ravel()], bucket(np.diff(array.indptr).max(), 16))
+    return SparseRow(*(half.reshape((*rows.shape, -1)) for half in own))
 
 
 def _sparse_rows(matrix: Any, width: int) -> SparseRow:
@@ -54,13 +63,12 @@ def pack(
     Padding repeats a real row with weight 0. A full piece of dense cells is a view, not a copy.
     """
     for rows, width in _groups(arrays, count):
-        budget = _CHUNK_CELLS * (1 if on_cpu() else 16) // (cost * max(width, 1))
-        chunk = int(np.clip(bucket(budget) // 2, 1, _CHUNK_ROWS * (1 if on_cpu() else 256)))
+        chunk = chunk_rows(cost * max(width, 1))
         if len(rows) <= chunk:
             shape: tuple[int, ...] = (min(bucket(len(rows), _FEWEST_ROWS), chunk),)
         else:
             needed = -(-len(rows) // chunk)
-            shape = (4 if needed <= 4 else 16 if needed <= 16 else _PIECE_CHUNKS, chunk)
+            shape = (4 if needed <= 4 else 16 if needed <= 16 else PIECE_CHUNKS, chunk)
         size = int(np.prod(shape))
         for start in range(0, len(rows), size):
             own = rows[start : start + size]
@@ -90,25 +98,3 @@ def _piece(
     }
     own = np.broadcast_to(1.0, len(rows)) if weights is None else weights[index]
     return Part(cells, padded(own, 0.0), np.int64(-(-len(rows) // shape[1])) if shape[1:] else None)
-
-
-def over_chunks(function: Callable[[Any], Any], part: Part) -> Any:
-    """`function(cells of a chunk)` for all of a piece, in JAX, with the rows on one axis again."""
-    if part.chunks is None:
-        return function(part.arrays | {"": part.weights})
-    results = jax.lax.map(function, part.arrays | {"": part.weights})
-    return jax.tree.map(lambda result: result.reshape((-1, *result.shape[2:])), results)
-
-
-def gather(pieces: list[tuple[Any, Part]], function: Callable[[Part], Any]) -> Any:
-    """The results of `function` for each piece, joined and put back in the rows' order."""
-
-    def unpadded(rows: Any, part: Part) -> Any:
-        return jax.tree.map(lambda result: np.asarray(result)[: len(rows)], function(part))
-
-    results = [unpadded(*piece) for piece in pieces]
-    joined = jax.tree.map(lambda *each: np.concatenate(each), *results)
-    if isinstance(pieces[0][0], range):
-        return joined
-    order = np.argsort(np.concatenate([rows for rows, _ in pieces]))
-    return jax.tree.map(lambda result: result[order], joined)

@@ -4,21 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from tabulate import tabulate
 
-from pmle.dist import Distribution, MultivariateNormal, Normal
 from pmle.errors import DataError, ModelError
-from pmle.models.bound import Part
-from pmle.models.story import packing
+from pmle.models.story import summaries
 from pmle.models.story.elimination import Scope
-from pmle.models.story.program import RowProgram
-from pmle.models.story.rows import Rows
-from pmle.models.story.sketch import Replay
-from pmle.numerics.inversion import first_true
-from pmle.numerics.logspace import log_sum_exp
+from pmle.models.story.query import Query
 
 
 class Posterior:
@@ -104,117 +96,37 @@ class Posterior:
         )
 
 
-def _piece_table(program: RowProgram, keep: Scope, params: Any, part: Part) -> Array:
-    return packing.over_chunks(jax.vmap(lambda cells: program.row_table(params, cells, keep)), part)
-
-
-def table(rows: Rows, params: Any, keep: Scope) -> np.ndarray:
-    """The joint probabilities of the summed variables `keep`, in each row."""
-    logs = rows.each(_piece_table, (keep,), params)
-    axes = tuple(range(1, logs.ndim))
-    top = logs.max(axis=axes, keepdims=True)
-    for row in np.flatnonzero(~np.isfinite(top))[:1]:
+def table(query: Query, keep: Scope) -> np.ndarray:
+    """The joint probabilities of the finite variables `keep`, in each row."""
+    probs, data = query.each(summaries.piece_table, keep), query.data
+    for row in np.flatnonzero(np.isnan(probs).reshape(query.count, -1).any(axis=1))[:1]:
         told = "; ".join(
-            rows.cells.data[name].describe((int(row),))
-            for name in rows.sketch.present
-            if name not in keep and not rows.cells.data[name].sparse
+            data[name].describe((int(row),))
+            for name in query.sketch.present
+            if name not in keep and not data[name].sparse
         )
         raise DataError(
             f"row {row} is impossible at these parameters, so nothing follows from it ({told})"
         )
-    probs = np.exp(logs - top)
-    return probs / probs.sum(axis=axes, keepdims=True)
+    return probs
 
 
-def mixed(
-    what: str, weights: Array, each: Callable[[Callable[[Any], Any]], Any], at: Array
-) -> Array:
-    """A summary of a mixture. `each(f)` stacks `f(component)` along the axis of `weights`."""
-
-    def average(values: Array) -> Array:
-        shaped = weights.reshape(weights.shape + (1,) * (values.ndim - 1))
-        return jnp.where(shaped > 0, shaped * values, 0.0).sum(axis=0)
-
-    def tails(x: Array) -> Array:
-        return jnp.exp(jnp.stack(each(lambda family: _elements(family)._log_tails(x)), axis=1))
-
-    if what == "cdf":
-        return average(tails(at))[0]
-    if what == "probs":
-        return average(each(lambda family: jnp.exp(family.log_prob(at))))
-    if what == "quantile":
-
-        def reached(x: Array) -> Array:
-            below, above = average(tails(x))
-            there = jnp.where(
-                at > 0.5, above <= (1 - at) * (1 + 1e-13), (below >= at * (1 - 1e-13)) & (below > 0)
-            )
-            return jnp.where(jnp.isnan(below), x > 1, there)
-
-        found = first_true(reached, jnp.full(at.shape, -jnp.inf), jnp.full(at.shape, jnp.inf))
-        return jnp.where(jnp.abs(found) < 1e-300, 0.0, found)
-    means = each(lambda family: family.mean())
-    if what == "mean":
-        return average(means)
-    return average(each(lambda family: family.variance()) + (means - average(means)) ** 2)
-
-
-def _elements(family: Any) -> Any:
-    """The distribution of each element on its own."""
-    if isinstance(family, MultivariateNormal):
-        return Normal(family.loc, jnp.sqrt(family.variance()))
-    if family._support_ndim:
-        raise ModelError(f"a {type(family).__name__} has no cdf or quantile")
-    return family
-
-
-def _piece_summary(program: RowProgram, name: str, what: str, params: Any, part: Part) -> Array:
-    """A summary of an observable: its own family, mixed over the summed variables above it."""
-    scope = tuple(parent for parent in program.sketch.parents[name] if parent in program.sizes)
-
-    def summary(cells: dict[str, Any]) -> Array:
-        points = cells.pop("at")
-        logs = program.row_table(params, cells, scope).ravel()
-
-        def each(function: Callable[[Any], Any]) -> Any:
-            def one(cells: dict[str, Any]) -> Any:
-                replay = Replay(program.sketch, cells)
-                replay.run(params)
-                family = replay.declared[name].family
-                if not isinstance(family, Distribution):
-                    raise ModelError(f"the posterior of {name!r} needs a family from pmle.dist")
-                return function(family)
-
-            values = program.over(scope, one, program.complete(cells))
-            return jax.tree.map(lambda v: v.reshape((len(logs), *v.shape[len(scope) :])), values)
-
-        def summarise(at: Array) -> Array:
-            value = mixed(what, jnp.exp(logs - log_sum_exp(logs)), each, at)
-            return jnp.broadcast_to(value, jnp.broadcast_shapes(value.shape, at.shape)).reshape(
-                at.shape
-            )
-
-        return jax.vmap(summarise)(points)
-
-    return packing.over_chunks(jax.vmap(summary), part)
-
-
-def posterior(rows: Rows, params: Any, name: str) -> Posterior:
-    """The posterior of one variable. `rows` must have been made with that variable wanted."""
-    sketch, program = rows.sketch, rows.program
-    variable = sketch.variables[name]
-    labels = sketch.labels(name)
-    if name in program.sizes:
+def posterior(query: Query, name: str) -> Posterior:
+    """The posterior of the variable that the query wants."""
+    sketch, program = query.sketch, query.rows.program
+    variable, labels = sketch.variables[name], sketch.labels(name)
+    if variable.discrete and name in (*program.sizes, *program.plan.held):
         options = program.options(name)[..., None] == np.array(variable.outcomes)
-        return Posterior(name, labels, np.tensordot(table(rows, params, (name,)), options, 1))
-    table(rows, params, ())
+        return Posterior(name, labels, np.tensordot(table(query, (name,)), options, 1))
+    if query.beliefs is None:
+        table(query, ())
 
     def ask(what: str, at: Any) -> np.ndarray:
-        shape = (rows.count, *variable.shape)
+        shape = (query.count, *variable.shape)
         at = np.broadcast_to(at, np.broadcast_shapes(np.shape(at), shape))
         with jax.enable_x64():
             points = at.reshape((-1, *shape)).swapaxes(0, 1)
-            results = rows.each(_piece_summary, (name, what), params, at=points)
+            results = query.each(summaries.piece_summary, name, what, query.shape, at=points)
         return results.swapaxes(0, 1).reshape(at.shape)
 
     if variable.outcomes is not None:

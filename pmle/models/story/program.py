@@ -13,7 +13,8 @@ from jax import Array
 
 from pmle.models import checks, graph
 from pmle.models.bound import Part, Program
-from pmle.models.story import elimination, packing
+from pmle.models.pieces import over_chunks
+from pmle.models.story import elimination
 from pmle.models.story.cells import Plan
 from pmle.models.story.elimination import Factor, Scope
 from pmle.models.story.families import SparseRow
@@ -27,19 +28,11 @@ class RowProgram(Program):
         super().__init__(sketch.layout, sketch.model._log_prior)
         self.sketch, self.plan = sketch, plan
         variables = sketch.variables
-        self.sizes = {
-            name: len(variables[name].outcomes or ()) ** math.prod(variables[name].shape)
-            for name in plan.summed
-        }
+        self.sizes = {name: variables[name].values for name in plan.summed}
+        self._continuous = [name for name in plan.held if not variables[name].discrete]
         self.scopes: dict[str, Scope] = {
-            name: tuple(
-                v
-                for v in (*sketch.parents[name], *sketch.flag_parents[name], name)
-                if v in self.sizes
-            )
-            for name in plan.terms
+            name: self.summed_above(name) + (name,) * (name in self.sizes) for name in plan.terms
         }
-        self.scopes = {name: tuple(dict.fromkeys(scope)) for name, scope in self.scopes.items()}
         self.order, work = elimination.schedule(list(self.scopes.values()), self.sizes)
         self.cost = work + sum(
             math.prod(self.sizes[v] for v in scope)
@@ -55,21 +48,32 @@ class RowProgram(Program):
             any(variable.role == "add" for variable in variables.values())
             and graph.adds_densities(sketch.jaxpr)
         )
+        self.one = jax.jit(self.row_term)
         self._whole = jax.jit(jax.vmap(self.row_term, (None, 0)))
         self.index_sources: list[graph.Tags] = []
         self.drawn_index_sources: list[graph.Tags] = []
         if graph.has_index_sites(sketch.jaxpr):
             jax.eval_shape(self._row_indices, sketch.blank_cells())
 
+    def summed_above(self, name: str) -> Scope:
+        """The summed variables that a variable depends on, through continuous latents too."""
+        found: list[str] = []
+        for parent in (*self.sketch.parents[name], *self.sketch.flag_parents[name]):
+            found += self.summed_above(parent) if parent in self._continuous else [parent]
+        return tuple(own for own in dict.fromkeys(found) if own in self.sizes)
+
     def options(self, name: str) -> np.ndarray:
-        """Every value of a summed variable, along axis 0."""
+        """Every value of a finite variable, along axis 0."""
         variable = self.sketch.variables[name]
         every = itertools.product(variable.outcomes or (), repeat=math.prod(variable.shape))
         return np.array(list(every), float).reshape((-1, *variable.shape))
 
     def complete(self, cells: dict[str, Any]) -> dict[str, Any]:
         """A row's cells, with stand-ins for what it lacks and nothing depends on."""
-        return self.sketch.blank_cells() | {cell: value for cell, value in cells.items() if cell}
+        blank = self.sketch.blank_cells()
+        for name in self._continuous:
+            blank[key(name, "coordinates")] = np.zeros(self.sketch.variables[name].coordinates)
+        return blank | {cell: value for cell, value in cells.items() if cell}
 
     def over(
         self, scope: Scope, function: Callable[[dict[str, Any]], Any], cells: dict[str, Any]
@@ -128,7 +132,7 @@ class RowProgram(Program):
 
     def piece_terms(self, params: Any, part: Part) -> Array:
         """The log-likelihood of each row of a piece."""
-        return packing.over_chunks(functools.partial(self.terms, params), part)
+        return over_chunks(functools.partial(self.terms, params), part)
 
     def indices(
         self, cells: dict[str, Any], known: set[str]
@@ -143,11 +147,12 @@ class RowProgram(Program):
 
     def _row_indices(self, cells: dict[str, Any]) -> list[graph.Site]:
         """The indices in one row, at both ends of what is summed over."""
-        known = {column_of(cell) for cell in self.plan.cells} | set(self.sizes)
+        finite = [name for name in (*self.sizes, *self.plan.held) if name not in self._continuous]
+        known = {*map(column_of, self.plan.cells), *finite} - set(self._continuous)
         sites: list[graph.Site] = []
         sources: list[graph.Tags] = []
-        for end in (0, -1) if self.sizes else (0,):
-            ends = {key(name, "value"): self.options(name)[end] for name in self.sizes}
+        for end in (0, -1) if finite else (0,):
+            ends = {key(name, "value"): self.options(name)[end] for name in finite}
             own, tags = self.indices(cells | ends, known)
             sites, sources = sites + own, sources + tags
         self.index_sources = sources
@@ -155,7 +160,7 @@ class RowProgram(Program):
 
     def piece_indices(self, part: Part) -> list[graph.Site]:
         """Each row's indices, with the lengths of their axes."""
-        return packing.over_chunks(jax.vmap(self._row_indices), part)
+        return over_chunks(jax.vmap(self._row_indices), part)
 
     def piece_in_range(self, part: Part) -> Array:
         """Whether all the indices of a piece are in range."""

@@ -1,5 +1,6 @@
 """The `row` that a story is given, and the variables that it declares through it."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +35,15 @@ class Variable:
     family: str = ""
     own_family: bool = False
     """Whether the family is one of pmle's own."""
+    coordinates: int = 0
+    """How many dimensions an integral over it has; 0 if it has none."""
+    normal: bool = False
+    """Whether those coordinates have a normal density."""
+
+    @property
+    def values(self) -> int:
+        """How many values it has, if it is finite."""
+        return len(self.outcomes or ()) ** math.prod(self.shape)
 
 
 @dataclass(frozen=True)
@@ -157,7 +167,8 @@ class Row:
     def latent(self, name: str, d: Any, *, per: str | None = None) -> Any:
         """Declare a variable with no column, which is summed or integrated out; return its value.
 
-        With `per`, all rows that have the same value in that column share one draw.
+        With `per`, all rows that have the same value in that column share one draw, and `d` must
+        be the same for all of them.
         """
         return self._reader.declare(Declared(name, d, latent=True, per=per))
 

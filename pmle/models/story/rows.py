@@ -10,6 +10,7 @@ from pmle.dist import Distribution
 from pmle.errors import DataError
 from pmle.models import checks, explain
 from pmle.models.bound import Part
+from pmle.models.pieces import gather
 from pmle.models.story import packing
 from pmle.models.story.cells import Cells
 from pmle.models.story.program import RowProgram
@@ -45,23 +46,14 @@ class Rows:
                     sites, program.index_sources, [self.origin[row] for row in rows]
                 )
 
-    def each(
-        self,
-        function: Callable[..., Any],
-        static: tuple[Any, ...],
-        *shared: Any,
-        **extra: np.ndarray,
-    ) -> Any:
-        """`function(program, *static, *shared, piece)` over all rows, with any `extra` cells."""
-        compiled, pieces = self.program.compiled(function, *static), self.pieces
-        if extra:
-            cost = self.program.cost * max(array[0].size for array in extra.values())
-            pieces = list(packing.pack(self.cells.arrays | extra, None, self.count, cost))
-        return packing.gather(pieces, lambda part: compiled(*shared, part))
+    def each(self, function: Callable[..., Any], *shared: Any) -> Any:
+        """`function(program, *shared, piece)` over all rows."""
+        compiled = self.program.compiled(function)
+        return gather(self.pieces, lambda part: compiled(*shared, part))
 
     def terms(self, params: Any) -> np.ndarray:
         """The log-likelihood of each row."""
-        return self.each(RowProgram.piece_terms, (), params)
+        return self.each(RowProgram.piece_terms, params)
 
     def explain(self, params: Any, *, edges_only: bool = False) -> None:
         """Raise for the first row whose log-likelihood is not finite."""

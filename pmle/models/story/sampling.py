@@ -12,10 +12,12 @@ from pmle.data.dataset import Dataset
 from pmle.errors import ModelError
 from pmle.models import checks
 from pmle.models.bound import Part
-from pmle.models.story import families, packing
+from pmle.models.pieces import over_chunks
+from pmle.models.story import coordinates, families
 from pmle.models.story.cells import Cells
+from pmle.models.story.groups import ROW, grouping_of
 from pmle.models.story.program import RowProgram
-from pmle.models.story.row import Declared, Variable, absent_error
+from pmle.models.story.row import Declared, Variable
 from pmle.models.story.rows import Rows
 from pmle.models.story.sketch import Replay, Sketch, key
 
@@ -32,10 +34,12 @@ class _Sampler(Replay):
         name, family = declared.name, declared.family
         variable = self.sketch.variables[name]
         own = jax.random.fold_in(self.seed, len(self.variables))
-        own = jax.random.fold_in(own, self.cells[key(variable.per or "", "unit")])
-        value = (
-            families.sample(name, family, own, variable.shape).astype(float).reshape(variable.shape)
-        )
+        own = jax.random.fold_in(own, self.cells[key(grouping_of(variable), "unit")])
+        if variable.role == "latent" and (drawn := coordinates.sample(family, own, variable.shape)):
+            value, self.valid[name] = drawn
+            return variable, value
+        value = families.sample(name, family, own, variable.shape)
+        value = value.astype(float).reshape(variable.shape)
         self.valid[name] = ~jnp.isnan(families.log_prob(family, value)).any()
         return variable, value
 
@@ -50,9 +54,7 @@ def _draw_piece(program: RowProgram, params: Any, seeds: Array, part: Part) -> A
         sites, program.drawn_index_sources = program.indices(cells | drawn, known)
         return sampler.outcomes, sampler.valid, sites
 
-    return packing.over_chunks(
-        jax.vmap(lambda cells: jax.vmap(draw, (None, 0))(cells, seeds)), part
-    )
+    return over_chunks(jax.vmap(lambda cells: jax.vmap(draw, (None, 0))(cells, seeds)), part)
 
 
 def _flag_piece(program: RowProgram, params: Any, part: Part) -> Any:
@@ -63,12 +65,12 @@ def _flag_piece(program: RowProgram, params: Any, part: Part) -> Any:
             name: jnp.any(own.flag) for name, own in replay.declared.items() if own.flag is not None
         }
 
-    return packing.over_chunks(jax.vmap(censored), part)
+    return over_chunks(jax.vmap(censored), part)
 
 
 def flags(rows: Rows, params: Any) -> dict[str, np.ndarray]:
     """For each draw that may be right-censored, the rows in which it is."""
-    return rows.each(_flag_piece, (), params)
+    return rows.each(_flag_piece, params)
 
 
 def draw_rows(sketch: Sketch, data: Dataset, count: int) -> Rows:
@@ -78,17 +80,14 @@ def draw_rows(sketch: Sketch, data: Dataset, count: int) -> Rows:
             f"{sketch.model.name} uses row.add, which gives a density but no way to draw from it"
         )
     cells = Cells(sketch, data, count, covariates_only=True)
-    cells.arrays[key("", "unit")] = np.arange(count)
-    for per in {variable.per for variable in sketch.variables.values() if variable.per}:
-        if per not in data:
-            raise absent_error(per, data.names)
-        cells.arrays[key(per, "unit")] = data[per].groups()
+    for grouping, own in (cells.groups | {ROW: np.arange(count)}).items():
+        cells.arrays[key(grouping, "unit")] = own
     return Rows(sketch, cells)
 
 
 def draw(rows: Rows, params: Any, seeds: np.ndarray) -> dict[str, np.ndarray]:
     """Each variable's outcomes, with the rows on axis 0 and the seeds on axis 1."""
-    outcomes, valid, sites = rows.each(_draw_piece, (), params, seeds)
+    outcomes, valid, sites = rows.each(_draw_piece, params, seeds)
     checks.check_indices(sites, rows.program.drawn_index_sources)
     for name in rows.sketch.variables:
         for row in np.flatnonzero(~valid[name].all(axis=1))[:1]:

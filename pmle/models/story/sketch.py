@@ -14,7 +14,7 @@ from pmle.data.text import Text, check_outcomes
 from pmle.dist import HiddenMarkov, Mixture
 from pmle.errors import DataError, ModelError
 from pmle.models import checks, graph
-from pmle.models.story import families
+from pmle.models.story import coordinates, families
 from pmle.models.story.families import SparseRow
 from pmle.models.story.row import Declared, Reader, Variable, absent_error
 from pmle.params.declarations import map_named
@@ -121,6 +121,8 @@ class _Discovery(Reader):
             per=declared.per,
             family=type(family).__name__,
             own_family=type(family).__module__.startswith("pmle."),
+            coordinates=coordinates.count(family, shape),
+            normal=coordinates.is_normal(family),
         )
         if variable.censored and (levelled or variable.sparse or families.event_ndim(family)):
             raise ModelError(f"{name!r} cannot be censored: it is not a plain number")
@@ -162,7 +164,7 @@ def present(reader: Reader, name: str, coded: bool, form: Form, value: Any) -> A
 
 
 def key(name: str, part: str) -> str:
-    """The name of one of a row's cells: a column's "value", "code", "seen", "free" or "upper"."""
+    """The name of one of a row's cells, such as a column's "value", "code", "seen" or "upper"."""
     return f"{part}:{name}"
 
 
@@ -185,11 +187,16 @@ class Replay(Reader):
         return present(self, name, coded, form, self.cells[key(name, "code" if coded else "value")])
 
     def outcome(self, declared: Declared) -> tuple[Variable, Array]:
-        variable, value = (
-            self.sketch.variables[declared.name],
-            self.cells[key(declared.name, "value")],
-        )
-        self.declared[declared.name] = declared
+        name, cells = declared.name, self.cells
+        variable, value = self.sketch.variables[name], cells[key(name, "value")]
+        self.declared[name] = declared
+        if (point := cells.get(key(name, "coordinates"))) is not None:
+            value, term = coordinates.place(declared.family, point, variable.shape)
+            if key(name, "free") in cells:  # nothing depends on it here, so it must integrate to 1
+                term = jnp.where(
+                    cells[key(name, "free")], coordinates.standard_density(point), term
+                )
+            self._terms[name] = jnp.where(cells.get(key(name, "seen"), True), term, 0.0)
         return variable, value.dense(variable.shape[0]) if isinstance(value, SparseRow) else value
 
     def added(self, name: str, term: Array) -> None:

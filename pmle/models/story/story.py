@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import re
 import shutil
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
@@ -16,10 +17,14 @@ from pmle.models.model import Levels, Model
 from pmle.models.story import diagram, posterior, sampling
 from pmle.models.story.binding import bind, require_columns
 from pmle.models.story.cells import Cells, row_count
+from pmle.models.story.integral.effects import Effects
+from pmle.models.story.integral.grouped import Grouped
+from pmle.models.story.integral.rules import MOST_POINTS
 from pmle.models.story.posterior import Posterior
+from pmle.models.story.query import Query
 from pmle.models.story.row import Variable
 from pmle.models.story.rows import Rows
-from pmle.models.story.sketch import Form, Sketch
+from pmle.models.story.sketch import Form, Sketch, key
 from pmle.models.table import Table
 from pmle.params.declarations import map_named
 
@@ -29,11 +34,15 @@ def story(
     *,
     log_prior: Callable[[Any], Any] | None = None,
     levels: Levels | None = None,
+    quadrature: int | None = None,
 ) -> Callable[[Callable[..., Any]], "Story"]:
     """Make a model of a function `f(p, row)` that tells how one row of the data came about.
 
-    Latents and missing cells are summed out. `log_prior(p)` is for priors that tie parameters
-    together. `levels` gives the order of a variable's labels.
+    Latents and missing cells are summed or integrated out. `log_prior(p)` is for priors that tie
+    parameters together. `levels` gives the order of a variable's labels. `quadrature` is the
+    number of adaptive Gauss-Hermite points a continuous dimension, and 1 is Laplace's
+    approximation. By default points are added until the answer stops changing where a unit has at
+    most two such dimensions, and it is Laplace's otherwise.
 
     >>> import pmle
     >>> @pmle.story({"rate": pmle.positive()})
@@ -44,7 +53,13 @@ def story(
     """
     if callable(params):
         raise ModelError('story needs the parameters: @pmle.story({"mu": pmle.real()})')
-    return lambda function: Story(function, params, log_prior, levels)
+    counts = type(quadrature) is not bool and isinstance(quadrature, int | np.integer)
+    if quadrature is not None and not (counts and 1 <= quadrature <= MOST_POINTS):
+        raise ModelError(
+            f"quadrature must be a whole number from 1 to {MOST_POINTS}, not {quadrature!r}"
+        )
+    points = None if quadrature is None else int(quadrature)
+    return lambda function: Story(function, params, log_prior, levels)._replace(_quadrature=points)
 
 
 class Story(Model):
@@ -56,6 +71,9 @@ class Story(Model):
     _hidden: frozenset[str] = frozenset()
     _forms: dict[str, Form] = {}
     """The forms of the columns that it has met, for when later data lack them."""
+    _quadrature: int | None = None
+    _points: int = 1
+    """The points that its fit settled on, if they were left to choose."""
 
     def hide(self, *names: str) -> Self:
         """The same story, in which these draws are never seen, whatever the data hold."""
@@ -81,7 +99,13 @@ class Story(Model):
         """The distribution of one variable in each row, given the other columns of `data`.
 
         Draws that the data lack are marginalised, and the row's own cell of `name` is ignored.
+        Rows that share a latent inform one another.
         """
+        return self._posterior(params, name, data, None)
+
+    def _posterior(
+        self, params: Mapping[str, Any], name: str, data: Any, known: Effects | None
+    ) -> Posterior:
         with jax.enable_x64():
             sketch, data, values = self._at(params, as_dataset(data), [name])
             _variable(sketch, name)
@@ -95,8 +119,10 @@ class Story(Model):
                     "the data have none of the story's columns: "
                     f"{listing(map(repr, sketch.looked_for))}"
                 )
-            cells = Cells(sketch, data, _length(sketch, data), wanted=[name], ignored=[name])
-            return posterior.posterior(Rows(sketch, cells), values, name)
+            _refuse_misspelling(sketch, data)
+            count = _length(sketch, data)
+            query = Query(sketch, values, data, count, known, wanted=[name], hidden=name)
+            return posterior.posterior(query, name)
 
     def predict(self, params: Mapping[str, Any], name: str, data: Any) -> np.ndarray:
         """In each row, the most probable label of a text variable, or else its mean."""
@@ -106,7 +132,15 @@ class Story(Model):
         self, params: Mapping[str, Any], *names: str, given: Mapping[str, Any] | None = None
     ) -> Table:
         """The joint distribution of finite variables, given one value for any others."""
-        given = dict(given or {})
+        return self._joint(params, names, dict(given or {}), None)
+
+    def _joint(
+        self,
+        params: Mapping[str, Any],
+        names: tuple[str, ...],
+        given: dict[str, Any],
+        known: Effects | None,
+    ) -> Table:
         if not names or len(set(names)) < len(names) or given.keys() & set(names):
             raise ModelError("joint needs the names of distinct variables, none of them in given=")
         with jax.enable_x64():
@@ -120,9 +154,11 @@ class Story(Model):
                     raise ModelError(
                         f"a table needs single finite variables, which {variable.name!r} is not"
                     )
-            probs = posterior.table(
-                Rows(sketch, Cells(sketch, data, 1, wanted=names, shown=given)), values, names
-            )
+            # A group that is not given is a new one.
+            pers = {v.per for v in sketch.variables.values() if v.per and v.per not in given}
+            groups = {key(per, "group"): np.zeros(1, int) for per in pers}
+            query = Query(sketch, values, data, 1, known, wanted=names, shown=given, groups=groups)
+            probs = posterior.table(query, names)
             return Table(probs[0], {name: sketch.labels(name) for name in names})
 
     def to_dot(self, data: Any = None) -> str:
@@ -189,7 +225,11 @@ class Story(Model):
         sketch, data, values = self._at(params, data)
         if not sketch.present.keys() & sketch.variables.keys():
             require_columns(sketch, data)
-        return Rows(sketch, Cells(sketch, data, _length(sketch, data))).terms(values)
+        _refuse_misspelling(sketch, data)
+        rows = Rows(sketch, Cells(sketch, data, _length(sketch, data)))
+        if rows.cells.plan.held:
+            return Grouped(rows, self._quadrature).terms(values, self._points)
+        return rows.terms(values)
 
     def _bind(self, data: Dataset, weights: Any = None, missing: str = "error") -> Bound:
         return bind(self, data, weights, drop=missing == "drop")
@@ -200,6 +240,18 @@ def _variable(sketch: Sketch, name: str) -> Variable:
         known = [own for own, variable in sketch.variables.items() if variable.role != "add"]
         raise ModelError(f"the story has no variable {name!r}. {suggestion(name, known)}")
     return sketch.variables[name]
+
+
+def _refuse_misspelling(sketch: Sketch, data: Dataset) -> None:
+    """An absent draw is marginalised, so a slip in its column's name must not pass in silence."""
+
+    def plain(name: Any) -> str:
+        return re.sub(r"[\W_]", "", str(name)).casefold()
+
+    spare = {plain(name): name for name in data.names if name not in sketch.looked_for}
+    for name in sketch.looked_for:
+        if name not in data and (near := spare.get(plain(name))) not in (None, *sketch.variables):
+            raise DataError(f"the data have no column {name!r}, but {near!r}: rename or drop it")
 
 
 def _length(sketch: Sketch, data: Dataset) -> int:

@@ -1,0 +1,38 @@
+"""The groups of rows that share a latent."""
+
+import numpy as np
+
+from pmle.data.column import Column
+from pmle.models.story.row import Variable
+from pmle.models.story.sketch import key
+
+ROW = "row"
+"""The grouping in which each row is alone."""
+
+
+def grouping_of(variable: Variable) -> str:
+    """The name of the grouping that has one draw of a variable a group."""
+    return key(variable.per, "group") if variable.per else ROW
+
+
+def counted(column: Column) -> np.ndarray:
+    """Each row's group, counting only those that occur, in the order of the levels."""
+    codes = column.groups()
+    return (np.cumsum(np.bincount(codes) > 0) - 1)[codes]
+
+
+def firsts(groups: np.ndarray) -> np.ndarray:
+    """The first row of each group."""
+    found = np.full(groups.max() + 1, len(groups))
+    np.minimum.at(found, groups, np.arange(len(groups)))
+    return found
+
+
+def strays(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Which rows differ in their values from the first row of their group."""
+    return (values != values[firsts(groups)[groups]]).reshape(len(groups), -1).any(axis=1)
+
+
+def lies_within(groups: np.ndarray, others: np.ndarray) -> bool:
+    """Whether each of the groups lies in one of the others."""
+    return not strays(groups, others).any()

@@ -1,0 +1,53 @@
+"""What rows say about their groups' latents: the posterior, in a form that needs no rows.
+
+For each value of the outside latents, the continuous ones are normal around their joint peak.
+Tables then hold the rest: each finite level given the coarser ones, and, where one grouping has
+one or two coordinates, how far the exact posterior departs from that normal on a grid.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from pmle.data.column import Column
+from pmle.errors import DataError
+from pmle.models.story.groups import firsts
+from pmle.models.story.integral.design import Relation
+
+
+@dataclass(frozen=True, eq=False)
+class Effects:
+    """The posterior of the shared latents, given the rows of a fit."""
+
+    labels: dict[str, tuple[Any, ...]]
+    """The groups of each grouping."""
+    within: Relation
+    held: tuple[str, ...]
+    """The shared latents."""
+    places: dict[str, np.ndarray]
+    """For each continuous latent, where each group's coordinates are in `means` and `roots`."""
+    means: np.ndarray
+    """A row for each value of the outside latents."""
+    roots: list[scipy.sparse.csr_array]
+    """Likewise, a matrix whose product with its transpose is the covariance."""
+    frame: tuple[str, ...]
+    """The continuous latents over whose grid the tables run."""
+    tables: dict[str, np.ndarray]
+    """Log-probabilities with the groups on axis 0, by the kind of table and the grouping."""
+
+    def find(self, key: str, column: Column, groups: np.ndarray) -> np.ndarray:
+        """For each group of these rows, its place among the fit's, or -1 if it is new."""
+        known, own = self.labels[key], labels_of(column, groups)
+        if isinstance(known[0], str) != isinstance(own[0], str):
+            raise DataError(
+                f"{column.describe((0,))}, but the fitted groups have labels like {known[0]!r}"
+            )
+        places = {label: k for k, label in enumerate(known)}
+        return np.array([places.get(label, -1) for label in own])
+
+
+def labels_of(column: Column, groups: np.ndarray) -> tuple[Any, ...]:
+    """The label of each group."""
+    return tuple(column.levels[k] for k in column.groups()[firsts(groups)].tolist())
