@@ -98,7 +98,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Units:
-    """Parts with one term a unit, which units each holds (-1 is padding), and the units' weights."""
+    """Parts with one term a unit, which units each holds (-1 is padding), and their weights."""
 
     pieces: list[tuple[Any, Part]]
     weights: np.ndarray

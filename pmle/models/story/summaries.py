@@ -183,7 +183,7 @@ def _of_latent(
     width = variance**0.5
     if sides := [(side,) * k for k, (side, _) in GRIDS.items() if side**k == counts[1]]:
         on_grid = lines.reshape(sides[0] + lines.shape[1:])
-        steps = jnp.stack([jnp.gradient(on_grid, axis=k) for k in range(len(sides[0]))])
+        steps = jnp.array([jnp.gradient(on_grid, axis=k) for k in range(len(sides[0]))])
         step = jnp.nan_to_num(jnp.abs(steps)).max(axis=0).reshape(lines.shape)
         centre, width = jnp.where(normal, centre, lines), jnp.where(normal, width, 0.8 * step)
 

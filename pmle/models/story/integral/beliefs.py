@@ -35,7 +35,7 @@ _FAINTEST = -80.0
 
 
 def _peaks(program: UnitProgram, params: Any, part: Part) -> Any:
-    """A row each, for each outside value: its coordinates, its atom's curvature and its block's term."""
+    """For each row and outside value: its coordinates, atom's curvature and block's term."""
     row, design = program.row, program.design
 
     def chunk_peaks(chunk: Any) -> Any:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -143,7 +144,7 @@ class Grouped:
         if least == 1 and not evaluate(1)[1].any():
             return 1, 0.0, True
         rungs = [points for points in self.ladder if points >= min(least, self.ladder[-2])]
-        for points, more in zip(rungs, rungs[1:], strict=False):
+        for points, more in itertools.pairwise(rungs):
             gap, enough = self._gap(evaluate(points)[0], evaluate(more)[0])
             if enough:
                 break
@@ -195,10 +196,10 @@ class Grouped:
         moves = [evaluate(points, start)[0] - evaluate(points)[0] for start in _FAR_STARTS]
         for unit in np.flatnonzero((np.abs(moves) > 1e-4).any(axis=0))[:1]:
             doubts.append(
-                f"The latents of some units have more than one peak ({self.describe(self.firsts[unit])}), "
-                "and the integral may miss one. Write a mixture with a finite latent."
+                "The latents of some units have more than one peak, and the integral may miss one "
+                f"({self.describe(self.firsts[unit])}). Write a mixture with a finite latent."
             )
-        checked = "unchecked" if np.isnan(gap) else f"within {gap:.0e} of more points"
+        checked = "unchecked" if np.isnan(gap) else f"within {gap:.2g} of more points"
         return Accuracy(points, f"by {_method(points)}, {checked}", tuple(doubts))
 
     def summary(self, method: str) -> str:

@@ -199,9 +199,7 @@ class Joint:
         Each Newton step with the curvature held fixed gets one more order of derivative right.
         """
         found = peak.outcome == 0
-        factors = self.factors(peak.local.bend, found)
-
-        def step(_: Array, point: Array) -> Array:
-            return point + factors.solve(select(self.by_atom(found), self.slope(point)[0], 0.0))
-
-        return jax.lax.fori_loop(0, 2, step, peak.point)
+        factors, point = self.factors(peak.local.bend, found), peak.point
+        for _ in range(2):
+            point += factors.solve(select(self.by_atom(found), self.slope(point)[0], 0.0))
+        return point

@@ -9,18 +9,19 @@ from jax import Array
 
 from pmle.models.bound import Part, Program
 from pmle.models.pieces import over_chunks
+from pmle.models.story.groups import ROW
 from pmle.models.story.integral import factors as algebra
 from pmle.models.story.integral.chunks import Tree, select
 from pmle.models.story.integral.design import Design
 from pmle.models.story.integral.joint import Joint, Local, over, sum_out
-from pmle.models.story.integral.rules import Rule, hermite
+from pmle.models.story.integral.rules import MOST_POINTS, Rule, hermite
 from pmle.models.story.program import RowProgram
 from pmle.numerics.logspace import log_sum_exp
 
 START = 1e-3
 """Where the search for a peak begins: beside 0, where symmetry may leave no slope."""
 _NEGLIGIBLE = 1e4
-_STORED_CELLS = 2**17
+_MOST_AT_ONCE = 2**22
 
 
 def quadrature(joint: Joint, point: Array, factors: Any, top: Array, rule: Rule) -> Array:
@@ -30,13 +31,18 @@ def quadrature(joint: Joint, point: Array, factors: Any, top: Array, rule: Rule)
     block's latents costs only the nodes of one row's own.
     """
     tree, design, variables = joint.tree, joint.design, joint.row.sketch.variables
-    floor = jax.lax.stop_gradient(top) - _NEGLIGIBLE
+    floor = jax.lax.stop_gradient(jnp.where(jnp.isfinite(top), top, 0.0)) - _NEGLIGIBLE
+    # All nodes at once, if they fit: in a loop, jax 0.10 takes second derivatives without the
+    # families' own rules, which keep more digits.
+    at_once = isinstance(rule.points, int) and (
+        rule.points**design.dimensions * len(tree.used[ROW]) <= _MOST_AT_ONCE
+    )
 
     def atoms(move: Array) -> Array:
         # Far out, a value or its slope may overflow. Such a node is never differentiated.
         matters = joint.frozen().value(jax.lax.stop_gradient(point + move))
         matters = (matters > floor) & (matters < jnp.inf)
-        return jnp.where(matters, joint.value(point + select(matters, move, 0.0)), -jnp.inf)
+        return jnp.where(matters, joint.value(point + select(matters, move, 0.0)), floor)
 
     def level_sum(depth: int, later: Array) -> Array:
         step = factors.steps[depth]
@@ -44,20 +50,17 @@ def quadrature(joint: Joint, point: Array, factors: Any, top: Array, rule: Rule)
         each = [variables[name] for name in own.names]
         kinds = np.repeat([int(not v.normal) for v in each], [v.coordinates for v in each])
 
-        def add(node: Array, total: Array) -> Array:
+        def term(node: Array) -> Array:
             at = kinds, node // rule.points ** jnp.arange(own.size) % rule.points
             move = algebra.given(step, jnp.asarray(rule.nodes)[at][:, None], later)
             move = tree.down(move, own.key, finer)
             below = level_sum(depth - 1, move) if depth else atoms(move[..., 0])
-            term = tree.up(below, finer, own.key) + jnp.asarray(rule.weights)[at].sum()
-            return log_sum_exp(jnp.stack([total, term]), 0)
+            return tree.up(below, finer, own.key) + jnp.asarray(rule.weights)[at].sum()
 
-        if (
-            isinstance(rule.points, int)
-            and rule.points**design.dimensions * len(top) > _STORED_CELLS
-        ):
-            add = jax.checkpoint(add, prevent_cse=False)
-        return jax.lax.fori_loop(0, rule.points**own.size, add, jnp.full(len(later), -jnp.inf))
+        if at_once:
+            return log_sum_exp(jax.vmap(term)(jnp.arange(rule.points**own.size)), 0)
+        add = jax.checkpoint(lambda node, total: log_sum_exp(jnp.stack([total, term(node)]), 0))
+        return jax.lax.fori_loop(0, rule.points**own.size, add, jnp.full(len(later), -1e300))
 
     return level_sum(len(design.nested) - 1, jnp.zeros((len(tree.used[design.block]), 0, 1)))
 
@@ -81,7 +84,7 @@ class UnitProgram(Program):
         self.row, self.design, self.points = row, design, points
         self.mixes, self.may_mix = row.mixes or bool(design.inside or design.outside), row.may_mix
         self.effort = 10 + points**design.dimensions if design.dimensions else 1
-        self.wide = bool(design.crossed)
+        self.wide = bool(design.crossed) or points**design.dimensions > MOST_POINTS
 
     def _units(self, params: Any, chunk: Any, blocks: Any) -> Any:
         """Each unit's term and any other results, given `blocks(joint)` for the integrals."""
