@@ -195,8 +195,12 @@ class Search:
             return round(MIXTURE_STARTS * thrift) if self.newton else 4
         if not self.newton or (not first.stopped and self.options.max_steps is not None):
             return 1
-        verdict = self._verdict(first)
-        return 1 if verdict.status == "regular" else round(RESCUE_STARTS * thrift)
+        settled = self._verdict(first).status == "regular" or self._is_rough(first)
+        return 1 if settled else round(RESCUE_STARTS * thrift)
+
+    def _is_rough(self, point: Point) -> bool:
+        layout, bound = self.driver.layout, self.objective.bound
+        return bound.program.effort > 1 and bound.is_rough(layout.tree(layout.values(point.z)))
 
     def _other_starts(
         self, z: np.ndarray, first: Point, parts: mixtures.Components | None
@@ -222,6 +226,8 @@ class Search:
 
     def _judge(self, point: Point) -> Verdict:
         driver = self.driver
+        if self._is_rough(point):
+            return unfinished(driver.layout, point.z, point.value, "rough")
         if self.newton and (point.stopped or self.options.max_steps is None):
             return diagnose(driver, point)
         # The verdict is on the point that this optimiser reached within its budget, not a better.

@@ -61,6 +61,12 @@ MESSAGES = {
         "The steps ran out short of a maximum in {names}. Raise max_steps, go on with init=fit, or "
         "use the default optimizer.",
     ),
+    "rough": (
+        "unfinished",
+        "The climb in {names} led to where the latents cannot be integrated out accurately. The "
+        "usual cause is a latent's scale running to infinity, as when no group has both outcomes. "
+        "Add a prior, or simplify the model.",
+    ),
     "stall": (
         "unfinished",
         "Progress stalled short of a maximum in {names}. Check the objective for jumps or lost "
@@ -80,7 +86,7 @@ class Finding:
 
 def finding(layout: Layout, cause: str, scalars: Iterable[int]) -> Finding:
     """The finding of one of the `MESSAGES` about these scalars."""
-    names = tuple(layout.names[i] for i in scalars)
+    names = tuple(layout.names[i] for i in layout.with_mirrors(scalars))
     kind, message = MESSAGES[cause]
     message = message.replace("run(s)", "run" if len(names) > 1 else "runs")
     return Finding(kind, names, message.replace("{names}", listing(names)))

@@ -163,6 +163,10 @@ class Bound(ABC):
         """The form in which to begin a fit from these values."""
         return self
 
+    def is_rough(self, params: Any) -> bool:
+        """Whether the log-likelihood here is too inexact to be worth a verdict."""
+        return False
+
     def review(self, params: Any) -> Review:
         """Check any approximation at the values where a fit ended."""
         return Review()

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,6 +120,15 @@ class Layout:
             f"Its entries are {listing(known)}." if stem in self.blocks else suggestion(name, known)
         )
         raise ModelError(f"{what} names {name!r}, which is not a parameter. {hint}")
+
+    def with_mirrors(self, scalars: Iterable[int]) -> list[int]:
+        """These scalars in order, with those that equal them by a matrix's symmetry."""
+        marked = np.isin(np.arange(self.count), list(scalars))
+        for block in self.blocks.values():
+            if block.declaration.kind in ("covariance", "correlation"):
+                own = marked[block.scalars].reshape(block.shape)
+                own |= own.mT.copy()
+        return np.flatnonzero(marked).tolist()
 
     def assign(self, given: Mapping[str, Any], what: str) -> np.ndarray:
         """The flat vector that holds the given values, and NaN elsewhere."""

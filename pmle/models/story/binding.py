@@ -160,6 +160,9 @@ class GroupedBound(StoryBound):
     def prepared(self, params: Any) -> Bound:
         return self._with_points(self.packed.first_points(params))
 
+    def is_rough(self, params: Any) -> bool:
+        return self.packed.is_rough(params, self.program.points)
+
     def review(self, params: Any) -> Review:
         packed = self.packed
         points, method, doubts = packed.accuracy(params, self.program.points)

@@ -21,6 +21,7 @@ from pmle.models.story.integral.rules import LADDERS, MOST_NODES, hermite
 from pmle.models.story.rows import Rows
 from pmle.models.story.sketch import column_of, key
 
+_ROUGH = 0.1
 _CHECK_POINTS = 5
 _CHECK_WORK = 5e7
 _FAR_STARTS = (-2.5, 2.5)
@@ -149,6 +150,13 @@ class Grouped:
             if enough:
                 break
         return points, gap, enough
+
+    def is_rough(self, params: Any, points: int) -> bool:
+        """Whether points that were left to choose are far too few at these parameters."""
+        if not self.ladder:
+            return False
+        evaluate, more = self._evaluator(params), self.ladder[self.ladder.index(points) + 1]
+        return self._gap(evaluate(points)[0], evaluate(more)[0])[0] > _ROUGH
 
     def first_points(self, params: Any) -> int:
         """The points to begin a fit with, from these start values."""
