@@ -33,7 +33,8 @@ def megabytes(field):
 def measure(name, contender, share):
     """One process's figures. Memory is the peak beyond the data and the imported libraries."""
     workload = WORKLOADS[name]
-    run = workload.contenders[contender](workload.data(np.random.default_rng(0), share))
+    data = workload.data(np.random.default_rng(0), share)
+    run = workload.contenders[contender](data)
     if sys.platform == "linux":
         Path("/proc/self/clear_refs").write_text("5")  # forget the peak from making the data
     before, times = megabytes("VmRSS"), []
@@ -43,6 +44,7 @@ def measure(name, contender, share):
         times.append(getattr(run, "seconds", time.perf_counter() - began))
     memory, times = megabytes("VmHWM") - before, np.array(times) * getattr(run, "scale", 1)
     found = {"first": [times[0]], "warm": times[1:].tolist(), "memory": [memory]}
+    found["resident"] = [before + memory]
     return found | {"log_likelihood": [float(reached())]}
 
 
@@ -94,7 +96,7 @@ def rows(name, results):
             workload.title * (contender == "pmle"),
             contender,
             *times,
-            f"{result['memory']['median']:.0f}",
+            f"{result['memory']['median']:.0f} ({result['resident']['median']:.0f})",
             ratio,
         ]
 
@@ -146,7 +148,7 @@ def main():
         "contender",
         "first call, s",
         "warm, s",
-        "peak MB",
+        "peak MB (whole process)",
         "peer's time / pmle's",
     ]
     table = [row for name, result in results.items() for row in rows(name, result)]

@@ -441,6 +441,30 @@ def mixed_r(package):
     return setup
 
 
+def parquet_data(rng, share):
+    """A folder of Parquet files, which goes when the process ends."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    folder = tempfile.TemporaryDirectory()
+    for k in range(int(100 * share)):
+        x = rng.standard_normal((3, 1_000_000), np.float32)
+        y = rng.random(1_000_000) < special.expit(0.5 + x[0] - 0.5 * x[1] + 0.1 * x[2])
+        table = pa.table({"x1": x[0], "x2": x[1], "x3": x[2], "y": y.astype(np.int8)})
+        pq.write_table(table, f"{folder.name}/{k:03}.parquet", use_dictionary=False)
+    return folder
+
+
+def parquet_pmle(pmle, dist, folder):
+    import pyarrow.dataset
+
+    @pmle.story({"base": pmle.real(), "beta": pmle.real(3)})
+    def logistic(p, row):
+        row.draw("y", dist.Bernoulli(logit=p["base"] + row[["x1", "x2", "x3"]] @ p["beta"]))
+
+    return logistic, pyarrow.dataset.dataset(folder.name), None
+
+
 WORKLOADS = {
     "gamma": Workload(
         "gamma, 1,000 rows, refitted", gamma_data, {"pmle": GAMMA, "iminuit": gamma_minuit}, 10
@@ -509,6 +533,9 @@ WORKLOADS = {
     ),
     "tenfold": Workload(
         "logistic, 10M x 20", lambda rng, share: logistic_data(rng, 10 * share), {"pmle": LOGISTIC}
+    ),
+    "parquet": Workload(
+        "logistic, 100M x 4, streamed from Parquet", parquet_data, {"pmle": ours(parquet_pmle)}
     ),
     "bayes": Workload("naive Bayes, all labelled", documents(1.0), {"pmle": bayes}),
     "bayes-partly": Workload("naive Bayes, 10% labelled", documents(0.1), {"pmle": bayes}),

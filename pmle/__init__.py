@@ -6,6 +6,7 @@ from pmle import dist
 from pmle.errors import DataError, FitWarning, ModelError
 from pmle.fitting.each import Fits, fit_each
 from pmle.fitting.fit import fit
+from pmle.fitting.loading import load
 from pmle.fitting.result import Fit
 from pmle.fitting.verdict import Finding
 from pmle.inference.bootstrap import bootstrap
@@ -59,6 +60,7 @@ __all__ = [
     "fit_each",
     "iid",
     "interval",
+    "load",
     "log_evidence",
     "log_joint",
     "lr_test",
@@ -75,6 +77,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name == "plot":  # needs matplotlib, so it is imported on first use
-        return importlib.import_module("pmle.plot")
+    if name in ("plot", "sklearn"):  # each needs an extra, so it is imported on first use
+        return importlib.import_module(f"pmle.{name}")
     raise AttributeError(f"module 'pmle' has no attribute {name!r}")

@@ -3,6 +3,7 @@
 import dataclasses
 import decimal
 import functools
+import itertools
 import numbers
 import sys
 from collections.abc import Sequence
@@ -105,8 +106,9 @@ class Column:
         """The same column without text labels that do not occur, unless the user listed them."""
         if self.ordered or not self.text:
             return self
-        labels = tuple(self.levels[k] for k in _distinct(self.values) if k >= 0)
-        position = np.array([*np.cumsum([label in labels for label in self.levels]) - 1, -1])
+        used = np.isin(np.arange(len(self.levels)), self.values)
+        labels = tuple(itertools.compress(self.levels, used))
+        position = np.append(np.cumsum(used) - 1, -1)
         return dataclasses.replace(self, values=position[self.values], labels=labels)
 
     def groups(self, levels: Sequence[Any] | None = None) -> np.ndarray:
@@ -176,6 +178,24 @@ def side_by_side(name: str, columns: list[Column]) -> Column:
         raise DataError(f"{name!r} is a table with no columns")
     values = np.stack([column.values for column in columns], axis=1)
     return Column(name, values, elements=tuple(column.name for column in columns))
+
+
+def end_to_end(columns: list[Column]) -> Column:
+    """The rows of several blocks of one column."""
+    first = next((own for own in columns if own.text), columns[0])
+    origin = np.concatenate([own.origin for own in columns])  # type: ignore[misc]
+    if first.sparse:
+        values = scipy.sparse.vstack([own.values for own in columns], "csr")
+        return Column(first.name, values, origin=origin)
+    labels, arrays = None, [own.values for own in columns]
+    if first.text:
+        labels = tuple(dict.fromkeys(label for own in columns for label in own.levels))
+        arrays = [own.codes(labels) for own in columns]
+    if len({own.shape[1:2] for own in arrays}) > 1:
+        width, gap = max(own.shape[1] for own in arrays), -1 if first.text else np.nan
+        fills = (np.full((len(own), width - own.shape[1], *own.shape[2:]), gap) for own in arrays)
+        arrays = list(map(np.hstack, zip(arrays, fills, strict=True)))
+    return dataclasses.replace(first, values=np.concatenate(arrays), labels=labels, origin=origin)
 
 
 def _from_array(name: str, array: np.ndarray) -> Column:
@@ -256,7 +276,8 @@ def _from_series(name: str, series: nw.Series) -> Column:
         if not series.null_count():
             return _from_array(name, series.to_numpy())
         return _from_array(name, series.cast(nw.Float64).to_numpy().astype(float))
-    column = _from_list(name, series.to_list())
+    column = _from_arrow(name, series) if series.implementation.is_pyarrow() else None
+    column = column or _from_list(name, series.to_list())
     # The categories of a Polars Categorical are shared among columns and have no order.
     if dtype == nw.Enum or (dtype == nw.Categorical and not series.implementation.is_polars()):
         labels = _categories(series)
@@ -264,6 +285,21 @@ def _from_series(name: str, series: nw.Series) -> Column:
         values = column.codes(labels) if column.text else column.values
         return Column(name, values, labels, text=column.text, ordered=ordered)
     return column
+
+
+def _from_arrow(name: str, series: nw.Series) -> Column | None:
+    """Text, or vectors of floats, without making a Python object of each cell."""
+    array, types = series.to_native().combine_chunks(), sys.modules["pyarrow"].types
+    if types.is_fixed_size_list(array.type) and types.is_floating(array.type.value_type):
+        cells = array.flatten().to_numpy(zero_copy_only=False)
+        return None if array.null_count else _from_array(name, cells.reshape(len(array), -1))
+    kind = array.type.value_type if types.is_dictionary(array.type) else array.type
+    if not (types.is_string(kind) or types.is_large_string(kind)):
+        return None
+    coded = array.cast(kind).dictionary_encode()
+    labels, rank = np.unique(np.array(coded.dictionary.to_pylist(), object), return_inverse=True)
+    codes = np.append(rank, -1)[coded.indices.fill_null(-1).to_numpy()]
+    return Column(name, codes, tuple(labels), text=True)
 
 
 def _categories(series: nw.Series) -> tuple[Any, ...]:

@@ -7,10 +7,21 @@ import narwhals as nw
 import numpy as np
 
 from pmle.data.column import Column, to_column
-from pmle.errors import DataError, suggestion
+from pmle.data.stream import is_arrow_dataset
+from pmle.errors import DataError, EmptyError, suggestion
 
 BARE = "data"
 """The name of the only column of a bare array."""
+
+
+class _ArrowColumns:
+    """An Arrow dataset, whose columns are read whole when they are asked for."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self.columns = dataset, dataset.schema.names
+
+    def __getitem__(self, name: str) -> Any:
+        return self._dataset.to_table(columns=[name])[name]
 
 
 class Dataset:
@@ -22,6 +33,8 @@ class Dataset:
         self._source: Any = {} if data is None else data
         if isinstance(self._source, Mapping):
             self._source = dict(self._source)
+        elif is_arrow_dataset(data):
+            self._source = _ArrowColumns(data)
         elif isinstance(data, np.ndarray) and data.dtype.names:
             self._source = {name: data[name] for name in data.dtype.names}
         else:
@@ -101,5 +114,5 @@ def read_weights(data: Dataset, given: Any, count: int, counted: str) -> np.ndar
         where = column.describe((int(bad.argmax()),))
         raise DataError(f"weights must be finite and not negative, but {where}")
     if not weights.any():
-        raise DataError("every weight is 0, so the data are empty")
+        raise EmptyError("every weight is 0, so the data are empty")
     return weights

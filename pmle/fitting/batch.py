@@ -3,6 +3,7 @@
 Whatever is not plainly regular is left for a search of its own.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from pmle.fitting import driver, quadratic
+from pmle.fitting import driver, quadratic, sharding
 from pmle.fitting import objective as losses
 from pmle.fitting.quadratic import Quadratic
 from pmle.fitting.steppers import Frame, Newton, QuasiNewton
@@ -78,24 +79,39 @@ def _curvatures(program: Program, shared: bool, z: Array, basis: Array, parts: A
     return jax.vmap(one, (0, 0, _axes(parts, shared)))(z, basis, parts)
 
 
+def _on_mesh(program: Program, mesh: Any, call: tuple[Any, ...], *arguments: Any) -> Any:
+    """Each device takes its own share of the data sets, and needs nothing from the others."""
+    layout = jax.tree.map(lambda own: sharding.SPLIT if own.ndim else sharding.WHOLE, arguments)
+    function = functools.partial(call[0], program, *call[1:])
+    return sharding.on_each(function, mesh, layout, sharding.SPLIT)(*arguments)
+
+
 class Block:
     """Data sets of one shape on a leading axis. With `shared`, only their weights differ."""
 
     def __init__(
-        self, program: Program, parts: tuple[Part, ...], count: int, *, shared: bool
+        self,
+        program: Program,
+        parts: tuple[Part, ...],
+        count: int,
+        *,
+        shared: bool,
+        devices: tuple[Any, ...] = (),
     ) -> None:
-        self.program, self.parts, self.count, self.shared = (
-            program,
-            jax.device_put(parts),
-            count,
-            shared,
-        )
-        self.size = program.layout.size
+        self.program, self.count, self.shared = program, count, shared
+        self.size, self._mesh = program.layout.size, sharding.mesh_of(devices) if devices else None
+        if self._mesh is None:
+            self.parts = jax.device_put(parts)
+        else:
+            self.count = -(-count // len(devices)) * len(devices)
+            filled = jax.tree.map(lambda own: own[np.arange(self.count) % count], parts)
+            self.parts = sharding.spread(filled, self._mesh)
 
     def _run(self, function: Callable[..., Any], static: tuple[Any, ...], *arguments: Any) -> Any:
-        return jax.tree.map(
-            np.array, self.program.compiled(function, *static, self.shared)(*arguments)
-        )
+        static = (function, *static, self.shared)
+        if self._mesh is not None:
+            static = (_on_mesh, self._mesh, static)
+        return jax.tree.map(np.array, self.program.compiled(*static)(*arguments))
 
     def _climb(self, stepper: Any, z: np.ndarray, basis: np.ndarray, steps: int) -> Any:
         springs = (np.zeros_like(basis), np.zeros_like(z)) if stepper.order == 2 else ()

@@ -5,27 +5,22 @@ normalised, are the EM update. A step is kept only if it helps, so any objective
 """
 
 import copy
-from typing import Any
 
 import numpy as np
 
 from pmle.fitting.driver import Driver
-from pmle.fitting.objective import Objective
+from pmle.fitting.objective import Objective, View
 from pmle.models.bound import Program
 
 _MOST_STEPS = 300
 _ENOUGH_GAIN = 1e-3
 
 
-class _OnValues(Program):
-    """A program whose coordinates are the flat values themselves."""
-
-    def __init__(self, base: Program) -> None:
-        super().__init__(copy.copy(base.layout), base._log_prior)
-        self.base, vars(self.layout)["constrain"] = base, base.layout.tree
-
-    def terms(self, params: Any, arrays: Any) -> Any:
-        return self.base.terms(params, arrays)
+def _on_values(base: Program) -> Program:
+    """The program whose coordinates are the flat values themselves."""
+    layout = copy.copy(base.layout)
+    vars(layout)["constrain"] = layout.tree
+    return View(base, layout)
 
 
 def improve(driver: Driver, z: np.ndarray, steps: int) -> tuple[np.ndarray, list[float]]:
@@ -36,9 +31,9 @@ def improve(driver: Driver, z: np.ndarray, steps: int) -> tuple[np.ndarray, list
         for block, transform, span in layout.parts()
         if block.declaration.kind == "simplex" and layout.free[block.scalars].all()
     ]
-    if not simplices:
+    if not simplices or objective.bound.scattered:
         return z, [objective.value(z)]
-    program = vars(objective.program).setdefault("_on_values", _OnValues(objective.program))
+    program = vars(objective.program).setdefault("_on_values", _on_values(objective.program))
     direct = Objective(objective.bound, objective.pieces, program, size=layout.count)
     level, grad = direct.slope(values := layout.values(z))
     trace = [level]

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pmle.fitting.journal import Journal
 from pmle.fitting.objective import Objective
 from pmle.fitting.progress import Progress
 from pmle.fitting.steppers import Frame, Newton, QuasiNewton
@@ -72,9 +73,11 @@ class Point(NamedTuple):
 class Driver:
     """Runs climbs on one objective."""
 
-    def __init__(self, objective: Objective, progress: Progress | None = None) -> None:
+    def __init__(
+        self, objective: Objective, progress: Progress | None = None, journal: Journal | None = None
+    ) -> None:
         self.objective, self.progress = objective, progress or Progress(show=False)
-        self.layout, self.size = objective.layout, objective.size
+        self.layout, self.size, self.journal = objective.layout, objective.size, journal
         self.last_regular: tuple[bytes | None, Any] = None, None
         """The last point tested for a regular maximum, and the result, which is costly."""
         work = (objective.cells + self.size) * (1 + min(self.size, 500)) + min(self.size, 500) ** 3
@@ -84,38 +87,37 @@ class Driver:
         self, stepper: Any, state: Any, frame: Frame, steps: int
     ) -> tuple[Any, list[float], bool]:
         """Take up to `steps` steps. Returns the state, the losses, and whether it stopped early."""
-        if self.objective.on_host and stepper.order:
-            return self._run_on_host(stepper, state, frame, steps)
-        compiled = self.objective.program.compiled(stretch, stepper)
+        objective, journal = self.objective, self.journal
+        plain = stepper.order is None and objective.compiles
+        on_host = stepper.order == 0 or (objective.on_host and not plain)
         trace: list[float] = []
         stopped = False
+        if journal is not None:
+            state, trace, stopped = journal.begin(stepper, state, frame, steps)
         while len(trace) < steps and not stopped:
-            began, most = time.perf_counter(), min(self._stretch, steps - len(trace))
-            state, report = compiled(state, frame, self.objective.parts, np.int64(most))
-            report = np.asarray(report)
-            count, stopped = int(report[0]), bool(report[1])
-            trace += report[2 : 2 + count].tolist()
-            pace = _STRETCH_SECONDS * count / (time.perf_counter() - began)
-            self._stretch = int(max(1, min(pace, 4 * self._stretch, LONGEST_STRETCH)))
-            self.progress.update(count, -trace[-1])
-        return state, trace, stopped
+            if on_host:
+                with np.errstate(all="ignore"):
+                    state, level, stopped = stepper.step_on_host(objective, state, frame)
+                losses = [float(level)]
+            else:
+                state, losses, stopped = self._compiled(stepper, state, frame, steps - len(trace))
+            trace += losses
+            if journal is not None:
+                journal.record(state, trace, stopped)
+            self.progress.update(len(losses), -trace[-1])
+        return state, trace, bool(stopped)
 
-    def _run_on_host(
+    def _compiled(
         self, stepper: Any, state: Any, frame: Frame, steps: int
     ) -> tuple[Any, list[float], bool]:
-        """The same steps in NumPy, with only the objective compiled."""
-        trace: list[float] = []
-        stopped = False
-        with np.errstate(all="ignore"):
-            while len(trace) < steps and not stopped:
-                z = frame.position(state.point + state.step)
-                basis = (frame.basis,) if stepper.order == 2 else ()
-                state, level, stopped = stepper.absorb(
-                    state, frame, *self.objective.derivatives(z, *basis)
-                )
-                trace.append(float(level))
-                self.progress.update(1, -trace[-1])
-        return state, trace, bool(stopped)
+        """As many of the steps as take a moment, in one compiled loop."""
+        compiled, began = self.objective.program.compiled(stretch, stepper), time.perf_counter()
+        most = np.int64(min(self._stretch, steps))
+        state, report = compiled(state, frame, self.objective.parts, most)
+        count, stopped, *losses = np.asarray(report).tolist()
+        pace = _STRETCH_SECONDS * count / (time.perf_counter() - began)
+        self._stretch = int(max(1, min(pace, 4 * self._stretch, LONGEST_STRETCH)))
+        return state, losses[: int(count)], bool(stopped)
 
     def frame(self, z: np.ndarray, basis: np.ndarray | None = None, tether: Any = None) -> Frame:
         """The frame for a Newton climb from z within the span of `basis`."""

@@ -1,6 +1,7 @@
 """`pmle.fit_each`: one fit a group."""
 
 import collections
+import dataclasses
 import warnings
 from typing import Any
 
@@ -12,16 +13,19 @@ from pmle.errors import DataError, FitWarning, ModelError, listing
 from pmle.fitting import batch, grouping
 from pmle.fitting.driver import Driver
 from pmle.fitting.fit import check_options, first_point, solve
-from pmle.fitting.fits import Fits, Results
+from pmle.fitting.fits import Fits
 from pmle.fitting.grouping import Grouping, Stack
 from pmle.fitting.large import LARGEST_DENSE
 from pmle.fitting.mixtures import is_mixture
 from pmle.fitting.objective import Objective, in_threads
 from pmle.fitting.progress import Progress
+from pmle.fitting.results import Results
 from pmle.fitting.search import NEWTON_STEPS, Options
+from pmle.models.hosts import Hosts
 from pmle.models.log_joint import LogJoint
 from pmle.models.model import Model
 from pmle.models.story.binding import require_columns
+from pmle.models.story.blocks import Blocks
 from pmle.models.story.story import Story
 
 
@@ -37,6 +41,8 @@ def fit_each(
     starts: int | None = None,
     seed: int = 0,
     missing: str = "error",
+    batch_size: int | None = None,
+    devices: Any = None,
     progress: bool | None = None,
 ) -> Fits:
     """Fit the model to each group of rows, all at once. The options are those of `fit`.
@@ -47,18 +53,20 @@ def fit_each(
     A story's groups are padded into a few batches. A log_joint is never padded, so its groups
     batch by equal size and each size compiles. Groups that need several starts or another
     optimiser, or that prove irregular, are fitted one by one.
+
+    `devices` share out each batch. If they span several processes, each passes its own whole
+    groups and gets their fits, with the levels of all. There is no `checkpoint`.
     """
-    check_options(
-        model, optimizer, missing, max_steps=(max_steps, 0), starts=(starts, 1), seed=(seed, 0)
-    )
+    options, hosts = Options(optimizer, max_steps, starts, seed, batch_size), Hosts.of(devices)
+    check_options(model, options, missing)
     with jax.enable_x64(), Progress(progress, "groups") as bar:
-        table = Dataset(data)
-        groups = Grouping(table, by)
-        count = len(groups.order)
-        own_weights = None if weights is None else read_weights(table, weights, count, "row")
-        table = model._without(
-            table, [*(groups.names or ()), *([weights] if isinstance(weights, str) else [])]
-        )
+        with hosts.together():
+            groups = Grouping(whole := Dataset(data), by)
+            count, named = len(groups.order), [weights] * isinstance(weights, str)
+            own_weights = None if weights is None else read_weights(whole, weights, count, "row")
+            table = model._without(whole, [*(groups.names or ()), *named])
+            if hosts.several:
+                model = _across_processes(model, table, groups, missing, hosts)
         if isinstance(model, Story):
             sketch, table = model._read(table)
             require_columns(sketch, table)
@@ -79,23 +87,28 @@ def fit_each(
                 model._layout(),
                 grouping.log_joint_stacks(model, table, own_weights, groups),
             )
-        results = Results(model, layout, table, own_weights, groups, missing)
+        results = Results(model, layout, whole, groups, {"weights": weights, "missing": missing})
+        results.data = table  # under the names that the model reads
         z, _ = first_point(layout, init, model._suggestion(table))
-        if optimizer is None and (starts or 1) == 1 and 0 < layout.size <= LARGEST_DENSE:
+        if (
+            optimizer is None
+            and not batch_size
+            and (starts or 1) == 1
+            and 0 < layout.size <= LARGEST_DENSE
+        ):
             single = list(stacks)
             if starts is None:
                 programs = {stack.program: stack for stack in single}
                 mixtures = {own for own, stack in programs.items() if _mixes(stack, results)}
                 single = [stack for stack in single if stack.program not in mixtures]
             steps = NEWTON_STEPS if max_steps is None else max_steps
-            _solve_stacks(single, z, steps, results, bar)
-        options, quiet = Options(optimizer, max_steps, starts, seed), Progress(show=False)
+            _solve_stacks(single, z, steps, results, bar, hosts.devices)
+        quiet, alone = Progress(show=False), Hosts(hosts.devices[:1])
         for group in np.flatnonzero(~results.regular).tolist():
             subset, binding = results.data_of(group)
             try:
-                results.others[group] = solve(
-                    model._bind(subset, **binding), init, options, quiet, subset, binding
-                )
+                bound = dataclasses.replace(model._bind(subset, **binding), hosts=alone)
+                results.others[group] = solve(bound, init, options, quiet, subset, binding)
             except (DataError, ModelError) as error:
                 results.fail(group, str(error))
             bar.update(1)
@@ -112,6 +125,19 @@ def fit_each(
     return fits
 
 
+def _across_processes(
+    model: Model, table: Dataset, groups: Grouping, missing: str, hosts: Hosts
+) -> Story:
+    """The story with the levels of every process's rows."""
+    if not isinstance(model, Story):
+        raise ModelError("fitting across processes needs a story")
+    story = Blocks(model, table, None, missing, hosts).story
+    counts = collections.Counter(label for own in hosts.share(groups.labels) for label in own)
+    for label in (label for label, count in counts.items() if count > 1):
+        raise DataError(f"the rows of the group {label!r} must all be in one process")
+    return story
+
+
 def _mixes(stack: Stack, results: Results) -> bool:
     """Whether these groups need several starts each, judged by the first."""
     if not stack.program.may_mix:
@@ -121,15 +147,22 @@ def _mixes(stack: Stack, results: Results) -> bool:
 
 
 def _solve_stacks(
-    stacks: list[Stack], z: np.ndarray, steps: int, results: Results, bar: Progress
+    stacks: list[Stack],
+    z: np.ndarray,
+    steps: int,
+    results: Results,
+    bar: Progress,
+    devices: tuple[Any, ...],
 ) -> None:
     def run(stack: Stack) -> None:
-        solved = batch.Block(stack.program, stack.parts, stack.count, shared=False).solve(z, steps)
+        block = batch.Block(stack.program, stack.parts, stack.count, shared=False, devices=devices)
+        solved = block.solve(z, steps)
         bar.update(results.keep(stack.groups, solved, stack.n_obs))
 
-    # The first stack of each shape compiles, which threads would do twice.
+    # The first stack of each shape compiles, which threads would do twice; devices need none.
     firsts = {(stack.program, batch.shape_of(stack.parts)): stack for stack in stacks}
-    for stack in firsts.values():
+    in_turn = stacks if devices else list(firsts.values())
+    for stack in in_turn:
         run(stack)
-    done = set(map(id, firsts.values()))
+    done = set(map(id, in_turn))
     in_threads(run, [stack for stack in stacks if id(stack) not in done])

@@ -2,24 +2,29 @@
 
 import contextlib
 import dataclasses
+import os
 import warnings
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from pmle.data.dataset import as_dataset
 from pmle.errors import FitWarning, ModelError
 from pmle.fitting.driver import Driver
+from pmle.fitting.journal import Journal
 from pmle.fitting.large import LARGEST_DENSE
 from pmle.fitting.objective import Objective
 from pmle.fitting.progress import Progress
 from pmle.fitting.result import Fit, frozen
 from pmle.fitting.search import Options, Search
 from pmle.fitting.verdict import CONVERGED, STATUSES, Finding
-from pmle.models.bound import Bound, Review
+from pmle.models.bound import Bound
+from pmle.models.hosts import Hosts
 from pmle.models.model import Model
+from pmle.models.story import scattered
+from pmle.models.story.story import Story
 from pmle.numerics.trust_region import TrustRegion
 from pmle.params.layout import Layout
 
@@ -37,13 +42,17 @@ def fit(
     starts: int | None = None,
     seed: int = 0,
     missing: str = "error",
+    batch_size: int | None = None,
+    devices: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
 ) -> Fit:
     """Find the most likely parameters, their standard errors, and a verdict on the result.
 
     Args:
         model: made by `log_joint`, `story` or `iid`.
-        data: a dict of columns, a pandas, Polars or Arrow table, or one bare array.
+        data: a dict of columns, a pandas, Polars or Arrow table, or one bare array. A story
+            streams a `pyarrow.dataset.Dataset` or memory-mapped arrays.
         weights: a column's name or an array. Weight 3 counts a row or term three times.
         init: start values for any of the parameters, or an earlier `Fit`.
         optimizer: any optax transformation, which is given minus the whole log-joint. The default
@@ -52,29 +61,65 @@ def fit(
         starts: how many starts to make. By default one, and more for mixtures or after a bad end.
         seed: sets the random starts. The same seed gives the same fit.
         missing: "drop" leaves out a story's rows that lack a covariate they need.
+        batch_size: how many of a story's units make one update of the optimiser. A step is then
+            one pass over the data, and the verdict is on all of them.
+        devices: JAX devices, or a count of them, that share a story's units. If they belong to
+            several processes, each passes its own rows and all get the same fit.
+        checkpoint: a file that records the search. Given again, it resumes the fit.
         progress: whether to show a progress bar. By default, on long fits at a terminal.
 
     A fit that has not converged warns with `FitWarning`. What cannot be fitted at all raises
     `DataError` or `ModelError`.
     """
-    check_options(
-        model, optimizer, missing, max_steps=(max_steps, 0), starts=(starts, 1), seed=(seed, 0)
-    )
+    options, hosts = Options(optimizer, max_steps, starts, seed, batch_size), Hosts.of(devices)
+    check_options(model, options, missing)
+    if batch_size and hosts.several:
+        raise ModelError("batch_size works within one process: leave it out across several")
     with jax.enable_x64(), Progress(progress) as bar:
-        bound = model._bind(as_dataset(data), weights, missing)
-        options = Options(optimizer, max_steps, starts, seed)
-        result = solve(bound, init, options, bar, data, {"weights": weights, "missing": missing})
+        bound = scattered.bind(model, data, weights, missing, hosts)
+        journal = None if checkpoint is None else _journal(checkpoint, bound, options)
+        binding = {"weights": weights, "missing": missing}
+        result = solve(bound, init, options, bar, data, binding, journal)
+        if journal is not None:
+            journal.write()
+        if hosts.several:
+            result._effects  # noqa: B018 - which takes all the processes, so it cannot wait
     if not result.converged:
         reasons = " ".join(found.message for found in result.findings if found.kind in STATUSES[3:])
         warnings.warn(f"{model.name} did not converge ({result.status}). {reasons}", FitWarning, 2)
     return result
 
 
-def check_options(model: Any, optimizer: Any, missing: str, **counts: tuple[Any, int]) -> None:
-    """Refuse options of the wrong kind. Each count comes with its least value."""
+def _journal(path: Any, bound: Bound, options: Options) -> Journal:
+    """The checkpoint of this model, these data and these options."""
+    layout = bound.layout
+    subject = {
+        "parameters": list(layout.blocks),
+        "optimizer": type(options.stepper).__name__,
+        **{name: getattr(options, name) for name in ("starts", "seed", "batch_size")},
+    }
+    level = Objective(bound).value(layout.start()[0] + 1e-3 * np.cos(np.arange(layout.size)))
+    cells = (own.values.data if own.sparse else own.values for own in bound.columns())
+    digest = sum(zlib.crc32(np.ascontiguousarray(own).data) for own in cells)
+    return Journal(path, subject, np.array([level, bound.n_obs, digest % 2**32]), bound.hosts)
+
+
+def check_model(model: Any) -> None:
+    """Refuse what is not a model."""
     if not isinstance(model, Model):
         raise ModelError(
             f"expected a model made by pmle.log_joint, pmle.story or pmle.iid, not {model!r}"
+        )
+
+
+def check_options(model: Any, options: Options, missing: str) -> None:
+    """Refuse options of the wrong kind."""
+    check_model(model)
+    optimizer = options.optimizer
+    if options.batch_size is not None and not isinstance(model, Story):
+        raise ModelError(
+            "a log_joint always gets the whole data, so batch_size does not apply: write the model "
+            "as a story"
         )
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise ModelError(
@@ -82,7 +127,8 @@ def check_options(model: Any, optimizer: Any, missing: str, **counts: tuple[Any,
         )
     if missing not in ("error", "drop"):
         raise ModelError(f'missing must be "error" or "drop", not {missing!r}')
-    for name, (count, least) in counts.items():
+    for name, least in {"max_steps": 0, "starts": 1, "seed": 0, "batch_size": 1}.items():
+        count = getattr(options, name)
         if count is not None and not (isinstance(count, int | np.integer) and count >= least):
             raise ModelError(f"{name} must be a whole number from {least}, not {count!r}")
 
@@ -130,22 +176,22 @@ def solve(
     progress: Progress,
     data: Any,
     binding: Mapping[str, Any],
+    journal: Journal | None = None,
 ) -> Fit:
     """Search a bound model and record the result."""
     newton, layout = isinstance(options.optimizer, TrustRegion), bound.layout
     if newton:
         options = dataclasses.replace(options, optimizer=None)
     z, given = first_point(layout, init, bound.model._suggestion(bound.data))
-    review, dense = (
-        Review(bound.prepared(layout.tree(layout.values(z)))),
-        newton or layout.size <= LARGEST_DENSE,
-    )
-    outcomes = []
-    while review.finer is not None:
-        bound, objective = review.finer, Objective(review.finer)
-        outcomes.append(Search(Driver(objective, progress), options).run(z, given, dense=dense))
+    dense, outcomes = newton or layout.size <= LARGEST_DENSE, []
+    points = bound.first_points(layout.tree(layout.values(z)))
+    while points:
+        objective = Objective(bound := bound.with_points(points))
+        search = Search(Driver(objective, progress, journal), options)
+        outcomes.append(search.run(z, given, dense=dense))
         verdict = outcomes[-1].verdict
         review = bound.review(layout.tree(layout.values(verdict.z)))
+        points = review.more_points
         if verdict.status in CONVERGED:
             z, given = layout.from_edge(verdict.z, _NEAR_EDGE), np.ones(len(z), bool)
             options = dataclasses.replace(options, starts=1)

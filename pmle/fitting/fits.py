@@ -2,130 +2,25 @@
 
 import collections
 import functools
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from pmle.data.dataset import Dataset
 from pmle.errors import DataError, ModelError, suggestion
-from pmle.fitting.batch import Batch
+from pmle.fitting import archive
 from pmle.fitting.grouping import Grouping, Subset
 from pmle.fitting.report import Report, Reported, number
-from pmle.fitting.result import Fit, frozen
-from pmle.fitting.verdict import CONVERGED, Finding, Verdict
-from pmle.models.bound import Priors
+from pmle.fitting.result import Fit
+from pmle.fitting.results import Results
+from pmle.fitting.verdict import CONVERGED
 from pmle.models.model import Model
 from pmle.models.story.posterior import Posterior
-from pmle.params.layout import Layout
 
 _SHOWN_GROUPS = 20
 _SHOWN_PARAMETERS = 6
-
-
-class Results:
-    """The regular fits as arrays, and the others as `Fit`s."""
-
-    def __init__(
-        self,
-        model: Model,
-        layout: Layout,
-        data: Dataset,
-        weights: Any,
-        groups: Grouping,
-        missing: str,
-    ) -> None:
-        self.model, self.layout, self.data, self.weights = model, layout, data, weights
-        self.groups, self.missing = groups, missing
-        count, size = len(groups.labels), layout.size
-        self.regular = np.zeros(count, bool)
-        self.z, self.root = (
-            np.zeros((count, size)),
-            np.zeros((count, size, size if size <= 500 else 0)),
-        )
-        self.value, self.n_obs = np.zeros(count), np.zeros(count)
-        self.traces: list[Any] = [None] * count
-        self.others: dict[int, Fit] = {}
-
-    def keep(self, groups: np.ndarray, solved: Batch, n_obs: np.ndarray) -> int:
-        """Record the regular fits of a batch, and return how many they are."""
-        fine = np.flatnonzero(solved.regular[: len(groups)])
-        own = groups[fine]
-        self.z[own], self.root[own], self.value[own] = (
-            solved.z[fine],
-            solved.root[fine],
-            solved.value[fine],
-        )
-        self.regular[own], self.n_obs[own] = True, n_obs[fine]
-        for group, trace in zip(own.tolist(), solved.traces[fine], strict=True):
-            self.traces[group] = trace
-        return len(own)
-
-    def data_of(self, group: int) -> tuple[Dataset, dict[str, Any]]:
-        """One group's data, and the options to bind them with."""
-        rows = self.groups.rows(group)
-        weights = None if self.weights is None else self.weights[rows]
-        return Subset(self.data, rows, len(self.groups.order)), {
-            "weights": weights,
-            "missing": self.missing,
-        }
-
-    def fail(self, group: int, reason: str) -> None:
-        """Record a group that cannot be fitted."""
-        found = Finding("failed", self.layout.names, reason)
-        size = self.layout.size
-        verdict = Verdict(np.full(size, np.nan), np.nan, (found,), np.zeros((size, 0)))
-        self.others[group] = self._record(group, verdict, np.nan, np.nan, np.array([np.nan]))
-
-    @functools.cached_property
-    def log_priors(self) -> np.ndarray:
-        """The log-prior of each regular fit."""
-        with jax.enable_x64():
-            priors = Priors(self.layout, self.model._log_prior)
-            if not priors.has_prior:
-                return np.zeros(len(self.z))
-            return np.asarray(
-                jax.jit(jax.vmap(lambda z: priors.log_prior(self.layout.constrain(z))))(self.z)
-            )
-
-    def _record(
-        self, group: int, verdict: Verdict, log_prior: float, n_obs: float, trace: np.ndarray
-    ) -> Fit:
-        data, binding = self.data_of(group)
-        fit = Fit(
-            self.model,
-            data,
-            float(-verdict.value - log_prior),
-            float(log_prior),
-            float(n_obs),
-            frozen(trace),
-            1,
-            1,
-            verdict,
-            binding,
-        )
-        vars(fit)["_layout"] = self.layout
-        return fit
-
-    def fit(self, group: int) -> Fit:
-        """One group's fit."""
-        if not self.regular[group]:
-            return self.others[group]
-        trace, verdict = (
-            self.traces[group],
-            Verdict(self.z[group], self.value[group], (), self.root[group]),
-        )
-        return self._record(
-            group, verdict, self.log_priors[group], self.n_obs[group], -trace[~np.isnan(trace)]
-        )
-
-    def stacked(self, regular: np.ndarray, read: Callable[[Fit], Any]) -> np.ndarray:
-        """A quantity for all groups, given its values for the regular ones."""
-        values = np.array(regular)
-        for group, fit in self.others.items():
-            values[group] = read(fit)
-        return frozen(values)
 
 
 class Fits(Reported, Mapping[Any, Fit]):
@@ -218,6 +113,13 @@ class Fits(Reported, Mapping[Any, Fit]):
                 name += "_"
             table[name] = column
         return table
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for `pmle.load`, with all that prediction needs and no training row."""
+        results = self._results
+        if (some := next((fit for fit in self.values() if fit.status != "failed"), None)) is None:
+            raise DataError("every group failed, so there is nothing to save")
+        archive.write(path, "fits", some._header(results.binding) | {"fits": results.record()})
 
     def _routed(
         self, data: Any, by: Any, ask: Callable[[Fit, Dataset], Any]

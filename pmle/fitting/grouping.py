@@ -21,7 +21,16 @@ LARGEST_PADDED = 4096
 """A larger group has enough work in it to be fitted on its own."""
 
 
-class Grouping:
+@dataclass(eq=False)
+class Labels:
+    """The groups' labels in sorted order, and the columns that they came from, if any."""
+
+    by: Any
+    names: tuple[str, ...] | None
+    labels: list[Any]
+
+
+class Grouping(Labels):
     """The groups that `by` forms, in sorted order, and the rows of each."""
 
     def __init__(self, data: Dataset, by: Any) -> None:
@@ -31,7 +40,7 @@ class Grouping:
             and all(isinstance(n, str) and n in data for n in by)
         )
         if isinstance(by, str) or named:
-            self.names: tuple[str, ...] | None = (by,) if isinstance(by, str) else tuple(by)
+            self.names = (by,) if isinstance(by, str) else tuple(by)
             columns = [data[name] for name in self.names]
         else:
             self.names, columns = None, [to_column("by", by)]
@@ -51,7 +60,7 @@ class Grouping:
         labels = [
             [own[k] for k in place.tolist()] for own, place in zip(levels, places, strict=True)
         ]
-        self.labels: list[Any] = list(zip(*labels, strict=True)) if named else labels[0]
+        self.labels = list(zip(*labels, strict=True)) if named else labels[0]
         self.by = list(by) if named else by
 
     def rows(self, group: int) -> np.ndarray:

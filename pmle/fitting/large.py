@@ -100,7 +100,9 @@ def _along(
     return None
 
 
-def fit_large(driver: Driver, z: np.ndarray, optimizer: Any, steps: int) -> tuple[Verdict, Point]:
+def fit_large(
+    driver: Driver, z: np.ndarray, optimizer: Transformation | None, steps: int
+) -> tuple[Verdict, Point]:
     """Climb and judge. By default L-BFGS does the distance, and Newton steps the last of it."""
     objective, size = driver.objective, driver.size
     z, trace = (z, []) if optimizer is not None else counting.improve(driver, z, steps)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pmle.fitting import sharding
 from pmle.models.bound import Bound, Part, Program, on_cpu
 
 Loss = Callable[[Array], Any]
@@ -101,15 +102,20 @@ def differentiable(program: Program, parts: tuple[Part, ...]) -> Loss:
     """The loss as a function that a line search can differentiate."""
     if all(part.chunks is None for part in parts):
         return lambda z: value(program, z, parts)
+    return _with_slope(lambda z: slope(program, z, parts), lambda z: value(program, z, parts))
+
+
+def _with_slope(both: Callable[[Any], Any], alone: Loss | None = None) -> Loss:
+    """A loss whose derivative comes from `both`, which gives its value and gradient."""
 
     @jax.custom_jvp
     def loss(z: Array) -> Array:
-        return value(program, z, parts)
+        return jnp.asarray(both(z)[0]) if alone is None else alone(z)
 
     @loss.defjvp
     def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-        level, grad = slope(program, primals[0], parts)
-        return level, grad @ tangents[0]
+        level, grad = both(primals[0])
+        return jnp.asarray(level), jnp.asarray(grad) @ tangents[0]
 
     return loss
 
@@ -128,6 +134,28 @@ def _packed_curvature(program: Program, z: Array, basis: Array, parts: tuple[Par
 
 def _products(program: Program, z: Array, directions: Array, parts: tuple[Part, ...]) -> Array:
     return curvature(program, z, directions, parts)[2]
+
+
+def _on_mesh(program: Program, function: Any, mesh: Any, arguments: Any, shares: Any) -> Array:
+    """`function` of each device's share of the parts, added up."""
+
+    def local(arguments: Any, shares: Any) -> Array:
+        parts = _Alone(jax.tree.map(lambda own: own[0], shares))
+        return jax.lax.psum(function(program, *arguments, parts), sharding.AXIS)
+
+    layout = (sharding.WHOLE, sharding.SPLIT)
+    return sharding.on_each(local, mesh, layout, sharding.WHOLE)(arguments, shares)
+
+
+class View(Program):
+    """Another program's terms, to which a subclass adds something."""
+
+    def __init__(self, base: Program, layout: Any = None) -> None:
+        super().__init__(layout or base.layout, base._log_prior)
+        self.base, self.effort, self.wide = base, base.effort, base.wide
+
+    def terms(self, params: Any, arrays: Any) -> Array:
+        return self.base.terms(params, arrays)
 
 
 def in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
@@ -168,7 +196,8 @@ class Objective:
     """The loss of one model on one data set, callable with NumPy vectors.
 
     On a CPU, data in several pieces are `spread`: each piece is evaluated on its own, in a
-    thread, straight from the user's arrays. Otherwise the data move to the device once.
+    thread, straight from the user's arrays. Otherwise the data move to the device, or are dealt
+    out to the devices, once. Scattered data add their blocks, and then the other processes' sums.
     """
 
     def __init__(
@@ -181,14 +210,18 @@ class Objective:
         self.bound, self.program, self.layout = bound, program or bound.program, bound.layout
         self.size = bound.layout.size if size is None else size
         self.pieces = bound.parts if parts is None else parts
-        self.cells = sum(np.size(leaf) for leaf in jax.tree.leaves(self.pieces))
+        self.cells, devices = bound.count_cells(), bound.hosts.devices
+        self._mesh = sharding.mesh_of(devices) if devices and not bound.scattered else None
+        self.compiles = not (devices or bound.scattered)
+        """Whether the whole objective can be part of a compiled loop."""
+        self._block: Objective | None = None
         chunked = sum(part.chunks is not None for part in self.pieces)
-        self.on_host = on_cpu()
+        self.on_host = on_cpu() or not self.compiles
         self.spread = chunked > 1 and self.on_host
         # A small model's gradient comes from its Hessian's program, which saves compiling another.
         work, effort = (self.cells + self.size) * self.size, self.program.effort
         small = work < 100_000 or (effort > 1 and work * effort < 1e8 and not self.program.wide)
-        self.light = self.on_host and self.size > 0 and small
+        self.light = on_cpu() and self.size > 0 and small
         self._identity = np.eye(self.size) if self.light else None
 
     @functools.cached_property
@@ -202,24 +235,50 @@ class Objective:
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(self.pieces))
         return list(jax.device_put(self.pieces) if size < _RESIDENT_BYTES else self.pieces)
 
-    def _evaluate(self, function: Callable[..., Array], *arguments: Any) -> np.ndarray:
-        compiled = self.program.compiled(function)
-        if not self.spread:
+    @functools.cached_property
+    def _shares(self) -> list[Part]:
+        return [sharding.dealt(part, self._mesh) for part in _joined(self.pieces)]  # type: ignore[arg-type]
+
+    def _evaluate(self, function: Callable[..., Array], shape: Any, *arguments: Any) -> np.ndarray:
+        compiled, bound = self.program.compiled(function), self.bound
+        if self.compiles and not self.spread:
             return np.asarray(compiled(*arguments, self.parts))
-        results = in_threads(lambda piece: compiled(*arguments, _Alone([piece])), self._resident)
-        if self.program.has_prior:
-            results.append(np.asarray(compiled(*arguments, ())))
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), jax.disable_jit(False):
+            results = self._apart(function, arguments)
+            if self.program.has_prior:
+                results.append(np.asarray(compiled(*arguments, ())))
+            if bound.scattered:
+                local = np.zeros(shape)
+                for block in bound.blocks():
+                    if self._block is None or self._block.bound is not block:
+                        self._block = Objective(block)
+                    local += np.sum(self._block._apart(function, arguments), axis=0)
+                results.append(bound.hosts.add(local, arguments[0]))
             return np.sum(results, axis=0)
+
+    def _apart(self, function: Callable[..., Array], arguments: Any) -> list[np.ndarray]:
+        """Results that add up to that of the pieces, without the prior."""
+        compiled = self.program.compiled(function)
+        if self._mesh is not None:
+            sharded = self.program.compiled(_on_mesh, function, self._mesh)
+            return [np.asarray(sharded(arguments, self._shares))]
+        if self.spread:
+            return in_threads(lambda piece: compiled(*arguments, _Alone([piece])), self._resident)
+        return [np.asarray(compiled(*arguments, _Alone(self.parts)))] if self.pieces else []
+
+    def as_function(self) -> Loss:
+        """The loss for a line search that runs step by step, uncompiled."""
+        slope = functools.lru_cache(2)(lambda z: self.derivatives(np.frombuffer(z)))
+        return _with_slope(lambda z: slope(np.asarray(z).tobytes()))
 
     def derivatives(self, z: np.ndarray, basis: np.ndarray | None = None) -> tuple[Any, ...]:
         """The loss, its gradient and, given a square basis, the Hessian times that."""
         size = self.size
         if basis is None and not self.light:
-            packed = self._evaluate(_packed_slope, z)
+            packed = self._evaluate(_packed_slope, 1 + size, z)
         else:
             packed = self._evaluate(
-                _packed_curvature, z, self._identity if basis is None else basis
+                _packed_curvature, 1 + size + size**2, z, self._identity if basis is None else basis
             )
         bends = () if basis is None else (packed[size + 1 :].reshape(size, size),)
         return packed[0], packed[1 : size + 1], *bends
@@ -235,7 +294,7 @@ class Objective:
 
     def hessian_times(self, z: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """The Hessian times each column."""
-        return self._evaluate(_products, z, directions)
+        return self._evaluate(_products, directions.shape, z, directions)
 
     def log_prior(self, z: np.ndarray) -> float:
         """The prior's share of the log-joint."""

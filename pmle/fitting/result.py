@@ -1,28 +1,55 @@
 """The record of a fit."""
 
+import dataclasses
 import functools
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from pmle.data.dataset import as_dataset
-from pmle.errors import ModelError
-from pmle.fitting import large
+from pmle.errors import DataError, ModelError
+from pmle.fitting import archive, large
 from pmle.fitting.objective import Objective
 from pmle.fitting.report import Report, Reported, describe
 from pmle.fitting.verdict import CONVERGED, STATUSES, Finding, Verdict
+from pmle.models import identity
 from pmle.models.bound import Bound
+from pmle.models.hosts import Hosts
 from pmle.models.model import Model
-from pmle.models.story.binding import StoryBound
+from pmle.models.story import scattered
 from pmle.models.story.integral.effects import Effects
 from pmle.models.story.posterior import Posterior
 from pmle.models.story.story import Story
 from pmle.models.table import Table
 from pmle.params.layout import Layout
+
+_RECORDED = ("log_likelihood", "log_prior", "n_obs", "trace", "n_starts", "n_agreed")
+_LARGEST_SAVED = 1000
+"""Beyond this many parameters, a file has standard errors only if they were asked for."""
+
+
+class Saved(NamedTuple):
+    """Where a fit was loaded from, and what it needs to be saved again."""
+
+    path: str
+    probe: dict[str, Any]
+    weighted: bool
+    """Whether it had an array of weights, which a file does not keep."""
+
+
+def _weights_name(weights: Any, data: Any) -> str | None:
+    """The column that weights are, if they were given by its name or as that column itself."""
+    name = weights if isinstance(weights, str) else getattr(weights, "name", None)
+    if name is weights:
+        return name
+    table = as_dataset(data)
+    own = isinstance(name, str) and name in table and np.array_equal(table[name].values, weights)
+    return name if own else None
 
 
 def frozen(array: np.ndarray) -> np.ndarray:
@@ -41,7 +68,7 @@ class Fit(Reported):
     model: Model
     """The model, with the levels found in the data."""
     data: Any
-    """The data, as they were given."""
+    """The data, as they were given; None if the fit was loaded without them."""
     log_likelihood: float
     log_prior: float
     n_obs: float
@@ -55,14 +82,32 @@ class Fit(Reported):
     _options: Mapping[str, Any]
     _bound: Bound | None = field(default=None)
     _notes: tuple[str, ...] = ()
+    """Lines of the summary that say how latents were taken out, if any are shared or continuous."""
+    _saved: Saved | None = None
 
     @functools.cached_property
     def _problem(self) -> Bound:
-        """The model joined to its data. Joined again after unpickling, as code does not pickle."""
+        """The model joined to its data; joined again, and checked, after loading or unpickling."""
         if self._bound is not None:
             return self._bound
+        source = "this fit" if self._saved is None else self._saved.path
+        if self._saved is not None and (self.data is None or self._saved.weighted):
+            raise DataError(
+                f"{source} holds no training rows, which this needs: give them to pmle.load, with "
+                "any weights in the column that the fit named. An array of weights is not kept."
+            )
         with jax.enable_x64():
-            return self.model._bind(as_dataset(self.data), **self._options)
+            try:
+                bound = scattered.bind(self.model, self.data, **self._options, hosts=Hosts())
+            except DataError as error:
+                raise DataError(f"these are not the data of {source}: {error}") from error
+            value, expected = Objective(bound).value(self._verdict.z), self._verdict.value
+        if abs(value - expected) > 1e-5 + 1e-10 * abs(expected) and self.status != "unbounded":
+            raise DataError(
+                f"these are not the data of {source}: they give the objective {-value:.6f} at its "
+                f"estimates, not {-expected:.6f}"
+            )
+        return bound
 
     @functools.cached_property
     def _layout(self) -> Layout:
@@ -74,10 +119,64 @@ class Fit(Reported):
         if not self._notes:
             return None
         with jax.enable_x64():
-            return cast(StoryBound, self._problem).effects(self.params)
+            return self._problem.effects(self.params)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in self.__dataclass_fields__} | {"_bound": None}
+        kept = (*self.__dataclass_fields__, "_effects", "_root")
+        return {name: own for name, own in vars(self).items() if name in kept} | {"_bound": None}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for `pmle.load`, with all that prediction needs and no training row."""
+        archive.write(path, "fit", self._header(self._options) | {"fit": self._record()})
+
+    def _header(self, binding: Mapping[str, Any]) -> dict[str, Any]:
+        """What a file says of the model, and of how the data were joined to it."""
+        weights, saved = binding["weights"], self._saved
+        if saved is None:
+            with jax.enable_x64():
+                bound = self._problem
+                bare = bound.data.bare
+                saved = Saved("", identity.probe(self.model, bound.columns(), bare=bare), False)
+        return {
+            "model": identity.describe(self.model),
+            "probe": saved.probe,
+            "weights": _weights_name(weights, self.data) or weights is not None or saved.weighted,
+            "missing": binding["missing"],
+        }
+
+    def _record(self) -> dict[str, Any]:
+        """What a file says of this fit."""
+        verdict, effects = self._verdict, self._effects
+        root = vars(self).get("_root", verdict.root)
+        if root is None and self._saved is None and self._layout.size <= _LARGEST_SAVED:
+            root = self._root
+        return {name: getattr(self, name) for name in _RECORDED} | {
+            "notes": self._notes,
+            "values": self._values,
+            "z": verdict.z,
+            "loss": verdict.value,
+            "findings": [dataclasses.astuple(found) for found in verdict.findings],
+            "root": root,
+            "flat": verdict.flat,
+            "effects": effects and vars(effects) | {"within": sorted(effects.within)},
+        }
+
+    @staticmethod
+    def _restored(
+        record: dict[str, Any], model: Model, data: Any, binding: Mapping[str, Any], saved: Saved
+    ) -> "Fit":
+        findings = tuple(Finding(*found) for found in record["findings"])
+        verdict = Verdict(record["z"], record["loss"], findings, record["root"], record["flat"])
+        fit = Fit(
+            model, data, **{name: record[name] for name in _RECORDED},
+            _verdict=verdict, _options=binding, _notes=record["notes"], _saved=saved,
+        )  # fmt: skip
+        effects = record["effects"]
+        vars(fit)["_effects"] = effects and Effects(
+            **effects | {"within": frozenset(effects["within"])}
+        )
+        frozen(fit.trace)
+        return fit
 
     @functools.cached_property
     def _values(self) -> np.ndarray:

@@ -6,17 +6,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import optax
 
 from pmle.fitting import large, mixtures, starts, walking
 from pmle.fitting.diagnosis import diagnose, regular
 from pmle.fitting.driver import Driver, Point
+from pmle.fitting.minibatch import Minibatch
 from pmle.fitting.objective import Objective
 from pmle.fitting.quadratic import NEGLIGIBLE, whiten
+from pmle.fitting.steppers import Frame, Transformation
 from pmle.fitting.verdict import CONVERGED, Finding, Verdict, unfinished
 
 NEWTON_STEPS = 3000
 WALKING_STEPS = 100_000
 LARGE_STEPS = 20_000
+PASSES = 1000
+_FIRST_PASSES = 10
+_ADAM = optax.adam(0.02)
 MIXTURE_STARTS = 24
 RESCUE_STARTS = 10
 _SETTLING_STEPS = 8
@@ -35,6 +41,16 @@ class Options:
     max_steps: int | None = None
     starts: int | None = None
     seed: int = 0
+    batch_size: int | None = None
+
+    @property
+    def stepper(self) -> Transformation | None:
+        """The steps of the user's optimiser, if there is one."""
+        if self.optimizer is None:
+            return None
+        if self.batch_size is None:
+            return Transformation(self.optimizer)
+        return Minibatch(self.optimizer, self.batch_size, self.seed)
 
 
 @dataclass(frozen=True)
@@ -60,7 +76,8 @@ class Search:
     def __init__(self, driver: Driver, options: Options) -> None:
         self.driver, self.options, self.objective = driver, options, driver.objective
         self.newton = options.optimizer is None
-        default = NEWTON_STEPS if self.newton else WALKING_STEPS
+        self.stepper = options.stepper
+        default = NEWTON_STEPS if self.newton else PASSES if options.batch_size else WALKING_STEPS
         self.steps = default if options.max_steps is None else options.max_steps
         self._verdicts: dict[int, Verdict] = {}
 
@@ -74,11 +91,23 @@ class Search:
             if (value := self.objective.value(z)) == np.inf:
                 next(starts.finite_starts(self.objective, z, self._rng))
             return Outcome(Verdict(z, value, (), np.zeros((0, 0))), (value,))
+        if self.newton and self.options.batch_size:
+            z = self._first_passes(z, self.options.batch_size)
         if not dense:
             return self._run_large(z)
         if self.newton and self.options.max_steps is None and (sample := self._subsample()):
             return self._run_from(sample, z, given)
         return self._run_starts(z, given)
+
+    def _first_passes(self, z: np.ndarray, size: int) -> np.ndarray:
+        """Minibatches with no optimiser named: Adam goes some way, then the usual search."""
+        if not starts.usable(self.objective, z):
+            return z
+        stepper, frame = Minibatch(_ADAM, size, self.options.seed), Frame(z, np.ones(len(z)))
+        walk = self.driver.run(
+            stepper, stepper.start(len(z)), frame, min(_FIRST_PASSES, self.steps)
+        )[0]
+        return frame.position(np.asarray(walk.best_point))
 
     def _run_starts(self, z: np.ndarray, given: np.ndarray) -> Outcome:
         points = [self._first_climb(z, given)]
@@ -112,13 +141,15 @@ class Search:
         if objective.pieces is not objective.bound.parts:
             return None
         count = int(np.clip(400_000 // self.driver.size, 8192, 32768))
-        parts = objective.bound.subsample(max(count, 60 * self.driver.size), self._rng)
-        return None if parts is None else Objective(objective.bound, parts)
+        sample = objective.bound.subsample(max(count, 60 * self.driver.size), self._rng)
+        return None if sample is None else Objective(sample)
 
     def _run_from(self, sample: Objective, z: np.ndarray, given: np.ndarray) -> Outcome:
         """Search a subsample, then finish on all the data, which alone give the verdict."""
         driver, layout = self.driver, self.driver.layout
-        rough = Search(Driver(sample, driver.progress), self.options).run(z, given, dense=True)
+        rough = Search(Driver(sample, driver.progress, driver.journal), self.options).run(
+            z, given, dense=True
+        )
         verdict = rough.verdict
         if verdict.status == "regular" and verdict.root is not None:
             start, trace = driver.glide(verdict.z, verdict.root, 30 + 2 * driver.size)
@@ -140,14 +171,14 @@ class Search:
     def _run_large(self, z: np.ndarray) -> Outcome:
         if not starts.usable(self.objective, z):
             z = next(starts.finite_starts(self.objective, z, self._rng))
-        steps = LARGE_STEPS if self.options.max_steps is None else self.steps
+        steps = self.options.max_steps
+        if steps is None:
+            steps = PASSES if isinstance(self.stepper, Minibatch) else LARGE_STEPS
         rng, count = self._rng, self.options.starts or 1
         # Components that start alike would stay alike.
         first = z + 0.01 * rng.standard_normal(len(z)) * self.objective.program.mixes
         begins = [first, *(z + 0.3 * rng.standard_normal(len(z)) for _ in range(count - 1))]
-        results = [
-            large.fit_large(self.driver, begin, self.options.optimizer, steps) for begin in begins
-        ]
+        results = [large.fit_large(self.driver, begin, self.stepper, steps) for begin in begins]
         verdict, point = min(results, key=lambda result: result[0].value)
         agreed = sum(other.value < verdict.value + _SAME for other, _ in results)
         return Outcome(verdict, point.trace, count, agreed)
@@ -161,14 +192,14 @@ class Search:
         return point._replace(trace=settled.trace[:-1] + point.trace)
 
     def _climb(self, z: np.ndarray) -> Point:
-        if self.newton:
+        if self.stepper is None:
             costly = self.driver.size > 3 and self.objective.cells * self.driver.size > _COSTLY
             if costly and self.options.max_steps is None and not self.objective.light:
                 return self._glide(z)
             return self.driver.climb(z, self.steps)
         if (point := self.driver.look(z)).value == np.inf:
             return point
-        return walking.climb(self.driver, self.options.optimizer, z, self.steps)
+        return walking.climb(self.driver, self.stepper, z, self.steps)
 
     def _glide(self, z: np.ndarray) -> Point:
         """A climb that goes as far as it can on gradients alone after each costly Hessian."""

@@ -1,7 +1,7 @@
 """The kinds of step that the driver can take. Each makes one evaluation of the objective a step."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,9 +49,14 @@ class Newton:
     def step(self, program: Program, region: Any, frame: Frame, parts: Any) -> Step:
         """Evaluate the proposed point, and propose the next."""
         z = frame.position(region.point + region.step)
-        return self.absorb(region, frame, *losses.curvature(program, z, frame.basis, parts))
+        return self._absorb(region, frame, *losses.curvature(program, z, frame.basis, parts))
 
-    def absorb(self, region: Any, frame: Frame, level: Array, grad: Array, bends: Array) -> Step:
+    def step_on_host(self, objective: losses.Objective, region: Any, frame: Frame) -> Step:
+        """The same in NumPy."""
+        z = frame.position(region.point + region.step)
+        return self._absorb(region, frame, *objective.derivatives(z, frame.basis))
+
+    def _absorb(self, region: Any, frame: Frame, level: Array, grad: Array, bends: Array) -> Step:
         """The rest of a step, once the loss's derivatives are known."""
         stretch = frame.spring @ (region.point + region.step - frame.rest)
         region = trust_region.advance(
@@ -80,9 +85,14 @@ class QuasiNewton:
     def step(self, program: Program, state: Any, frame: Frame, parts: Any) -> Step:
         """Evaluate the proposed point, and propose the next."""
         z = frame.position(state.point + state.step)
-        return self.absorb(state, frame, *losses.slope(program, z, parts))
+        return self._absorb(state, frame, *losses.slope(program, z, parts))
 
-    def absorb(self, state: Any, frame: Frame, level: Array, grad: Array) -> Step:
+    def step_on_host(self, objective: losses.Objective, state: Any, frame: Frame) -> Step:
+        """The same in NumPy."""
+        z = frame.position(state.point + state.step)
+        return self._absorb(state, frame, *objective.derivatives(z))
+
+    def _absorb(self, state: Any, frame: Frame, level: Array, grad: Array) -> Step:
         """The rest of a step, once the loss's gradient is known."""
         state = secant.advance(state, level, grad @ frame.basis, frame.reach)
         return state, state.value, ~(state.predicted > 2e-8)
@@ -103,7 +113,11 @@ class Transformation:
     """Steps with any optax transformation, scaled by a gain that halves at each NaN."""
 
     optimizer: Any
-    order = None
+    order: ClassVar[int | None] = None
+    rounds: ClassVar[tuple[int, int]] = (16, 512)
+    """The steps of the first round and of the longest, between which the distance left is taken."""
+    close: ClassVar[float] = 1e-8
+    """The distance, in standard errors, at which to stop."""
 
     def start(self, size: int) -> Walk:
         """The state before the first evaluation."""
@@ -113,8 +127,14 @@ class Transformation:
 
     def step(self, program: Program, walk: Walk, frame: Frame, parts: Any) -> Step:
         """Evaluate the current point, and move on."""
-        whole = losses.differentiable(program, parts)
+        return self._step(losses.differentiable(program, parts), walk, frame)
 
+    def step_on_host(self, objective: losses.Objective, walk: Walk, frame: Frame) -> Step:
+        """The same for an objective that cannot be compiled whole."""
+        with jax.disable_jit():
+            return self._step(objective.as_function(), walk, frame)
+
+    def _step(self, whole: losses.Loss, walk: Walk, frame: Frame) -> Step:
         def loss(u: Array) -> Array:
             level = whole(frame.position(u))
             return jnp.where(jnp.isfinite(level), level, jnp.inf)

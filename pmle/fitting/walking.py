@@ -1,7 +1,6 @@
 """Climbs with a user's optax transformation, which has no notion of being finished."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -9,13 +8,12 @@ from pmle.fitting.driver import Driver, Point
 from pmle.fitting.quadratic import whiten
 from pmle.fitting.steppers import Frame, Transformation
 
-_CLOSE = 1e-8
 _IDLE_ROUNDS = 24
 
 
 def walk(
     driver: Driver,
-    optimizer: Any,
+    stepper: Transformation,
     frame: Frame,
     steps: int,
     distance: Callable[[np.ndarray], float],
@@ -25,10 +23,9 @@ def walk(
     A round without progress means that the steps overshoot: the next starts from the best point
     with half the gain. Returns that point, the losses, and False if the steps ran out.
     """
-    stepper = Transformation(optimizer)
     state = fresh = stepper.start(driver.size)
     trace: list[float] = []
-    lowest, nearest, idle, length = np.inf, np.inf, 0, 16
+    lowest, nearest, idle, length = np.inf, np.inf, 0, stepper.rounds[0]
     while len(trace) <= steps:
         state, losses, stopped = driver.run(
             stepper, state, frame, min(length, steps + 1 - len(trace))
@@ -39,15 +36,19 @@ def walk(
         noise = 1e-15 * abs(best)
         moved = best < lowest - noise or left < 0.9 * nearest
         idle = 0 if moved else idle + 1
-        if stopped or left < _CLOSE or idle >= (3 if left < 1e-5 else _IDLE_ROUNDS):
+        if stopped or left < stepper.close or idle >= (3 if left < 1e-5 else _IDLE_ROUNDS):
             return z, trace, True
         if idle and max(losses) > best + 1e3 * noise:
             state = state._replace(point=state.best_point, inner=fresh.inner, gain=state.gain / 2)
-        lowest, nearest, length = min(lowest, best), min(nearest, left), min(2 * length, 512)
+        lowest, nearest, length = (
+            min(lowest, best),
+            min(nearest, left),
+            min(2 * length, stepper.rounds[1]),
+        )
     return z, trace, False
 
 
-def climb(driver: Driver, optimizer: Any, z: np.ndarray, steps: int) -> Point:
+def climb(driver: Driver, stepper: Transformation, z: np.ndarray, steps: int) -> Point:
     """A climb in the plain coordinates, as a textbook would run it."""
     identity = np.eye(driver.size)
 
@@ -55,5 +56,5 @@ def climb(driver: Driver, optimizer: Any, z: np.ndarray, steps: int) -> Point:
         local = whiten(driver, driver.look(z), identity)[1]
         return np.inf if local is None else local.distance
 
-    z, trace, stopped = walk(driver, optimizer, Frame(z, np.ones(driver.size)), steps, distance)
+    z, trace, stopped = walk(driver, stepper, Frame(z, np.ones(driver.size)), steps, distance)
     return driver.look(z)._replace(trace=tuple(trace), stopped=stopped)

@@ -1,6 +1,7 @@
 """The bootstrap: by unit, by cluster, or from the fitted story."""
 
 import collections
+import dataclasses
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from pmle.inference import labels
 from pmle.inference.estimates import Estimates, Quantity, check_level, require_maximum
 from pmle.inference.profile import inner_point
 from pmle.models.bound import Part
+from pmle.models.hosts import Hosts
 from pmle.models.story.story import Story
 
 Parts = tuple[Part, ...]
@@ -116,7 +118,12 @@ class _Replicates:
     """Makes and fits the data sets of a bootstrap, a block at a time."""
 
     def __init__(self, fit: Fit, parametric: bool, cluster: Any, seed: int) -> None:
-        self.fit, self.bound, self.seed = fit, fit._problem, seed
+        fit._problem.require_at_hand()
+        self.fit, self.bound, self.seed = (
+            fit,
+            dataclasses.replace(fit._problem, hosts=Hosts()),
+            seed,
+        )
         self.z = inner_point(fit)
         self.simulate: Callable[[np.ndarray], list[Parts]] | None = None
         if parametric:

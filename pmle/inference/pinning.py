@@ -14,7 +14,7 @@ from jax import Array
 
 from pmle.fitting.diagnosis import diagnose
 from pmle.fitting.driver import Driver
-from pmle.fitting.objective import Objective
+from pmle.fitting.objective import Objective, View
 from pmle.fitting.result import Fit
 from pmle.inference.estimates import Quantity
 from pmle.models.bound import Part, Program
@@ -35,12 +35,12 @@ class Springs(NamedTuple):
     high: Any
 
 
-class _Pinned(Program):
+class _Pinned(View):
     """A program with one more kind of part: springs."""
 
     def __init__(self, base: Program, flat: Callable[[Array], Array]) -> None:
-        super().__init__(base.layout, base._log_prior)
-        self.base, self.flat, self.effort, self.wide = base, flat, base.effort, base.wide
+        super().__init__(base)
+        self.flat = flat
 
     def terms(self, params: Any, arrays: Any) -> Array:
         if not isinstance(arrays, Springs):

@@ -1,5 +1,6 @@
 """Normal-theory intervals: the delta method, and sandwich and cluster errors."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from pmle.errors import DataError, ModelError
 from pmle.fitting.report import wald_ends
 from pmle.fitting.result import Fit
 from pmle.inference.estimates import Estimates, Quantity, check_level
-from pmle.models.bound import Part, Program
+from pmle.models.bound import Bound, Part, Program
 from pmle.models.pieces import gather
 from pmle.params.declarations import Declaration
 
@@ -93,17 +94,27 @@ def _scores(program: Program, z: Array, directions: Array, part: Part) -> Array:
 def _sandwich(fit: Fit, cluster: Any) -> tuple[np.ndarray, int]:
     """Columns whose outer product is the sandwich covariance, and how many clusters there are."""
     bound = fit._problem
-    units, compiled = bound.units(), bound.program.compiled(_scores)
+    if cluster is not None:
+        bound.require_at_hand()
     root = np.hstack([np.nan_to_num(fit._root), np.zeros((len(fit._root), 1))])
-    scores = gather(units.pieces, lambda part: compiled(fit._verdict.z, root, part))
+    local = []
+    for block in bound.blocks():
+        sums = _score_sums(block, fit._verdict.z, root, cluster)
+        local.append((np.linalg.qr(sums, mode="r"), len(sums)))
+    factors, counts = zip(*itertools.chain(*bound.hosts.share(local)), strict=True)
+    if sum(counts) < 2:
+        raise DataError("robust errors need at least two independent units or clusters")
+    return fit._spread @ np.transpose(np.linalg.qr(np.vstack(factors), mode="r")), sum(counts)
+
+
+def _score_sums(bound: Bound, z: np.ndarray, root: np.ndarray, cluster: Any) -> np.ndarray:
+    """Each unit's or cluster's score, scaled so that their outer products add up."""
+    units, compiled = bound.units(), bound.program.compiled(_scores)
+    scores = gather(units.pieces, lambda part: compiled(z, root, part))
     scores = np.where(units.weights[:, None] > 0, scores, 0.0)
     if cluster is None:
-        sums = np.sqrt(units.weights)[:, None] * scores
-    else:
-        groups = units.labels(cluster, "cluster")
-        sums = np.zeros((groups.max() + 1, root.shape[1]))
-        np.add.at(sums, groups, units.weights[:, None] * scores)
-        sums = sums[np.unique(groups[units.weights > 0])]
-    if len(sums) < 2:
-        raise DataError("robust errors need at least two independent units or clusters")
-    return fit._spread @ np.transpose(np.linalg.qr(sums, mode="r")), len(sums)
+        return np.sqrt(units.weights)[:, None] * scores
+    groups = units.labels(cluster, "cluster")
+    sums = np.zeros((groups.max() + 1, root.shape[1]))
+    np.add.at(sums, groups, units.weights[:, None] * scores)
+    return sums[np.unique(groups[units.weights > 0])]

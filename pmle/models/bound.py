@@ -2,9 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from pmle.data.column import Column
 from pmle.data.dataset import Dataset
 from pmle.errors import ModelError
 from pmle.models.checks import tracing
+from pmle.models.hosts import Hosts
 from pmle.params.layout import Layout
 
 # jax 0.10's fusion emitters triple the time to compile. Later versions drop the option.
@@ -74,17 +75,16 @@ class Program(Priors, ABC):
     def compiled(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
         """`function(program, *static, ...)` under jit, kept for as long as the model lives."""
         key = (function, *static)
-        if key not in self._compiled:
+        if (known := self._compiled.get(key)) is None:
 
             def run(*arguments: Any) -> Any:
                 return function(self, *static, *arguments)
 
             run.__name__ = function.__name__
+            known = jax.jit(run, compiler_options=_COMPILER_OPTIONS)
             # A fresh optimiser is a fresh key, so old entries must go.
-            kept = dict(list(self._compiled.items())[-23:])
-            self._compiled = kept | {key: jax.jit(run, compiler_options=_COMPILER_OPTIONS)}
-            return self._compiled[key]
-        return self._compiled[key]
+            self._compiled = dict(list(self._compiled.items())[-23:]) | {key: known}
+        return known
 
 
 class Part(NamedTuple):
@@ -132,8 +132,8 @@ class Units:
 class Review(NamedTuple):
     """What there is to say about how a log-likelihood was computed."""
 
-    finer: "Bound | None" = None
-    """A more exact form, if the fit should go on with one."""
+    more_points: int = 0
+    """If not 0, the points a dimension with which the fit should go on."""
     notes: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
     parameters: tuple[str, ...] = ()
@@ -149,19 +149,54 @@ class Bound(ABC):
     data: Dataset
     parts: tuple[Part, ...]
     n_obs: float
+    hosts: Hosts = field(default_factory=Hosts, kw_only=True)
+    scattered: ClassVar[bool] = False
+    """Whether the rows are in `blocks`, and `parts` is empty."""
 
     @property
     def layout(self) -> Layout:
         """The model's parameters."""
         return self.program.layout
 
-    def subsample(self, count: int, rng: np.random.Generator) -> tuple[Part, ...] | None:
+    def blocks(self) -> Iterable["Bound"]:
+        """This process's rows, in blocks that are each at hand."""
+        return [self]
+
+    def require_at_hand(self) -> None:
+        """Raise unless all the rows are in this process's memory."""
+        if self.scattered:
+            raise ModelError(
+                "this needs all the rows in one process's memory, but they are streamed from disk "
+                "or spread over processes. Wald and profile intervals do not."
+            )
+
+    def count_cells(self) -> int:
+        """How many numbers one evaluation reads."""
+        return sum(np.size(leaf) for leaf in jax.tree.leaves(self.parts))
+
+    def count_rows(self) -> int:
+        """How many rows the minibatches are drawn from."""
+        raise NotImplementedError
+
+    def minibatches(self, size: int, rng: np.random.Generator) -> Iterator[tuple[Part, float]]:
+        """All units in random order, as parts with a minibatch a chunk, and the rows in a chunk."""
+        raise NotImplementedError
+
+    def subsample(self, count: int, rng: np.random.Generator) -> "Bound | None":
         """About `count` random units weighted up to the whole; None if that would save little."""
         return None
 
-    def prepared(self, params: Any) -> "Bound":
-        """The form in which to begin a fit from these values."""
+    def first_points(self, params: Any) -> int:
+        """The points a dimension with which to begin integrating, from these start values."""
+        return 1
+
+    def with_points(self, points: int) -> "Bound":
+        """The same, with this many points a dimension in any integral."""
         return self
+
+    def effects(self, params: Any) -> Any:
+        """The posterior of the shared latents, if there are any."""
+        return None
 
     def is_rough(self, params: Any) -> bool:
         """Whether the log-likelihood here is too inexact to be worth a verdict."""

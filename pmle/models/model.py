@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import pickle
 import sys
 import threading
 from abc import ABC, abstractmethod
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
+import cloudpickle
 import jax
 import numpy as np
 
@@ -176,15 +178,19 @@ class Model(ABC):
         with _lock:
             self._programs[:] = [program, *self._programs[: _MOST_PROGRAMS - 1]]
 
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
-        # A decorated function cannot be pickled, as its name now means the model.
+        # A decorated function's name now means the model, so it is found through that. One that
+        # another process could not import goes by value.
         state: dict[str, Any] = vars(self) | {"_programs": []}
         function = self._function
         place = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
         named = getattr(sys.modules.get(place[0]), place[1], None)
-        if isinstance(named, Model) and named._function is function:
+        if isinstance(named, Model) and named._function is function and place[0] != "__main__":
             state["_function"] = _ByName(function, place)
-        return _restore, (type(self), state)
+        return _restore, (type(self), cloudpickle.dumps(state))
 
 
 class _ByName:
@@ -201,9 +207,9 @@ def _find_function(module: str, name: str) -> Callable[..., Any]:
     return getattr(importlib.import_module(module), name)._function
 
 
-def _restore(cls: type, state: dict[str, Any]) -> Model:
+def _restore(cls: type, state: bytes) -> Model:
     model: Model = object.__new__(cls)
-    vars(model).update(state)
+    vars(model).update(pickle.loads(state))
     return model
 
 

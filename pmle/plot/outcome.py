@@ -47,6 +47,7 @@ def outcome(fit: Fit, name: str | None) -> Outcome:
 
 def _of_story(fit: Fit, name: str | None) -> Outcome:
     bound: Any = fit._problem
+    bound.require_at_hand()
     sketch, rows, order = bound.sketch, bound.rows, list(bound.sketch.variables)
     name = _choose(
         name, [v.name for v in sketch.variables.values() if v.role == "draw" and not v.shape]

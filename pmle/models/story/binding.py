@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from pmle.data.column import Column
@@ -16,14 +17,18 @@ from pmle.data.folding import fold
 from pmle.errors import DataError, EmptyError, ModelError
 from pmle.models import explain
 from pmle.models.bound import Bound, Part, Review, Units
+from pmle.models.pieces import bucket
 from pmle.models.story import packing, sampling, sufficient
 from pmle.models.story.cells import Cells, row_count
 from pmle.models.story.integral.beliefs import Beliefs
+from pmle.models.story.integral.chunks import Chunks
 from pmle.models.story.integral.effects import Effects
 from pmle.models.story.integral.grouped import Grouped
 from pmle.models.story.row import absent_error
 from pmle.models.story.rows import Rows
 from pmle.models.story.sketch import Sketch, key
+
+_SHUFFLED_ROWS = 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,14 +40,18 @@ class StoryBound(Bound):
     given: Dataset
     """The data before any row was left out."""
     given_rows: int
+    bound_rows: Rows
+    """The rows as they were packed, which may be folded."""
 
     @functools.cached_property
     def rows(self) -> Rows:
         """The rows, one by one."""
+        if self.bound_rows.cells.data is self.data:
+            return self.bound_rows
         cells = Cells(self.sketch, self.data, row_count(self.data, self.sketch.present))
         return Rows(self.sketch, cells, self.weights)
 
-    def subsample(self, count: int, rng: np.random.Generator) -> tuple[Part, ...] | None:
+    def subsample(self, count: int, rng: np.random.Generator) -> Bound | None:
         if sum(part.weights.size for part in self.parts) < 4 * count or self.rows.count < 4 * count:
             return None
         rows = self.rows
@@ -51,7 +60,21 @@ class StoryBound(Bound):
         weights = (
             rows.count / count * (np.ones(count) if self.weights is None else self.weights[chosen])
         )
-        return tuple(part for _, part in packing.pack(arrays, weights, count, self.program.cost))
+        pieces = packing.pack(arrays, weights, count, self.program.cost)
+        return dataclasses.replace(self, parts=tuple(part for _, part in pieces))
+
+    def count_rows(self) -> int:
+        return self.rows.count
+
+    def minibatches(self, size: int, rng: np.random.Generator) -> Iterator[tuple[Part, float]]:
+        rows, weights, size = self.rows, self.row_weights(), min(size, self.rows.count)
+        order, count = rng.permutation(rows.count), -(-rows.count // size)
+        chunks = min(bucket(count), bucket(_SHUFFLED_ROWS // size))
+        for start in range(0, count, chunks):
+            # The last minibatch is filled from the first.
+            index = order[(start * size + np.arange(chunks * size).reshape(-1, size)) % rows.count]
+            arrays = {cell: packing.take(own, index) for cell, own in rows.cells.arrays.items()}
+            yield Part(arrays, weights[index], np.int64(min(chunks, count - start))), size
 
     def units(self) -> Units:
         return Units(self.rows.pieces, self.row_weights(), self._labels)
@@ -62,10 +85,6 @@ class StoryBound(Bound):
 
     def row_weights(self) -> np.ndarray:
         return np.ones(self.rows.count) if self.weights is None else self.weights
-
-    def effects(self, params: Any) -> Effects | None:
-        """The posterior of the shared latents, if there are any."""
-        return None
 
     def _packer(self, cells: Cells) -> Callable[[dict[str, Any]], list[Part]]:
         """A function that packs other values of these cells."""
@@ -153,12 +172,21 @@ class GroupedBound(StoryBound):
 
         return Units(grouped.pieces, grouped.weights, labels)
 
-    def _with_points(self, points: int) -> "GroupedBound":
+    def with_points(self, points: int) -> Bound:
         model, program = self.model._replace(_points=points), self.packed.program(points)
         return dataclasses.replace(self, model=model, program=program)
 
-    def prepared(self, params: Any) -> Bound:
-        return self._with_points(self.packed.first_points(params))
+    def first_points(self, params: Any) -> int:
+        return self.packed.first_points(params)
+
+    def minibatches(self, size: int, rng: np.random.Generator) -> Iterator[tuple[Part, float]]:
+        grouped, count = self.grouped, self.rows.count
+        shuffle = rng.permutation(len(grouped.weights))
+        chunks = Chunks(grouped.design, grouped.groups, size * count // len(shuffle), shuffle)
+        for part in chunks.parts(grouped.cells.arrays, grouped.weights):
+            if part.chunks is None:
+                part = jax.tree.map(lambda own: own[None], part)._replace(chunks=np.int64(1))
+            yield part, count / chunks.count
 
     def is_rough(self, params: Any) -> bool:
         return self.packed.is_rough(params, self.program.points)
@@ -167,12 +195,12 @@ class GroupedBound(StoryBound):
         packed = self.packed
         points, method, doubts = packed.accuracy(params, self.program.points)
         if points > self.program.points:
-            return Review(self._with_points(points))
+            return Review(points)
         notes = [packed.summary(method)]
         if self.weights is not None and packed.cells.groups:
             notes.append("Each weight counts a whole unit, with latents of its own each time.")
         held = [self.sketch.parameters[name] for name in packed.cells.plan.held]
-        return Review(None, tuple(notes), doubts, tuple(dict.fromkeys(itertools.chain(*held))))
+        return Review(0, tuple(notes), doubts, tuple(dict.fromkeys(itertools.chain(*held))))
 
     def effects(self, params: Any) -> Effects | None:
         with np.errstate(invalid="ignore", divide="ignore"):
@@ -239,7 +267,7 @@ def bind(story: Any, given: Dataset, weights: Any, *, drop: bool) -> StoryBound:
     n_obs = float(np.count_nonzero(seen) if counts is None else counts @ seen)
     model, source = (
         sketch.resolve(story._with_axes(data), data),
-        (sketch, weights, given, given_rows),
+        (sketch, weights, given, given_rows, rows),
     )
     if rows.cells.plan.held:
         packed = Grouped(rows, story._quadrature, counts)
@@ -247,10 +275,7 @@ def bind(story: Any, given: Dataset, weights: Any, *, drop: bool) -> StoryBound:
         return GroupedBound(model, program, data, tuple(packed.parts), n_obs, *source, packed)
     short_part = sufficient.summary(sketch, rows.cells, counts)
     parts = tuple(part for _, part in rows.pieces) if short_part is None else (short_part,)
-    bound = StoryBound(model, rows.program, data, parts, n_obs, *source)
-    if rows.cells.data is data:
-        vars(bound)["rows"] = rows
-    return bound
+    return StoryBound(model, rows.program, data, parts, n_obs, *source)
 
 
 def _kept(sketch: Sketch, data: Dataset, count: int, drop: bool, shared: bool) -> np.ndarray:

@@ -33,7 +33,9 @@ class _Draw:
         row.draw(NAME, self.family(**p, **known))
 
 
-class _Iid(Story):
+class Iid(Story):
+    """The story of `iid`, whose one column may have any name."""
+
     _function: _Draw
 
     def _read(self, data: Dataset, skipped: Collection[str] = ()) -> tuple[Sketch, Dataset]:
@@ -160,7 +162,7 @@ def _make(family: Any, known: dict[str, Any]) -> Story:
     )
     free = [name for name in family.ranges if name not in {*known, *optional, *replaced}]
     params = {name: _declaration(family, name, family.ranges[name]) for name in free}
-    return _Iid(_Draw(family, known), params, None, None)
+    return Iid(_Draw(family, known), params, None, None)
 
 
 @functools.lru_cache(maxsize=64)

@@ -28,12 +28,20 @@ def _room(count: int, small: int) -> int:
 
 
 class Chunks:
-    """Which rows and groups each chunk holds."""
+    """Which rows and groups each chunk holds. `shuffle` gives each unit another turn."""
 
-    def __init__(self, design: Design, groups: Mapping[str, np.ndarray], most_rows: int) -> None:
+    def __init__(
+        self,
+        design: Design,
+        groups: Mapping[str, np.ndarray],
+        most_rows: int,
+        shuffle: np.ndarray | None = None,
+    ) -> None:
         self.design, self.groups = design, groups
         self._firsts = {key: firsts(own) for key, own in groups.items()}
         owners = {key: groups[design.unit][own] for key, own in self._firsts.items()}
+        if shuffle is not None:
+            owners = {key: shuffle[own] for key, own in owners.items()}
         limits = {level.key: _FEW_CROSSED for level in design.crossed}
         counts = {key: np.bincount(owners[key]) for key in (ROW, *limits)}
         chunk_of = _fill(counts, limits | {ROW: most_rows})

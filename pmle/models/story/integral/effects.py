@@ -51,3 +51,32 @@ class Effects:
 def labels_of(column: Column, groups: np.ndarray) -> tuple[Any, ...]:
     """The label of each group."""
     return tuple(column.levels[k] for k in column.groups()[firsts(groups)].tolist())
+
+
+def combined(blocks: list[Effects]) -> Effects:
+    """The effects of blocks of rows that have no group in common."""
+    first = blocks[0]
+    if any(
+        (own.held, own.frame, [*own.tables]) != (first.held, first.frame, [*first.tables])
+        for own in blocks
+    ):
+        raise DataError("the groupings nest differently in different blocks of the rows")
+    starts = np.cumsum([0, *(own.means.shape[1] for own in blocks)])
+    return Effects(
+        {key: tuple(label for own in blocks for label in own.labels[key]) for key in first.labels},
+        frozenset.intersection(*(own.within for own in blocks)),
+        first.held,
+        {
+            name: np.vstack(
+                [own.places[name] + at for own, at in zip(blocks, starts, strict=False)]
+            )
+            for name in first.places
+        },
+        np.hstack([own.means for own in blocks]),
+        [
+            scipy.sparse.csr_array(scipy.sparse.block_diag(roots))
+            for roots in zip(*(own.roots for own in blocks), strict=True)
+        ],
+        first.frame,
+        {name: np.concatenate([own.tables[name] for own in blocks]) for name in first.tables},
+    )

@@ -153,9 +153,9 @@ class Grouped:
 
     def is_rough(self, params: Any, points: int) -> bool:
         """Whether points that were left to choose are far too few at these parameters."""
-        if not self.ladder:
+        if not self.ladder or points >= self.ladder[-1]:
             return False
-        evaluate, more = self._evaluator(params), self.ladder[self.ladder.index(points) + 1]
+        evaluate, more = self._evaluator(params), min(own for own in self.ladder if own > points)
         return self._gap(evaluate(points)[0], evaluate(more)[0])[0] > _ROUGH
 
     def first_points(self, params: Any) -> int:
@@ -202,7 +202,9 @@ class Grouped:
             )
         # Another peak holds mass that a rule around this one may never visit.
         moves = [evaluate(points, start)[0] - evaluate(points)[0] for start in _FAR_STARTS]
-        for unit in np.flatnonzero((np.abs(moves) > 1e-4).any(axis=0))[:1]:
+        for unit in np.flatnonzero(
+            (np.abs(moves) > 1e-4).any(axis=0) & (not gap > _ROUGH or not self.ladder)
+        )[:1]:
             doubts.append(
                 "The latents of some units have more than one peak, and the integral may miss one "
                 f"({self.describe(self.firsts[unit])}). Write a mixture with a finite latent."

@@ -1,0 +1,122 @@
+"""Data on disk, read a block of rows at a time: an Arrow dataset, or memory-mapped arrays."""
+
+import math
+import mmap
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pmle.data.column import to_column
+from pmle.errors import DataError
+
+BLOCK_CELLS = 2**22
+"""About how many cells of the columns in use are in memory at once."""
+_ROW_STEP = 2**16
+_HEAD = 16
+
+
+def is_arrow_dataset(data: Any) -> bool:
+    """Whether the data are a `pyarrow.dataset.Dataset`."""
+    return isinstance(data, getattr(sys.modules.get("pyarrow.dataset"), "Dataset", ()))
+
+
+class Source(ABC):
+    """Rows that can be read again and again."""
+
+    names: tuple[Any, ...]
+    count: int
+
+    @abstractmethod
+    def read(self, names: Sequence[Any], rows: int) -> Iterator[dict[Any, Any]]:
+        """These columns, this many rows at a time."""
+
+    @abstractmethod
+    def head(self, name: Any) -> Any:
+        """The first few rows of a column."""
+
+    def block_rows(self, names: Sequence[Any]) -> int:
+        """How many rows of these columns make a block."""
+        shapes = (to_column(name, self.head(name)).values.shape[1:] for name in names)
+        rows = max(BLOCK_CELLS // sum(map(math.prod, shapes)), 1)
+        return rows // _ROW_STEP * _ROW_STEP or rows
+
+
+class ArrowSource(Source):
+    """An Arrow dataset, such as a folder of Parquet files."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self.names = dataset, tuple(dataset.schema.names)
+        # By default Arrow reads far ahead of the block that is being worked on.
+        self._options: dict[str, Any] = {"batch_readahead": 2, "fragment_readahead": 1}
+        formats = sys.modules["pyarrow.dataset"]
+        if isinstance(getattr(dataset, "format", None), formats.ParquetFileFormat):
+            scan = formats.ParquetFragmentScanOptions(pre_buffer=False)
+            self._options["fragment_scan_options"] = scan
+        self.count = dataset.count_rows(**self._options)
+
+    def head(self, name: Any) -> Any:
+        return self._dataset.head(_HEAD, columns=[name], **self._options)[name]
+
+    def read(self, names: Sequence[Any], rows: int) -> Iterator[dict[Any, Any]]:
+        arrow = sys.modules["pyarrow"]
+        waiting: list[Any] = []
+        count = 0
+        for batch in self._dataset.to_batches(columns=list(names), **self._options):
+            waiting, count = [*waiting, batch], count + len(batch)
+            while count >= rows:
+                table = arrow.Table.from_batches(waiting)
+                waiting, count = table.slice(rows).to_batches(), count - rows
+                yield {name: table[name].slice(0, rows) for name in names}
+        if count:
+            table = arrow.Table.from_batches(waiting)
+            yield {name: table[name] for name in names}
+
+
+class ArraySource(Source):
+    """Arrays of one length, of which some are mapped from files."""
+
+    def __init__(self, arrays: Mapping[Any, Any]) -> None:
+        self._arrays, self.names = dict(arrays), tuple(arrays)
+        self.count = max(len(own) for own in arrays.values() if isinstance(own, np.memmap))
+
+    def head(self, name: Any) -> Any:
+        return self._arrays[name][:_HEAD]
+
+    def read(self, names: Sequence[Any], rows: int) -> Iterator[dict[Any, Any]]:
+        for name in names:
+            if (length := len(self._arrays[name])) != self.count:
+                raise DataError(
+                    f"a story needs columns of one length, but {name!r} has {length} rows and "
+                    f"another has {self.count}"
+                )
+        for start in range(0, self.count, rows):
+            yield {name: self._arrays[name][start : start + rows] for name in names}
+            for name in names:
+                _release(self._arrays[name])
+
+
+def _release(array: Any) -> None:
+    """Let go of a mapped file's pages, unless they may hold changes that the file does not."""
+    if isinstance(array, np.memmap) and array.mode != "c" and hasattr(mmap, "MADV_DONTNEED"):
+        while isinstance(array, np.ndarray):
+            array = array.base
+        if isinstance(array, mmap.mmap):
+            array.madvise(mmap.MADV_DONTNEED)
+
+
+def on_disk(data: Any) -> bool:
+    """Whether the data are an Arrow dataset, or hold a memory-mapped array."""
+    columns = data.values() if isinstance(data, Mapping) else [data]
+    return is_arrow_dataset(data) or any(isinstance(own, np.memmap) for own in columns)
+
+
+def source_of(data: Any) -> Source | None:
+    """The data as a source, if they are on disk."""
+    if is_arrow_dataset(data):
+        return ArrowSource(data)
+    if isinstance(data, np.memmap) and data.dtype.names:
+        return ArraySource({name: data[name] for name in data.dtype.names})
+    return ArraySource(data) if on_disk(data) else None

@@ -1,0 +1,79 @@
+"""Minibatch ascent with any optax transformation. A step of the driver is one pass over the data.
+
+Each minibatch's gradient is corrected by its own error at the start of the pass, where the full
+gradient is known (SVRG). The noise then fades near the maximum, so a constant rate reaches it.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from pmle.fitting import objective as losses
+from pmle.fitting.objective import Objective
+from pmle.fitting.steppers import Frame, Step, Transformation, Walk
+from pmle.models.bound import Part, Program
+
+
+def _updates(
+    program: Program, optimizer: Any, walk: Walk, frame: Frame, anchor: Any, part: Part
+) -> Walk:
+    """One update for each of a part's chunks, which are weighted up to the whole data."""
+    centre, full = anchor
+
+    def update(k: Array, walk: Walk) -> Walk:
+        batch = (jax.tree.map(lambda array: array[k], Part(part.arrays, part.weights)),)
+
+        def plain(u: Array) -> Array:
+            return losses.value(program, frame.position(u), batch)
+
+        correction = full - jax.grad(plain)(centre)
+
+        def loss(u: Array) -> Array:
+            return plain(u) + correction @ (u - centre)
+
+        level, grad = jax.value_and_grad(loss)(walk.point)
+        updates, inner = optax.with_extra_args_support(optimizer).update(
+            grad, walk.inner, walk.point, value=level, grad=grad, value_fn=loss
+        )
+        return walk._replace(point=walk.point + walk.gain * updates, inner=inner)
+
+    return jax.lax.fori_loop(0, part.chunks, update, walk)
+
+
+@dataclass(frozen=True)
+class Minibatch(Transformation):
+    """A pass that makes matters worse is taken back, and the next has half the gain."""
+
+    size: int
+    seed: int
+    order = 0
+    rounds = (4, 16)
+    close = 3e-4
+
+    def step_on_host(self, objective: Objective, walk: Walk, frame: Frame) -> Step:
+        """Evaluate the current point on all the data, and make a pass from the best one."""
+        walk = jax.tree.map(np.asarray, walk)
+        level, grad = objective.slope(frame.position(walk.point))
+        rng = np.random.default_rng(
+            [self.seed, *np.append(walk.point, walk.gain).view(np.uint32)[-64:]]
+        )
+        if level < walk.best_value and np.isfinite(grad).all():
+            gain = np.minimum(1.2 * walk.gain, 1.0)
+            walk = walk._replace(best_point=walk.point, best_value=np.float64(level), gain=gain)
+        else:
+            finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(walk.inner))
+            inner = walk.inner if finite else self.start(len(grad)).inner
+            walk = walk._replace(point=walk.best_point, inner=inner, gain=walk.gain / 2)
+            level, grad = objective.slope(frame.position(walk.point))
+        anchor, scale = (walk.point, grad * frame.basis), objective.bound.count_rows()
+        for block in objective.bound.blocks():
+            compiled = block.program.compiled(_updates, self.optimizer)
+            for part, rows in block.minibatches(self.size, rng):
+                part = part._replace(weights=part.weights * (scale / rows))
+                walk = compiled(walk, frame, anchor, part)
+        return walk, level, not jnp.any(grad)  # type: ignore[return-value]

@@ -1,0 +1,166 @@
+"""The fits of all groups, kept as arrays where they are regular."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from pmle.data.dataset import Dataset, read_weights
+from pmle.errors import DataError
+from pmle.fitting.batch import Batch
+from pmle.fitting.grouping import Grouping, Labels, Subset
+from pmle.fitting.result import Fit, Saved, frozen
+from pmle.fitting.verdict import Finding, Verdict
+from pmle.models.bound import Priors
+from pmle.models.model import Model
+from pmle.params.layout import Layout
+
+_RECORDED = ("regular", "z", "root", "value", "n_obs")
+
+
+class Results:
+    """The regular fits as arrays, and the others as `Fit`s."""
+
+    def __init__(
+        self,
+        model: Model,
+        layout: Layout,
+        data: Dataset | None,
+        groups: Labels,
+        binding: Mapping[str, Any],
+        saved: Saved | None = None,
+    ) -> None:
+        self.model, self.layout, self.data, self.groups = model, layout, data, groups
+        self.binding, self.saved, self.weights = binding, saved, None
+        if data is not None and isinstance(groups, Grouping):
+            weights = binding["weights"]
+            if weights is not None:
+                self.weights = read_weights(data, weights, len(groups.order), "row")
+            own = [*(groups.names or ()), *[weights] * isinstance(weights, str)]
+            self.data = model._without(data, own)
+        count, size = len(groups.labels), layout.size
+        self.regular = np.zeros(count, bool)
+        self.z, self.root = (
+            np.zeros((count, size)),
+            np.zeros((count, size, size if size <= 500 else 0)),
+        )
+        self.value, self.n_obs = np.zeros(count), np.zeros(count)
+        self.traces: list[Any] = [None] * count
+        self.others: dict[int, Fit] = {}
+
+    def keep(self, groups: np.ndarray, solved: Batch, n_obs: np.ndarray) -> int:
+        """Record the regular fits of a batch, and return how many they are."""
+        fine = np.flatnonzero(solved.regular[: len(groups)])
+        own = groups[fine]
+        self.z[own], self.root[own], self.value[own] = (
+            solved.z[fine],
+            solved.root[fine],
+            solved.value[fine],
+        )
+        self.regular[own], self.n_obs[own] = True, n_obs[fine]
+        for group, trace in zip(own.tolist(), solved.traces[fine], strict=True):
+            self.traces[group] = trace
+        return len(own)
+
+    def data_of(self, group: int) -> tuple[Any, dict[str, Any]]:
+        """One group's data, if they are at hand, and the options to bind them with."""
+        binding = {"weights": None, "missing": self.binding["missing"]}
+        if self.data is None or not isinstance(self.groups, Grouping):
+            return None, binding
+        rows = self.groups.rows(group)
+        weights = None if self.weights is None else self.weights[rows]
+        return Subset(self.data, rows, len(self.groups.order)), binding | {"weights": weights}
+
+    def record(self) -> dict[str, Any]:
+        """What a file says of the groups."""
+        traces = [np.zeros(0) if own is None else own[~np.isnan(own)] for own in self.traces]
+        groups = self.groups
+        return {name: getattr(self, name) for name in _RECORDED} | {
+            "values": self.layout.values(self.z),
+            "labels": groups.labels,
+            "by": groups.by if groups.names else None,
+            "traces": np.concatenate(traces),
+            "lengths": np.array([len(own) for own in traces]),
+            "others": {group: fit._record() for group, fit in self.others.items()},
+        }
+
+    @staticmethod
+    def restored(
+        record: dict[str, Any], model: Model, data: Any, binding: Mapping[str, Any], saved: Saved
+    ) -> "Results":
+        """The results that a file holds."""
+        by, table = record["by"], None if data is None else Dataset(data)
+        groups = Labels(by, by and ((by,) if isinstance(by, str) else tuple(by)), record["labels"])
+        if table is not None:
+            try:
+                if by is None:
+                    raise DataError("its groups came from an array, which is not kept")
+                if (groups := Grouping(table, by)).labels != record["labels"]:
+                    raise DataError("they have other groups")
+            except DataError as error:
+                raise DataError(f"these data cannot be joined to {saved.path}: {error}") from None
+        results = Results(model, model._layout(), table, groups, binding, saved)
+        vars(results).update({name: record[name] for name in _RECORDED})
+        results.traces = np.split(record["traces"], np.cumsum(record["lengths"])[:-1])
+        for group, own in record["others"].items():
+            results.others[group] = Fit._restored(own, model, *results.data_of(group), saved)
+        return results
+
+    def fail(self, group: int, reason: str) -> None:
+        """Record a group that cannot be fitted."""
+        found = Finding("failed", self.layout.names, reason)
+        size = self.layout.size
+        verdict = Verdict(np.full(size, np.nan), np.nan, (found,), np.zeros((size, 0)))
+        self.others[group] = self._fit_of(group, verdict, np.nan, np.nan, np.array([np.nan]))
+
+    @functools.cached_property
+    def log_priors(self) -> np.ndarray:
+        """The log-prior of each regular fit."""
+        with jax.enable_x64():
+            priors = Priors(self.layout, self.model._log_prior)
+            if not priors.has_prior:
+                return np.zeros(len(self.z))
+            return np.asarray(
+                jax.jit(jax.vmap(lambda z: priors.log_prior(self.layout.constrain(z))))(self.z)
+            )
+
+    def _fit_of(
+        self, group: int, verdict: Verdict, log_prior: float, n_obs: float, trace: np.ndarray
+    ) -> Fit:
+        data, binding = self.data_of(group)
+        fit = Fit(
+            self.model,
+            data,
+            float(-verdict.value - log_prior),
+            float(log_prior),
+            float(n_obs),
+            frozen(trace),
+            1,
+            1,
+            verdict,
+            binding,
+            _saved=self.saved,
+        )
+        vars(fit)["_layout"] = self.layout
+        return fit
+
+    def fit(self, group: int) -> Fit:
+        """One group's fit."""
+        if not self.regular[group]:
+            return self.others[group]
+        trace, verdict = (
+            self.traces[group],
+            Verdict(self.z[group], self.value[group], (), self.root[group]),
+        )
+        return self._fit_of(
+            group, verdict, self.log_priors[group], self.n_obs[group], -trace[~np.isnan(trace)]
+        )
+
+    def stacked(self, regular: np.ndarray, read: Callable[[Fit], Any]) -> np.ndarray:
+        """A quantity for all groups, given its values for the regular ones."""
+        values = np.array(regular)
+        for group, fit in self.others.items():
+            values[group] = read(fit)
+        return frozen(values)

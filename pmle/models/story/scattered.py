@@ -1,0 +1,172 @@
+"""A story joined to rows that are not all at hand: streamed from disk, or held by other processes.
+
+Each block of rows is bound as any data are, and the objective is the sum over the blocks.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from pmle.data.column import Column
+from pmle.data.dataset import as_dataset
+from pmle.data.stream import on_disk
+from pmle.errors import EmptyError, ModelError
+from pmle.models.bound import Bound, Review
+from pmle.models.hosts import Hosts
+from pmle.models.story.binding import StoryBound
+from pmle.models.story.blocks import Block, Blocks, merged, scaled, taken, unsorted_error
+from pmle.models.story.integral.effects import Effects, combined
+from pmle.models.story.story import Story
+
+_GLIMPSE = 2000
+_SAMPLE = 32768
+
+Binder = Callable[[Story], Iterable[StoryBound]]
+
+
+@dataclass(frozen=True, eq=False)
+class Scattered(Bound):
+    """`data` and `program` are those of a glimpse of the rows, the same in every process."""
+
+    binder: Binder
+    glimpse: StoryBound
+    row_count: int
+    cell_count: int
+    sample: Binder | None
+    scattered = True
+
+    def blocks(self) -> Iterable[StoryBound]:
+        return self.binder(self.model)
+
+    def count_cells(self) -> int:
+        return self.cell_count
+
+    def count_rows(self) -> int:
+        return self.row_count
+
+    def subsample(self, count: int, rng: np.random.Generator) -> Bound | None:
+        if self.sample is None:
+            return None
+        cells = self.cell_count * _SAMPLE // self.row_count
+        return dataclasses.replace(self, binder=self.sample, cell_count=cells, sample=None)
+
+    def with_points(self, points: int) -> Bound:
+        glimpse = self.glimpse.with_points(points)
+        return dataclasses.replace(self, model=glimpse.model, program=glimpse.program)
+
+    def first_points(self, params: Any) -> int:
+        return self.glimpse.first_points(params)
+
+    def is_rough(self, params: Any) -> bool:
+        return any(self.hosts.share(any(block.is_rough(params) for block in self.blocks())))
+
+    def review(self, params: Any) -> Review:
+        if not self.glimpse.rows.cells.plan.held:
+            return Review()
+        local = [block.review(params) for block in self.blocks()]
+        reviews = [own for some in self.hosts.share(local) for own in some]
+        worst = max(reviews, key=lambda own: (own.more_points, len(own.doubts)))
+        said = f", in one of {len(reviews):,} blocks of rows"
+        return worst._replace(notes=tuple(n + said * (k == 0) for k, n in enumerate(worst.notes)))
+
+    def effects(self, params: Any) -> Effects | None:
+        if not self.glimpse.rows.cells.groups:
+            return None
+        local = [block.effects(params) for block in self.blocks()]
+        return combined([own for some in self.hosts.share(local) for own in some])
+
+    def columns(self) -> list[Column]:
+        return self.glimpse.columns()
+
+    def outcomes(self) -> list[Column]:
+        return self.glimpse.outcomes()
+
+    def row_weights(self) -> np.ndarray:
+        return self.glimpse.row_weights()
+
+    def explain(self, params: Any, *, edges_only: bool = False) -> None:
+        with self.hosts.together():
+            for block in self.blocks():
+                block.explain(params, edges_only=edges_only)
+
+    def units(self) -> NoReturn:
+        self.require_at_hand()
+        raise AssertionError
+
+    def terms(self, params: Any) -> NoReturn:
+        self.units()
+
+
+def bind(model: Any, data: Any, weights: Any, missing: str, hosts: Hosts) -> Bound:
+    """Join a model to data of any kind, on these devices."""
+    if not isinstance(model, Story):
+        if hosts.several or len(hosts.devices) > 1:
+            raise ModelError(
+                "a log_joint always gets the whole data, so it cannot be spread over devices: "
+                "write the model as a story, or give one device"
+            )
+    elif hosts.several or on_disk(data):
+        with hosts.together():
+            blocks = Blocks(model, data, weights, missing, hosts)
+        if hosts.several or blocks.source is not None:
+            return _scatter(blocks)
+        data = blocks.whole
+    return dataclasses.replace(model._bind(as_dataset(data), weights, missing), hosts=hosts)
+
+
+def _binder(blocks: Blocks, read: Callable[[], Iterable[Block]], *, keep: bool) -> Binder:
+    def each(story: Story) -> Iterable[StoryBound]:
+        bounds = (blocks.bind(story, block) for block in read())
+        local = Hosts(blocks.hosts.devices)
+        return (dataclasses.replace(own, hosts=local) for own in bounds if own is not None)
+
+    return functools.lru_cache(1)(lambda story: list(each(story))) if keep else each
+
+
+def _scatter(blocks: Blocks) -> Scattered:
+    """Check every block once, and on the way take a glimpse and a sample of the rows."""
+    hosts, story, rng = blocks.hosts, blocks.story, np.random.default_rng(0)
+    total = sum(hosts.share(blocks.count))
+    chosen = [
+        np.sort(
+            rng.choice(blocks.count, min(-(-size * blocks.count // total), blocks.count), False)
+        )
+        for size in (_GLIMPSE, _SAMPLE)
+    ]
+    picks: list[list[Block]] = [[], []]
+    labels: dict[str, list[Any]] = {per: [] for per in blocks.pers}
+    n_obs, cells, start = 0.0, 0, 0
+    with hosts.together():
+        for block in blocks.read():
+            end = start + block[blocks.names[0]].values.shape[0]
+            for own, rows in zip(picks, chosen, strict=True):
+                own.append(taken(block, rows[(rows >= start) & (rows < end)] - start))
+            start = end
+            if (bound := blocks.bind(story, block)) is not None:
+                n_obs, cells = n_obs + bound.n_obs, cells + bound.count_cells()
+                for per, own in labels.items():
+                    own += [bound.data[per].levels[k] for k in np.unique(bound.data[per].groups())]
+    counts, sizes, glimpses, groups = zip(
+        *hosts.share((n_obs, cells, merged(picks[0]), labels)), strict=True
+    )
+    for per in blocks.pers:
+        every, times = np.unique(
+            [label for own in groups for label in own[per]], return_counts=True
+        )
+        for label in every[times > 1][:1].tolist():
+            raise unsorted_error(per, f"that of {label!r}")
+    if (glimpse := blocks.bind(story, merged(list(glimpses)))) is None:
+        raise EmptyError(f"the data are empty, or nearly: {story.name} finds no row that counts")
+    sample = None
+    if total >= 4 * _SAMPLE and not blocks.pers:
+        share = scaled(merged(picks[1]), blocks.count / len(chosen[1]))
+        sample = _binder(blocks, lambda: [share], keep=True)
+    binder = _binder(blocks, blocks.read, keep=blocks.source is None)
+    return Scattered(
+        story, glimpse.program, glimpse.data, (), sum(counts),
+        binder, glimpse, total, sum(sizes), sample, hosts=hosts,
+    )  # fmt: skip

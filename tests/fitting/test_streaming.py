@@ -1,0 +1,89 @@
+"""Data on disk and minibatches, against the plain fit."""
+
+import numpy as np
+import optax
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pytest
+from numpy.testing import assert_allclose
+
+import pmle
+from pmle import dist
+from pmle.data import stream
+from pmle.models.story import scattered
+from tests.helpers import named, quiet_fit
+from tests.pipeline_models import litter_rows, litters, summary, trial, trial_rows
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(stream, "BLOCK_CELLS", 1500)
+    monkeypatch.setattr(scattered, "_SAMPLE", 400)
+    monkeypatch.setattr(scattered, "_GLIMPSE", 100)
+
+
+def parquet(columns, folder):
+    sizes = {"max_rows_per_file": 700, "max_rows_per_group": 300, "preserve_order": True}
+    ds.write_dataset(pa.table(columns), folder, format="parquet", **sizes)
+    return ds.dataset(folder)
+
+
+def test_parquet_gives_the_same_fit(tmp_path):
+    data = trial_rows(2000)
+    plain, fit = (pmle.fit(trial, own, weights="w") for own in (data, parquet(data, tmp_path)))
+    assert fit._problem.scattered and fit.status == "regular" and fit.names == plain.names
+    assert_allclose(summary(fit), summary(plain), rtol=1e-5)
+    assert_allclose(*(pmle.wald(own, "slope", robust=True).stderr for own in (fit, plain)), 1e-5)
+    assert_allclose(*(pmle.profile(own, "slope").upper for own in (fit, plain)), 1e-6)
+    with pytest.raises(pmle.ModelError, match="streamed from disk"):
+        pmle.bootstrap(fit)
+    walked = pmle.fit(trial, fit.data, weights="w", optimizer=optax.lbfgs(), init=fit)
+    assert_allclose(summary(walked), summary(plain), rtol=1e-5)
+
+
+def test_streamed_faults_and_verdicts(tmp_path):
+    data = trial_rows(2000)
+    data["y"][data["arm"] == "b"] = 0
+    fit = quiet_fit(trial, parquet(data, tmp_path / "zeros"), starts=1)
+    assert fit.status == "diverged" and named(fit, "diverged") == {"base[b]"}
+    data["x"][1234] = np.nan
+    gap = parquet(data, tmp_path / "gap")
+    with pytest.raises(pmle.DataError, match="'x', row 1234 is missing"):
+        pmle.fit(trial, gap)
+    assert quiet_fit(trial, gap, missing="drop", max_steps=0).n_obs == 1998
+
+
+def test_mapped_arrays(tmp_path):
+    np.save(tmp_path / "x.npy", x := np.random.default_rng(0).normal(3, 2, 5000).astype("f4"))
+    fit = pmle.fit(pmle.iid(dist.Normal), np.load(tmp_path / "x.npy", mmap_mode="r"))
+    assert fit._problem.scattered and fit.n_obs == 5000
+    assert_allclose(list(fit.params.values()), [x.mean(dtype=float), x.std(dtype=float)])
+
+
+def test_streamed_groups(tmp_path):
+    data = litter_rows(2400)
+    plain, fit = (pmle.fit(litters, own) for own in (data, parquet(data, tmp_path / "sorted")))
+    assert fit._problem.scattered
+    assert_allclose(summary(fit), summary(plain), rtol=1e-6)
+    rows = {"litter": ["L1", "L470", "new"]}
+    assert_allclose(fit.predict("y", rows), plain.predict("y", rows), rtol=1e-6)
+    rolled = {name: np.roll(own, 1) for name, own in data.items()}
+    with pytest.raises(pmle.DataError, match="Sort the data"):
+        pmle.fit(litters, parquet(rolled, tmp_path / "unsorted"))
+
+
+@pytest.mark.parametrize("optimizer", [optax.adam(0.01), optax.sgd(2e-5), None])
+def test_minibatches_reach_the_maximum(optimizer):
+    data = trial_rows(2000)
+    fit = pmle.fit(trial, data, batch_size=64, optimizer=optimizer)
+    assert fit.status == "regular"
+    assert_allclose(summary(fit), summary(pmle.fit(trial, data)), rtol=1e-4)
+
+
+def test_minibatches_are_judged_on_all_the_data():
+    data, options = litter_rows(2400), {"batch_size": 32, "optimizer": optax.sgd(1e-6)}
+    fit = quiet_fit(litters, data, max_steps=2, **options)
+    assert fit.status == "unfinished" and (np.diff(fit.trace) > 0).all()
+    assert_allclose(fit.log_likelihood, fit.log_prob(data).sum())
+    with pytest.raises(pmle.ModelError, match="batch_size does not apply"):
+        pmle.fit(pmle.log_joint({})(lambda p, x: x), [1.0], batch_size=2)
