@@ -12,8 +12,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from pmle.fitting import driver, quadratic, sharding
-from pmle.fitting import objective as losses
+from pmle.fitting import driver, losses, quadratic, sharding
 from pmle.fitting.quadratic import Quadratic
 from pmle.fitting.steppers import Frame, Newton, QuasiNewton
 from pmle.models.bound import Part, Program, on_cpu

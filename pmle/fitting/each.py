@@ -1,26 +1,30 @@
 """`pmle.fit_each`: one fit a group."""
 
 import collections
+import contextlib
 import dataclasses
+import os
 import warnings
 from typing import Any
 
 import jax
 import numpy as np
 
+from pmle.data.column import Column
 from pmle.data.dataset import Dataset, read_weights
 from pmle.errors import DataError, FitWarning, ModelError, listing
 from pmle.fitting import batch, grouping
 from pmle.fitting.driver import Driver
-from pmle.fitting.fit import check_options, first_point, solve
+from pmle.fitting.fit import check_options, first_point, open_journal, solve
 from pmle.fitting.fits import Fits
 from pmle.fitting.grouping import Grouping, Stack
+from pmle.fitting.journal import Journal
 from pmle.fitting.large import LARGEST_DENSE
 from pmle.fitting.mixtures import is_mixture
 from pmle.fitting.objective import Objective, in_threads
+from pmle.fitting.options import NEWTON_STEPS, Options
 from pmle.fitting.progress import Progress
 from pmle.fitting.results import Results
-from pmle.fitting.search import NEWTON_STEPS, Options
 from pmle.models.hosts import Hosts
 from pmle.models.log_joint import LogJoint
 from pmle.models.model import Model
@@ -43,6 +47,7 @@ def fit_each(
     missing: str = "error",
     batch_size: int | None = None,
     devices: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
 ) -> Fits:
     """Fit the model to each group of rows, all at once. The options are those of `fit`.
@@ -55,7 +60,8 @@ def fit_each(
     optimiser, or that prove irregular, are fitted one by one.
 
     `devices` share out each batch. If they span several processes, each passes its own whole
-    groups and gets their fits, with the levels of all. There is no `checkpoint`.
+    groups and gets their fits, with the levels of all. A `checkpoint` records the groups that are
+    fitted one by one; batches are quick, and are made again.
     """
     options, hosts = Options(optimizer, max_steps, starts, seed, batch_size), Hosts.of(devices)
     check_options(model, options, missing)
@@ -89,6 +95,9 @@ def fit_each(
             )
         results = Results(model, layout, whole, groups, {"weights": weights, "missing": missing})
         results.data = table  # under the names that the model reads
+        journal = (
+            None if checkpoint is None else _journal(checkpoint, results, table, groups, options)
+        )
         z, _ = first_point(layout, init, model._suggestion(table))
         if (
             optimizer is None
@@ -108,10 +117,12 @@ def fit_each(
             subset, binding = results.data_of(group)
             try:
                 bound = dataclasses.replace(model._bind(subset, **binding), hosts=alone)
-                results.others[group] = solve(bound, init, options, quiet, subset, binding)
+                results.others[group] = solve(bound, init, options, quiet, subset, binding, journal)
             except (DataError, ModelError) as error:
                 results.fail(group, str(error))
             bar.update(1)
+        if journal is not None:
+            journal.write()
     fits = Fits(results)
     if not fits.converged.all():
         counts = collections.Counter(fits.status[~fits.converged].tolist())
@@ -123,6 +134,19 @@ def fit_each(
             2,
         )
     return fits
+
+
+def _journal(
+    path: Any, results: Results, table: Dataset, groups: Grouping, options: Options
+) -> Journal | None:
+    """The checkpoint, recognised by the first group that can be fitted and by all the rows."""
+    for group in range(len(results.regular)):
+        subset, binding = results.data_of(group)
+        with contextlib.suppress(DataError):
+            bound = results.model._bind(subset, **binding)
+            columns = [table[own.name] for own in bound.columns() if own.name in table]
+            return open_journal(path, bound, options, [*columns, Column("by", groups.order)])
+    return None
 
 
 def _across_processes(

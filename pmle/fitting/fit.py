@@ -5,20 +5,22 @@ import dataclasses
 import os
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from pmle.data.column import Column
 from pmle.errors import FitWarning, ModelError
 from pmle.fitting.driver import Driver
 from pmle.fitting.journal import Journal
 from pmle.fitting.large import LARGEST_DENSE
 from pmle.fitting.objective import Objective
+from pmle.fitting.options import Options
 from pmle.fitting.progress import Progress
 from pmle.fitting.result import Fit, frozen
-from pmle.fitting.search import Options, Search
+from pmle.fitting.search import Search
 from pmle.fitting.verdict import CONVERGED, STATUSES, Finding
 from pmle.models.bound import Bound
 from pmle.models.hosts import Hosts
@@ -77,7 +79,11 @@ def fit(
         raise ModelError("batch_size works within one process: leave it out across several")
     with jax.enable_x64(), Progress(progress) as bar:
         bound = scattered.bind(model, data, weights, missing, hosts)
-        journal = None if checkpoint is None else _journal(checkpoint, bound, options)
+        journal = (
+            None
+            if checkpoint is None
+            else open_journal(checkpoint, bound, options, bound.columns())
+        )
         binding = {"weights": weights, "missing": missing}
         result = solve(bound, init, options, bar, data, binding, journal)
         if journal is not None:
@@ -90,8 +96,8 @@ def fit(
     return result
 
 
-def _journal(path: Any, bound: Bound, options: Options) -> Journal:
-    """The checkpoint of this model, these data and these options."""
+def open_journal(path: Any, bound: Bound, options: Options, columns: Iterable[Column]) -> Journal:
+    """The checkpoint of this model, these columns of data and these options."""
     layout = bound.layout
     subject = {
         "parameters": list(layout.blocks),
@@ -99,7 +105,7 @@ def _journal(path: Any, bound: Bound, options: Options) -> Journal:
         **{name: getattr(options, name) for name in ("starts", "seed", "batch_size")},
     }
     level = Objective(bound).value(layout.start()[0] + 1e-3 * np.cos(np.arange(layout.size)))
-    cells = (own.values.data if own.sparse else own.values for own in bound.columns())
+    cells = (own.values.data if own.sparse else own.values for own in columns)
     digest = sum(zlib.crc32(np.ascontiguousarray(own).data) for own in cells)
     return Journal(path, subject, np.array([level, bound.n_obs, digest % 2**32]), bound.hosts)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from pmle.data.dataset import Dataset
 from pmle.errors import DataError, ModelError, suggestion
-from pmle.fitting import archive
+from pmle.fitting import saving
 from pmle.fitting.grouping import Grouping, Subset
 from pmle.fitting.report import Report, Reported, number
 from pmle.fitting.result import Fit
@@ -119,7 +119,7 @@ class Fits(Reported, Mapping[Any, Fit]):
         results = self._results
         if (some := next((fit for fit in self.values() if fit.status != "failed"), None)) is None:
             raise DataError("every group failed, so there is nothing to save")
-        archive.write(path, "fits", some._header(results.binding) | {"fits": results.record()})
+        saving.write(path, "fits", some, results.binding, saving.groups_record(results))
 
     def _routed(
         self, data: Any, by: Any, ask: Callable[[Fit, Dataset], Any]

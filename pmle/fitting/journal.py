@@ -34,6 +34,7 @@ class Journal:
             if self._writes and self._path.exists():
                 runs = self._checked(subject, probe)
         self._runs, self._next, self._due = hosts.share(runs)[0], 0, 0.0
+        self._latest = 0
         self.write()
 
     def _checked(self, subject: dict[str, Any], probe: np.ndarray) -> list[dict[str, Any]]:
@@ -76,7 +77,8 @@ class Journal:
             name: list(map(np.asarray, jax.tree.leaves(own)))
             for name, own in state._asdict().items()
         }
-        if "inner" in fields:  # an optimiser's memory is large, and only its latest is needed
+        if "inner" in fields and self._latest != self._next:
+            self._latest = self._next  # an optimiser's memory is large, and only its last is needed
             for run in self._runs[: self._next - 1]:
                 run["state"].pop("inner", None)
         self._runs[self._next - 1].update(

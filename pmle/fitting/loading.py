@@ -1,18 +1,25 @@
 """`pmle.load`."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
+from pmle.data.dataset import Dataset
 from pmle.errors import DataError, ModelError
 from pmle.fitting import archive
 from pmle.fitting.fit import check_model
 from pmle.fitting.fits import Fits
-from pmle.fitting.result import Fit, Saved
+from pmle.fitting.grouping import Grouping, Labels
+from pmle.fitting.result import Fit, frozen
 from pmle.fitting.results import Results
+from pmle.fitting.saving import FIT_FIELDS, GROUP_FIELDS, Saved
+from pmle.fitting.verdict import Finding, Verdict
 from pmle.models import identity
 from pmle.models.model import Model
+from pmle.models.story.integral.effects import Effects
 
 
 def load(path: str | os.PathLike[str], model: Model, data: Any = None) -> Fit | Fits:
@@ -31,9 +38,9 @@ def load(path: str | os.PathLike[str], model: Model, data: Any = None) -> Fit | 
             weights = content["weights"] if isinstance(content["weights"], str) else None
             binding = {"weights": weights, "missing": content["missing"]}
             if kind == "fit":
-                result: Any = Fit._restored(content["fit"], model, data, binding, saved)
+                result: Any = _fit(content["fit"], model, data, binding, saved)
             else:
-                result = Fits(Results.restored(content["fits"], model, data, binding, saved))
+                result = Fits(_results(content["fits"], model, data, binding, saved))
         except (KeyError, TypeError, IndexError) as error:
             raise ValueError(f"{path} is damaged: {error!r}") from error
     if data is not None and not saved.weighted:
@@ -52,3 +59,46 @@ def _matched(model: Model, content: dict[str, Any], saved: Saved) -> Model:
             f"{saved.path} holds a fit of {content['model']['name']}, and {model.name} does not "
             f"match that model: {error}"
         ) from None
+
+
+def _fit(
+    record: dict[str, Any], model: Model, data: Any, binding: Mapping[str, Any], saved: Saved
+) -> Fit:
+    findings = tuple(Finding(*found) for found in record["findings"])
+    verdict = Verdict(record["z"], record["loss"], findings, record["root"], record["flat"])
+    fields, effects = {name: record[name] for name in FIT_FIELDS}, record["effects"]
+    fit = Fit(
+        model,
+        data,
+        **fields,
+        _verdict=verdict,
+        _options=binding,
+        _notes=record["notes"],
+        _saved=saved,
+    )
+    vars(fit)["_effects"] = effects and Effects(
+        **effects | {"within": frozenset(effects["within"])}
+    )
+    frozen(fit.trace)
+    return fit
+
+
+def _results(
+    record: dict[str, Any], model: Model, data: Any, binding: Mapping[str, Any], saved: Saved
+) -> Results:
+    by, table = record["by"], None if data is None else Dataset(data)
+    groups = Labels(by, by and ((by,) if isinstance(by, str) else tuple(by)), record["labels"])
+    if table is not None:
+        try:
+            if by is None:
+                raise DataError("its groups came from an array, which is not kept")
+            if (groups := Grouping(table, by)).labels != record["labels"]:
+                raise DataError("they have other groups")
+        except DataError as error:
+            raise DataError(f"these data cannot be joined to {saved.path}: {error}") from None
+    results = Results(model, model._layout(), table, groups, binding, saved)
+    vars(results).update({name: record[name] for name in GROUP_FIELDS})
+    results.traces = np.split(record["traces"], np.cumsum(record["lengths"])[:-1])
+    for group, own in record["others"].items():
+        results.others[group] = _fit(own, model, *results.data_of(group), saved)
+    return results

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from pmle.fitting import objective as losses
+from pmle.fitting import losses
 from pmle.fitting.objective import Objective
 from pmle.fitting.steppers import Frame, Step, Transformation, Walk
 from pmle.models.bound import Part, Program

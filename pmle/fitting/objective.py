@@ -1,4 +1,4 @@
-"""The loss, minus the log-joint, as a function of the free coordinates; and its derivatives."""
+"""Evaluate the loss from the host, wherever its data are: in memory, on devices, or scattered."""
 
 import functools
 import os
@@ -12,112 +12,10 @@ import numpy as np
 from jax import Array
 
 from pmle.fitting import sharding
+from pmle.fitting.losses import Alone, Loss, curvature, slope, with_slope
 from pmle.models.bound import Bound, Part, Program, on_cpu
 
-Loss = Callable[[Array], Any]
 _RESIDENT_BYTES = 192 * 2**20
-
-
-class _Alone(tuple):
-    """Parts whose loss leaves out the prior, which another evaluation counts."""
-
-
-jax.tree_util.register_pytree_node(
-    _Alone, lambda own: (tuple(own), None), lambda _, own: _Alone(own)
-)
-
-
-def _part_loss(program: Program, part: Part) -> Loss:
-    def loss(z: Array) -> Array:
-        terms = program.terms(program.layout.constrain(z), part.arrays)
-        if part.weights is not None:
-            terms = part.weights * jnp.where(part.weights > 0, terms, 0.0)
-        return -terms.sum()
-
-    return loss
-
-
-def total(program: Program, parts: tuple[Part, ...], operator: Callable[[Loss], Any]) -> Any:
-    """`operator(loss)` for an operator that is linear, such as a derivative.
-
-    It is applied chunk by chunk and added up, so memory does not grow with the data.
-    """
-    whole = [_part_loss(program, part) for part in parts if part.chunks is None]
-    if program.has_prior and not isinstance(parts, _Alone):
-        whole.append(lambda z: -program.log_prior(program.layout.constrain(z)))
-    results = [operator(lambda z: sum(loss(z) for loss in whole))] if whole else []
-    results += [_over_chunks(program, part, operator) for part in parts if part.chunks is not None]
-    return jax.tree.map(lambda first, *rest: sum(rest, first), *results)
-
-
-def _over_chunks(program: Program, part: Part, operator: Callable[[Loss], Any]) -> Any:
-    @jax.jit
-    def one(chunk: Part) -> Any:
-        return operator(_part_loss(program, chunk))
-
-    def chunk(index: Any) -> Part:
-        return jax.tree.map(
-            lambda array: jnp.asarray(array)[index], Part(part.arrays, part.weights)
-        )
-
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, chunk(0)))
-    return jax.lax.fori_loop(
-        0, part.chunks, lambda index, sums: jax.tree.map(jnp.add, sums, one(chunk(index))), zeros
-    )
-
-
-def value(program: Program, z: Array, parts: tuple[Part, ...]) -> Array:
-    """The loss."""
-    return total(program, parts, lambda loss: loss(z))
-
-
-def slope(program: Program, z: Array, parts: tuple[Part, ...]) -> tuple[Array, Array]:
-    """The loss and its gradient."""
-    return total(program, parts, lambda loss: jax.value_and_grad(loss)(z))
-
-
-def curvature(
-    program: Program, z: Array, directions: Array, parts: tuple[Part, ...]
-) -> tuple[Array, Array, Array]:
-    """The loss, its gradient, and the Hessian times each column of `directions`.
-
-    Differentiating along well-scaled directions keeps digits that the plain Hessian loses.
-    """
-
-    def operator(loss: Loss) -> tuple[Array, Array, Array]:
-        if program.wide:
-            (level, grad), linear = jax.linearize(jax.value_and_grad(loss), z)
-            return level, grad, jax.lax.map(lambda own: linear(own)[1], directions.T).T
-
-        def along(direction: Array) -> tuple[Array, Array, Array]:
-            (level, grad), (_, bend) = jax.jvp(jax.value_and_grad(loss), (z,), (direction,))
-            return level, grad, bend
-
-        return jax.vmap(along, in_axes=1, out_axes=(None, None, 1))(directions)
-
-    return total(program, parts, operator)
-
-
-def differentiable(program: Program, parts: tuple[Part, ...]) -> Loss:
-    """The loss as a function that a line search can differentiate."""
-    if all(part.chunks is None for part in parts):
-        return lambda z: value(program, z, parts)
-    return _with_slope(lambda z: slope(program, z, parts), lambda z: value(program, z, parts))
-
-
-def _with_slope(both: Callable[[Any], Any], alone: Loss | None = None) -> Loss:
-    """A loss whose derivative comes from `both`, which gives its value and gradient."""
-
-    @jax.custom_jvp
-    def loss(z: Array) -> Array:
-        return jnp.asarray(both(z)[0]) if alone is None else alone(z)
-
-    @loss.defjvp
-    def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-        level, grad = both(primals[0])
-        return jnp.asarray(level), jnp.asarray(grad) @ tangents[0]
-
-    return loss
 
 
 def _log_prior(program: Program, z: Array) -> Array:
@@ -140,7 +38,7 @@ def _on_mesh(program: Program, function: Any, mesh: Any, arguments: Any, shares:
     """`function` of each device's share of the parts, added up."""
 
     def local(arguments: Any, shares: Any) -> Array:
-        parts = _Alone(jax.tree.map(lambda own: own[0], shares))
+        parts = Alone(jax.tree.map(lambda own: own[0], shares))
         return jax.lax.psum(function(program, *arguments, parts), sharding.AXIS)
 
     layout = (sharding.WHOLE, sharding.SPLIT)
@@ -263,13 +161,13 @@ class Objective:
             sharded = self.program.compiled(_on_mesh, function, self._mesh)
             return [np.asarray(sharded(arguments, self._shares))]
         if self.spread:
-            return in_threads(lambda piece: compiled(*arguments, _Alone([piece])), self._resident)
-        return [np.asarray(compiled(*arguments, _Alone(self.parts)))] if self.pieces else []
+            return in_threads(lambda piece: compiled(*arguments, Alone([piece])), self._resident)
+        return [np.asarray(compiled(*arguments, Alone(self.parts)))] if self.pieces else []
 
     def as_function(self) -> Loss:
         """The loss for a line search that runs step by step, uncompiled."""
-        slope = functools.lru_cache(2)(lambda z: self.derivatives(np.frombuffer(z)))
-        return _with_slope(lambda z: slope(np.asarray(z).tobytes()))
+        both = functools.lru_cache(2)(lambda z: self.derivatives(np.frombuffer(z)))
+        return with_slope(lambda z: both(np.asarray(z).tobytes()))
 
     def derivatives(self, z: np.ndarray, basis: np.ndarray | None = None) -> tuple[Any, ...]:
         """The loss, its gradient and, given a square basis, the Hessian times that."""

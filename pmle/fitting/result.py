@@ -1,23 +1,21 @@
 """The record of a fit."""
 
-import dataclasses
 import functools
 import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from pmle.data.dataset import as_dataset
 from pmle.errors import DataError, ModelError
-from pmle.fitting import archive, large
+from pmle.fitting import large, saving
 from pmle.fitting.objective import Objective
 from pmle.fitting.report import Report, Reported, describe
+from pmle.fitting.saving import Saved
 from pmle.fitting.verdict import CONVERGED, STATUSES, Finding, Verdict
-from pmle.models import identity
 from pmle.models.bound import Bound
 from pmle.models.hosts import Hosts
 from pmle.models.model import Model
@@ -27,29 +25,6 @@ from pmle.models.story.posterior import Posterior
 from pmle.models.story.story import Story
 from pmle.models.table import Table
 from pmle.params.layout import Layout
-
-_RECORDED = ("log_likelihood", "log_prior", "n_obs", "trace", "n_starts", "n_agreed")
-_LARGEST_SAVED = 1000
-"""Beyond this many parameters, a file has standard errors only if they were asked for."""
-
-
-class Saved(NamedTuple):
-    """Where a fit was loaded from, and what it needs to be saved again."""
-
-    path: str
-    probe: dict[str, Any]
-    weighted: bool
-    """Whether it had an array of weights, which a file does not keep."""
-
-
-def _weights_name(weights: Any, data: Any) -> str | None:
-    """The column that weights are, if they were given by its name or as that column itself."""
-    name = weights if isinstance(weights, str) else getattr(weights, "name", None)
-    if name is weights:
-        return name
-    table = as_dataset(data)
-    own = isinstance(name, str) and name in table and np.array_equal(table[name].values, weights)
-    return name if own else None
 
 
 def frozen(array: np.ndarray) -> np.ndarray:
@@ -127,56 +102,7 @@ class Fit(Reported):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `pmle.load`, with all that prediction needs and no training row."""
-        archive.write(path, "fit", self._header(self._options) | {"fit": self._record()})
-
-    def _header(self, binding: Mapping[str, Any]) -> dict[str, Any]:
-        """What a file says of the model, and of how the data were joined to it."""
-        weights, saved = binding["weights"], self._saved
-        if saved is None:
-            with jax.enable_x64():
-                bound = self._problem
-                bare = bound.data.bare
-                saved = Saved("", identity.probe(self.model, bound.columns(), bare=bare), False)
-        return {
-            "model": identity.describe(self.model),
-            "probe": saved.probe,
-            "weights": _weights_name(weights, self.data) or weights is not None or saved.weighted,
-            "missing": binding["missing"],
-        }
-
-    def _record(self) -> dict[str, Any]:
-        """What a file says of this fit."""
-        verdict, effects = self._verdict, self._effects
-        root = vars(self).get("_root", verdict.root)
-        if root is None and self._saved is None and self._layout.size <= _LARGEST_SAVED:
-            root = self._root
-        return {name: getattr(self, name) for name in _RECORDED} | {
-            "notes": self._notes,
-            "values": self._values,
-            "z": verdict.z,
-            "loss": verdict.value,
-            "findings": [dataclasses.astuple(found) for found in verdict.findings],
-            "root": root,
-            "flat": verdict.flat,
-            "effects": effects and vars(effects) | {"within": sorted(effects.within)},
-        }
-
-    @staticmethod
-    def _restored(
-        record: dict[str, Any], model: Model, data: Any, binding: Mapping[str, Any], saved: Saved
-    ) -> "Fit":
-        findings = tuple(Finding(*found) for found in record["findings"])
-        verdict = Verdict(record["z"], record["loss"], findings, record["root"], record["flat"])
-        fit = Fit(
-            model, data, **{name: record[name] for name in _RECORDED},
-            _verdict=verdict, _options=binding, _notes=record["notes"], _saved=saved,
-        )  # fmt: skip
-        effects = record["effects"]
-        vars(fit)["_effects"] = effects and Effects(
-            **effects | {"within": frozenset(effects["within"])}
-        )
-        frozen(fit.trace)
-        return fit
+        saving.write(path, "fit", self, self._options, saving.fit_record(self))
 
     @functools.cached_property
     def _values(self) -> np.ndarray:

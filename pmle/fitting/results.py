@@ -8,16 +8,14 @@ import jax
 import numpy as np
 
 from pmle.data.dataset import Dataset, read_weights
-from pmle.errors import DataError
 from pmle.fitting.batch import Batch
 from pmle.fitting.grouping import Grouping, Labels, Subset
-from pmle.fitting.result import Fit, Saved, frozen
+from pmle.fitting.result import Fit, frozen
+from pmle.fitting.saving import Saved
 from pmle.fitting.verdict import Finding, Verdict
 from pmle.models.bound import Priors
 from pmle.models.model import Model
 from pmle.params.layout import Layout
-
-_RECORDED = ("regular", "z", "root", "value", "n_obs")
 
 
 class Results:
@@ -72,41 +70,6 @@ class Results:
         rows = self.groups.rows(group)
         weights = None if self.weights is None else self.weights[rows]
         return Subset(self.data, rows, len(self.groups.order)), binding | {"weights": weights}
-
-    def record(self) -> dict[str, Any]:
-        """What a file says of the groups."""
-        traces = [np.zeros(0) if own is None else own[~np.isnan(own)] for own in self.traces]
-        groups = self.groups
-        return {name: getattr(self, name) for name in _RECORDED} | {
-            "values": self.layout.values(self.z),
-            "labels": groups.labels,
-            "by": groups.by if groups.names else None,
-            "traces": np.concatenate(traces),
-            "lengths": np.array([len(own) for own in traces]),
-            "others": {group: fit._record() for group, fit in self.others.items()},
-        }
-
-    @staticmethod
-    def restored(
-        record: dict[str, Any], model: Model, data: Any, binding: Mapping[str, Any], saved: Saved
-    ) -> "Results":
-        """The results that a file holds."""
-        by, table = record["by"], None if data is None else Dataset(data)
-        groups = Labels(by, by and ((by,) if isinstance(by, str) else tuple(by)), record["labels"])
-        if table is not None:
-            try:
-                if by is None:
-                    raise DataError("its groups came from an array, which is not kept")
-                if (groups := Grouping(table, by)).labels != record["labels"]:
-                    raise DataError("they have other groups")
-            except DataError as error:
-                raise DataError(f"these data cannot be joined to {saved.path}: {error}") from None
-        results = Results(model, model._layout(), table, groups, binding, saved)
-        vars(results).update({name: record[name] for name in _RECORDED})
-        results.traces = np.split(record["traces"], np.cumsum(record["lengths"])[:-1])
-        for group, own in record["others"].items():
-            results.others[group] = Fit._restored(own, model, *results.data_of(group), saved)
-        return results
 
     def fail(self, group: int, reason: str) -> None:
         """Record a group that cannot be fitted."""

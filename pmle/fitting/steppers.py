@@ -9,7 +9,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from pmle.fitting import objective as losses
+from pmle.fitting import losses
+from pmle.fitting.objective import Objective
 from pmle.models.bound import Program
 from pmle.numerics import secant, trust_region
 from pmle.numerics.arrays import choose
@@ -51,7 +52,7 @@ class Newton:
         z = frame.position(region.point + region.step)
         return self._absorb(region, frame, *losses.curvature(program, z, frame.basis, parts))
 
-    def step_on_host(self, objective: losses.Objective, region: Any, frame: Frame) -> Step:
+    def step_on_host(self, objective: Objective, region: Any, frame: Frame) -> Step:
         """The same in NumPy."""
         z = frame.position(region.point + region.step)
         return self._absorb(region, frame, *objective.derivatives(z, frame.basis))
@@ -87,7 +88,7 @@ class QuasiNewton:
         z = frame.position(state.point + state.step)
         return self._absorb(state, frame, *losses.slope(program, z, parts))
 
-    def step_on_host(self, objective: losses.Objective, state: Any, frame: Frame) -> Step:
+    def step_on_host(self, objective: Objective, state: Any, frame: Frame) -> Step:
         """The same in NumPy."""
         z = frame.position(state.point + state.step)
         return self._absorb(state, frame, *objective.derivatives(z))
@@ -129,7 +130,7 @@ class Transformation:
         """Evaluate the current point, and move on."""
         return self._step(losses.differentiable(program, parts), walk, frame)
 
-    def step_on_host(self, objective: losses.Objective, walk: Walk, frame: Frame) -> Step:
+    def step_on_host(self, objective: Objective, walk: Walk, frame: Frame) -> Step:
         """The same for an objective that cannot be compiled whole."""
         with jax.disable_jit():
             return self._step(objective.as_function(), walk, frame)

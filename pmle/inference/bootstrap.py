@@ -15,8 +15,9 @@ from pmle.fitting import batch
 from pmle.fitting.driver import Driver
 from pmle.fitting.mixtures import is_mixture
 from pmle.fitting.objective import Objective, in_threads
+from pmle.fitting.options import NEWTON_STEPS, Options
 from pmle.fitting.result import Fit
-from pmle.fitting.search import NEWTON_STEPS, Options, Search
+from pmle.fitting.search import Search
 from pmle.fitting.verdict import CONVERGED
 from pmle.inference import labels
 from pmle.inference.estimates import Estimates, Quantity, check_level, require_maximum

@@ -13,9 +13,10 @@ from pmle.fitting.driver import Driver
 from pmle.fitting.fit import first_point, solve
 from pmle.fitting.large import LARGEST_DENSE
 from pmle.fitting.objective import Objective
+from pmle.fitting.options import Options
 from pmle.fitting.progress import Progress
 from pmle.fitting.report import Report, Reported, number
-from pmle.fitting.search import Options, Search
+from pmle.fitting.search import Search
 from pmle.fitting.verdict import CONVERGED
 from pmle.models.story.story import Story
 

@@ -32,7 +32,7 @@ def _made_up(model: Model, column: Column, shift: int) -> Any:
 
 
 def _story_terms(model: Story, params: Any, data: Dataset) -> np.ndarray:
-    """Each variable's own term in each row, with made-up latents; then a digest of what it reads."""
+    """Each variable's term in each row, with made-up latents; then a digest of what it reads."""
     sketch, data = model._read(data)
     cells = {cell: np.stack([blank] * _ROWS) for cell, blank in sketch.blank_cells().items()}
     for name, variable in sketch.variables.items():

@@ -90,6 +90,9 @@ def test_a_checkpoint_goes_on_after_the_steps_ran_out(tmp_path):
     data, path = trial_rows(300), tmp_path / "checkpoint"
     assert quiet_fit(trial, data, max_steps=1, checkpoint=path).status == "unfinished"
     assert summary(pmle.fit(trial, data, checkpoint=path)) == summary(pmle.fit(trial, data))
+    options = {"by": [0, 1] * 150, "starts": 2, "checkpoint": tmp_path / "groups"}
+    first, again = (pmle.fit_each(trial, data, **options).to_dict() for _ in range(2))
+    assert first == again and archive.read(tmp_path / "groups", "checkpoint")[1]["runs"]
     path.write_text("notes")
     with pytest.raises(ValueError, match="checkpoint is not a pmle file"):
         pmle.fit(trial, data, checkpoint=path)

@@ -17,8 +17,8 @@ from pmle.data.stream import on_disk
 from pmle.errors import EmptyError, ModelError
 from pmle.models.bound import Bound, Review
 from pmle.models.hosts import Hosts
-from pmle.models.story.binding import StoryBound
 from pmle.models.story.blocks import Block, Blocks, merged, scaled, taken, unsorted_error
+from pmle.models.story.bounds import StoryBound
 from pmle.models.story.integral.effects import Effects, combined
 from pmle.models.story.story import Story
 
@@ -93,12 +93,17 @@ class Scattered(Bound):
             for block in self.blocks():
                 block.explain(params, edges_only=edges_only)
 
+    def require_at_hand(self) -> NoReturn:
+        raise ModelError(
+            "this needs all the rows in one process's memory, but they are streamed from disk or "
+            "spread over processes. Wald and profile intervals do not."
+        )
+
     def units(self) -> NoReturn:
         self.require_at_hand()
-        raise AssertionError
 
     def terms(self, params: Any) -> NoReturn:
-        self.units()
+        self.require_at_hand()
 
 
 def bind(model: Any, data: Any, weights: Any, missing: str, hosts: Hosts) -> Bound:

@@ -200,7 +200,10 @@ class Beliefs:
             total = logsumexp(values + self.logs, axis=-1)
             sides = np.diagonal(root[firsts(groups[design.block])], axis1=2, axis2=3)
             terms = total + np.log(np.sqrt(2 * np.pi) * sides).sum(axis=-1)
-            self.tables[f"grid {design.block}"] = _possible(values - total[..., None]).round(9)
+            values = _possible(values - total[..., None])
+            # Dropping digits and points that cannot matter lets a saved table compress.
+            values = np.where(values + self.logs < 2 * _FAINTEST, -np.inf, values)
+            self.tables[f"grid {design.block}"] = np.rint(values * 2**32) / 2**32 + 0.0
         table, at = terms.reshape(-1, *(own.size for own in design.outside[::-1])), design.block
         for level in design.outside:
             joint = np.zeros((len(self.seen[level.key]), *table.shape[1:]))

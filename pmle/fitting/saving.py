@@ -1,0 +1,86 @@
+"""What the file of a `Fit` or a `Fits` holds. `loading` reads it back."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from pmle.data.dataset import as_dataset
+from pmle.fitting import archive
+from pmle.models import identity
+
+GROUP_FIELDS = ("regular", "z", "root", "value", "n_obs")
+FIT_FIELDS = ("log_likelihood", "log_prior", "n_obs", "trace", "n_starts", "n_agreed")
+_LARGEST_SAVED = 1000
+"""Beyond this many parameters, a file has standard errors only if they were asked for."""
+
+
+class Saved(NamedTuple):
+    """Where a fit was loaded from, and what it needs to be saved again."""
+
+    path: str
+    probe: dict[str, Any]
+    weighted: bool
+    """Whether it had an array of weights, which a file does not keep."""
+
+
+def _weights_name(weights: Any, data: Any) -> str | None:
+    """The column that weights are, if they were given by its name or as that column itself."""
+    name = weights if isinstance(weights, str) else getattr(weights, "name", None)
+    if name is weights:
+        return name
+    table = as_dataset(data)
+    own = isinstance(name, str) and name in table and np.array_equal(table[name].values, weights)
+    return name if own else None
+
+
+def write(path: Any, kind: str, fit: Any, binding: Mapping[str, Any], record: Any) -> None:
+    """Write a record, with the model of this fit and the way in which data were joined to it."""
+    weights, saved = binding["weights"], fit._saved
+    if saved is None:
+        with jax.enable_x64():
+            bound = fit._problem
+            saved = Saved(
+                "", identity.probe(fit.model, bound.columns(), bare=bound.data.bare), False
+            )
+    header = {
+        "model": identity.describe(fit.model),
+        "probe": saved.probe,
+        "weights": _weights_name(weights, fit.data) or weights is not None or saved.weighted,
+        "missing": binding["missing"],
+    }
+    archive.write(path, kind, header | {kind: record})
+
+
+def fit_record(fit: Any) -> dict[str, Any]:
+    """What a file says of one fit. `values` repeats `z` on the user's scale, for a migration."""
+    verdict, effects = fit._verdict, fit._effects
+    root = vars(fit).get("_root", verdict.root)
+    if root is None and fit._saved is None and fit._layout.size <= _LARGEST_SAVED:
+        root = fit._root
+    return {name: getattr(fit, name) for name in FIT_FIELDS} | {
+        "notes": fit._notes,
+        "values": fit._values,
+        "z": verdict.z,
+        "loss": verdict.value,
+        "findings": [dataclasses.astuple(found) for found in verdict.findings],
+        "root": root,
+        "flat": verdict.flat,
+        "effects": effects and vars(effects) | {"within": sorted(effects.within)},
+    }
+
+
+def groups_record(results: Any) -> dict[str, Any]:
+    """What a file says of the fits of all groups."""
+    traces = [np.zeros(0) if own is None else own[~np.isnan(own)] for own in results.traces]
+    groups = results.groups
+    return {name: getattr(results, name) for name in GROUP_FIELDS} | {
+        "values": results.layout.values(results.z),
+        "labels": groups.labels,
+        "by": groups.by if groups.names else None,
+        "traces": np.concatenate(traces),
+        "lengths": np.array([len(own) for own in traces]),
+        "others": {group: fit_record(fit) for group, fit in results.others.items()},
+    }
