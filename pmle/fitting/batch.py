@@ -15,8 +15,9 @@ from jax import Array
 from pmle.fitting import driver, losses, quadratic, sharding
 from pmle.fitting.quadratic import Quadratic
 from pmle.fitting.steppers import Frame, Newton, QuasiNewton
-from pmle.models.bound import Part, Program, on_cpu
+from pmle.models.bound import Part, Program
 from pmle.models.pieces import bucket
+from pmle.numerics.compiling import on_cpu
 
 _BLOCK_CELLS = 2**15
 _GLIDE_STEPS = 30

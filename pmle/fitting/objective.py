@@ -13,7 +13,8 @@ from jax import Array
 
 from pmle.fitting import sharding
 from pmle.fitting.losses import Alone, Loss, curvature, slope, with_slope
-from pmle.models.bound import Bound, Part, Program, on_cpu
+from pmle.models.bound import Bound, Part, Program
+from pmle.numerics.compiling import on_cpu
 
 _RESIDENT_BYTES = 192 * 2**20
 

@@ -13,6 +13,7 @@ from pmle.errors import ModelError
 from pmle.fitting.report import MOST_ROWS, Report, Reported, estimate_rows
 from pmle.fitting.result import Fit
 from pmle.models.checks import tracing
+from pmle.numerics.compiling import jit
 from pmle.params.declarations import map_named
 from pmle.params.layout import leaves
 
@@ -82,7 +83,7 @@ class Quantity:
         return (
             self.flat(values)
             if self.function is None
-            else np.array(jax.jit(jax.vmap(self.flat))(values))
+            else np.array(jit(jax.vmap(self.flat))(values))
         )
 
     @functools.cached_property

@@ -15,18 +15,8 @@ from pmle.data.dataset import Dataset
 from pmle.errors import ModelError
 from pmle.models.checks import tracing
 from pmle.models.hosts import Hosts
+from pmle.numerics.compiling import jit
 from pmle.params.layout import Layout
-
-# jax 0.10's fusion emitters triple the time to compile. Later versions drop the option.
-_COMPILER_OPTIONS = (
-    {"xla_cpu_use_fusion_emitters": False} if jax.__version__.startswith("0.10.") else None
-)
-
-
-def on_cpu() -> bool:
-    """Whether computations run on the host's processor, as opposed to an accelerator."""
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return getattr(device, "platform", device or jax.default_backend()) == "cpu"
 
 
 class Priors:
@@ -81,7 +71,7 @@ class Program(Priors, ABC):
                 return function(self, *static, *arguments)
 
             run.__name__ = function.__name__
-            known = jax.jit(run, compiler_options=_COMPILER_OPTIONS)
+            known = jit(run)
             # A fresh optimiser is a fresh key, so old entries must go.
             self._compiled = dict(list(self._compiled.items())[-23:]) | {key: known}
         return known

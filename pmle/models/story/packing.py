@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from pmle.models.bound import Part, on_cpu
+from pmle.models.bound import Part
 from pmle.models.pieces import bucket
 from pmle.models.story.families import SparseRow
+from pmle.numerics.compiling import on_cpu
 
 _FEWEST_ROWS = 32
 _CHUNK_ROWS = 1024
