@@ -36,11 +36,17 @@ def blank(size: int) -> Region:
     return Region(zeros, inf, zeros, np.zeros((size, size)), zeros, np.float64(0), zeros, inf)
 
 
+def _borrowed(region: Region) -> Any:
+    """The scales. One that is 0, as b's is in a exp(b x) at a = 0, comes from the cross terms."""
+    xp, known = namespace(region.grad), region.scale > 0
+    crossed = (abs(region.hessian) / xp.where(known, region.scale, np.inf)).max(axis=1)
+    return xp.where(known, region.scale, crossed + (crossed == 0))
+
+
 def propose(region: Region, reach: Any) -> Region:
     """Minimise the model within the radius, moving no coordinate farther than its `reach`."""
     xp, radius = namespace(region.grad), region.radius
-    scale = xp.maximum(region.scale, radius / reach)
-    scale = scale + (scale == 0)
+    scale = xp.maximum(_borrowed(region), radius / reach)
     hessian = region.hessian / scale[:, None] / scale
     curvatures, axes = xp.linalg.eigh(hessian / 2 + hessian.T / 2)
     slopes = (region.grad / scale) @ axes
@@ -58,7 +64,10 @@ def propose(region: Region, reach: Any) -> Region:
     escapes = (np.arange(len(step)) == 0) & (lowest < 0)
     step = xp.where(escapes, choose(slopes[0] > 0, -spare, spare), step)
     predicted = -step @ (slopes + 0.5 * curvatures * step)
-    return region._replace(scale=scale, step=axes @ step / scale, predicted=predicted)
+    # A coordinate that the model does not involve would take up the others' rounding error.
+    idle = (region.grad == 0) & ~region.hessian.any(axis=0)
+    step, scale = xp.where(idle, 0.0, axes @ step / scale), xp.where(idle, region.scale, scale)
+    return region._replace(scale=scale, step=step, predicted=predicted)
 
 
 def _agreement(region: Region, value: Any, grad: Any) -> Any:

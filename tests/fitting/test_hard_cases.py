@@ -377,3 +377,28 @@ def test_a_change_point_between_rows_is_unidentified():
     )
     fit = quiet_fit(step, {"t": np.arange(1.0, 11), "y": [0] * 4 + [5] * 6})
     assert named(fit, "unidentified") == {"at"} and 4 <= fit.params["at"] <= 5
+
+
+@pytest.mark.parametrize("unused", range(4))
+def test_a_level_with_no_rows_stays_put(unused):
+    rng = np.random.default_rng(unused)
+    X, y = rng.normal(1, 1, (50, 4)), rng.normal(3, 1, 50)
+    X[:, unused] = 0
+    fit = quiet_fit(linear, {"X": X, "y": y})
+    assert fit.status == "unidentified"
+    assert fit.findings[0].parameters == (f"b[{unused}]",)
+    assert_allclose(fit.params["b"], np.linalg.lstsq(X, y)[0], atol=1e-8)
+
+
+decay = model(
+    lambda p, d: dist.Normal(p["a"] * jnp.exp(p["b"] * d["x"]), 0.1).log_prob(d["y"]),
+    a=pmle.real(),
+    b=pmle.real(),
+)
+
+
+@pytest.mark.parametrize("unit", SCALES)
+def test_a_parameter_that_another_switches_off_at_the_start(unit):
+    x = np.linspace(0, 1, 20)
+    fit = pmle.fit(decay, {"x": x * unit, "y": 3 * np.exp(-2 * x)}, max_steps=30)
+    assert_allclose([fit.params["a"], fit.params["b"] * unit], [3, -2], rtol=1e-7)
