@@ -62,3 +62,21 @@ def test_likelihood_pictures(fit, ax):
         rtol=0.03,
     )
     assert [t.get_text() for t in pmle.plot.estimates(fit, ax=ax).get_yticklabels()] == fit.names
+
+
+def test_residuals_are_not_shrunk_by_their_own_group(ax):
+    @pmle.story({"sd": pmle.positive(2)})
+    def pairs(p, row):
+        u = row.latent("u", dist.Normal(0.0, p["sd"][0]), per="pair")
+        row.draw("y", dist.Normal(u, p["sd"][1]))
+
+    data = pairs.sample({"sd": [1.0, 1.0]}, {"pair": np.arange(60) // 2})
+    fit = pmle.fit(pairs, data)
+    residuals = pmle.plot.qq(fit, ax=ax).lines[-1].get_ydata()
+    assert_allclose(residuals, np.sort(data["y"]) / np.hypot(*fit.params["sd"]), atol=1e-6)
+
+
+def test_rounded_values_leave_no_gaps_in_the_histogram(fit, ax):
+    x = np.repeat(np.arange(6.0), 10)
+    bars = pmle.plot.density(pmle.fit(fit.model, x), ax=ax).patches
+    assert_allclose([bar.get_height() for bar in bars], 1 / 6)

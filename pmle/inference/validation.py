@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from pmle.data.dataset import as_dataset
-from pmle.errors import FitWarning, ModelError
+from pmle.errors import DataError, FitWarning, ModelError
 from pmle.fitting.driver import Driver
 from pmle.fitting.fit import first_point, solve
 from pmle.fitting.large import LARGEST_DENSE
@@ -78,6 +78,11 @@ def cross_validate(story: Story, data: Any, *, folds: int = 5, seed: int = 0) ->
             bound = solve(bound, None, Options(seed=seed), Progress(show=False), data, {})._problem
         units, layout = bound.units(), bound.layout
         count = len(units.weights)
+        if count < 2:
+            raise DataError(
+                "cross-validation holds out whole units, and these data are only one: rows that "
+                "share a latent, directly or through crossed groupings, cannot be parted"
+            )
         if not isinstance(folds, int | np.integer) or not 2 <= folds <= count:
             raise ModelError(
                 f"folds must be a whole number from 2 to the {count} units, not {folds!r}"

@@ -22,6 +22,17 @@ def _average_cdf(seen: Outcome, points: np.ndarray) -> np.ndarray:
     )
 
 
+def _bins(x: np.ndarray) -> np.ndarray:
+    """Edges for measurements. If those were rounded, each bin holds equally many of the values."""
+    edges = np.histogram_bin_edges(x, min(_MOST_BARS, max(5, round(1.5 * len(x) ** 0.5))))
+    width = edges[1] - edges[0]
+    step = np.diff(np.unique(x)).min(initial=np.inf)
+    if not width / 100 < step < np.inf:
+        return edges
+    width = step * max(1, round(width / step))
+    return np.arange(x.min() - step / 2, x.max() + width, width)
+
+
 def density(
     fit: Fit, name: str | None = None, *, ax: Axes | None = None, label: str | None = None
 ) -> Axes:
@@ -40,7 +51,7 @@ def density(
         points = bins = np.arange(low - 0.5, high + width, width)
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     else:
-        bins = np.histogram_bin_edges(x, min(_MOST_BARS, max(5, round(1.5 * len(x) ** 0.5))))
+        bins = _bins(x)
         points = np.linspace(x.min() - 0.08 * np.ptp(x), x.max() + 0.08 * np.ptp(x), 300)
     if not ax.patches:
         ax.hist(

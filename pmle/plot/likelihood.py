@@ -20,9 +20,9 @@ _GRID = 24
 
 
 def trace(fit: Fit, *, ax: Axes | None = None) -> Axes:
-    """How far the objective was below its final value at each step, on a log scale."""
+    """How far the objective was from its final value at each step, on a log scale."""
     ax = axes(ax, "step", "objective still to gain")
-    ax.plot(fit.trace.max() - fit.trace, ".-")
+    ax.plot(np.abs(fit.log_likelihood + fit.log_prior - fit.trace), ".-")
     ax.set_yscale("symlog", linthresh=1e-8)
     ax.set_ylim(bottom=0)
     ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
@@ -91,6 +91,10 @@ def contour(fit: Fit, x: str, y: str, *, ax: Axes | None = None) -> Axes:
     lines = ax.contour(*mesh, np.sqrt(-np.log1p(-levels)), colors=colours, linewidths=1.2)
     ax.legend(lines.legend_elements()[0], [f"{level:.0%}" for level in levels], frameon=False)
     ax.plot(*values, "+", color="black")
+    drawn = np.vstack([values, *(path.vertices for path in lines.get_paths())])
+    margin = 0.1 * np.ptp(drawn, axis=0)
+    across, up = np.transpose([drawn.min(axis=0) - margin, drawn.max(axis=0) + margin])
+    ax.set(xlim=across, ylim=up)
     return ax
 
 

@@ -63,7 +63,11 @@ def _of_story(fit: Fit, name: str | None) -> Outcome:
     # Each variable is judged given those that come before it in the story.
     later = order[order.index(name) + 1 :]
     data = Dataset({own: bound.data[own].take(seen) for own in sketch.present if own not in later})
-    posterior = fit.posterior(name, data)
+    if any(own.per for own in sketch.variables.values()):
+        # A group's effect would be drawn towards the very value that is being judged.
+        kept = set(sketch.present) - {*later, name, variable.upper}
+        data = Dataset({own: data[own] for own in kept})
+    posterior = fit.model.posterior(fit.params, name, data)  # type: ignore[attr-defined]
 
     def by_code(x: np.ndarray) -> np.ndarray:
         return (posterior.probs * (np.arange(len(posterior.labels)) <= x[..., None])).sum(axis=-1)
