@@ -39,10 +39,15 @@ class Judge:
         self.driver, self.options, self.newton = driver, options, options.optimizer is None
         self._verdicts: dict[int, Verdict] = {}
 
-    def is_rough(self, point: Point) -> bool:
-        """Whether an integral is too inexact here to be worth a verdict."""
+    def flaw(self, point: Point) -> str | None:
+        """Why an integral is too inexact here to be worth a verdict, if it is."""
         layout, bound = self.driver.layout, self.driver.objective.bound
-        return bound.program.effort > 1 and bound.is_rough(layout.tree(layout.values(point.z)))
+        if bound.program.effort == 1:
+            return None
+        params = layout.tree(layout.values(point.z))
+        if regular(self.driver, point) is None and bound.is_kinked(params):
+            return "kinked"
+        return "rough" if bound.is_rough(params) else None
 
     def verdict(self, point: Point) -> Verdict:
         """What a climb's end is."""
@@ -52,8 +57,8 @@ class Judge:
 
     def _judge(self, point: Point) -> Verdict:
         driver = self.driver
-        if self.is_rough(point):
-            return unfinished(driver.layout, point.z, point.value, "rough")
+        if cause := self.flaw(point):
+            return unfinished(driver.layout, point.z, point.value, cause)
         if self.newton and (point.stopped or self.options.max_steps is None):
             return diagnose(driver, point)
         # The verdict is on the point that this optimiser reached within its budget, not a better.

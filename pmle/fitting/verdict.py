@@ -67,6 +67,12 @@ MESSAGES = {
         "usual cause is a latent's scale running to infinity, as when no group has both outcomes. "
         "Add a prior, or simplify the model.",
     ),
+    "kinked": (
+        "unfinished",
+        "The story has a kink in a continuous latent, so the latent cannot be integrated out and "
+        "{names} cannot be trusted. Replace abs, maximum or a Laplace draw around the latent with "
+        "something smooth, such as softplus or StudentT.",
+    ),
     "stall": (
         "unfinished",
         "Progress stalled short of a maximum in {names}. Check the objective for jumps or lost "

@@ -188,6 +188,10 @@ class Bound(ABC):
         """Whether the log-likelihood here is too inexact to be worth a verdict."""
         return False
 
+    def is_kinked(self, params: Any) -> bool:
+        """Whether an integrand here has a kink, so that its integral cannot be trusted."""
+        return False
+
     def review(self, params: Any) -> Review:
         """Check any approximation at the values where a fit ended."""
         return Review()

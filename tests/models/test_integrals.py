@@ -145,3 +145,28 @@ def test_what_cannot_be_integrated_is_refused():
 
     with pytest.raises(pmle.ModelError, match="cannot be summed out together"):
         raters.log_prob({}, {"rater": [0, 0, 1, 1], "item": [0, 1, 0, 1], "y": [0, 1, 1, 0]})
+
+
+def test_a_peak_is_found_after_an_overshoot():
+    """The curvature starts negative, and a damped step lands where exp(u) is astronomical."""
+
+    @pmle.story({})
+    def counts(p, row):
+        row.draw("y", dist.Poisson(row["size"] * jnp.exp(row.latent("u", dist.Laplace(0.0, 1.0)))))
+
+    y, size = (own.reshape(-1, 1) for own in np.mgrid[:30, 1:9])
+    u = np.linspace(-20, 6, 26_001)
+    logs = stats.poisson.logpmf(y, size * np.exp(u)) + stats.laplace.logpdf(u)
+    found = counts.log_prob({}, {"y": y[:, 0], "size": size[:, 0]})
+    assert_allclose(found, special.logsumexp(logs, b=1e-3, axis=1), atol=1e-4)
+
+
+def test_a_kink_in_a_latent_gets_no_verdict():
+    @pmle.story({"mean": pmle.real(), "scale": pmle.positive(2)}, quadrature=15)
+    def medians(p, row):
+        u = row.latent("u", dist.Normal(p["mean"], p["scale"][0]), per="g")
+        row.draw("y", dist.Laplace(u, p["scale"][1]))
+
+    data = medians.sample({"mean": 1.0, "scale": [2.0, 1.0]}, {"g": np.arange(30) // 3})
+    with pytest.warns(pmle.FitWarning, match="kink in a continuous latent"):
+        assert pmle.fit(medians, data).status == "unfinished"

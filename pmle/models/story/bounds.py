@@ -188,6 +188,9 @@ class GroupedBound(StoryBound):
     def is_rough(self, params: Any) -> bool:
         return self.packed.is_rough(params, self.program.points)
 
+    def is_kinked(self, params: Any) -> bool:
+        return self.packed.is_kinked(params)
+
     def review(self, params: Any) -> Review:
         packed = self.packed
         points, method, doubts = packed.accuracy(params, self.program.points)

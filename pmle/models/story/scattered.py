@@ -64,6 +64,9 @@ class Scattered(Bound):
     def is_rough(self, params: Any) -> bool:
         return any(self.hosts.share(any(block.is_rough(params) for block in self.blocks())))
 
+    def is_kinked(self, params: Any) -> bool:
+        return self.glimpse.is_kinked(params)
+
     def review(self, params: Any) -> Review:
         if not self.glimpse.rows.cells.plan.held:
             return Review()

@@ -16,6 +16,7 @@ from pmle.models.story import packing
 from pmle.models.story.groups import ROW, firsts
 from pmle.models.story.integral import design as designs
 from pmle.models.story.integral.chunks import Chunks
+from pmle.models.story.integral.kinks import count_kinks
 from pmle.models.story.integral.program import START, UnitProgram
 from pmle.models.story.integral.rules import LADDERS, MOST_NODES, hermite
 from pmle.models.story.rows import Rows
@@ -157,6 +158,13 @@ class Grouped:
             return False
         evaluate, more = self._evaluator(params), min(own for own in self.ladder if own > points)
         return self._gap(evaluate(points)[0], evaluate(more)[0])[0] > _ROUGH
+
+    def is_kinked(self, params: Any) -> bool:
+        """Whether the density has a kink in some unit's latents, where it matters."""
+        if not self.design.dimensions:
+            return False
+        compiled = self.program(1).compiled(count_kinks)
+        return bool(gather(self.pieces, lambda part: compiled(params, part)).any())
 
     def first_points(self, params: Any) -> int:
         """The points to begin a fit with, from these start values."""

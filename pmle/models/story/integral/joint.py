@@ -169,7 +169,7 @@ class Joint:
         size = jnp.abs(new.slope).sum(axis=1) + jnp.abs(new.bend).sum(axis=(1, 2))
         level, before, size = self.by_block(jnp.stack([new.value, old.local.value, size], 1)).T
         # A step that promises very little is taken on trust, since rounding could hide its gain.
-        better = (level >= before) | (old.gain < 1e-4 + 1e-12 * jnp.abs(level))
+        better = (level >= before) | (old.gain < 1e-4 + 1e-12 * jnp.abs(before))
         taken = jnp.isfinite(level + size) & better & ~old.done
         choose = functools.partial(select, self.by_atom(taken))
         point, local = jax.tree.map(choose, (trial, new), (old.point, old.local))
