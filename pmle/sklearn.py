@@ -17,7 +17,7 @@ from pmle.data.dataset import Dataset
 from pmle.errors import ModelError
 from pmle.fitting.fit import fit
 from pmle.fitting.result import Fit
-from pmle.models.story.iid import Iid
+from pmle.models.story.iid import NAME, Iid
 from pmle.models.story.story import Story
 
 __all__ = ["Classifier", "Density", "Regressor"]
@@ -49,7 +49,8 @@ class _Estimator(BaseEstimator):
     def _fit(self, story: Any, data: Any, sample_weight: Any) -> Self:
         if not isinstance(story, Story):
             raise ModelError(f"{type(self).__name__} needs a story, not {story!r}")
-        self.fit_ = fit(story, data, weights=sample_weight, **(self.options or {}))
+        weights = {} if sample_weight is None else {"weights": sample_weight}
+        self.fit_ = fit(story, data, **{**(self.options or {}), **weights})
         return self
 
 
@@ -67,8 +68,10 @@ class Density(DensityMixin, _Estimator):
         if not (Dataset(X).bare or isinstance(self.story, Iid)):
             return columns
         # scikit-learn has single values as a column, where a story has them as a vector.
-        single = np.shape(X)[1:] == (1,) and _FEATURES not in getattr(self.story, "_axes", ())
-        return np.asarray(X)[:, 0] if single else X
+        axes = getattr(self.story, "_axes", ())
+        if isinstance(self.story, Iid) and axes and not isinstance(X, Mapping):
+            return {NAME: X}
+        return np.asarray(X)[:, 0] if np.shape(X)[1:] == (1,) and _FEATURES not in axes else X
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the story to X."""
@@ -114,21 +117,29 @@ class Regressor(RegressorMixin, _Supervised):
 class Classifier(ClassifierMixin, _Supervised):
     """Predicts the story's finite draw `target`, which is y, whether it is drawn first or last.
 
-    Outcome k of the draw is `classes_[k]`, the sorted labels, unless the story gives its own
-    `levels`. `options` go to `pmle.fit`, whose result is `fit_`.
+    Outcome k of the draw is `classes_[k]`, the sorted labels, unless the story's `levels` or a
+    categorical y give another order, as an ordinal family needs. `options` go to `pmle.fit`, whose
+    result is `fit_`.
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the story to X and the labels y."""
-        y, story = column_or_1d(y, warn=True), self.story
+        given, story, target = y, self.story, self.target
+        y = column_or_1d(y, warn=True)
         check_classification_targets(y)
         self.classes_ = np.unique(y)
         if isinstance(story, Story):
-            levels = story.levels.get(self.target) or to_column(self.target, self.classes_).levels
-            self.classes_ = np.array(
-                sorted(levels), self.classes_.dtype if y.dtype.kind != "U" else None
-            )
-            story = story._replace(_levels=story._levels | {self.target: levels})
+            if target not in story.levels:
+                column = to_column(target, given)
+                column = column if column.ordered else to_column(target, self.classes_)
+                # Two labels need no order, since the other one only mirrors the parameters.
+                unordered = column.text and not column.ordered and len(column.levels) > 2
+                story = story._replace(
+                    _levels=story._levels | {target: column.levels},
+                    _unordered=story._unordered | ({target} if unordered else set()),
+                )
+            kind = self.classes_.dtype if y.dtype.kind != "U" else None
+            self.classes_ = np.array(sorted(story.levels[target]), kind)
         return self._fit(story, self._columns(X, reset=True) | {self.target: y}, sample_weight)
 
     def predict_proba(self, X: Any) -> np.ndarray:

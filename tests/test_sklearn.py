@@ -70,3 +70,23 @@ def test_density():
     density = Density(pmle.iid(dist.Normal)).fit(X[:, :1])
     assert_allclose(density.score(X[:, :1]), -0.5 * np.log(2 * np.pi * np.e * X[:, 0].var()))
     assert np.isfinite(cross_val_score(density, TABLE[["dose"]], cv=3)).all()
+
+
+def test_an_ordinal_target_keeps_its_order():
+    @pmle.story({"b": pmle.real("X"), "cuts": pmle.ordered(2)})
+    def graded(p, row):
+        row.draw("y", dist.OrderedLogistic(row["X"] @ p["b"], p["cuts"]))
+
+    grades = pd.Series(pd.cut(Y, [-np.inf, 0, 2, np.inf], labels=["low", "mid", "high"]))
+    classifier = Classifier(graded).fit(X, grades)
+    by_code = pmle.fit(graded, {"X": X, "y": grades.cat.codes})
+    assert list(classifier.classes_) == ["high", "low", "mid"]
+    probs = by_code.posterior("y", {"X": X}).probs
+    assert_allclose(classifier.predict_proba(X), probs[:, [2, 0, 1]], atol=1e-8)
+    with pytest.raises(pmle.ModelError, match="needs the order of its levels"):
+        Classifier(graded).fit(X, grades.astype(str))
+
+
+def test_a_density_of_vectors_takes_a_table():
+    density = Density(pmle.iid(dist.MultivariateNormal)).fit(TABLE)
+    assert_allclose(density.fit_.params["cov"], np.cov(X.T, bias=True), rtol=1e-7)

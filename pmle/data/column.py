@@ -33,6 +33,8 @@ class Column:
     elements: tuple[Any, ...] | None = None
     """The names of a 2-D column's own columns."""
     ragged: bool = False
+    rounded: bool = False
+    """Whether whole numbers lost digits, in becoming floats to make room for missing cells."""
     origin: np.ndarray | None = None
     """Each row's place in the user's data, if some were left out."""
 
@@ -58,6 +60,11 @@ class Column:
             return self.labels
         if self.sparse:
             raise DataError(f"column {self.name!r} is sparse, so it has no levels")
+        if self.rounded:
+            raise DataError(
+                f"column {self.name!r} has missing cells and whole numbers beyond 2^53, which "
+                "would merge as labels: convert it to text"
+            )
         if self.values.dtype == bool:
             return (False, True)
         seen = _distinct(self.values if self.missing is None else self.values[~self.missing])
@@ -263,9 +270,15 @@ def _from_objects(name: str, cells: np.ndarray) -> Column:
         codes = np.array([position[item] if isinstance(item, str) else -1 for item in items])
         return Column(name, codes.reshape(cells.shape), labels, text=True)
     array = np.array([np.nan if _is_missing(item) else item for item in items])
-    return _from_array(
-        name, (array.astype(float) if array.dtype == object else array).reshape(cells.shape)
-    )
+    array = (array.astype(float) if array.dtype == object else array).reshape(cells.shape)
+    whole = len(present) < len(items) and all(isinstance(own, numbers.Integral) for own in present)
+    return _from_floats(name, array, whole=whole)
+
+
+def _from_floats(name: str, array: np.ndarray, *, whole: bool) -> Column:
+    """Numbers that may have been `whole` before NaN was put among them."""
+    rounded = whole and bool((np.abs(array) >= 2**53).any())
+    return dataclasses.replace(_from_array(name, array), rounded=rounded)
 
 
 def _from_series(name: str, series: nw.Series) -> Column:
@@ -275,7 +288,12 @@ def _from_series(name: str, series: nw.Series) -> Column:
     if dtype.is_integer() or dtype.is_float() or dtype == nw.Boolean:
         if not series.null_count():
             return _from_array(name, series.to_numpy())
-        return _from_array(name, series.cast(nw.Float64).to_numpy().astype(float))
+        array = np.where(
+            series.is_null().to_numpy(),
+            np.nan,
+            series.fill_null(False if dtype == nw.Boolean else 0).to_numpy(),
+        )
+        return _from_floats(name, array, whole=dtype.is_integer())
     column = _from_arrow(name, series) if series.implementation.is_pyarrow() else None
     column = column or _from_list(name, series.to_list())
     # The categories of a Polars Categorical are shared among columns and have no order.

@@ -1,5 +1,6 @@
 """Data on disk, read a block of rows at a time: an Arrow dataset, or memory-mapped arrays."""
 
+import functools
 import math
 import mmap
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 from pmle.data.column import to_column
 from pmle.errors import DataError
@@ -27,7 +29,10 @@ class Source(ABC):
     """Rows that can be read again and again."""
 
     names: tuple[Any, ...]
-    count: int
+
+    @abstractmethod
+    def count(self, names: Sequence[Any]) -> int:
+        """How many rows these columns have."""
 
     @abstractmethod
     def read(self, names: Sequence[Any], rows: int) -> Iterator[dict[Any, Any]]:
@@ -35,7 +40,7 @@ class Source(ABC):
 
     @abstractmethod
     def head(self, name: Any) -> Any:
-        """The first few rows of a column."""
+        """A few of a column's first rows, which show its type and shape."""
 
     def block_rows(self, names: Sequence[Any]) -> int:
         """How many rows of these columns make a block."""
@@ -55,10 +60,15 @@ class ArrowSource(Source):
         if isinstance(getattr(dataset, "format", None), formats.ParquetFileFormat):
             scan = formats.ParquetFragmentScanOptions(pre_buffer=False)
             self._options["fragment_scan_options"] = scan
-        self.count = dataset.count_rows(**self._options)
+        self._count = dataset.count_rows(**self._options)
+
+    def count(self, names: Sequence[Any]) -> int:
+        return self._count
 
     def head(self, name: Any) -> Any:
-        return self._dataset.head(_HEAD, columns=[name], **self._options)[name]
+        head = functools.partial(self._dataset.head, _HEAD, columns=[name], **self._options)
+        seen = head(filter=sys.modules["pyarrow.dataset"].field(name).is_valid())
+        return (seen if len(seen) else head())[name]
 
     def read(self, names: Sequence[Any], rows: int) -> Iterator[dict[Any, Any]]:
         arrow = sys.modules["pyarrow"]
@@ -79,20 +89,29 @@ class ArraySource(Source):
     """Arrays of one length, of which some are mapped from files."""
 
     def __init__(self, arrays: Mapping[Any, Any]) -> None:
-        self._arrays, self.names = dict(arrays), tuple(arrays)
-        self.count = max(len(own) for own in arrays.values() if isinstance(own, np.memmap))
+        self.names = tuple(arrays)
+        self._arrays = {
+            name: own.tocsr() if scipy.sparse.issparse(own) else own for name, own in arrays.items()
+        }
+
+    def count(self, names: Sequence[Any]) -> int:
+        arrays = {name: self._arrays[name] for name in names}
+        lengths = {
+            n: own.shape[0] if hasattr(own, "shape") else len(own) for n, own in arrays.items()
+        }
+        for name in names:
+            if lengths[name] != lengths[names[0]]:
+                raise DataError(
+                    f"a story needs columns of one length, but {name!r} has {lengths[name]} rows "
+                    f"and {names[0]!r} has {lengths[names[0]]}"
+                )
+        return lengths[names[0]]
 
     def head(self, name: Any) -> Any:
         return self._arrays[name][:_HEAD]
 
     def read(self, names: Sequence[Any], rows: int) -> Iterator[dict[Any, Any]]:
-        for name in names:
-            if (length := len(self._arrays[name])) != self.count:
-                raise DataError(
-                    f"a story needs columns of one length, but {name!r} has {length} rows and "
-                    f"another has {self.count}"
-                )
-        for start in range(0, self.count, rows):
+        for start in range(0, self.count(names), rows):
             yield {name: self._arrays[name][start : start + rows] for name in names}
             for name in names:
                 _release(self._arrays[name])

@@ -21,6 +21,7 @@ from pmle.fitting.options import Options
 from pmle.fitting.progress import Progress
 from pmle.fitting.result import Fit, frozen
 from pmle.fitting.search import Search
+from pmle.fitting.steppers import Transformation
 from pmle.fitting.verdict import CONVERGED, STATUSES, Finding
 from pmle.models.bound import Bound
 from pmle.models.hosts import Hosts
@@ -104,10 +105,14 @@ def open_journal(path: Any, bound: Bound, options: Options, columns: Iterable[Co
         "optimizer": type(options.stepper).__name__,
         **{name: getattr(options, name) for name in ("starts", "seed", "batch_size")},
     }
-    level = Objective(bound).value(layout.start()[0] + 1e-3 * np.cos(np.arange(layout.size)))
+    objective, move = Objective(bound), np.cos(np.arange(layout.size))
+    points = [layout.start()[0] + length * move for length in (1e-3, 0.3, -3.0)]
+    numbers = [*map(objective.value, points), *map(objective.log_prior, points)]
+    if options.optimizer is not None:
+        numbers += Transformation(options.optimizer).signature(layout.size)
     cells = (own.values.data if own.sparse else own.values for own in columns)
     digest = sum(zlib.crc32(np.ascontiguousarray(own).data) for own in cells)
-    return Journal(path, subject, np.array([level, bound.n_obs, digest % 2**32]), bound.hosts)
+    return Journal(path, subject, np.array([*numbers, bound.n_obs, digest % 2**32]), bound.hosts)
 
 
 def check_model(model: Any) -> None:

@@ -23,7 +23,7 @@ _SHARE_OF_TIME = 0.05
 class Journal:
     """The checkpoint at a path. Among several processes, only the first reads or writes it.
 
-    `subject` names the model and the options, and `probe` holds numbers that depend on the data.
+    `subject` names the model and the options. `probe` has numbers that they and the data set.
     """
 
     def __init__(self, path: Any, subject: dict[str, Any], probe: np.ndarray, hosts: Hosts) -> None:
@@ -43,9 +43,10 @@ class Journal:
         except ValueError as error:
             raise ModelError(str(error)) from None
         differs = [name for name, own in subject.items() if content["subject"].get(name) != own]
-        if not differs and np.allclose(content["probe"], probe, 1e-11, 0, equal_nan=True):
+        known = np.resize(content["probe"], len(probe))
+        if not differs and np.allclose(known, probe, 1e-11, 0, equal_nan=True):
             return content["runs"]
-        cause = f"its {differs[0]} differs" if differs else "its objective differs"
+        cause = f"its {differs[0]} differs" if differs else "its objective or optimiser differs"
         raise ModelError(
             f"the checkpoint {self._path} is from another model, other data or other options "
             f"({cause}): delete it, or give another path"

@@ -47,7 +47,7 @@ def load(path: str | os.PathLike[str], model: Model, data: Any = None) -> Fit | 
         fits = [result] if kind == "fit" else result.values()
         fit = next((own for own in fits if own.status != "failed"), None)
         if fit is not None:
-            fit._problem  # noqa: B018 - which refuses other data
+            fit._joined  # noqa: B018 - which refuses other data
     return result
 
 

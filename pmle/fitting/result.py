@@ -60,29 +60,44 @@ class Fit(Reported):
     """Lines of the summary that say how latents were taken out, if any are shared or continuous."""
     _saved: Saved | None = None
 
-    @functools.cached_property
+    @property
     def _problem(self) -> Bound:
+        """The model joined to its data, for work on the rows. Those on disk may have changed."""
+        bound = self._joined
+        if bound.scattered and not bound.hosts.several:
+            self._require_same_objective(bound)
+        return bound
+
+    @functools.cached_property
+    def _joined(self) -> Bound:
         """The model joined to its data; joined again, and checked, after loading or unpickling."""
         if self._bound is not None:
             return self._bound
-        source = "this fit" if self._saved is None else self._saved.path
         if self._saved is not None and (self.data is None or self._saved.weighted):
             raise DataError(
-                f"{source} holds no training rows, which this needs: give them to pmle.load, with "
-                "any weights in the column that the fit named. An array of weights is not kept."
+                f"{self._source} holds no training rows, which this needs: give them to pmle.load, "
+                "with any weights in the column that the fit named. Arrays of weights are not kept."
             )
         with jax.enable_x64():
             try:
                 bound = scattered.bind(self.model, self.data, **self._options, hosts=Hosts())
             except DataError as error:
-                raise DataError(f"these are not the data of {source}: {error}") from error
+                raise DataError(f"these are not the data of {self._source}: {error}") from error
+        self._require_same_objective(bound)
+        return bound
+
+    @property
+    def _source(self) -> str:
+        return "this fit" if self._saved is None else self._saved.path
+
+    def _require_same_objective(self, bound: Bound) -> None:
+        with jax.enable_x64():
             value, expected = Objective(bound).value(self._verdict.z), self._verdict.value
         if abs(value - expected) > 1e-5 + 1e-10 * abs(expected) and self.status != "unbounded":
             raise DataError(
-                f"these are not the data of {source}: they give the objective {-value:.6f} at its "
-                f"estimates, not {-expected:.6f}"
+                f"these are not the data of {self._source}: they give the objective {-value:.6f} "
+                f"at its estimates, not {-expected:.6f}"
             )
-        return bound
 
     @functools.cached_property
     def _layout(self) -> Layout:
@@ -119,6 +134,11 @@ class Fit(Reported):
         """Columns whose outer product is the covariance of the free coordinates."""
         if self._verdict.root is not None:
             return self._verdict.root
+        if self._saved is not None and self.data is None:
+            raise DataError(
+                f"{self._source} holds no standard errors, since a large model computes them on "
+                "demand: read fit.stderr before saving, or give the training data to pmle.load"
+            )
         at_edge = {
             n for f in self.findings if f.kind in ("boundary", "diverged") for n in f.parameters
         }

@@ -9,7 +9,7 @@ import numpy as np
 
 from pmle.data.dataset import as_dataset
 from pmle.fitting import archive
-from pmle.models import identity
+from pmle.models import identity, probing
 
 GROUP_FIELDS = ("regular", "z", "root", "value", "n_obs")
 FIT_FIELDS = ("log_likelihood", "log_prior", "n_obs", "trace", "n_starts", "n_agreed")
@@ -26,13 +26,13 @@ class Saved(NamedTuple):
     """Whether it had an array of weights, which a file does not keep."""
 
 
-def _weights_name(weights: Any, data: Any) -> str | None:
-    """The column that weights are, if they were given by its name or as that column itself."""
-    name = weights if isinstance(weights, str) else getattr(weights, "name", None)
-    if name is weights:
+def _column_name(given: Any, data: Any) -> str | None:
+    """The column that an option is, if it was given by its name or as that column itself."""
+    name = given if isinstance(given, str) else getattr(given, "name", None)
+    if name is given:
         return name
     table = as_dataset(data)
-    own = isinstance(name, str) and name in table and np.array_equal(table[name].values, weights)
+    own = isinstance(name, str) and name in table and np.array_equal(table[name].as_given(), given)
     return name if own else None
 
 
@@ -41,14 +41,13 @@ def write(path: Any, kind: str, fit: Any, binding: Mapping[str, Any], record: An
     weights, saved = binding["weights"], fit._saved
     if saved is None:
         with jax.enable_x64():
-            bound = fit._problem
-            saved = Saved(
-                "", identity.probe(fit.model, bound.columns(), bare=bound.data.bare), False
-            )
+            bound = fit._joined
+            probe = probing.probe(fit.model, fit._verdict.z, bound.columns(), bare=bound.data.bare)
+        saved = Saved("", probe, False)
     header = {
         "model": identity.describe(fit.model),
         "probe": saved.probe,
-        "weights": _weights_name(weights, fit.data) or weights is not None or saved.weighted,
+        "weights": _column_name(weights, fit.data) or weights is not None or saved.weighted,
         "missing": binding["missing"],
     }
     archive.write(path, kind, header | {kind: record})
@@ -79,7 +78,7 @@ def groups_record(results: Any) -> dict[str, Any]:
     return {name: getattr(results, name) for name in GROUP_FIELDS} | {
         "values": results.layout.values(results.z),
         "labels": groups.labels,
-        "by": groups.by if groups.names else None,
+        "by": groups.by if groups.names else _column_name(groups.by, results.data),
         "traces": np.concatenate(traces),
         "lengths": np.array([len(own) for own in traces]),
         "others": {group: fit_record(fit) for group, fit in results.others.items()},

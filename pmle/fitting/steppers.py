@@ -135,6 +135,16 @@ class Transformation:
         with jax.disable_jit():
             return self._step(objective.as_function(), walk, frame)
 
+    def signature(self, size: int) -> list[float]:
+        """Where a few steps down a fixed bowl lead, which tells optimisers and rates apart."""
+        centre = np.cos(np.arange(size))
+        frame, walk, places = Frame(np.zeros(size), np.ones(size)), self.start(size), []
+        step = jax.jit(lambda own: self._step(lambda z: jnp.cosh(z - centre).sum(), own, frame)[0])
+        for _ in range(4):
+            walk = step(walk)
+            places.append(float(np.asarray(walk.point) @ centre))
+        return places
+
     def _step(self, whole: losses.Loss, walk: Walk, frame: Frame) -> Step:
         def loss(u: Array) -> Array:
             level = whole(frame.position(u))

@@ -1,6 +1,6 @@
 """Likelihood-ratio tests and tables of information criteria."""
 
-import hashlib
+import itertools
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from scipy.special import chdtrc, softmax
 
-from pmle.data.column import Column
+from pmle.data import digest
 from pmle.errors import DataError, FitWarning, ModelError, listing
 from pmle.fitting.objective import Objective
 from pmle.fitting.report import Report, Reported
@@ -18,38 +18,29 @@ from pmle.fitting.result import Fit
 from pmle.inference.estimates import require_fit
 
 
-def _digests(column: Column, weights: np.ndarray | None) -> list[bytes]:
-    """A fingerprint of each of a column's own columns, whatever the rows' order or coding."""
-    if column.sparse:
-        return [hashlib.sha256(np.asarray(column.values.sum(axis=0)).tobytes()).digest()]
-    values = np.atleast_1d(column.values)
-    own = weights if weights is not None and len(weights) == len(values) else np.ones(len(values))
-    digests = []
-    for cells in values.reshape(len(values), -1).T:
-        seen = (own > 0) & (cells >= 0 if column.text else ~np.isnan(cells))
-        distinct, index = np.unique(cells[seen], return_inverse=True)
-        totals = np.bincount(index, own[seen]).astype(np.float32)
-        if column.text:
-            content = repr(
-                sorted(zip((column.levels[k] for k in distinct), totals.tolist(), strict=True))
-            ).encode()
-        else:
-            content = (distinct + 0.0).tobytes() + totals.tobytes()
-        digests.append(hashlib.sha256(content).digest())
-    return digests
+def _digests(fit: Fit) -> dict[Any, list[float]]:
+    """The fingerprints of each column that a fit read, over all its blocks and processes."""
+    bound, local = fit._problem, []
+    for block in bound.blocks():
+        weights = block.row_weights() if fit._options["weights"] is not None else None
+        local.append({own.name: digest.digests(own, weights) for own in block.columns()})
+    blocks = [own for some in bound.hosts.share(local) for own in some]
+    return {
+        name: list(map(sum, itertools.zip_longest(*(own[name] for own in blocks), fillvalue=0.0)))
+        for name in blocks[0]
+    }
 
 
 def _require_same_data(fits: Mapping[str, Fit]) -> None:
-    def read(fit: Fit) -> tuple[dict[Any, list[bytes]], list[bytes]]:
-        bound = fit._problem
-        weights = bound.row_weights() if fit._options["weights"] is not None else None
-        digests = {column.name: _digests(column, weights) for column in bound.columns()}
-        return digests, sorted(d for column in bound.outcomes() for d in digests[column.name])
-
     with jax.enable_x64():
-        (first, fit, (columns, outcomes)), *others = [
-            (name, fit, read(fit)) for name, fit in fits.items()
-        ]
+        found = {name: _digests(fit) for name, fit in fits.items()}
+    kinds = digest.kinds(d for own in found.values() for some in own.values() for d in some)
+
+    def read(name: str) -> tuple[dict[Any, list[int]], list[int]]:
+        own = {column: [kinds[d] for d in some] for column, some in found[name].items()}
+        return own, sorted(d for column in fits[name]._joined.outcomes() for d in own[column.name])
+
+    (first, fit, (columns, outcomes)), *others = [(n, fit, read(n)) for n, fit in fits.items()]
     for name, other, (own, drawn) in others:
         everything = [{d for digests in side.values() for d in digests} for side in (columns, own)]
         if outcomes and drawn:
@@ -75,7 +66,7 @@ def _doubts(fits: Mapping[str, Fit]) -> list[str]:
     doubts = []
     if short := [name for name, fit in fits.items() if fit.status in ("unfinished", "unbounded")]:
         doubts.append(f"The log-likelihood of {listing(short)} is not a maximum.")
-    if smoothed := [name for name, fit in fits.items() if fit._problem.program.has_prior]:
+    if smoothed := [name for name, fit in fits.items() if fit._joined.program.has_prior]:
         doubts.append(
             f"{listing(smoothed)} was fitted with a prior, which the usual theory does "
             "not allow for."
@@ -135,7 +126,7 @@ def lr_test(smaller: Fit, larger: Fit) -> LikelihoodRatio:
             f"The null is on the edge of the range of {listing(edges)}, where the chi-squared "
             "approximation fails. For a single such parameter the p-value is about twice too large."
         )
-    elif larger._problem.program.mixes and _more_components(smaller, larger):
+    elif larger._joined.program.mixes and _more_components(smaller, larger):
         doubts.append(
             "The chi-squared approximation fails for the number of a mixture's components."
         )
@@ -153,7 +144,7 @@ def _more_components(smaller: Fit, larger: Fit) -> bool:
         blocks = fit._layout.blocks.values()
         return sum(b.shape[-1] for b in blocks if b.declaration.kind == "simplex")
 
-    return not smaller._problem.program.mixes or weights(larger) > weights(smaller)
+    return not smaller._joined.program.mixes or weights(larger) > weights(smaller)
 
 
 def _null_edges(smaller: Fit, larger: Fit) -> list[str]:

@@ -79,3 +79,11 @@ def test_named_axes_and_coding_of_new_data():
         fit.log_prob({"X": [[0, 0]], "arm": ["c"], "y": [3]})
     with pytest.raises(pmle.DataError, match="in that order"):
         fit.log_prob(data | {"X": X[["dose", "age"]]})
+
+
+@pytest.mark.parametrize("make", [list, pa.array, pl.Series, lambda own: pd.array(own, "Int64")])
+def test_large_labels_beside_missing_cells_do_not_merge(make):
+    column = Dataset({"id": make([2**60, None, 2**60 + 1])})["id"]
+    assert list(column.missing) == [False, True, False]
+    with pytest.raises(pmle.DataError, match=r"'id' has missing cells and whole numbers beyond"):
+        column.codes([2**60])

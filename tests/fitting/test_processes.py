@@ -13,6 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pmle
+from pmle import dist
 from pmle.fitting import archive
 from tests.helpers import quiet_fit
 from tests.pipeline_models import litter_rows, litters, summary, trial, trial_rows
@@ -84,6 +85,20 @@ def test_a_killed_fit_resumes(start, tmp_path, monkeypatch):
     for model, rows in ((trial, trial_rows(301)), (trial.fix({"slope": 0}), data)):
         with pytest.raises(ValueError, match="checkpoint is from another model, other data"):
             pmle.fit(model, rows, optimizer=adam, checkpoint=path)
+
+
+def test_a_checkpoint_knows_its_prior_and_its_rate(tmp_path):
+    def run(ridge, rate):
+        model = pmle.story({"mean": pmle.real()}, log_prior=lambda p: -ridge * p["mean"] ** 2)(
+            lambda p, row: row.draw("y", dist.Normal(p["mean"], 1.0))
+        )
+        options = {"optimizer": optax.sgd(rate), "checkpoint": tmp_path / "checkpoint"}
+        return pmle.fit(model, [1e4, 2e4], **options)
+
+    assert_allclose(run(0.01, 0.1).params["mean"], 3e4 / 2.02)
+    for other in ((0.02, 0.1), (0.01, 0.2)):
+        with pytest.raises(ValueError, match="objective or optimiser differs"):
+            run(*other)
 
 
 def test_a_checkpoint_goes_on_after_the_steps_ran_out(tmp_path):

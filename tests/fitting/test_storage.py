@@ -113,6 +113,34 @@ def test_another_model_is_refused(fit, tmp_path):
             pmle.load(path, model)
 
 
+def test_a_small_change_to_the_model_is_noticed(tmp_path):
+    def aged(effect):
+        return pmle.story({"b": pmle.real()})(
+            lambda p, row: row.draw("y", dist.Normal(p["b"] * effect(row["age"]), 1.0))
+        )
+
+    ages = np.arange(20, 90)
+    pmle.fit(aged(lambda age: age > 60), {"age": ages, "y": ages / 50}).save(tmp_path / "fit")
+    assert pmle.load(tmp_path / "fit", aged(lambda age: age >= 61)).converged
+    with pytest.raises(ValueError, match="other log-densities"):
+        pmle.load(tmp_path / "fit", aged(lambda age: age > 65))
+
+
+def test_a_log_joint_of_fixed_length_is_recognised(tmp_path):
+    def trend(power):
+        @pmle.log_joint({"b": pmle.real()})
+        def model(p, data):
+            assert len(data["y"]) == 5
+            return dist.Normal(p["b"] * np.arange(5) ** power, data["sd"]).log_prob(data["y"])
+
+        return model
+
+    pmle.fit(trend(1), {"y": [0.0, 2, 4, 6, 8], "sd": 2.0}).save(tmp_path / "fit")
+    assert_allclose(pmle.load(tmp_path / "fit", trend(1)).params["b"], 2)
+    with pytest.raises(ValueError, match="other log-densities"):
+        pmle.load(tmp_path / "fit", trend(2))
+
+
 def test_other_kinds_of_model_are_saved(tmp_path):
     joint = pmle.log_joint({"rate": pmle.positive()})(lambda p, x: dist.Poisson(**p).log_prob(x))
     for model in (joint, pmle.iid(dist.Poisson)):

@@ -41,6 +41,37 @@ def test_parquet_gives_the_same_fit(tmp_path):
     assert_allclose(summary(walked), summary(plain), rtol=1e-5)
 
 
+def test_comparisons_see_every_streamed_row(tmp_path):
+    data, null = trial_rows(2000), trial.fix({"slope": 0})
+    streamed, plain = pmle.fit(trial, parquet(data, tmp_path)), pmle.fit(null, data)
+    gain = pmle.fit(trial, data).log_likelihood - plain.log_likelihood
+    assert_allclose(pmle.lr_test(plain, streamed).statistic, 2 * gain)
+    data["y"][1234] += 1
+    with pytest.raises(pmle.DataError, match="different data"):
+        pmle.lr_test(pmle.fit(null, data), streamed)
+
+
+def test_rows_that_change_after_the_fit_are_refused(tmp_path):
+    data = trial_rows(2000)
+    mapped = np.memmap(tmp_path / "x", float, "w+", shape=2000)
+    mapped[:] = data["x"]
+    unread = np.memmap(tmp_path / "unread", float, "w+", shape=5000)
+    fit = pmle.fit(trial, data | {"x": mapped, "unread": unread})
+    mapped[:10] += 1
+    with pytest.raises(pmle.DataError, match="not the data of this fit"):
+        pmle.profile(fit)
+
+
+def test_vectors_missing_from_whole_blocks(tmp_path):
+    model = pmle.story({"b": pmle.real(2)})(
+        lambda p, row: row.draw("y", dist.Normal(row["X"] @ p["b"], 1.0))
+    )
+    X, y = np.hsplit(np.random.default_rng(0).standard_normal((2000, 3)), [2])
+    data = parquet({"X": [None] * 600 + X[600:].tolist(), "y": y[:, 0]}, tmp_path)
+    fit = pmle.fit(model, data, missing="drop")
+    assert_allclose(fit.params["b"], np.linalg.lstsq(X[600:], y[600:, 0])[0], atol=1e-7)
+
+
 def test_streamed_faults_and_verdicts(tmp_path):
     data = trial_rows(2000)
     data["y"][data["arm"] == "b"] = 0

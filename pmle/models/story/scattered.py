@@ -88,9 +88,6 @@ class Scattered(Bound):
     def outcomes(self) -> list[Column]:
         return self.glimpse.outcomes()
 
-    def row_weights(self) -> np.ndarray:
-        return self.glimpse.row_weights()
-
     def explain(self, params: Any, *, edges_only: bool = False) -> None:
         with self.hosts.together():
             for block in self.blocks():
