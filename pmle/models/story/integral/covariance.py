@@ -26,7 +26,7 @@ def inverse_root(matrix: sparse.csr_array, levels: Sequence[tuple[int, int]]) ->
         order = np.argsort(sets, kind="stable")
         members, back = np.split(order, np.cumsum(np.bincount(sets))[:-1]), np.argsort(order)
         roots = [_inverse_roots(matrix[own][:, own].toarray()) for own in members]
-        return sparse.csr_array(sparse.block_diag(roots))[back][:, back]
+        return sparse.block_diag(list(map(sparse.coo_array, roots)), "csr")[back][:, back]
     count, size = levels[0]
     end = count * size
     own, blocks = matrix[:end, :end].tocoo(), np.zeros((count, size, size))
