@@ -43,6 +43,8 @@ def measure(name, contender, share):
         reached = run()
         times.append(getattr(run, "seconds", time.perf_counter() - began))
     memory, times = megabytes("VmHWM") - before, np.array(times) * getattr(run, "scale", 1)
+    if hasattr(run, "seconds"):  # it ran in a process of its own, whose memory is not seen here
+        memory = np.nan
     found = {"first": [times[0]], "warm": times[1:].tolist(), "memory": [memory]}
     found["resident"] = [before + memory]
     return found | {"log_likelihood": [float(reached())]}
@@ -92,11 +94,12 @@ def rows(name, results):
             "{median:.3g} ({low:.3g}-{high:.3g})".format(**result[kind])
             for kind in ("first", "warm")
         ]
+        memory, resident = (result[kind]["median"] for kind in ("memory", "resident"))
         yield [
             workload.title * (contender == "pmle"),
             contender,
             *times,
-            f"{result['memory']['median']:.0f} ({result['resident']['median']:.0f})",
+            "" if np.isnan(memory) else f"{memory:.0f} ({resident:.0f})",
             ratio,
         ]
 
