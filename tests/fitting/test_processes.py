@@ -143,6 +143,15 @@ say = lambda value: print("said", json.dumps(value), flush=True)
 data = {name: np.split(own, [600])[rank] for name, own in trial_rows(5000).items()}
 fit = pmle.fit(trial, data, devices=jax.devices())
 say([fit.names, summary(fit), pmle.wald(fit, "slope", robust=True).stderr])
+null = pmle.fit(trial.fix({"slope": 0}), data, devices=jax.devices())
+fits = pmle.fit_each(trial, data, np.full(len(data["y"]), rank), devices=jax.devices(), starts=1)
+rows = litter_rows(100)
+rows = {name: own[(rows["litter"] > "L2") == rank] for name, own in rows.items()}
+for _ in range(2):
+    mixed = pmle.fit(litters, rows, devices=jax.devices(), checkpoint=sys.argv[3] + "/journal")
+if not rank:
+    mixed.save(sys.argv[3] + "/fit")
+say([pmle.lr_test(null, fit).statistic, summary(mixed), fits[rank].names])
 try:
     pmle.fit(trial, data | {"x": data["x"] + [0, np.nan][rank]}, devices=jax.devices())
 except pmle.DataError as error:
@@ -158,17 +167,26 @@ except ConnectionError as error:
 """
 
 
-def test_two_hosts(start):
+def test_two_hosts(start, tmp_path):
     if not socket.gethostbyname(socket.gethostname()).startswith("127."):
         pytest.skip("JAX's CPU collectives listen on the host's own address, which is not loopback")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    first, second = map(printed, [start(ON_HOSTS, rank, port, devices=2) for rank in (0, 1)])
-    assert first[:2] == second
-    (names, numbers, robust), fault, death = first
+    first, second = map(
+        printed, [start(ON_HOSTS, rank, port, tmp_path, devices=2) for rank in (0, 1)]
+    )
+    assert first[:3] == second
+    (names, numbers, robust), (statistic, mixed, group_names), fault, death = first
     plain = pmle.fit(trial, trial_rows(5000))
     assert names == plain.names
     assert_allclose(numbers, summary(plain), rtol=1e-7)
     assert_allclose(robust, pmle.wald(plain, "slope", robust=True).stderr, rtol=1e-7)
+    null = pmle.fit(trial.fix({"slope": 0}), trial_rows(5000))
+    assert_allclose(statistic, 2 * (plain.log_likelihood - null.log_likelihood))
+    assert group_names == names
+    whole, both = pmle.fit(litters, litter_rows(100)), {"litter": ["L1", "L7"]}
+    assert_allclose(mixed, summary(whole), rtol=1e-6)
+    loaded = pmle.load(tmp_path / "fit", litters)
+    assert_allclose(loaded.predict("y", both), whole.predict("y", both), rtol=1e-6)
     assert "in process 1, column 'x', row 0 is missing" in fault
     assert "another process of this fit has stopped" in death
