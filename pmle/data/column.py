@@ -109,6 +109,16 @@ class Column:
         origin = rows if self.origin is None else self.origin[rows]
         return dataclasses.replace(self, values=self.values[rows], origin=origin)
 
+    def widened(self, shape: tuple[int, ...]) -> "Column":
+        """A block of vectors that are all missing, or all short, padded to rows of this shape."""
+        values = self.values
+        if values.shape[1:2] >= shape[:1]:
+            return self
+        full = np.full((len(values), *shape), -1 if self.text else np.nan)
+        if values.ndim > 1:
+            full[:, : values.shape[1]] = values
+        return dataclasses.replace(self, values=full, ragged=values.ndim > 1)
+
     def compact(self) -> "Column":
         """The same column without text labels that do not occur, unless the user listed them."""
         if self.ordered or not self.text:
@@ -176,6 +186,16 @@ def to_column(name: str, source: Any) -> Column:
     return _from_array(name, np.asarray(source))
 
 
+def shared_length(lengths: dict[Any, int]) -> int:
+    """The one length of a story's columns, given each one's."""
+    if len(set(lengths.values())) > 1:
+        told = ", ".join(f"{name!r} has {length}" for name, length in lengths.items())
+        raise DataError(f"a story needs columns of one length, but {told} rows")
+    if 0 in lengths.values():
+        raise DataError(f"the data are empty: column {next(iter(lengths))!r} has no rows")
+    return next(iter(lengths.values()))
+
+
 def side_by_side(name: str, columns: list[Column]) -> Column:
     """Numeric columns joined into one 2-D column."""
     for column in columns:
@@ -194,14 +214,12 @@ def end_to_end(columns: list[Column]) -> Column:
     if first.sparse:
         values = scipy.sparse.vstack([own.values for own in columns], "csr")
         return Column(first.name, values, origin=origin)
+    widest = max(own.values.shape[1:] for own in columns)
+    columns = [own.widened(widest) for own in columns]
     labels, arrays = None, [own.values for own in columns]
     if first.text:
         labels = tuple(dict.fromkeys(label for own in columns for label in own.levels))
         arrays = [own.codes(labels) for own in columns]
-    if len({own.shape[1:2] for own in arrays}) > 1:
-        width, gap = max(own.shape[1] for own in arrays), -1 if first.text else np.nan
-        fills = (np.full((len(own), width - own.shape[1], *own.shape[2:]), gap) for own in arrays)
-        arrays = list(map(np.hstack, zip(arrays, fills, strict=True)))
     return dataclasses.replace(first, values=np.concatenate(arrays), labels=labels, origin=origin)
 
 

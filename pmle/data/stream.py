@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from pmle.data.column import to_column
-from pmle.errors import DataError
+from pmle.data.column import shared_length, to_column
+from pmle.errors import EmptyError
 
 BLOCK_CELLS = 2**22
 """About how many cells of the columns in use are in memory at once."""
@@ -61,6 +61,8 @@ class ArrowSource(Source):
             scan = formats.ParquetFragmentScanOptions(pre_buffer=False)
             self._options["fragment_scan_options"] = scan
         self._count = dataset.count_rows(**self._options)
+        if not self._count:
+            raise EmptyError("the data are empty: they have no rows")
 
     def count(self, names: Sequence[Any]) -> int:
         return self._count
@@ -89,30 +91,26 @@ class ArraySource(Source):
     """Arrays of one length, of which some are mapped from files."""
 
     def __init__(self, arrays: Mapping[Any, Any]) -> None:
-        self.names = tuple(arrays)
-        self._arrays = {
-            name: own.tocsr() if scipy.sparse.issparse(own) else own for name, own in arrays.items()
-        }
+        self._arrays, self.names = dict(arrays), tuple(arrays)
+
+    def _array(self, name: Any) -> Any:
+        """A column in a form whose rows can be sliced."""
+        if scipy.sparse.issparse(self._arrays[name]):
+            self._arrays[name] = self._arrays[name].tocsr()
+        return self._arrays[name]
 
     def count(self, names: Sequence[Any]) -> int:
         arrays = {name: self._arrays[name] for name in names}
-        lengths = {
-            n: own.shape[0] if hasattr(own, "shape") else len(own) for n, own in arrays.items()
-        }
-        for name in names:
-            if lengths[name] != lengths[names[0]]:
-                raise DataError(
-                    f"a story needs columns of one length, but {name!r} has {lengths[name]} rows "
-                    f"and {names[0]!r} has {lengths[names[0]]}"
-                )
-        return lengths[names[0]]
+        return shared_length(
+            {n: own.shape[0] if hasattr(own, "shape") else len(own) for n, own in arrays.items()}
+        )
 
     def head(self, name: Any) -> Any:
-        return self._arrays[name][:_HEAD]
+        return self._array(name)[:_HEAD]
 
     def read(self, names: Sequence[Any], rows: int) -> Iterator[dict[Any, Any]]:
         for start in range(0, self.count(names), rows):
-            yield {name: self._arrays[name][start : start + rows] for name in names}
+            yield {name: self._array(name)[start : start + rows] for name in names}
             for name in names:
                 _release(self._arrays[name])
 

@@ -38,8 +38,14 @@ class Judge:
     def __init__(self, driver: Driver, options: Options) -> None:
         self.driver, self.options, self.newton = driver, options, options.optimizer is None
         self._verdicts: dict[int, Verdict] = {}
+        self._flawed: set[int] = set()
 
-    def flaw(self, point: Point) -> str | None:
+    def is_flawed(self, point: Point) -> bool:
+        """Whether the verdict on a point is that its integral cannot be trusted."""
+        self.verdict(point)
+        return id(point) in self._flawed
+
+    def _flaw(self, point: Point) -> str | None:
         """Why an integral is too inexact here to be worth a verdict, if it is."""
         layout, bound = self.driver.layout, self.driver.objective.bound
         if bound.program.effort == 1:
@@ -57,7 +63,8 @@ class Judge:
 
     def _judge(self, point: Point) -> Verdict:
         driver = self.driver
-        if cause := self.flaw(point):
+        if cause := self._flaw(point):
+            self._flawed.add(id(point))
             return unfinished(driver.layout, point.z, point.value, cause)
         if self.newton and (point.stopped or self.options.max_steps is None):
             return diagnose(driver, point)

@@ -43,8 +43,9 @@ class Journal:
         except ValueError as error:
             raise ModelError(str(error)) from None
         differs = [name for name, own in subject.items() if content["subject"].get(name) != own]
-        known = np.resize(content["probe"], len(probe))
-        if not differs and np.allclose(known, probe, 1e-11, 0, equal_nan=True):
+        known = content["probe"]
+        same = known.shape == probe.shape and np.allclose(known, probe, 1e-11, 0, equal_nan=True)
+        if same and not differs:
             return content["runs"]
         cause = f"its {differs[0]} differs" if differs else "its objective or optimiser differs"
         raise ModelError(

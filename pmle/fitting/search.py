@@ -183,7 +183,7 @@ class Search:
             return round(MIXTURE_STARTS * thrift) if self.newton else 4
         if not self.newton or (not first.stopped and self.options.max_steps is not None):
             return 1
-        settled = self.judge.verdict(first).status == "regular" or self.judge.flaw(first)
+        settled = self.judge.verdict(first).status == "regular" or self.judge.is_flawed(first)
         return 1 if settled else round(RESCUE_STARTS * thrift)
 
     def _other_starts(

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from pmle.data.dataset import Dataset
 from pmle.errors import ModelError, listing
 from pmle.fitting.result import Fit
 from pmle.models import explain
@@ -61,12 +60,11 @@ def _of_story(fit: Fit, name: str | None) -> Outcome:
     missing = bound.data[name].missing if variable.upper is None else np.isinf(low) & np.isinf(high)
     seen = np.arange(rows.count) if missing is None else np.flatnonzero(~missing)
     # Each variable is judged given those that come before it in the story.
-    later = order[order.index(name) + 1 :]
-    data = Dataset({own: bound.data[own].take(seen) for own in sketch.present if own not in later})
+    hidden = {*order[order.index(name) + 1 :]}
     if any(own.per for own in sketch.variables.values()):
         # A group's effect would be drawn towards the very value that is being judged.
-        kept = set(sketch.present) - {*later, name, variable.upper}
-        data = Dataset({own: data[own] for own in kept})
+        hidden |= {name, variable.upper or name}
+    data = bound.data.take([own for own in sketch.present if own not in hidden], seen)
     posterior = fit.model.posterior(fit.params, name, data)  # type: ignore[attr-defined]
 
     def by_code(x: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from pmle.data.column import Column, end_to_end, to_column
 from pmle.data.dataset import BARE, Dataset, as_dataset
-from pmle.data.stream import is_arrow_dataset, source_of
+from pmle.data.stream import source_of
 from pmle.errors import DataError, EmptyError
 from pmle.models.hosts import Hosts
 from pmle.models.story.binding import require_columns
@@ -54,8 +54,6 @@ class Blocks:
     def __init__(self, story: Story, data: Any, weights: Any, missing: str, hosts: Hosts) -> None:
         self.missing, self.hosts, self.whole = missing, hosts, as_dataset(data)
         self.source = source_of({BARE: data} if self.whole.bare else data)
-        if is_arrow_dataset(data) and self.source is not None and not self.source.count(()):
-            raise EmptyError("the data are empty: they have no rows")
         survey = _Survey(self.whole, self._head)
         named = [weights] if isinstance(weights, str) else []
         sketch, read = story._read(story._without(survey, named))
@@ -67,10 +65,8 @@ class Blocks:
         if self.source is None:
             self.count = row_count(self.whole, self.names)
         else:
-            self.count, self._rows = (
-                self.source.count(self.names),
-                self.source.block_rows(self.names),
-            )
+            self.count = self.source.count(self.names)
+            self._rows = self.source.block_rows(self.names)
             # Mapped arrays can be read in any order, which groups need unless they are sorted.
             if self.count <= _FEW_BLOCKS * self._rows or (self.pers and isinstance(data, Mapping)):
                 self.source = None
@@ -111,7 +107,7 @@ class Blocks:
             self.whole[weights]  # raises
         names = list(dict.fromkeys(self.names + [weights] * named))
         for own in self.source.read(names, self._rows) if self.source else [self.whole]:
-            block = {n: _padded(to_column(n, own[n]), self._shapes[n]) for n in self.names}
+            block = {n: to_column(n, own[n]).widened(self._shapes[n]) for n in self.names}
             origin = np.arange(start, start + block[names[0]].values.shape[0])
             if weights is not None:
                 given = own[weights] if named else weights[start : start + len(origin)]
@@ -145,17 +141,6 @@ class Blocks:
             return story._bind(data, block.get(_WEIGHTS), self.missing)  # type: ignore[return-value]
         except EmptyError:
             return None
-
-
-def _padded(column: Column, shape: tuple[int, ...]) -> Column:
-    """A block of vectors that are all missing, or all short, with the width of the first rows."""
-    values = column.values
-    if not shape or values.shape[1:2] >= shape[:1]:
-        return column
-    full = np.full((len(values), *shape), -1 if column.text else np.nan)
-    if values.ndim > 1:
-        full[:, : values.shape[1]] = values
-    return dataclasses.replace(column, values=full, ragged=values.ndim > 1)
 
 
 def _groups(column: Column) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pmle.data.column import Column
+from pmle.data.column import Column, shared_length
 from pmle.data.dataset import Dataset
 from pmle.errors import DataError, ModelError
 from pmle.models.story import groups as grouping
@@ -30,13 +30,7 @@ class Plan:
 
 def row_count(data: Dataset, names: Collection[str]) -> int:
     """The length that these columns share."""
-    lengths = {name: data[name].values.shape[0] for name in names}
-    if len(set(lengths.values())) > 1:
-        told = ", ".join(f"{name!r} has {length}" for name, length in lengths.items())
-        raise DataError(f"a story needs columns of one length, but {told} rows")
-    if 0 in lengths.values():
-        raise DataError(f"the data are empty: column {next(iter(lengths))!r} has no rows")
-    return next(iter(lengths.values()))
+    return shared_length({name: data[name].values.shape[0] for name in names})
 
 
 def _by_row(mask: np.ndarray, reduce: Any) -> np.ndarray:
