@@ -108,7 +108,7 @@ def open_journal(path: Any, bound: Bound, options: Options, columns: Iterable[Co
     objective, move = Objective(bound), np.cos(np.arange(layout.size))
     points = [layout.start()[0] + length * move for length in (1e-3, 0.3, -3.0)]
     numbers = [*map(objective.value, points), *map(objective.log_prior, points)]
-    if options.optimizer is not None:
+    if options.optimizer is not None and layout.size:
         numbers += Transformation(options.optimizer).signature(layout.size)
     cells = (own.values.data if own.sparse else own.values for own in columns)
     digest = sum(zlib.crc32(np.ascontiguousarray(own).data) for own in cells)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from pmle.data.dataset import as_dataset
+from pmle.errors import DataError
 from pmle.fitting import archive
 from pmle.models import identity, probing
 
@@ -32,7 +33,10 @@ def _column_name(given: Any, data: Any) -> str | None:
     if name is given:
         return name
     table = as_dataset(data)
-    own = isinstance(name, str) and name in table and np.array_equal(table[name].as_given(), given)
+    try:
+        own = isinstance(name, str) and np.array_equal(table[name].as_given(), given)
+    except DataError:  # such as a year that was taken from a column of dates, and kept its name
+        return None
     return name if own else None
 
 

@@ -101,6 +101,12 @@ def test_a_checkpoint_knows_its_prior_and_its_rate(tmp_path):
             run(*other)
 
 
+def test_a_checkpoint_with_nothing_to_fit(tmp_path):
+    model = pmle.iid(dist.Poisson).fix({"rate": 2.0})
+    fit = pmle.fit(model, [0], optimizer=optax.adam(0.1), checkpoint=tmp_path / "checkpoint")
+    assert_allclose(fit.log_likelihood, -2)
+
+
 def test_a_checkpoint_goes_on_after_the_steps_ran_out(tmp_path):
     data, path = trial_rows(300), tmp_path / "checkpoint"
     assert quiet_fit(trial, data, max_steps=1, checkpoint=path).status == "unfinished"

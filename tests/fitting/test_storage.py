@@ -69,6 +69,15 @@ def test_fits_come_back_whole(tmp_path):
         assert_array_equal(copy.predict("y", rows), fits.predict("y", rows))
 
 
+def test_groups_given_as_a_series(tmp_path):
+    model = pmle.story({"rate": pmle.positive()})(lambda p, r: r.draw("y", dist.Poisson(**p)))
+    data = pd.DataFrame({"y": [1, 3, 4, 6], "day": pd.date_range("2020-12-30", periods=4)})
+    data["year"] = data["day"].dt.year
+    for by, rows in ((data["day"].dt.year, None), (data["year"], data)):
+        pmle.fit_each(model, data, by).save(tmp_path / "fits")
+        assert_allclose(pmle.load(tmp_path / "fits", model, rows).params["rate"], [2, 5])
+
+
 def test_format_1_still_opens():
     """These files were written once, by `save` of the fits below. Never write them again."""
     expected = json.loads((FIXTURES / "expected.json").read_text())
