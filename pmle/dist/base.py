@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from pmle.dist import generic
-from pmle.dist.guards import GUARDS, as_float
+from pmle.dist.guards import GUARDS, as_float, guarded
 from pmle.dist.support import REAL, Support, is_traced
 from pmle.errors import ModelError
 from pmle.numerics.logspace import log1m_exp
@@ -79,9 +79,8 @@ class Distribution:
     """Whether text can stand for the outcomes: "any" levels, or only "ordered" ones."""
 
     def __init_subclass__(cls) -> None:
-        for name, guard in GUARDS.items():
-            if name in vars(cls):
-                setattr(cls, name, guard(vars(cls)[name]))
+        for name in GUARDS.keys() & vars(cls).keys():
+            setattr(cls, name, guarded(name, vars(cls)[name]))
         jax.tree_util.register_pytree_node(
             cls,
             lambda family: (tuple(vars(family).values()), tuple(vars(family))),
@@ -124,6 +123,13 @@ class Distribution:
                 values[name] = part(value) if isinstance(value, Distribution) else [*map(part, value)]
         values.update({name: number(value, allowed) for name, value, allowed in self._numeric()})
         return _rebuild(type(self), tuple(values), values.values())
+
+    @property
+    def _builtin(self) -> bool:
+        """Whether this family and all its components are pmle's own."""
+        values = [value for name, value in vars(self).items() if self.ranges[name] is None]
+        parts = [p for v in values for p in (v if isinstance(v, list | tuple) else [v])]
+        return type(self).__module__.startswith("pmle.") and all(part._builtin for part in parts)
 
     def _inner_batch(self, shape: Shape) -> Shape:
         """The batch that inner distributions have when this one's is `shape`."""
@@ -231,8 +237,8 @@ class Distribution:
         return -self.expect(self.log_prob)
 
 
-_generic_quantile = GUARDS["quantile"](generic.quantile)
-_generic_sample = GUARDS["sample"](generic.sample)
+_generic_quantile = guarded("quantile", generic.quantile)
+_generic_sample = guarded("sample", generic.sample)
 
 
 def shape_of(value: Value) -> Shape:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from pmle.dist.guards import as_float
+from pmle.dist.guards import as_float, jit_if_builtin
 from pmle.dist.support import is_traced
 from pmle.errors import ModelError
 from pmle.numerics.inversion import first_true
@@ -34,7 +34,7 @@ def stacked(family: Any, *values: Any) -> Array:
     return jnp.stack([jnp.broadcast_to(as_float(value), shape) for value in values])
 
 
-@jax.jit
+@jit_if_builtin()
 def log_prob_between(family: Any, a: Array, b: Array) -> Array:
     """Subtract in whichever tail is smaller, or integrate where the ends nearly cancel."""
     if hasattr(family, "_log_below"):
@@ -56,7 +56,7 @@ def log_prob_between(family: Any, a: Array, b: Array) -> Array:
     return jnp.where(jnp.isnan(upto) | jnp.isnan(below), jnp.nan, value)
 
 
-@jax.jit
+@jit_if_builtin()
 def _search(family: Any, log_p: Array, upper: Array) -> Array:
     """Where the lower (or upper) tail has probability exp(log_p). Carries no derivative."""
     family, log_p = stop_gradient((family, log_p))

@@ -1,7 +1,7 @@
 """What every family's methods get for free: float arguments, the support's edges, and `jit`.
 
-A family writes its formulas for valid arguments and values inside the support. The wrappers
-here, applied when the class is defined, supply everything else.
+A family writes its formulas for valid arguments and values inside the support. The guards here,
+applied when the class is defined, supply everything else.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from jax import Array
 from jax.extend.core import get_opaque_trace_state
 
 from pmle.errors import ModelError
+from pmle.numerics.settings import without_debug_checks
 
 Method = Callable[..., Any]
 
@@ -40,6 +41,24 @@ def as_float(x: Any) -> Array:
     return jnp.asarray(x, dtype=jnp.result_type(float))
 
 
+def jit_if_builtin(*static: int) -> Callable[[Method], Method]:
+    """`jax.jit` for a function of a family, unless that family runs a user's code.
+
+    A user's method may read a global, whose first value JAX's cache of traces would keep.
+    """
+
+    def decorate(function: Method) -> Method:
+        compiled = jax.jit(function, static_argnums=static)
+
+        @functools.wraps(function)
+        def call(family: Any, *arguments: Any) -> Any:
+            return (compiled if family._builtin else function)(family, *arguments)
+
+        return call
+
+    return decorate
+
+
 def _outcome(family: Any, x: Any) -> Array:
     # A text column stands for its codes only where the family's outcomes are levels.
     x = as_float(x.as_outcome(family) if hasattr(x, "as_outcome") else x)
@@ -53,98 +72,88 @@ def _if_valid(family: Any, result: Array) -> Array:
     return result + jnp.where(family._valid(), 0.0, jnp.nan)
 
 
-def _density(method: Method) -> Method:
-    @jax.jit
-    def log_prob(self: Any, x: Array) -> Array:
-        support = self.support
-        if self._guards_itself:
-            return _if_valid(self, method(self, x))
-        inside, unknown = support.reaches(x), jnp.isnan(x)
-        keep = inside
-        if support.ndim:
-            keep, unknown = inside[..., None], unknown.any(axis=-1)
-        value = method(self, jnp.where(keep, x, jax.lax.stop_gradient(support.interior())))
-        return _if_valid(self, jnp.where(inside, value, jnp.where(unknown, jnp.nan, -jnp.inf)))
-
-    @functools.wraps(method)
-    def wrapper(self: Any, x: Any) -> Array:
-        x = _outcome(self, x)
-        if (uses := _uses.get()) is not None:
-            uses.append((self, x, get_opaque_trace_state()))
-        return log_prob(self._as_arrays(), x)
-
-    return wrapper
+@jit_if_builtin(1)
+def _log_density(family: Any, method: Method, x: Array) -> Array:
+    support = family.support
+    if family._guards_itself:
+        return _if_valid(family, method(family, x))
+    inside, unknown = support.reaches(x), jnp.isnan(x)
+    keep = inside
+    if support.ndim:
+        keep, unknown = inside[..., None], unknown.any(axis=-1)
+    value = method(family, jnp.where(keep, x, jax.lax.stop_gradient(support.interior())))
+    return _if_valid(family, jnp.where(inside, value, jnp.where(unknown, jnp.nan, -jnp.inf)))
 
 
-def _tail(method: Method, sides: slice | int) -> Method:
-    """The guard of `log_cdf`, `log_sf` or `_log_tails`: these `sides` of the pair (cdf, sf)."""
-
-    @jax.jit
-    def log_tail(self: Any, x: Array) -> Any:
-        if self._guards_itself:
-            return jax.tree.map(lambda value: _if_valid(self, value), method(self, x))
-        support = self.support
-        x = jnp.floor(x) if support.discrete else x
-        under = x < support.low if support.discrete else x <= support.low
-        outside = under | ~(x < support.high)
-        safe = jnp.where(outside, jax.lax.stop_gradient(support.interior()), x)
-        ends = tuple(
-            jnp.where(jnp.isnan(x), jnp.nan, jnp.where(under == upper, 0.0, -jnp.inf))
-            for upper in (False, True)
-        )
-        return jax.tree.map(
-            lambda end, value: _if_valid(self, jnp.where(outside, end, value)),
-            ends[sides],
-            method(self, safe),
-        )
-
-    return functools.wraps(method)(lambda self, x: log_tail(self._as_arrays(), _outcome(self, x)))
+def _density(family: Any, method: Method, x: Any) -> Array:
+    x = _outcome(family, x)
+    if (uses := _uses.get()) is not None:
+        uses.append((family, x, get_opaque_trace_state()))
+    # The components of a family are not uses of their own, compiled or not.
+    with recording_uses():
+        return _log_density(family._as_arrays(), method, x)
 
 
-def _quantile(method: Method) -> Method:
-    @jax.jit
-    def quantile(self: Any, q: Array) -> Array:
-        inner = (q > 0) & (q < 1)
-        ends = jnp.where(q == 0, self.support.low, jnp.where(q == 1, self.support.high, jnp.nan))
-        return _if_valid(self, jnp.where(inner, method(self, jnp.where(inner, q, 0.5)), ends))
-
-    return functools.wraps(method)(lambda self, q: quantile(self._as_arrays(), as_float(q)))
-
-
-def _sampler(method: Method) -> Method:
-    @functools.partial(jax.jit, static_argnums=2)
-    def draw(self: Any, key: Array, shape: tuple[int, ...]) -> Array:
-        values = method(self, key, shape)
-        return values.astype(jnp.result_type(int if self.discrete else float))
-
-    @functools.wraps(method)
-    def wrapper(self: Any, key: Array, shape: int | tuple[int, ...] = ()) -> Array:
-        return draw(self._as_arrays(), key, (shape,) if isinstance(shape, int) else tuple(shape))
-
-    return wrapper
-
-
-def _summary(method: Method, *, per_element: bool) -> Method:
-    @functools.wraps(method)
-    def wrapper(self: Any) -> Array:
-        value = as_float(method(self._as_arrays()))
-        shape = self.batch_shape + (self.event_shape if per_element else ())
-        return jnp.broadcast_to(value, shape)
-
-    return wrapper
-
-
-def _on_arrays(method: Method) -> Method:
-    return functools.wraps(method)(
-        lambda self, *values: method(self._as_arrays(), *(_outcome(self, x) for x in values))
+@jit_if_builtin(1, 2)
+def _log_tail(family: Any, method: Method, side: int | None, x: Array) -> Any:
+    if family._guards_itself:
+        return jax.tree.map(lambda value: _if_valid(family, value), method(family, x))
+    support = family.support
+    x = jnp.floor(x) if support.discrete else x
+    under = x < support.low if support.discrete else x <= support.low
+    outside = under | ~(x < support.high)
+    safe = jnp.where(outside, jax.lax.stop_gradient(support.interior()), x)
+    ends = tuple(
+        jnp.where(jnp.isnan(x), jnp.nan, jnp.where(under == upper, 0.0, -jnp.inf))
+        for upper in (False, True)
+    )
+    return jax.tree.map(
+        lambda end, value: _if_valid(family, jnp.where(outside, end, value)),
+        ends if side is None else ends[side],
+        method(family, safe),
     )
 
 
-GUARDS: dict[str, Callable[[Method], Method]] = {
+def _tail(family: Any, method: Method, x: Any, *, side: int | None) -> Any:
+    """The guard of `log_cdf` (side 0), `log_sf` (side 1), or `_log_tails` (both)."""
+    return _log_tail(family._as_arrays(), method, side, _outcome(family, x))
+
+
+@jit_if_builtin(1)
+def _inverse_cdf(family: Any, method: Method, q: Array) -> Array:
+    inner = (q > 0) & (q < 1)
+    ends = jnp.where(q == 0, family.support.low, jnp.where(q == 1, family.support.high, jnp.nan))
+    return _if_valid(family, jnp.where(inner, method(family, jnp.where(inner, q, 0.5)), ends))
+
+
+def _quantile(family: Any, method: Method, q: Any) -> Array:
+    return _inverse_cdf(family._as_arrays(), method, as_float(q))
+
+
+@jit_if_builtin(1, 3)
+def _draw(family: Any, method: Method, key: Array, shape: tuple[int, ...]) -> Array:
+    return method(family, key, shape).astype(jnp.result_type(int if family.discrete else float))
+
+
+def _sampler(family: Any, method: Method, key: Array, shape: int | tuple[int, ...] = ()) -> Array:
+    shape = (shape,) if isinstance(shape, int) else tuple(shape)
+    return _draw(family._as_arrays(), method, key, shape)
+
+
+def _summary(family: Any, method: Method, *, per_element: bool) -> Array:
+    value = as_float(method(family._as_arrays()))
+    return jnp.broadcast_to(value, family.batch_shape + (family.event_shape if per_element else ()))
+
+
+def _on_arrays(family: Any, method: Method, *values: Any) -> Array:
+    return method(family._as_arrays(), *(_outcome(family, x) for x in values))
+
+
+GUARDS: dict[str, Method] = {
     "log_prob": _density,
-    "log_cdf": functools.partial(_tail, sides=0),
-    "log_sf": functools.partial(_tail, sides=1),
-    "_log_tails": functools.partial(_tail, sides=slice(2)),
+    "log_cdf": functools.partial(_tail, side=0),
+    "log_sf": functools.partial(_tail, side=1),
+    "_log_tails": functools.partial(_tail, side=None),
     "quantile": _quantile,
     "sample": _sampler,
     "mean": functools.partial(_summary, per_element=True),
@@ -156,3 +165,21 @@ GUARDS: dict[str, Callable[[Method], Method]] = {
     "sufficient_stats": _on_arrays,
     "log_base_measure": _on_arrays,
 }
+
+
+def guarded(name: str, method: Method) -> Method:
+    """The method of this name with its guard. It closes over nothing that cannot be pickled."""
+
+    @functools.wraps(method)
+    def wrapper(self: Any, *arguments: Any, **named: Any) -> Any:
+        return _call_guard(name, self, method, *arguments, **named)
+
+    return wrapper
+
+
+def _call_guard(name: str, /, *arguments: Any, **named: Any) -> Any:
+    with without_debug_checks():
+        result = GUARDS[name](*arguments, **named)
+    # One more operation lets JAX's `debug_nans` still stop at a result that is NaN.
+    debugging = jax.config.jax_debug_nans  # type: ignore[attr-defined]
+    return jax.tree.map(lambda value: value * 1, result) if debugging else result

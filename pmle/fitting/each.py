@@ -7,7 +7,6 @@ import os
 import warnings
 from typing import Any
 
-import jax
 import numpy as np
 
 from pmle.data.column import Column
@@ -21,7 +20,7 @@ from pmle.fitting.grouping import Grouping, Stack
 from pmle.fitting.journal import Journal
 from pmle.fitting.large import LARGEST_DENSE
 from pmle.fitting.mixtures import is_mixture
-from pmle.fitting.objective import Objective, in_threads
+from pmle.fitting.objective import Objective
 from pmle.fitting.options import NEWTON_STEPS, Options
 from pmle.fitting.progress import Progress
 from pmle.fitting.results import Results
@@ -31,6 +30,7 @@ from pmle.models.model import Model
 from pmle.models.story.binding import require_columns
 from pmle.models.story.blocks import Blocks
 from pmle.models.story.story import Story
+from pmle.numerics.settings import in_threads, pmle_settings
 
 
 def fit_each(
@@ -65,7 +65,7 @@ def fit_each(
     """
     options, hosts = Options(optimizer, max_steps, starts, seed, batch_size), Hosts.of(devices)
     check_options(model, options, missing)
-    with jax.enable_x64(), Progress(progress, "groups") as bar:
+    with pmle_settings(), Progress(progress, "groups") as bar:
         with hosts.together():
             groups = Grouping(whole := Dataset(data), by)
             count, named = len(groups.order), [weights] * isinstance(weights, str)

@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from pmle.data.column import Column
@@ -28,6 +27,7 @@ from pmle.models.hosts import Hosts
 from pmle.models.model import Model
 from pmle.models.story import scattered
 from pmle.models.story.story import Story
+from pmle.numerics.settings import pmle_settings
 from pmle.numerics.trust_region import TrustRegion
 from pmle.params.layout import Layout
 
@@ -78,7 +78,7 @@ def fit(
     check_options(model, options, missing)
     if batch_size and hosts.several:
         raise ModelError("batch_size works within one process: leave it out across several")
-    with jax.enable_x64(), Progress(progress) as bar:
+    with pmle_settings(), Progress(progress) as bar:
         bound = scattered.bind(model, data, weights, missing, hosts)
         journal = (
             None

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from pmle.data.dataset import Dataset
@@ -20,6 +19,7 @@ from pmle.fitting.verdict import Finding, Verdict
 from pmle.models import identity
 from pmle.models.model import Model
 from pmle.models.story.integral.effects import Effects
+from pmle.numerics.settings import pmle_settings
 
 
 def load(path: str | os.PathLike[str], model: Model, data: Any = None) -> Fit | Fits:
@@ -31,7 +31,7 @@ def load(path: str | os.PathLike[str], model: Model, data: Any = None) -> Fit | 
     """
     check_model(model)
     kind, content = archive.read(path, "fit", "fits")
-    with jax.enable_x64():
+    with pmle_settings():
         try:
             saved = Saved(str(path), content["probe"], content["weights"] is True)
             model = _matched(model, content, saved)

@@ -1,9 +1,7 @@
 """Evaluate the loss from the host, wherever its data are: in memory, on devices, or scattered."""
 
 import functools
-import os
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,6 +13,7 @@ from pmle.fitting import sharding
 from pmle.fitting.losses import Alone, Loss, curvature, slope, with_slope
 from pmle.models.bound import Bound, Part, Program
 from pmle.numerics.compiling import on_cpu
+from pmle.numerics.settings import in_threads
 
 _RESIDENT_BYTES = 192 * 2**20
 
@@ -55,22 +54,6 @@ class View(Program):
 
     def terms(self, params: Any, arrays: Any) -> Array:
         return self.base.terms(params, arrays)
-
-
-def in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    """The results in order, as NumPy. One XLA loop uses one core, so several run side by side."""
-
-    def run(item: Any) -> Any:
-        with jax.enable_x64():  # which is local to a thread
-            return jax.tree.map(np.asarray, function(item))
-
-    pool = ThreadPoolExecutor(
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    )
-    try:
-        return list(pool.map(run, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _joined(parts: tuple[Part, ...]) -> tuple[Part, ...]:

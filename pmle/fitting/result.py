@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import numpy as np
 
 from pmle.errors import DataError, ModelError
@@ -24,6 +23,7 @@ from pmle.models.story.integral.effects import Effects
 from pmle.models.story.posterior import Posterior
 from pmle.models.story.story import Story
 from pmle.models.table import Table
+from pmle.numerics.settings import pmle_settings
 from pmle.params.layout import Layout
 
 
@@ -78,7 +78,7 @@ class Fit(Reported):
                 f"{self._source} holds no training rows, which this needs: give them to pmle.load, "
                 "with any weights in the column that the fit named. Arrays of weights are not kept."
             )
-        with jax.enable_x64():
+        with pmle_settings():
             try:
                 bound = scattered.bind(self.model, self.data, **self._options, hosts=Hosts())
             except DataError as error:
@@ -91,7 +91,7 @@ class Fit(Reported):
         return "this fit" if self._saved is None else self._saved.path
 
     def _require_same_objective(self, bound: Bound) -> None:
-        with jax.enable_x64():
+        with pmle_settings():
             value, expected = Objective(bound).value(self._verdict.z), self._verdict.value
         if abs(value - expected) > 1e-5 + 1e-10 * abs(expected) and self.status != "unbounded":
             raise DataError(
@@ -108,7 +108,7 @@ class Fit(Reported):
         """The posterior of the shared latents, given the training rows."""
         if not self._notes:
             return None
-        with jax.enable_x64():
+        with pmle_settings():
             return self._problem.effects(self.params)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -143,7 +143,7 @@ class Fit(Reported):
             n for f in self.findings if f.kind in ("boundary", "diverged") for n in f.parameters
         }
         held = np.array([self.names[i] in at_edge for i in self._layout.owners])
-        with jax.enable_x64():
+        with pmle_settings():
             return large.covariance_root(Objective(self._problem), self._verdict.z, held)
 
     @functools.cached_property

@@ -15,6 +15,7 @@ from pmle.fitting.saving import Saved
 from pmle.fitting.verdict import Finding, Verdict
 from pmle.models.bound import Priors
 from pmle.models.model import Model
+from pmle.numerics.settings import pmle_settings
 from pmle.params.layout import Layout
 
 
@@ -81,7 +82,7 @@ class Results:
     @functools.cached_property
     def log_priors(self) -> np.ndarray:
         """The log-prior of each regular fit."""
-        with jax.enable_x64():
+        with pmle_settings():
             priors = Priors(self.layout, self.model._log_prior)
             if not priors.has_prior:
                 return np.zeros(len(self.z))

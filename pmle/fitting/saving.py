@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from pmle.data.dataset import as_dataset
 from pmle.errors import DataError
 from pmle.fitting import archive
 from pmle.models import identity, probing
+from pmle.numerics.settings import pmle_settings
 
 GROUP_FIELDS = ("regular", "z", "root", "value", "n_obs")
 FIT_FIELDS = ("log_likelihood", "log_prior", "n_obs", "trace", "n_starts", "n_agreed")
@@ -44,7 +44,7 @@ def write(path: Any, kind: str, fit: Any, binding: Mapping[str, Any], record: An
     """Write a record, with the model of this fit and the way in which data were joined to it."""
     weights, saved = binding["weights"], fit._saved
     if saved is None:
-        with jax.enable_x64():
+        with pmle_settings():
             bound = fit._joined
             probe = probing.probe(fit.model, fit._verdict.z, bound.columns(), bare=bound.data.bare)
         saved = Saved("", probe, False)

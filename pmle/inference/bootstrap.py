@@ -7,14 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from pmle.errors import DataError, FitWarning, ModelError
 from pmle.fitting import batch
 from pmle.fitting.driver import Driver
 from pmle.fitting.mixtures import is_mixture
-from pmle.fitting.objective import Objective, in_threads
+from pmle.fitting.objective import Objective
 from pmle.fitting.options import NEWTON_STEPS, Options
 from pmle.fitting.result import Fit
 from pmle.fitting.search import Search
@@ -25,6 +24,7 @@ from pmle.inference.profile import inner_point
 from pmle.models.bound import Part
 from pmle.models.hosts import Hosts
 from pmle.models.story.story import Story
+from pmle.numerics.settings import in_threads, pmle_settings
 
 Parts = tuple[Part, ...]
 
@@ -69,7 +69,7 @@ def bootstrap(
     check_level(level)
     if not isinstance(n, int | np.integer) or n < 2:
         raise ModelError(f"n must be a whole number of replicates from 2, not {n!r}")
-    with jax.enable_x64():
+    with pmle_settings():
         quantity = Quantity(fit, of)
         require_maximum(fit, "the bootstrap")
         values, status = _Replicates(fit, parametric, cluster, seed).solve(n)

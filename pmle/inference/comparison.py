@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 from scipy.special import chdtrc, softmax
 
@@ -16,6 +15,7 @@ from pmle.fitting.objective import Objective
 from pmle.fitting.report import Report, Reported
 from pmle.fitting.result import Fit
 from pmle.inference.estimates import require_fit
+from pmle.numerics.settings import pmle_settings
 
 
 def _digests(fit: Fit) -> dict[Any, list[float]]:
@@ -32,7 +32,7 @@ def _digests(fit: Fit) -> dict[Any, list[float]]:
 
 
 def _require_same_data(fits: Mapping[str, Fit]) -> None:
-    with jax.enable_x64():
+    with pmle_settings():
         found = {name: _digests(fit) for name, fit in fits.items()}
     kinds = digest.kinds(d for own in found.values() for some in own.values() for d in some)
 
@@ -161,7 +161,7 @@ def _null_edges(smaller: Fit, larger: Fit) -> list[str]:
         z, _ = layout.start(np.where(np.isnan(values), larger._values, values))
     except ModelError:
         z = larger._verdict.z
-    with jax.enable_x64():
+    with pmle_settings():
         objective = Objective(larger._problem)
         for i in np.flatnonzero(layout.curved & np.isnan(values[layout.owners]))[:20]:
             for limit in (-25.0, 25.0):

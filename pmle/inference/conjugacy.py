@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from pmle import dist
@@ -15,6 +14,7 @@ from pmle.dist.categorical import DirichletMultinomial
 from pmle.errors import DataError, ModelError
 from pmle.fitting.report import Report, Reported
 from pmle.models.explain import support_error
+from pmle.numerics.settings import pmle_settings
 
 
 @dataclass(frozen=True, repr=False)
@@ -117,7 +117,7 @@ def conjugate(prior: Any, family: type, data: Any, **known: Any) -> Conjugate:
         raise ModelError(f"conjugate with {family.__name__} takes {takes}, not {sorted(known)}")
     if prior.batch_shape:
         raise ModelError(f"the prior must be one distribution, not a batch of {prior.batch_shape}")
-    with jax.enable_x64():
+    with pmle_settings():
         prior = type(prior)(**{name: np.asarray(v, float)[()] for name, v in vars(prior).items()})
         x, seen = _observations(data, family(**{unknown: prior.mean()}, **known))
         rows = {name: np.asarray(v)[seen] if np.ndim(v) else v for name, v in known.items()}

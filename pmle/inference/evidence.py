@@ -10,6 +10,7 @@ from pmle.errors import ModelError, listing
 from pmle.fitting.result import Fit
 from pmle.inference.estimates import require_fit
 from pmle.models import graph
+from pmle.numerics.settings import pmle_settings
 from pmle.params.declarations import map_named
 from pmle.params.layout import Block
 
@@ -27,7 +28,7 @@ def log_evidence(fit: Fit) -> float:
             f"Laplace's approximation needs a regular fit, but this one is {fit.status}"
         )
     layout = fit._layout
-    with jax.enable_x64():
+    with pmle_settings():
         covered = _covered(fit)
         blocks = [block for block in layout.blocks.values() if layout.free[block.scalars].any()]
         if bare := [

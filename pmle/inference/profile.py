@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any
 
-import jax
 import numpy as np
 from scipy.optimize import brentq
 
@@ -14,6 +13,7 @@ from pmle.fitting.objective import Objective
 from pmle.fitting.result import Fit
 from pmle.inference.estimates import Estimates, Quantity, check_level, require_maximum
 from pmle.inference.pinning import Pinner, Settled
+from pmle.numerics.settings import pmle_settings
 from pmle.params.transforms import link_slope, unlink
 
 _MOST_STRIDES = 60
@@ -36,7 +36,7 @@ def profile(fit: Fit, of: Any = None, *, level: float = 0.95) -> Profile:
     optimum than the fit's. A prior counts as part of the objective.
     """
     check_level(level)
-    with jax.enable_x64():
+    with pmle_settings():
         quantity = Quantity(fit, of)
         require_maximum(fit, "a profile")
         pinner, errors = Pinner(fit, quantity), quantity.errors(fit._spread)

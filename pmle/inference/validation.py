@@ -4,7 +4,6 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from pmle.data.dataset import as_dataset
@@ -19,6 +18,7 @@ from pmle.fitting.report import Report, Reported, number
 from pmle.fitting.search import Search
 from pmle.fitting.verdict import CONVERGED
 from pmle.models.story.story import Story
+from pmle.numerics.settings import pmle_settings
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -72,7 +72,7 @@ def cross_validate(story: Story, data: Any, *, folds: int = 5, seed: int = 0) ->
         raise ModelError(
             "cross_validate needs a story, whose units are independent by construction"
         )
-    with jax.enable_x64():
+    with pmle_settings():
         bound = story._bind(as_dataset(data))
         if bound.program.effort > 1:  # a fit to all the data settles how to integrate
             bound = solve(bound, None, Options(seed=seed), Progress(show=False), data, {})._problem

@@ -14,6 +14,7 @@ from pmle.fitting.result import Fit
 from pmle.inference.estimates import Estimates, Quantity, check_level
 from pmle.models.bound import Bound, Part, Program
 from pmle.models.pieces import gather
+from pmle.numerics.settings import pmle_settings
 from pmle.params.declarations import Declaration
 
 
@@ -34,7 +35,7 @@ def wald(
     Neither has a small-sample factor.
     """
     check_level(level)
-    with jax.enable_x64():
+    with pmle_settings():
         quantity = Quantity(fit, of)
         method, notes, spread = "Wald intervals", [], fit._spread
         if robust or cluster is not None:

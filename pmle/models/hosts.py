@@ -12,6 +12,7 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
 from pmle.errors import DataError, ModelError
+from pmle.numerics.settings import pmle_settings
 
 
 class _Shared(Exception):
@@ -59,7 +60,7 @@ class Hosts:
 
     def _gather(self, array: np.ndarray) -> np.ndarray:
         try:
-            with jax.enable_x64(), jax.disable_jit(False):
+            with pmle_settings():
                 return np.asarray(process_allgather(array))
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             raise ConnectionError(f"another process of this fit has stopped: {error}") from error

@@ -11,13 +11,13 @@ from types import MappingProxyType
 from typing import Any, Self
 
 import cloudpickle
-import jax
 import numpy as np
 
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset, as_dataset
 from pmle.errors import DataError, ModelError, listing
 from pmle.models.bound import Bound
+from pmle.numerics.settings import pmle_settings
 from pmle.params.declarations import declare
 from pmle.params.layout import Layout, leaves
 
@@ -91,7 +91,7 @@ class Model(ABC):
 
     def log_prob(self, params: Mapping[str, Any], data: Any) -> np.ndarray:
         """The log-likelihood terms of the data at these parameter values."""
-        with jax.enable_x64():
+        with pmle_settings():
             return self._terms(params, as_dataset(data))
 
     def _terms(self, params: Mapping[str, Any], data: Dataset) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 from statistics import NormalDist
 
-import jax
 import numpy as np
 from matplotlib.axes import Axes
 from scipy.interpolate import PchipInterpolator
@@ -13,6 +12,7 @@ from pmle.inference import profile as profiles
 from pmle.inference.estimates import Estimates, Quantity, require_maximum
 from pmle.inference.pinning import Pinner
 from pmle.inference.wald import wald
+from pmle.numerics.settings import pmle_settings
 from pmle.params.transforms import link, link_slope, unlink
 from pmle.plot.canvas import axes, literal
 
@@ -80,7 +80,7 @@ def contour(fit: Fit, x: str, y: str, *, ax: Axes | None = None) -> Axes:
     steps = np.linspace(-4.5, 4.5, _GRID)
     grid = link(values, *ends) + np.stack(np.meshgrid(steps, steps), axis=-1) @ root
     width = 0.01 * abs(np.linalg.det(root)) / scales[::-1]
-    with jax.enable_x64():
+    with pmle_settings():
         pinner = Pinner(fit, Quantity(fit, None))
         points = [pinner.settle(fit._verdict.z, entries, at, width) for at in grid.reshape(-1, 2)]
     places_x, places_y = unlink(np.array([point.links for point in points]), *ends).T

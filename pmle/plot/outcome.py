@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from pmle.errors import ModelError, listing
@@ -13,6 +12,7 @@ from pmle.models import explain
 from pmle.models.story import sampling
 from pmle.models.story.sketch import key
 from pmle.models.story.story import Story
+from pmle.numerics.settings import pmle_settings
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def _choose(name: str | None, names: list[str]) -> str:
 
 def outcome(fit: Fit, name: str | None) -> Outcome:
     """The variable of that name, or the only one."""
-    with jax.enable_x64():
+    with pmle_settings():
         return (_of_story if isinstance(fit.model, Story) else _of_log_joint)(fit, name)
 
 
@@ -98,7 +98,7 @@ def _of_log_joint(fit: Fit, name: str | None) -> Outcome:
     family, x = found[name][0].family, found[name][0].x
 
     def cdf(points: np.ndarray) -> np.ndarray:
-        with jax.enable_x64():
+        with pmle_settings():
             return np.exp(
                 family.log_cdf(np.broadcast_to(points, np.broadcast_shapes(points.shape, x.shape)))
             )

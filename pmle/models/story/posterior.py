@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 from tabulate import tabulate
 
@@ -11,6 +10,7 @@ from pmle.errors import DataError, ModelError
 from pmle.models.story import summaries
 from pmle.models.story.elimination import Scope
 from pmle.models.story.query import Query
+from pmle.numerics.settings import pmle_settings
 
 
 class Posterior:
@@ -124,7 +124,7 @@ def posterior(query: Query, name: str) -> Posterior:
     def ask(what: str, at: Any) -> np.ndarray:
         shape = (query.count, *variable.shape)
         at = np.broadcast_to(at, np.broadcast_shapes(np.shape(at), shape))
-        with jax.enable_x64():
+        with pmle_settings():
             points = at.reshape((-1, *shape)).swapaxes(0, 1)
             results = query.each(summaries.piece_summary, name, what, query.shape, at=points)
         return results.swapaxes(0, 1).reshape(at.shape)

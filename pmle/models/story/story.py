@@ -7,7 +7,6 @@ import shutil
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
-import jax
 import numpy as np
 
 from pmle.data.dataset import Dataset, Unnamed, as_dataset
@@ -26,6 +25,7 @@ from pmle.models.story.row import Variable
 from pmle.models.story.rows import Rows
 from pmle.models.story.sketch import Form, Sketch, key
 from pmle.models.table import Table
+from pmle.numerics.settings import pmle_settings
 from pmle.params.declarations import map_named
 
 
@@ -89,7 +89,7 @@ class Story(Model):
         counted = isinstance(n_or_covariates, int | np.integer)
         if counted and n_or_covariates < 1:
             raise ModelError(f"cannot sample {n_or_covariates} rows")
-        with jax.enable_x64():
+        with pmle_settings():
             data = Dataset({} if counted else n_or_covariates)
             sketch, data, values = self._at(params, data)
             count = int(n_or_covariates) if counted else _length(sketch, data)
@@ -106,7 +106,7 @@ class Story(Model):
     def _posterior(
         self, params: Mapping[str, Any], name: str, data: Any, known: Effects | None
     ) -> Posterior:
-        with jax.enable_x64():
+        with pmle_settings():
             sketch, data, values = self._at(params, as_dataset(data), [name])
             _variable(sketch, name)
             if (
@@ -143,7 +143,7 @@ class Story(Model):
     ) -> Table:
         if not names or len(set(names)) < len(names) or given.keys() & set(names):
             raise ModelError("joint needs the names of distinct variables, none of them in given=")
-        with jax.enable_x64():
+        with pmle_settings():
             sketch, data, values = self._at(
                 params, Dataset({name: [v] for name, v in given.items()})
             )
@@ -176,7 +176,7 @@ class Story(Model):
                     lambda _, d: dataclasses.replace(d, init=None, prior=None), self._declarations
                 ),
             )
-        with jax.enable_x64():
+        with pmle_settings():
             sketch = Sketch(model, data)
             return diagram.to_dot(
                 Sketch(model, data, frozenset(sketch.unused())) if sketch.unused() else sketch
