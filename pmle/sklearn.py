@@ -4,6 +4,7 @@ The story reads a table's columns by name. A bare array, such as most transforme
 column "X", and `X` as a whole is there under that name for a numeric table too.
 """
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 
 from pmle.data.column import to_column
 from pmle.data.dataset import Dataset
-from pmle.errors import ModelError
+from pmle.errors import DataError, ModelError
 from pmle.fitting.fit import fit
 from pmle.fitting.result import Fit
 from pmle.models.story.iid import NAME, Iid
@@ -32,7 +33,10 @@ class _Estimator(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.sparse = True
+        tags.input_tags.string = tags.input_tags.sparse = True
+        # A missing draw is summed over, but a missing covariate is an error.
+        with contextlib.suppress(AttributeError, DataError, ModelError):
+            tags.input_tags.allow_nan = not self.story._outline(Dataset({})).reads
         return tags
 
     def _columns(self, X: Any, *, reset: bool = False) -> Any:
@@ -49,7 +53,7 @@ class _Estimator(BaseEstimator):
     def _fit(self, story: Any, data: Any, sample_weight: Any) -> Self:
         if not isinstance(story, Story):
             raise ModelError(f"{type(self).__name__} needs a story, not {story!r}")
-        weights = {} if sample_weight is None else {"weights": sample_weight}
+        weights = {} if sample_weight is None else {"weights": np.asarray(sample_weight)}
         self.fit_ = fit(story, data, **{**(self.options or {}), **weights})
         return self
 
@@ -105,7 +109,8 @@ class Regressor(RegressorMixin, _Supervised):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the story to X and y."""
-        data = self._columns(X, reset=True) | {self.target: y}
+        y = column_or_1d(y, warn=True) if np.shape(y)[1:] == (1,) else y
+        data = self._columns(X, reset=True) | {self.target: to_column(self.target, y)}
         return self._fit(self.story, data, sample_weight)
 
     def predict(self, X: Any) -> np.ndarray:

@@ -1,10 +1,12 @@
 """Shared by several test modules."""
 
+import contextlib
 import json
 import os
 import warnings
 from pathlib import Path
 
+import jax
 import pandas as pd
 import pytest
 
@@ -28,3 +30,19 @@ def reference(name):
         pytest.skip("PMLE_REFERENCE does not name the folder of reference fits")
     folder = Path(os.environ["PMLE_REFERENCE"]) / name
     return json.loads((folder / "case.json").read_text()), pd.read_csv(folder / "data.csv")
+
+
+@contextlib.contextmanager
+def compilations():
+    """Collects the programs that JAX lowers or compiles."""
+    seen = []
+
+    def listener(event, *_, **__):
+        if event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)

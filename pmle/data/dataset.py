@@ -1,74 +1,160 @@
 """The user's data as named columns, each converted only when it is first read."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 
-from pmle.data.column import Column, to_column
+from pmle.data import pairing
+from pmle.data.column import LARGEST_COPY, Column, to_column
 from pmle.data.stream import is_arrow_dataset
-from pmle.errors import DataError, EmptyError, suggestion
+from pmle.errors import DataError, listing, nearest
 
 BARE = "data"
 """The name of the only column of a bare array."""
 
 
-class _ArrowColumns:
-    """An Arrow dataset, whose columns are read whole when they are asked for."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._dataset, self.columns = dataset, dataset.schema.names
-
-    def __getitem__(self, name: str) -> Any:
-        return self._dataset.to_table(columns=[name])[name]
-
-
 class Dataset:
-    """A dict of columns, a table, or one bare array."""
+    """A dict of columns, a table, or one bare array, as it was when this was made.
+
+    Only large arrays are not protected from later edits: see `Checksums`.
+    """
+
+    bare = False
+    rows_if_empty = 1
+    """How many rows it has if it has no column."""
 
     def __init__(self, data: Any) -> None:
-        self.bare = False
         self._columns: dict[Any, Column] = {}
-        self._source: Any = {} if data is None else data
-        if isinstance(self._source, Mapping):
-            self._source = dict(self._source)
-        elif is_arrow_dataset(data):
-            self._source = _ArrowColumns(data)
-        elif isinstance(data, np.ndarray) and data.dtype.names:
-            self._source = {name: data[name] for name in data.dtype.names}
+        self._read: Callable[[Any], Any]
+        self.sources: list[Any] = []
+        """The arrays or the table that the columns come from."""
+        if isinstance(data, np.ndarray) and data.dtype.names:
+            data = {name: data[name] for name in data.dtype.names}
+        if is_arrow_dataset(data):
+            self._names = tuple(data.schema.names)
+            self._read = functools.partial(_read_arrow_dataset, data)
+        elif (table := _as_table(data)) is not None:
+            self._names, self.sources = _column_names(table), [table]
+            self._read = table.__getitem__
         else:
-            self._source = _as_table(data)
-            if self._source is None:
-                self.bare, self._source = True, {BARE: data}
-        self.names = tuple(self._source if isinstance(self._source, dict) else self._source.columns)
+            self.bare = not (data is None or isinstance(data, Mapping))
+            given = {BARE: data} if self.bare else data or {}
+            columns = {name: _snapshot(given[name]) for name in given}
+            self._names, self.sources = tuple(columns), list(columns.values())
+            self._read = columns.__getitem__
+        self._indexes: dict[Any, Any] = {}
+
+    @property
+    def names(self) -> tuple[Any, ...]:
+        """The names of the columns."""
+        return self._names
 
     def __contains__(self, name: object) -> bool:
         return name in self.names
 
     def __getitem__(self, name: Any) -> Column:
         if name not in self._columns:
-            if name not in self.names:
-                raise DataError(f"the data have no column {name!r}. {suggestion(name, self.names)}")
-            read: Callable[[Any], Any] = getattr(
-                self._source, "get_column", self._source.__getitem__
-            )
-            self._columns[name] = to_column(name, read(name))
+            self._columns[name] = self._convert(name)
         return self._columns[name]
+
+    def _convert(self, name: Any) -> Column:
+        if name not in self:
+            raise absent_error(name, self.names)
+        if self.names.count(name) > 1:
+            raise DataError(f"the table's column names repeat: it has several named {name!r}")
+        source = self._read(name)
+        if len(self.sources) > 1 and (index := pairing.index_of(source)) is not None:
+            for other, known in self._indexes.items():
+                pairing.require_same_order(repr(other), known, repr(name), index)
+            self._indexes[name] = index
+        return to_column(name, source)
+
+    def borrowed(self, least_bytes: int) -> dict[Any, np.ndarray]:
+        """The large arrays that may share memory with the user's: read so far, or given as such."""
+        arrays = {name: own.values for name, own in self._columns.items() if not own.text}
+        for name, source in zip(self.names, self.sources, strict=False):
+            if type(source) is np.ndarray and not source.dtype.hasobject:
+                arrays[name] = source
+        return {
+            name: own
+            for name, own in arrays.items()
+            if isinstance(own, np.ndarray) and own.nbytes >= least_bytes
+        }
+
+    def as_given(self, name: Any) -> Any:
+        """A column as NumPy in the user's own labels, even one that a model could not read."""
+        try:
+            return self[name].as_given()
+        except DataError:
+            return np.asarray(self._read(name), object)
 
     def take(self, names: Iterable[Any], rows: np.ndarray) -> "Dataset":
         """These columns, with only these rows."""
         return Dataset({name: self[name].take(rows) for name in names})
 
+    def option(self, given: Any, what: str) -> Column:
+        """An option that is a column's name or an array. A Series is aligned by its index."""
+        if isinstance(given, str):
+            return self[given]
+        column, index = to_column(what, given), pairing.index_of(given)
+        for known in map(pairing.index_of, self.sources if index is not None else ()):
+            if known is not None and len(known) == len(index):
+                order = pairing.alignment("the data", known, what, index)
+                return dataclasses.replace(column, values=column.values[order])
+        return column
+
     def per_row(self, given: Any, what: str, count: int, counted: str) -> Column:
-        """An option that is a column's name or an array, with one entry for each row or term."""
-        column = self[given] if isinstance(given, str) else to_column(what, given)
+        """An `option` with one entry for each row or term."""
+        column = self.option(given, what)
         if column.values.shape != (count,):
             raise DataError(
                 f"{what} must have {count} entries, one a {counted}, not shape "
                 f"{column.values.shape}"
             )
         return column
+
+
+class View(Dataset):
+    """Another data set's columns, as `read(name)` gives them."""
+
+    def __init__(self, whole: Dataset, read: Callable[[Any], Column]) -> None:
+        self.bare, self.sources, self._columns = whole.bare, whole.sources, {}
+        self._whole, self._read, self.rows_if_empty = whole, read, whole.rows_if_empty
+
+    @property
+    def names(self) -> tuple[Any, ...]:
+        return self._whole.names
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._whole
+
+    def _convert(self, name: Any) -> Column:
+        return self._read(name)
+
+    def as_given(self, name: Any) -> Any:
+        try:
+            return self[name].as_given()
+        except DataError:
+            return self._whole.as_given(name)
+
+
+class Selection(View):
+    """A data set that lists only some of its columns. The others can still be asked for."""
+
+    def __init__(self, whole: Dataset, names: Iterable[Any]) -> None:
+        super().__init__(whole, whole.__getitem__)
+        self._names = tuple(names)
+
+    @property
+    def names(self) -> tuple[Any, ...]:
+        return self._names
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
 
 
 class Unnamed(Dataset):
@@ -79,9 +165,14 @@ class Unnamed(Dataset):
         self._bare, self._skipped = bare, skipped
 
     def __contains__(self, name: object) -> bool:
-        if not self.names and name not in self._skipped:
-            self.names, self._source = (name,), {name: self._bare[BARE]}
-        return name in self.names
+        if not self._names and name not in self._skipped:
+            self._names = (name,)
+        return name in self._names
+
+    def _convert(self, name: Any) -> Column:
+        if name not in self:
+            raise absent_error(name, self.names)
+        return to_column(name, self._bare[BARE])
 
 
 def as_dataset(data: Any) -> Dataset:
@@ -89,30 +180,54 @@ def as_dataset(data: Any) -> Dataset:
     return data if isinstance(data, Dataset) else Dataset(data)
 
 
+def _read_arrow_dataset(dataset: Any, name: str) -> Any:
+    return dataset.to_table(columns=[name])[name]
+
+
+def _snapshot(source: Any) -> Any:
+    """A copy that later edits do not reach, where one is cheap."""
+    if isinstance(source, np.ndarray):
+        return source.copy() if source.nbytes < LARGEST_COPY else source
+    if isinstance(source, list):
+        return source.copy()
+    if hasattr(source, "iloc"):  # pandas
+        return source.copy(deep=8 * source.size < LARGEST_COPY)
+    return source.clone() if hasattr(source, "rechunk") and hasattr(source, "clone") else source
+
+
 def _as_table(data: Any) -> Any:
-    if isinstance(data, np.ndarray | list | tuple):
+    """A snapshot of a table whose columns are `table[name]`, or None for other data."""
+    if data is None or isinstance(data, Mapping | np.ndarray | list | tuple):
         return None
     if isinstance(data, str) or hasattr(data, "__fspath__"):
         raise DataError(f"the data are the text {str(data)!r}: read the file into a table first")
-    try:
+    # pandas and Arrow allow a name to repeat, which matters only if that column is read.
+    if not (hasattr(data, "column_names") or (hasattr(data, "iloc") and data.ndim == 2)):
         table = nw.from_native(data, pass_through=True)
-    except nw.exceptions.DuplicateError as error:
-        raise DataError(f"the table's column names repeat. {error}") from None
-    if isinstance(table, nw.LazyFrame):
-        raise DataError("the data are a lazy table: collect() it first")
-    return table if isinstance(table, nw.DataFrame) else None
+        if isinstance(table, nw.LazyFrame):
+            raise DataError("the data are a lazy table: collect() it first")
+        if not isinstance(table, nw.DataFrame):
+            return None
+    return _snapshot(data)
 
 
-def read_weights(data: Dataset, given: Any, count: int, counted: str) -> np.ndarray:
-    """Checked weights, one for each of `count` terms or rows."""
-    column = data.per_row(given, "weights", count, counted)
-    if column.text:
-        raise DataError(f"weights must be numbers, but column {column.name!r} is text")
-    weights = column.values.astype(float)
-    bad = ~(np.isfinite(weights) & (weights >= 0))
-    if bad.any():
-        where = column.describe((int(bad.argmax()),))
-        raise DataError(f"weights must be finite and not negative, but {where}")
-    if not weights.any():
-        raise EmptyError("every weight is 0, so the data are empty")
-    return weights
+def _column_names(table: Any) -> tuple[Any, ...]:
+    return tuple(table.columns if hasattr(table, "dtypes") else table.column_names)
+
+
+def describe_columns(wanted: object, names: Collection[Any]) -> str:
+    """Sentences that list the columns, and point to the one that may have been meant."""
+    if not names:
+        return "They have no columns."
+    told = f"The columns are {listing(map(repr, names), 20)}."
+    for name in (name for name in names if isinstance(name, str)):
+        for separator in (own for own in ";,\t| " if own in name.strip()):
+            if nearest(wanted, name.split(separator)) and name.count(separator) >= len(names):
+                return f"{told} Was the file read with the wrong separator? It uses {separator!r}."
+    near = nearest(wanted, names)
+    return told if near is None else f"Did you mean {near!r}? {told}"
+
+
+def absent_error(name: object, names: Collection[Any]) -> DataError:
+    """The error for a column that is needed and that the data lack."""
+    return DataError(f"the data have no column {name!r}. {describe_columns(name, names)}")

@@ -16,7 +16,7 @@ _GLANCE = 256
 def _whole_numbers(column: Column) -> tuple[np.ndarray, int, int] | None:
     """The cells as integers, with their least and greatest; a missing cell is one above all."""
     values = column.values
-    if column.sparse or values[0].size > 24:
+    if column.sparse or values.dtype.kind == "u" or values[0].size > 24:
         return None
     if values.dtype.kind == "f":
         for sample in (values[:_GLANCE], values):

@@ -1,6 +1,5 @@
 """Data on disk, read a block of rows at a time: an Arrow dataset, or memory-mapped arrays."""
 
-import functools
 import math
 import mmap
 import sys
@@ -68,9 +67,10 @@ class ArrowSource(Source):
         return self._count
 
     def head(self, name: Any) -> Any:
-        head = functools.partial(self._dataset.head, _HEAD, columns=[name], **self._options)
-        seen = head(filter=sys.modules["pyarrow.dataset"].field(name).is_valid())
-        return (seen if len(seen) else head())[name]
+        for batch in self._dataset.to_batches(columns=[name], **self._options):
+            for first in np.flatnonzero(batch[name].is_valid())[:1]:
+                return batch[name].slice(first, _HEAD)
+        return self._dataset.head(_HEAD, columns=[name], **self._options)[name]
 
     def read(self, names: Sequence[Any], rows: int) -> Iterator[dict[Any, Any]]:
         arrow = sys.modules["pyarrow"]

@@ -1,12 +1,16 @@
 """Text inside a traced model. JAX cannot hold it, and would call every comparison False."""
 
+import datetime
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import jax.numpy as jnp
 from jax import Array
 
-from pmle.errors import DataError, ModelError, suggestion
+from pmle.data.column import Column
+from pmle.data.labels import lookup_key, positions
+from pmle.dist import traits
+from pmle.errors import DataError, ModelError, TypeMismatch, suggestion
 
 
 class Text:
@@ -15,8 +19,16 @@ class Text:
     __array_ufunc__ = None
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, name: str, codes: Any, levels: tuple[Any, ...], ordered: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        codes: Any,
+        levels: tuple[Any, ...],
+        ordered: bool,
+        column: Column | None = None,
+    ) -> None:
         self._name, self._codes, self._levels, self._ordered = name, codes, levels, ordered
+        self._column = column
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -27,20 +39,20 @@ class Text:
         return len(self._codes)
 
     def __getitem__(self, index: Any) -> "Text":
-        return Text(self._name, self._codes[index], self._levels, self._ordered)
+        return Text(self._name, self._codes[index], self._levels, self._ordered, self._column)
 
     def __eq__(self, other: object) -> Array:  # type: ignore[override]
         if isinstance(other, Text):
             own = {label: k for k, label in enumerate(self._levels)}
             return self._codes == jnp.array([own.get(v, -1) for v in other._levels])[other._codes]
-        if not isinstance(other, str):
+        if not isinstance(other := lookup_key(other), str | datetime.date):
             self._refuse()
-        if other not in self._levels:
+        if other not in (known := positions(self._levels)):
             raise DataError(
                 f"{self._name!r} has no level {other!r}. {suggestion(other, self._levels)} "
                 "If it is a level that these data lack, list it in levels=."
             )
-        return self._codes == self._levels.index(other)
+        return self._codes == known[other]
 
     def __ne__(self, other: object) -> Array:  # type: ignore[override]
         return ~(self == other)
@@ -51,13 +63,19 @@ class Text:
 
     def as_outcome(self, family: Any) -> Any:
         """The codes, for a family whose outcomes are these levels."""
-        check_outcomes(self._name, family, self._levels, self._ordered)
+        check_outcomes(self._name, family, self._levels, self._ordered, self._column)
         return self._codes
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise ModelError(
-            f"{self._name!r} is text, not a number: compare it with a label "
-            f"(== {(*self._levels, '...')[0]!r}), or index with .code({self._name!r})"
+        first = (*self._levels, "...")[0]
+        if not isinstance(first, str):
+            raise TypeMismatch(
+                f"column {self._name!r} holds dates, which serve only as labels: convert it to "
+                "numbers, such as days since the first"
+            )
+        raise TypeMismatch(
+            f"{self._name!r} is text, not a number: compare it with a label (== {first!r}), or "
+            f"index with .code({self._name!r}).{_why_text(self._column)}"
         )
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = __abs__ = _refuse
@@ -66,20 +84,27 @@ class Text:
     __bool__ = __int__ = __float__ = __index__ = __array__ = __jax_array__ = astype = _refuse
 
 
-def check_outcomes(name: str, family: Any, levels: tuple[Any, ...], ordered: bool) -> None:
+def _why_text(column: Column | None) -> str:
+    return "" if column is None else column.why_text()
+
+
+def check_outcomes(
+    name: str, family: Any, levels: tuple[Any, ...], ordered: bool, column: Column | None = None
+) -> None:
     """Refuse levels that cannot stand for the family's outcomes 0..K-1."""
-    kind, called = getattr(family, "_outcomes", None), type(family).__name__
+    kind, called = traits.label_order(family), type(family).__name__
     if kind is None:
         raise DataError(
-            f"column {name!r} is text (such as {levels[0]!r}), but a {called} describes numbers"
+            f"column {name!r} is text (such as {levels[0]!r}), but a {called} describes numbers."
+            f"{_why_text(column)}"
         )
     if kind == "ordered" and not ordered:
         raise ModelError(
             f"{name!r} is text, and a {called} needs the order of its levels: "
-            f"pass levels={{{name!r}: {list(levels)!r}}}, lowest first"
+            f"pass levels={{{name!r}: {list(levels)!r}}}, lowest first.{_why_text(column)}"
         )
-    count = getattr(family, "emission", family).support.high + 1
-    if isinstance(count, int) and count != len(levels):
+    outcomes = traits.outcomes(getattr(family, "emission", family))
+    if outcomes is not None and (count := outcomes.stop) != len(levels):
         raise ModelError(
             f"{name!r} has {len(levels)} levels, but its {called} has {count} outcomes: "
             "list them all in levels="

@@ -1,5 +1,6 @@
 """The base class of all families."""
 
+from typing import Literal
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -75,7 +76,7 @@ class Distribution:
 
     _support_ndim: ClassVar[int] = 0
     _guards_itself: ClassVar[bool] = False
-    _outcomes: ClassVar[str | None] = None
+    _outcomes: ClassVar[Literal["any", "ordered"] | None] = None
     """Whether text can stand for the outcomes: "any" levels, or only "ordered" ones."""
 
     def __init_subclass__(cls) -> None:

@@ -1,23 +1,35 @@
 """pmle's file: a zip of one JSON document and NumPy arrays, with no pickle and no code.
 
-In the document, {"$array": name} stands for the member `name`.npy, {"$tuple": [...]} for a tuple,
-{"$dict": [[key, value], ...]} for a dict whose keys are not all text, and
-{"$sparse": [shape, data, indices, indptr]} for a CSR matrix.
+The document is strict JSON. In it, {"$array": name} stands for the member `name`.npy,
+{"$tuple": [...]} for a tuple, {"$dict": [[key, value], ...]} for a dict whose keys are not all
+text, {"$sparse": [shape, data, indices, indptr]} for a CSR matrix, {"$float": text} for NaN or an
+infinity, and {"$date": text} and {"$datetime": text} for labels in ISO 8601. Format 1 lacks the
+last three, and has NaN and Infinity as bare words.
 """
 
+import contextlib
+import datetime
 import json
+import math
 import os
 import secrets
+import shutil
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import scipy.sparse
 
-VERSION = 1
+VERSION = 2
 _DOCUMENT = "pmle.json"
+_FROM_TEXT: dict[str, Any] = {
+    "$float": float,
+    "$date": datetime.date.fromisoformat,
+    "$datetime": datetime.datetime.fromisoformat,
+}
 
 
 def _encoded(value: Any, arrays: list[np.ndarray]) -> Any:
@@ -36,40 +48,62 @@ def _encoded(value: Any, arrays: list[np.ndarray]) -> Any:
     if isinstance(value, tuple | list):
         return each(value) if isinstance(value, list) else {"$tuple": each(value)}
     value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": str(value)}
+    if isinstance(value, datetime.date):
+        return {
+            f"${'datetime' if isinstance(value, datetime.datetime) else 'date'}": value.isoformat()
+        }
     if not (value is None or isinstance(value, str | int | float)):
-        raise ValueError(f"{value!r} cannot be saved: labels must be text or numbers")
+        raise ValueError(f"{value!r} cannot be saved: labels must be text, numbers or dates")
     return value
 
 
 def write(path: Any, kind: str, content: dict[str, Any], *, compress: bool = True) -> None:
-    """Write the file beside its place and then move it there, so that it is whole or absent."""
-    path, arrays = Path(path), []  # type: ignore[var-annotated]
+    """Write a file of this kind, whole or not at all."""
+    arrays: list[np.ndarray] = []
     document = {"version": VERSION, "kind": kind, "content": _encoded(content, arrays)}
-    partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+    method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
+    try:
+        with _replacing(Path(path)) as file, zipfile.ZipFile(file, "w", method) as archive:
+            archive.writestr(_DOCUMENT, json.dumps(document, allow_nan=False))
+            for k, array in enumerate(arrays):
+                with archive.open(f"{k}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file that, once written, replaces the one at this path or behind this link."""
+    if path.exists() and not path.is_file():  # a pipe or a device must stay what it is
+        with path.open("wb") as file:
+            yield file
+        return
+    path = Path(os.path.realpath(path))
+    partial = path.with_name(f".pmle-{secrets.token_hex(8)}.partial")
     try:
         with partial.open("xb") as file:
-            method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
-            with zipfile.ZipFile(file, "w", method) as archive:
-                archive.writestr(_DOCUMENT, json.dumps(document))
-                for k, array in enumerate(arrays):
-                    with archive.open(f"{k}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array, allow_pickle=False)
+            if path.exists():
+                shutil.copymode(path, partial)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, str(path)) from None
     finally:
         partial.unlink(missing_ok=True)
 
 
 def read(path: Any, *kinds: str) -> tuple[str, dict[str, Any]]:
-    """The kind of a file, which must be one of these, and its content."""
+    """The kind of a file, which must be one of these, and its content with its "version"."""
 
     def decoded(item: dict[str, Any]) -> Any:
         if "$array" in item:
             with archive.open(f"{item['$array']}.npy") as member:
                 return np.load(member, allow_pickle=False)
+        for tag in item.keys() & _FROM_TEXT.keys():
+            return _FROM_TEXT[tag](item[tag])
         if "$sparse" in item:
             matrix = scipy.sparse.csr_array(tuple(item["$sparse"][1:]), item["$sparse"][0])
             matrix.check_format()
@@ -83,7 +117,8 @@ def read(path: Any, *kinds: str) -> tuple[str, dict[str, Any]]:
                 text = archive.read(_DOCUMENT)
                 version, kind = (json.loads(text)[name] for name in ("version", "kind"))
                 if version <= VERSION and kind in kinds:
-                    return kind, json.loads(text, object_hook=decoded)["content"]
+                    content = json.loads(text, object_hook=decoded)["content"]
+                    return kind, content | {"version": version}
         except _DAMAGE as error:
             cause = "is cut short or damaged" if began else "is not a pmle file, or is cut short"
             raise ValueError(f"{path} {cause} ({error})") from None

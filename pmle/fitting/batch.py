@@ -13,10 +13,12 @@ import numpy as np
 from jax import Array
 
 from pmle.fitting import driver, losses, quadratic, sharding
+from pmle.fitting.options import SETTLING_STEPS
 from pmle.fitting.quadratic import Quadratic
 from pmle.fitting.steppers import Frame, Newton, QuasiNewton
-from pmle.models.bound import Part, Program
+from pmle.models.bound import Part
 from pmle.models.pieces import bucket
+from pmle.models.program import Program
 from pmle.numerics.compiling import on_cpu
 
 _BLOCK_CELLS = 2**15
@@ -120,12 +122,20 @@ class Block:
         taken = np.arange(driver.LONGEST_STRETCH) < report[:, :1]
         return *found, np.where(taken, report[:, 2:], np.nan)
 
+    def _filled(self, rows: np.ndarray) -> np.ndarray:
+        """A row for each data set, the repeats that fill out the devices too."""
+        return np.resize(rows, (self.count, self.size))
+
+    def settle(self, z: np.ndarray, moving: np.ndarray) -> np.ndarray:
+        """Fit the coordinates that have no start value first, as a search of its own would."""
+        if not moving.any():
+            return z
+        basis = self._filled(moving)[:, None] * np.eye(self.size)
+        return self._climb(Newton(), self._filled(z), basis, SETTLING_STEPS)[0]
+
     def solve(self, z: np.ndarray, steps: int, root: np.ndarray | None = None) -> Batch:
         """Climb from z. A `root` that nearly whitens every Hessian spares most of them."""
-        z, steps = (
-            np.broadcast_to(z, (self.count, self.size)),
-            min(steps, driver.LONGEST_STRETCH - 1),
-        )
+        z, steps = self._filled(z), min(steps, driver.LONGEST_STRETCH - 1)
         basis = np.broadcast_to(np.eye(self.size) if root is None else root, (*z.shape, self.size))
         if root is None:
             z, value, grad, hessian, traces = self._climb(Newton(), z, basis, steps)

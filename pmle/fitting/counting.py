@@ -4,23 +4,23 @@ A probability times the objective's derivative in it is its expected count, so t
 normalised, are the EM update. A step is kept only if it helps, so any objective may try them.
 """
 
-import copy
+from typing import Any
 
 import numpy as np
+from jax import Array
 
 from pmle.fitting.driver import Driver
 from pmle.fitting.objective import Objective, View
-from pmle.models.bound import Program
 
 _MOST_STEPS = 300
 _ENOUGH_GAIN = 1e-3
 
 
-def _on_values(base: Program) -> Program:
+class _OnValues(View):
     """The program whose coordinates are the flat values themselves."""
-    layout = copy.copy(base.layout)
-    vars(layout)["constrain"] = layout.tree
-    return View(base, layout)
+
+    def constrain(self, z: Array) -> Any:
+        return self.layout.tree(z)
 
 
 def improve(driver: Driver, z: np.ndarray, steps: int) -> tuple[np.ndarray, list[float]]:
@@ -33,7 +33,7 @@ def improve(driver: Driver, z: np.ndarray, steps: int) -> tuple[np.ndarray, list
     ]
     if not simplices or objective.bound.scattered:
         return z, [objective.value(z)]
-    program = vars(objective.program).setdefault("_on_values", _on_values(objective.program))
+    program = _OnValues(objective.program)
     direct = Objective(objective.bound, objective.pieces, program, size=layout.count)
     level, grad = direct.slope(values := layout.values(z))
     trace = [level]

@@ -17,7 +17,8 @@ from pmle.fitting.journal import Journal
 from pmle.fitting.objective import Objective
 from pmle.fitting.progress import Progress
 from pmle.fitting.steppers import Frame, Newton, QuasiNewton
-from pmle.models.bound import Part, Program
+from pmle.models.bound import Part
+from pmle.models.program import Program
 
 LONGEST_STRETCH = 128
 _STRETCH_SECONDS = 0.2

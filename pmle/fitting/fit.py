@@ -1,18 +1,23 @@
 """`pmle.fit`."""
 
-import contextlib
 import dataclasses
+import inspect
 import os
 import warnings
 import zlib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Never
 
+import jax
 import numpy as np
+import optax
 
+from pmle.data.binding import Binding
 from pmle.data.column import Column
-from pmle.errors import FitWarning, ModelError
+from pmle.errors import FitWarning, MisplacedOption, ModelError, suggestion
+from pmle.fitting import remarks, sign
 from pmle.fitting.driver import Driver
+from pmle.fitting.first_point import NEAR_EDGE, first_points
 from pmle.fitting.journal import Journal
 from pmle.fitting.large import LARGEST_DENSE
 from pmle.fitting.objective import Objective
@@ -29,9 +34,14 @@ from pmle.models.story import scattered
 from pmle.models.story.story import Story
 from pmle.numerics.settings import pmle_settings
 from pmle.numerics.trust_region import TrustRegion
-from pmle.params.layout import Layout
 
-_NEAR_EDGE = 16.0
+_MODEL_OPTIONS = {
+    "quadrature": "@pmle.story(params, quadrature=9)",
+    "levels": '@pmle.story(params, levels={"size": ["small", "large"]})',
+    "log_prior": "@pmle.story(params, log_prior=f)",
+    "fix": 'pmle.fit(model.fix({"slope": 0.0}), data)',
+}
+"""Options that belong to the model, each with an example."""
 
 
 def fit(
@@ -39,6 +49,7 @@ def fit(
     data: Any,
     *,
     weights: Any = None,
+    weighting: str | None = None,
     init: Mapping[str, Any] | Fit | None = None,
     optimizer: Any = None,
     max_steps: int | None = None,
@@ -49,6 +60,7 @@ def fit(
     devices: Any = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
+    **misplaced: Never,
 ) -> Fit:
     """Find the most likely parameters, their standard errors, and a verdict on the result.
 
@@ -56,7 +68,10 @@ def fit(
         model: made by `log_joint`, `story` or `iid`.
         data: a dict of columns, a pandas, Polars or Arrow table, or one bare array. A story
             streams a `pyarrow.dataset.Dataset` or memory-mapped arrays.
-        weights: a column's name or an array. Weight 3 counts a row or term three times.
+        weights: a column's name or an array, with one entry for each row or term.
+        weighting: "frequency" counts a row of weight 3 three times. That is also the default, which
+            remarks on weights that are not whole. "sampling" is for survey, inverse-probability and
+            Monte Carlo weights, and gives sandwich errors.
         init: start values for any of the parameters, or an earlier `Fit`.
         optimizer: any optax transformation, which is given minus the whole log-joint. The default
             is `trust_region()`, or L-BFGS beyond 500 free parameters.
@@ -75,20 +90,24 @@ def fit(
     `DataError` or `ModelError`.
     """
     options, hosts = Options(optimizer, max_steps, starts, seed, batch_size), Hosts.of(devices)
-    check_options(model, options, missing)
+    check_options(model, options, misplaced)
+    binding = Binding(weights, weighting, missing)
     if batch_size and hosts.several:
         raise ModelError("batch_size works within one process: leave it out across several")
     with pmle_settings(), Progress(progress) as bar:
-        bound = scattered.bind(model, data, weights, missing, hosts)
+        bound = scattered.bind(model._afresh(), data, binding, hosts)
         journal = (
             None
             if checkpoint is None
             else open_journal(checkpoint, bound, options, bound.columns())
         )
-        binding = {"weights": weights, "missing": missing}
-        result = solve(bound, init, options, bar, data, binding, journal)
+        found = {n: own for n, own in bound.labels().items() if n not in model.levels}
+        noted = [*remarks.about_labels(found), *remarks.about_columns(bound.columns())]
+        noted += [remarks.DOUBTFUL_WEIGHTS] * bound.doubtful_weights
+        result = solve(bound, init, options, bar, data, journal, noted)
         if journal is not None:
             journal.write()
+        result.model._freeze()
         if hosts.several:
             result._effects  # noqa: B018 - which takes all the processes, so it cannot wait
     if not result.converged:
@@ -108,11 +127,17 @@ def open_journal(path: Any, bound: Bound, options: Options, columns: Iterable[Co
     objective, move = Objective(bound), np.cos(np.arange(layout.size))
     points = [layout.start()[0] + length * move for length in (1e-3, 0.3, -3.0)]
     numbers = [*map(objective.value, points), *map(objective.log_prior, points)]
+    graphs = {}
     if options.optimizer is not None and layout.size:
-        numbers += Transformation(options.optimizer).signature(layout.size)
+        stepper = Transformation(options.optimizer)
+        libraries = f"jax {jax.__version__}, optax {optax.__version__}"
+        graphs[libraries] = stepper.traced(layout.size).fingerprint.hexdigest()
+        numbers += stepper.signature(layout.size)
     cells = (own.values.data if own.sparse else own.values for own in columns)
     digest = sum(zlib.crc32(np.ascontiguousarray(own).data) for own in cells)
-    return Journal(path, subject, np.array([*numbers, bound.n_obs, digest % 2**32]), bound.hosts)
+    return Journal(
+        path, subject, np.array([*numbers, bound.n_obs, digest % 2**32]), graphs, bound.hosts
+    )
 
 
 def check_model(model: Any) -> None:
@@ -123,8 +148,15 @@ def check_model(model: Any) -> None:
         )
 
 
-def check_options(model: Any, options: Options, missing: str) -> None:
-    """Refuse options of the wrong kind."""
+def check_options(model: Any, options: Options, misplaced: Iterable[str]) -> None:
+    """Refuse options of the wrong kind, and keywords that are not options of a fit."""
+    for name in misplaced:
+        if name in _MODEL_OPTIONS:
+            raise MisplacedOption(
+                f"{name}= belongs to the model, not to the fit: {_MODEL_OPTIONS[name]}"
+            )
+        known = list(inspect.signature(fit).parameters)[2:-1]
+        raise TypeError(f"a fit has no option {name!r}. {suggestion(name, known)}")
     check_model(model)
     optimizer = options.optimizer
     if options.batch_size is not None and not isinstance(model, Story):
@@ -136,48 +168,10 @@ def check_options(model: Any, options: Options, missing: str) -> None:
         raise ModelError(
             f"optimizer must be an optax transformation, such as optax.adam(0.1), not {optimizer!r}"
         )
-    if missing not in ("error", "drop"):
-        raise ModelError(f'missing must be "error" or "drop", not {missing!r}')
     for name, least in {"max_steps": 0, "starts": 1, "seed": 0, "batch_size": 1}.items():
         count = getattr(options, name)
         if count is not None and not (isinstance(count, int | np.integer) and count >= least):
             raise ModelError(f"{name} must be a whole number from {least}, not {count!r}")
-
-
-def first_point(
-    layout: Layout, init: Any, suggested: Mapping[str, Any]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The coordinates that a search begins at, and which of them were given."""
-    if isinstance(init, Fit):
-        return _from_fit(layout, init)
-    given = None if init is None else layout.assign(init, "init")
-    if suggested:
-        values = layout.assign(suggested, "init")
-        with contextlib.suppress(ModelError):  # degenerate data suggest a value on an edge
-            z, _ = layout.start(
-                values if given is None else np.where(np.isnan(given), values, given)
-            )
-            return z, np.ones(len(z), bool)
-    return layout.start(given)
-
-
-def _from_fit(layout: Layout, earlier: Fit) -> tuple[np.ndarray, np.ndarray]:
-    """Start at an earlier fit's values for the names in common, but just inside any edge."""
-    old = earlier._layout
-    inside = old.values(old.from_edge(earlier._verdict.z, _NEAR_EDGE))
-    values = np.where(earlier._flagged & (earlier.status != "unfinished"), inside, earlier._values)
-    known = dict(zip(old.names, values, strict=True))
-    values = np.array([known.get(name, np.nan) for name in layout.names])
-    if layout.count and np.isnan(values).all():
-        raise ModelError("init is a fit that has no parameter in common with this model")
-    for block in layout.blocks.values():
-        # A value that was fixed on an edge says nothing about where to start once it is free.
-        own = values[block.scalars]
-        if ((own == layout.low[block.scalars]) | (own == layout.high[block.scalars]))[
-            layout.free[block.scalars]
-        ].any():
-            own[:] = np.nan
-    return layout.start(values)
 
 
 def solve(
@@ -186,14 +180,17 @@ def solve(
     options: Options,
     progress: Progress,
     data: Any,
-    binding: Mapping[str, Any],
     journal: Journal | None = None,
+    noted: Iterable[Finding] = (),
 ) -> Fit:
-    """Search a bound model and record the result."""
+    """Search a bound model and record the result, with the remarks already `noted`."""
     newton, layout = isinstance(options.optimizer, TrustRegion), bound.layout
     if newton:
         options = dataclasses.replace(options, optimizer=None)
-    z, given = first_point(layout, init, bound.model._suggestion(bound.data))
+    if options.stepper is not None and layout.size:
+        options.stepper.traced(layout.size)
+    (z,), (given,) = first_points(layout, init, bound.suggestion())
+    bound.check_early(layout.tree(layout.values(first := z)))
     dense, outcomes = newton or layout.size <= LARGEST_DENSE, []
     points = bound.first_points(layout.tree(layout.values(z)))
     while points:
@@ -204,19 +201,24 @@ def solve(
         review = bound.review(layout.tree(layout.values(verdict.z)))
         points = review.more_points
         if verdict.status in CONVERGED:
-            z, given = layout.from_edge(verdict.z, _NEAR_EDGE), np.ones(len(z), bool)
+            z, given = layout.from_edge(verdict.z, NEAR_EDGE), np.ones(len(z), bool)
             options = dataclasses.replace(options, starts=1)
     if verdict.status != "regular":
         _check_generic_point(objective, verdict.z)
+        verdict = sign.checked(objective, first, verdict) if dense else verdict
     names = tuple(name for own in review.parameters for name in layout.blocks[own].names())
     doubts = (Finding("quadrature", names, doubt) for doubt in review.doubts)
-    verdict = dataclasses.replace(verdict, findings=(*verdict.findings, *doubts))
+    noted = [*noted, *remarks.about_constants(bound, verdict)]
+    verdict = dataclasses.replace(verdict, findings=(*verdict.findings, *doubts, *noted))
     log_prior = objective.log_prior(verdict.z)
     trace = frozen(-np.concatenate([outcome.trace for outcome in outcomes]))
-    return Fit(
+    result = Fit(
         bound.model, data, -verdict.value - log_prior, log_prior, bound.n_obs, trace,
-        outcomes[0].tried, outcomes[0].agreed, verdict, binding, bound, review.notes,
+        outcomes[0].tried, outcomes[0].agreed, verdict, bound.binding, bound, review.notes,
     )  # fmt: skip
+    if verdict.root is not None:
+        result._score_root  # noqa: B018 - which needs the rows, and all the processes, as they are now
+    return result
 
 
 def _check_generic_point(objective: Objective, z: np.ndarray) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pmle.data.dataset import Dataset
+from pmle.data.labels import lookup_key, positions
 from pmle.errors import DataError, ModelError, suggestion
 from pmle.fitting import saving
 from pmle.fitting.grouping import Grouping, Subset
@@ -31,10 +32,10 @@ class Fits(Reported, Mapping[Any, Fit]):
 
     @functools.cached_property
     def _positions(self) -> dict[Any, int]:
-        return {label: k for k, label in enumerate(self._results.groups.labels)}
+        return positions(self._results.groups.labels)
 
     def __getitem__(self, group: Any) -> Fit:
-        return self._results.fit(self._positions[group])
+        return self._results.fit(self._positions[lookup_key(group)])
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._results.groups.labels)
@@ -133,7 +134,7 @@ class Fits(Reported, Mapping[Any, Fit]):
         table = self.model._without(table, groups.names or ())
         answers = []
         for k, label in enumerate(groups.labels):
-            if label not in self._positions:
+            if lookup_key(label) not in self._positions:
                 raise DataError(
                     f"row {groups.rows(k)[0]} is in the group {label!r}, which was not fitted. "
                     f"{suggestion(label, self)}"
@@ -205,7 +206,11 @@ class Fits(Reported, Mapping[Any, Fit]):
             title,
             ["group", *names, "log-likelihood", "status"],
             rows,
-            [*lines, f"Status: {counts}"],
+            [
+                *lines,
+                f"Status: {counts}",
+                *(f"{own.kind.capitalize()}: {own.message}" for own in self._results.remarks),
+            ],
         )
 
 

@@ -1,18 +1,21 @@
 """Split data by group, and stack the groups into batches of one shape."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pmle.data.column import Column, to_column
-from pmle.data.dataset import Dataset
+from pmle.data.binding import Binding
+from pmle.data.column import Column
+from pmle.data.dataset import Dataset, View
 from pmle.errors import DataError
 from pmle.fitting import batch
-from pmle.models.bound import Part, Program
+from pmle.models.bound import Part
 from pmle.models.model import Model
 from pmle.models.pieces import bucket
+from pmle.models.program import Program
 from pmle.models.story.cells import Cells
 from pmle.models.story.rows import Rows
 from pmle.models.story.sketch import Sketch
@@ -43,7 +46,7 @@ class Grouping(Labels):
             self.names = (by,) if isinstance(by, str) else tuple(by)
             columns = [data[name] for name in self.names]
         else:
-            self.names, columns = None, [to_column("by", by)]
+            self.names, columns = None, [data.option(by, "by")]
         if len({column.values.shape for column in columns}) > 1 or not columns[0].values.size:
             raise DataError(
                 "by must give one label for each row of the data, and they have none or "
@@ -68,22 +71,19 @@ class Grouping(Labels):
         return self.order[self.starts[group] : self.starts[group] + self.sizes[group]]
 
 
-class Subset(Dataset):
+class Subset(View):
     """Some rows of a data set. A column is cut when it is first read."""
 
     def __init__(self, whole: Dataset, rows: np.ndarray, count: int) -> None:
-        self.bare, self.names = whole.bare, whole.names
-        self._whole, self._rows, self._count, self._columns = whole, rows, count, {}
+        super().__init__(whole, functools.partial(_some_rows, whole, rows, count))
+        self.sources, self.rows_if_empty = [], len(rows)
 
-    def __getitem__(self, name: Any) -> Column:
-        if name not in self._columns:
-            column = self._whole[name]
-            if column.values.shape[:1] not in ((), (self._count,)):
-                raise DataError(
-                    f"column {name!r} has {column.values.shape[0]} rows, but by has {self._count}"
-                )
-            self._columns[name] = column.take(self._rows) if column.values.ndim else column
-        return self._columns[name]
+
+def _some_rows(whole: Dataset, rows: np.ndarray, count: int, name: Any) -> Column:
+    column = whole[name]
+    if column.values.shape[:1] not in ((), (count,)):
+        raise DataError(f"column {name!r} has {column.values.shape[0]} rows, but by has {count}")
+    return column.take(rows) if column.values.ndim else column
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,8 @@ class Stack:
     parts: tuple[Part, ...]
     count: int
     n_obs: np.ndarray
+    suggested: dict[str, np.ndarray]
+    """Start values from each group's own rows."""
 
 
 def story_stacks(
@@ -144,7 +146,8 @@ def story_stacks(
             part = Part(
                 {cell: array[index] for cell, array in cells.arrays.items()}, own[index] * used
             )
-            yield Stack(program, groups[block], (part,), count, n_obs[block])
+            suggested = sketch.model._suggestion(cells.data, index, part.weights)
+            yield Stack(program, groups[block], (part,), count, n_obs[block], suggested)
 
 
 def log_joint_stacks(
@@ -156,12 +159,16 @@ def log_joint_stacks(
         rows = grouping.rows(group)
         try:
             bound = model._bind(
-                Subset(data, rows, len(grouping.order)), None if weights is None else weights[rows]
+                Subset(data, rows, len(grouping.order)),
+                Binding(None if weights is None else weights[rows]),
             )
         except DataError:
             continue
-        kinds.setdefault((bound.program, batch.shape_of(bound.parts)), []).append((group, bound))
-    for (program, _), members in kinds.items():
+        kinds.setdefault((bound.program.graphs.function, batch.shape_of(bound.parts)), []).append(
+            (group, bound)
+        )
+    for members in kinds.values():
+        program = members[0][1].program
         count = batch.block_size(
             int(grouping.sizes[members[0][0]]), program.layout.size, len(members)
         )
@@ -169,5 +176,5 @@ def log_joint_stacks(
             groups, bounds = zip(*members[start : start + count], strict=True)
             parts = batch.stack([bound.parts for bound in bounds], count)
             yield Stack(
-                program, np.array(groups), parts, count, np.array([b.n_obs for b in bounds])
+                program, np.array(groups), parts, count, np.array([b.n_obs for b in bounds]), {}
             )

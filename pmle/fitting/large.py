@@ -119,7 +119,7 @@ def fit_large(
             _, left, solution = visit(z, 3).newton(50)
             return left if solution.solved else np.inf
 
-        z, trace, _ = walk(driver, optimizer, Frame(z, np.ones(size)), steps, distance)
+        z, trace, _ = walk(driver, optimizer, z, steps, distance)
     local, stepper, length, idle = visit(z, 4), Transformation(_lbfgs()), 25, 0
     while optimizer is None and len(trace) <= steps and idle < 3:
         step, left, solution = local.newton(max(50, length))
@@ -133,7 +133,10 @@ def fit_large(
         if onward is None or not solution.solved:
             frame = Frame(local.z if onward is None else onward, local.scale)
             state, losses, _ = driver.run(
-                stepper, stepper.start(size), frame, min(length, steps + 1 - len(trace)) + 1
+                stepper,
+                stepper.start(np.zeros(size)),
+                frame,
+                min(length, steps + 1 - len(trace)) + 1,
             )
             onward, length = (
                 frame.position(np.asarray(state.best_point)),

@@ -1,11 +1,11 @@
 """`pmle.load`."""
 
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from pmle.data.binding import Binding
 from pmle.data.dataset import Dataset
 from pmle.errors import DataError, ModelError
 from pmle.fitting import archive
@@ -16,7 +16,7 @@ from pmle.fitting.result import Fit, frozen
 from pmle.fitting.results import Results
 from pmle.fitting.saving import FIT_FIELDS, GROUP_FIELDS, Saved
 from pmle.fitting.verdict import Finding, Verdict
-from pmle.models import identity
+from pmle.models import identity, probing
 from pmle.models.model import Model
 from pmle.models.story.integral.effects import Effects
 from pmle.numerics.settings import pmle_settings
@@ -33,15 +33,20 @@ def load(path: str | os.PathLike[str], model: Model, data: Any = None) -> Fit | 
     kind, content = archive.read(path, "fit", "fits")
     with pmle_settings():
         try:
+            if content["version"] == 1:
+                content = _from_format_1(kind, content)
             saved = Saved(str(path), content["probe"], content["weights"] is True)
             model = _matched(model, content, saved)
-            weights = content["weights"] if isinstance(content["weights"], str) else None
-            binding = {"weights": weights, "missing": content["missing"]}
+            # True stands for an array of weights that was not kept.
+            weights = content["weights"] or None
+            binding = Binding(weights, content["weighting"], content["missing"])
             if kind == "fit":
                 result: Any = _fit(content["fit"], model, data, binding, saved)
             else:
                 result = Fits(_results(content["fits"], model, data, binding, saved))
-        except (KeyError, TypeError, IndexError) as error:
+            if kind == "fit" and result._verdict.root is not None:
+                repr(result)  # which meets every field
+        except (AttributeError, KeyError, TypeError, IndexError) as error:
             raise ValueError(f"{path} is damaged: {error!r}") from error
     if data is not None and not saved.weighted:
         fits = [result] if kind == "fit" else result.values()
@@ -49,6 +54,16 @@ def load(path: str | os.PathLike[str], model: Model, data: Any = None) -> Fit | 
         if fit is not None:
             fit._joined  # noqa: B018 - which refuses other data
     return result
+
+
+def _from_format_1(kind: str, content: dict[str, Any]) -> dict[str, Any]:
+    """The same content in format 2, which added sampling weights and remarks on all groups."""
+    record = content[kind]
+    for fit in [record] if kind == "fit" else record["others"].values():
+        fit["score_root"] = None
+    record["remarks"], content["weighting"] = [], None
+    content["probe"] = probing.from_format_1(content["probe"])
+    return content
 
 
 def _matched(model: Model, content: dict[str, Any], saved: Saved) -> Model:
@@ -61,9 +76,7 @@ def _matched(model: Model, content: dict[str, Any], saved: Saved) -> Model:
         ) from None
 
 
-def _fit(
-    record: dict[str, Any], model: Model, data: Any, binding: Mapping[str, Any], saved: Saved
-) -> Fit:
+def _fit(record: dict[str, Any], model: Model, data: Any, binding: Binding, saved: Saved) -> Fit:
     findings = tuple(Finding(*found) for found in record["findings"])
     verdict = Verdict(record["z"], record["loss"], findings, record["root"], record["flat"])
     fields, effects = {name: record[name] for name in FIT_FIELDS}, record["effects"]
@@ -72,19 +85,21 @@ def _fit(
         data,
         **fields,
         _verdict=verdict,
-        _options=binding,
+        _binding=binding,
         _notes=record["notes"],
         _saved=saved,
     )
     vars(fit)["_effects"] = effects and Effects(
         **effects | {"within": frozenset(effects["within"])}
     )
+    if record["root"] is not None:
+        vars(fit)["_score_root"] = record["score_root"]
     frozen(fit.trace)
     return fit
 
 
 def _results(
-    record: dict[str, Any], model: Model, data: Any, binding: Mapping[str, Any], saved: Saved
+    record: dict[str, Any], model: Model, data: Any, binding: Binding, saved: Saved
 ) -> Results:
     by, table = record["by"], None if data is None else Dataset(data)
     groups = Labels(by, by and ((by,) if isinstance(by, str) else tuple(by)), record["labels"])
@@ -96,8 +111,11 @@ def _results(
                 raise DataError("they have other groups")
         except DataError as error:
             raise DataError(f"these data cannot be joined to {saved.path}: {error}") from None
+    if binding.weights is True:
+        table = None
     results = Results(model, model._layout(), table, groups, binding, saved)
     vars(results).update({name: record[name] for name in GROUP_FIELDS})
+    results.remarks = tuple(Finding(*found) for found in record["remarks"])
     results.traces = np.split(record["traces"], np.cumsum(record["lengths"])[:-1])
     for group, own in record["others"].items():
         results.others[group] = _fit(own, model, *results.data_of(group), saved)

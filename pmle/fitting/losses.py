@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pmle.models.bound import Part, Program
+from pmle.models.bound import Part
+from pmle.models.program import Program
 
 Loss = Callable[[Array], Any]
 
@@ -21,9 +22,9 @@ jax.tree_util.register_pytree_node(Alone, lambda own: (tuple(own), None), lambda
 
 def _part_loss(program: Program, part: Part) -> Loss:
     def loss(z: Array) -> Array:
-        terms = program.terms(program.layout.constrain(z), part.arrays)
+        terms = program.terms(program.constrain(z), part.arrays)
         if part.weights is not None:
-            terms = part.weights * jnp.where(part.weights > 0, terms, 0.0)
+            terms = part.weights * jnp.where(part.weights != 0, terms, 0.0)
         return -terms.sum()
 
     return loss
@@ -36,7 +37,7 @@ def total(program: Program, parts: tuple[Part, ...], operator: Callable[[Loss], 
     """
     whole = [_part_loss(program, part) for part in parts if part.chunks is None]
     if program.has_prior and not isinstance(parts, Alone):
-        whole.append(lambda z: -program.log_prior(program.layout.constrain(z)))
+        whole.append(lambda z: -program.log_prior(program.constrain(z)))
     results = [operator(lambda z: sum(loss(z) for loss in whole))] if whole else []
     results += [_over_chunks(program, part, operator) for part in parts if part.chunks is not None]
     return jax.tree.map(lambda first, *rest: sum(rest, first), *results)

@@ -16,7 +16,9 @@ from jax import Array
 from pmle.fitting import losses
 from pmle.fitting.objective import Objective
 from pmle.fitting.steppers import Frame, Step, Transformation, Walk
-from pmle.models.bound import Part, Program
+from pmle.models.bound import Part
+from pmle.models.program import Program
+from pmle.models.tracing.digest import as_numpy
 
 
 def _updates(
@@ -57,7 +59,7 @@ class Minibatch(Transformation):
 
     def step_on_host(self, objective: Objective, walk: Walk, frame: Frame) -> Step:
         """Evaluate the current point on all the data, and make a pass from the best one."""
-        walk = jax.tree.map(np.asarray, walk)
+        walk = jax.tree.map(np.asarray, walk._replace(inner=None))._replace(inner=walk.inner)
         level, grad = objective.slope(frame.position(walk.point))
         rng = np.random.default_rng(
             [self.seed, *np.append(walk.point, walk.gain).view(np.uint32)[-64:]]
@@ -66,8 +68,8 @@ class Minibatch(Transformation):
             gain = np.minimum(1.2 * walk.gain, 1.0)
             walk = walk._replace(best_point=walk.point, best_value=np.float64(level), gain=gain)
         else:
-            finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(walk.inner))
-            inner = walk.inner if finite else self.start(len(grad)).inner
+            finite = all(np.isfinite(as_numpy(leaf)).all() for leaf in jax.tree.leaves(walk.inner))
+            inner = walk.inner if finite else self.start(walk.best_point).inner
             walk = walk._replace(point=walk.best_point, inner=inner, gain=walk.gain / 2)
             level, grad = objective.slope(frame.position(walk.point))
         anchor, scale = (walk.point, grad * frame.basis), objective.bound.count_rows()

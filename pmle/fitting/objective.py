@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from jax import Array
 
 from pmle.fitting import sharding
 from pmle.fitting.losses import Alone, Loss, curvature, slope, with_slope
-from pmle.models.bound import Bound, Part, Program
+from pmle.models.bound import Bound, Part
+from pmle.models.program import Graphs, Program
 from pmle.numerics.compiling import on_cpu
 from pmle.numerics.settings import in_threads
 
@@ -19,7 +20,7 @@ _RESIDENT_BYTES = 192 * 2**20
 
 
 def _log_prior(program: Program, z: Array) -> Array:
-    return program.log_prior(program.layout.constrain(z))
+    return program.log_prior(program.constrain(z))
 
 
 def _packed_slope(program: Program, z: Array, parts: tuple[Part, ...]) -> Array:
@@ -48,9 +49,14 @@ def _on_mesh(program: Program, function: Any, mesh: Any, arguments: Any, shares:
 class View(Program):
     """Another program's terms, to which a subclass adds something."""
 
-    def __init__(self, base: Program, layout: Any = None) -> None:
-        super().__init__(layout or base.layout, base._log_prior)
+    def __init__(self, base: Program) -> None:
+        super().__init__(base.layout, base.graphs, base.shared)
         self.base, self.effort, self.wide = base, base.effort, base.wide
+
+    def using(self, graphs: Graphs) -> Self:
+        other = super().using(graphs)
+        other.base = self.base.using(graphs)
+        return other
 
     def terms(self, params: Any, arrays: Any) -> Array:
         return self.base.terms(params, arrays)

@@ -7,6 +7,8 @@ from pmle.fitting.minibatch import Minibatch
 from pmle.fitting.steppers import Transformation
 
 NEWTON_STEPS = 3000
+SETTLING_STEPS = 8
+"""For the parameters that have no start value, while those that have one are held."""
 _WALKING_STEPS = 100_000
 _LARGE_STEPS = 20_000
 _PASSES = 1000

@@ -14,6 +14,8 @@ from tabulate import tabulate
 from pmle.params.transforms import link, link_slope, unlink
 
 MOST_ROWS = 100
+_HUGE = 1e11
+"""From here on, the decimals of a log-likelihood are rounding error."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,11 @@ def number(value: float, error: float = math.nan) -> str:
     return f"{value:.{digits}g}"
 
 
+def fixed(value: float, decimals: int) -> str:
+    """A number to so many decimals, or in scientific notation if it is huge."""
+    return f"{value:.{decimals}f}" if not abs(value) >= _HUGE else f"{value:.6e}"
+
+
 def wald_ends(values: Any, errors: Any, low: Any, high: Any, level: float) -> tuple[Any, Any]:
     """A normal interval on each value's log or logit scale, so that it stays within the range."""
     with np.errstate(all="ignore"):
@@ -101,9 +108,10 @@ def describe(fit: Any) -> Report:
     count = (
         "" if math.isnan(fit.n_obs) else f"{fit.n_obs:,.10g} observation{'s' * (fit.n_obs != 1)}, "
     )
-    measures = [f"Log-likelihood {fit.log_likelihood:.4f}"]
-    measures += [f"log-prior {fit.log_prior:.4f}"] * (fit.log_prior != 0)
-    measures += [f"AIC {fit.aic:.2f}"] + [f"BIC {fit.bic:.2f}"] * (not math.isnan(fit.bic))
+    measures = [f"Log-likelihood {fixed(fit.log_likelihood, 4)}"]
+    measures += [f"log-prior {fixed(fit.log_prior, 4)}"] * (fit.log_prior != 0)
+    criteria = {"AIC": fit.aic, "BIC": fit.bic}
+    measures += [f"{name} {fixed(own, 2)}" for name, own in criteria.items() if not math.isnan(own)]
     starts = f"; {fit.n_agreed} of {fit.n_starts} starts agreed" if fit.n_starts > 1 else ""
     lines = [f"... and {len(values) - MOST_ROWS:,} more: see fit.params."] * (
         len(values) > MOST_ROWS
@@ -112,6 +120,7 @@ def describe(fit: Any) -> Report:
     lines += [
         ", ".join(measures),
         f"{count}{fit.n_params:,} free parameter{'s' * (fit.n_params != 1)}",
+        *["Sampling weights: the standard errors are the sandwich's."] * fit._binding.sampling,
         *fit._notes,
         f"Status: {fit.status}, {'converged' if fit.converged else 'NOT CONVERGED'} "
         f"({fit.steps} step{'s' * (fit.steps != 1)}{starts})",

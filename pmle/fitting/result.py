@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from pmle.data.binding import Binding
+from pmle.data.dataset import as_dataset
 from pmle.errors import DataError, ModelError
-from pmle.fitting import large, saving
+from pmle.fitting import large, sandwich, saving
 from pmle.fitting.objective import Objective
 from pmle.fitting.report import Report, Reported, describe
 from pmle.fitting.saving import Saved
@@ -47,14 +49,14 @@ class Fit(Reported):
     log_likelihood: float
     log_prior: float
     n_obs: float
-    """Rows or terms, counted with their weights; NaN if a log_joint returns one total."""
+    """Rows or terms, counted with any frequency weights; NaN if a log_joint returns one total."""
     trace: np.ndarray
     """The objective (log-likelihood plus log-prior) at the start and after each step."""
     n_starts: int
     n_agreed: int
     """How many of the starts reached this objective."""
     _verdict: Verdict
-    _options: Mapping[str, Any]
+    _binding: Binding
     _bound: Bound | None = field(default=None)
     _notes: tuple[str, ...] = ()
     """Lines of the summary that say how latents were taken out, if any are shared or continuous."""
@@ -62,10 +64,12 @@ class Fit(Reported):
 
     @property
     def _problem(self) -> Bound:
-        """The model joined to its data, for work on the rows. Those on disk may have changed."""
+        """The model joined to its data, for work on the rows, which may have been edited since."""
         bound = self._joined
         if bound.scattered and not bound.hosts.several:
             self._require_same_objective(bound)
+        if bound.checksums is not None:
+            bound.checksums.require_unchanged()
         return bound
 
     @functools.cached_property
@@ -80,7 +84,7 @@ class Fit(Reported):
             )
         with pmle_settings():
             try:
-                bound = scattered.bind(self.model, self.data, **self._options, hosts=Hosts())
+                bound = scattered.bind(self.model, self.data, self._binding, Hosts())
             except DataError as error:
                 raise DataError(f"these are not the data of {self._source}: {error}") from error
         self._require_same_objective(bound)
@@ -112,12 +116,12 @@ class Fit(Reported):
             return self._problem.effects(self.params)
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = (*self.__dataclass_fields__, "_effects", "_root")
+        kept = (*self.__dataclass_fields__, "_effects", "_root", "_score_root")
         return {name: own for name, own in vars(self).items() if name in kept} | {"_bound": None}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `pmle.load`, with all that prediction needs and no training row."""
-        saving.write(path, "fit", self, self._options, saving.fit_record(self))
+        saving.write(path, "fit", self, self._binding, saving.fit_record(self))
 
     @functools.cached_property
     def _values(self) -> np.ndarray:
@@ -147,8 +151,22 @@ class Fit(Reported):
             return large.covariance_root(Objective(self._problem), self._verdict.z, held)
 
     @functools.cached_property
+    def _score_root(self) -> np.ndarray | None:
+        """Under sampling weights, what turns `_curvature_spread` into the sandwich's."""
+        if not self._binding.sampling or self.status == "failed":
+            return None
+        with pmle_settings():
+            return sandwich.score_root(self._problem, self._verdict.z, self._root)[0]
+
+    @functools.cached_property
     def _spread(self) -> np.ndarray:
         """Columns whose outer product is `cov`."""
+        spread = self._curvature_spread
+        return spread if self._score_root is None else spread @ self._score_root
+
+    @functools.cached_property
+    def _curvature_spread(self) -> np.ndarray:
+        """Columns whose outer product is the inverse Hessian, on the scale of the parameters."""
         layout, root = self._layout, self._root
         lost = np.isnan(root).any(axis=1)
         spread = layout.derivatives(
@@ -178,7 +196,7 @@ class Fit(Reported):
 
     @property
     def cov(self) -> np.ndarray:
-        """The covariance of the estimates, from the curvature of the whole objective."""
+        """The covariance of the estimates, from the objective's curvature or else the sandwich."""
         return self._spread @ self._spread.T
 
     @property
@@ -208,17 +226,20 @@ class Fit(Reported):
 
     @property
     def aic(self) -> float:
-        """2 n_params - 2 log_likelihood."""
-        return 2 * self.n_params - 2 * self.log_likelihood
+        """2 n_params - 2 log_likelihood; NaN under sampling weights."""
+        return math.nan if self._binding.sampling else 2 * self.n_params - 2 * self.log_likelihood
 
     @property
     def bic(self) -> float:
-        """n_params log(n_obs) - 2 log_likelihood."""
+        """n_params log(n_obs) - 2 log_likelihood; NaN under sampling weights."""
+        if self._binding.sampling:
+            return math.nan
         return self.n_params * math.log(self.n_obs) - 2 * self.log_likelihood
 
     def log_prob(self, data: Any) -> np.ndarray:
         """The log-likelihood terms of any data, at the estimates."""
-        return self.model.log_prob(self.params, data)
+        with pmle_settings():
+            return self.model._terms(self.params, as_dataset(data))
 
     def _story(self, method: str) -> Story:
         if not isinstance(self.model, Story):
@@ -227,7 +248,7 @@ class Fit(Reported):
 
     def sample(self, n_or_covariates: Any, *, seed: int = 0) -> dict[str, Any]:
         """`Story.sample` at the estimates."""
-        return self._story("sample").sample(self.params, n_or_covariates, seed=seed)
+        return self._story("sample")._sample(self.params, n_or_covariates, seed)
 
     def posterior(self, name: str, data: Any) -> Posterior:
         """`Story.posterior` at the estimates.

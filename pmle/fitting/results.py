@@ -1,22 +1,29 @@
 """The fits of all groups, kept as arrays where they are regular."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from pmle.data.dataset import Dataset, read_weights
+from pmle.data.binding import Binding
+from pmle.data.dataset import Dataset
 from pmle.fitting.batch import Batch
 from pmle.fitting.grouping import Grouping, Labels, Subset
 from pmle.fitting.result import Fit, frozen
 from pmle.fitting.saving import Saved
 from pmle.fitting.verdict import Finding, Verdict
-from pmle.models.bound import Priors
 from pmle.models.model import Model
+from pmle.models.tracing.traced import Traced
 from pmle.numerics.settings import pmle_settings
 from pmle.params.layout import Layout
+
+
+@jax.jit
+def _each_log_prior(prior: Traced, params: Any) -> jax.Array:
+    return jax.vmap(prior)(params)
 
 
 class Results:
@@ -28,17 +35,16 @@ class Results:
         layout: Layout,
         data: Dataset | None,
         groups: Labels,
-        binding: Mapping[str, Any],
+        binding: Binding,
         saved: Saved | None = None,
     ) -> None:
         self.model, self.layout, self.data, self.groups = model, layout, data, groups
         self.binding, self.saved, self.weights = binding, saved, None
         if data is not None and isinstance(groups, Grouping):
-            weights = binding["weights"]
-            if weights is not None:
-                self.weights = read_weights(data, weights, len(groups.order), "row")
-            own = [*(groups.names or ()), *[weights] * isinstance(weights, str)]
-            self.data = model._without(data, own)
+            self.weights = binding.read_weights(data, len(groups.order), "row")
+            self.data = model._without(data, [*(groups.names or ()), *binding.columns])
+        self.remarks: tuple[Finding, ...] = ()
+        """Those that hold for all the regular fits."""
         count, size = len(groups.labels), layout.size
         self.regular = np.zeros(count, bool)
         self.z, self.root = (
@@ -63,14 +69,18 @@ class Results:
             self.traces[group] = trace
         return len(own)
 
-    def data_of(self, group: int) -> tuple[Any, dict[str, Any]]:
+    def data_of(self, group: int) -> tuple[Any, Binding]:
         """One group's data, if they are at hand, and the options to bind them with."""
-        binding = {"weights": None, "missing": self.binding["missing"]}
         if self.data is None or not isinstance(self.groups, Grouping):
-            return None, binding
+            return None, self.binding
         rows = self.groups.rows(group)
         weights = None if self.weights is None else self.weights[rows]
-        return Subset(self.data, rows, len(self.groups.order)), binding | {"weights": weights}
+        subset = Subset(self.data, rows, len(self.groups.order))
+        return subset, dataclasses.replace(self.binding, weights=weights)
+
+    def verdict(self, group: int) -> Verdict:
+        """The verdict on a regular group."""
+        return Verdict(self.z[group], self.value[group], self.remarks, self.root[group])
 
     def fail(self, group: int, reason: str) -> None:
         """Record a group that cannot be fitted."""
@@ -83,12 +93,9 @@ class Results:
     def log_priors(self) -> np.ndarray:
         """The log-prior of each regular fit."""
         with pmle_settings():
-            priors = Priors(self.layout, self.model._log_prior)
-            if not priors.has_prior:
+            if (prior := self.model._prior()) is None:
                 return np.zeros(len(self.z))
-            return np.asarray(
-                jax.jit(jax.vmap(lambda z: priors.log_prior(self.layout.constrain(z))))(self.z)
-            )
+            return np.asarray(_each_log_prior(prior, self.layout.tree(self.layout.values(self.z))))
 
     def _fit_of(
         self, group: int, verdict: Verdict, log_prior: float, n_obs: float, trace: np.ndarray
@@ -114,10 +121,7 @@ class Results:
         """One group's fit."""
         if not self.regular[group]:
             return self.others[group]
-        trace, verdict = (
-            self.traces[group],
-            Verdict(self.z[group], self.value[group], (), self.root[group]),
-        )
+        trace, verdict = self.traces[group], self.verdict(group)
         return self._fit_of(
             group, verdict, self.log_priors[group], self.n_obs[group], -trace[~np.isnan(trace)]
         )

@@ -1,11 +1,11 @@
 """What the file of a `Fit` or a `Fits` holds. `loading` reads it back."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pmle.data.binding import Binding
 from pmle.data.dataset import as_dataset
 from pmle.errors import DataError
 from pmle.fitting import archive
@@ -40,9 +40,9 @@ def _column_name(given: Any, data: Any) -> str | None:
     return name if own else None
 
 
-def write(path: Any, kind: str, fit: Any, binding: Mapping[str, Any], record: Any) -> None:
+def write(path: Any, kind: str, fit: Any, binding: Binding, record: Any) -> None:
     """Write a record, with the model of this fit and the way in which data were joined to it."""
-    weights, saved = binding["weights"], fit._saved
+    weights, saved = binding.weights, fit._saved
     if saved is None:
         with pmle_settings():
             bound = fit._joined
@@ -52,7 +52,8 @@ def write(path: Any, kind: str, fit: Any, binding: Mapping[str, Any], record: An
         "model": identity.describe(fit.model),
         "probe": saved.probe,
         "weights": _column_name(weights, fit.data) or weights is not None or saved.weighted,
-        "missing": binding["missing"],
+        "missing": binding.missing,
+        "weighting": binding.weighting,
     }
     archive.write(path, kind, header | {kind: record})
 
@@ -63,6 +64,7 @@ def fit_record(fit: Any) -> dict[str, Any]:
     root = vars(fit).get("_root", verdict.root)
     if root is None and fit._saved is None and fit._layout.size <= _LARGEST_SAVED:
         root = fit._root
+    scores = fit._score_root if root is not None else None
     return {name: getattr(fit, name) for name in FIT_FIELDS} | {
         "notes": fit._notes,
         "values": fit._values,
@@ -70,6 +72,7 @@ def fit_record(fit: Any) -> dict[str, Any]:
         "loss": verdict.value,
         "findings": [dataclasses.astuple(found) for found in verdict.findings],
         "root": root,
+        "score_root": scores,
         "flat": verdict.flat,
         "effects": effects and vars(effects) | {"within": sorted(effects.within)},
     }
@@ -82,6 +85,7 @@ def groups_record(results: Any) -> dict[str, Any]:
     return {name: getattr(results, name) for name in GROUP_FIELDS} | {
         "values": results.layout.values(results.z),
         "labels": groups.labels,
+        "remarks": [dataclasses.astuple(found) for found in results.remarks],
         "by": groups.by if groups.names else _column_name(groups.by, results.data),
         "traces": np.concatenate(traces),
         "lengths": np.array([len(own) for own in traces]),

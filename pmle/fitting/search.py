@@ -12,7 +12,7 @@ from pmle.fitting.diagnosis import regular
 from pmle.fitting.driver import Driver, Point
 from pmle.fitting.minibatch import Minibatch
 from pmle.fitting.objective import Objective
-from pmle.fitting.options import Options
+from pmle.fitting.options import SETTLING_STEPS, Options
 from pmle.fitting.quadratic import NEGLIGIBLE, whiten
 from pmle.fitting.steppers import Frame
 from pmle.fitting.verdict import Verdict
@@ -21,7 +21,6 @@ _FIRST_PASSES = 10
 _ADAM = optax.adam(0.02)
 MIXTURE_STARTS = 24
 RESCUE_STARTS = 10
-_SETTLING_STEPS = 8
 _COSTLY = 500_000
 _GLIDES = 8
 
@@ -57,11 +56,9 @@ class Search:
         """Minibatches with no optimiser named: Adam goes some way, then the usual search."""
         if not starts.usable(self.objective, z):
             return z
-        stepper, frame = Minibatch(_ADAM, size, self.options.seed), Frame(z, np.ones(len(z)))
-        walk = self.driver.run(
-            stepper, stepper.start(len(z)), frame, min(_FIRST_PASSES, self.steps)
-        )[0]
-        return frame.position(np.asarray(walk.best_point))
+        stepper, passes = Minibatch(_ADAM, size, self.options.seed), min(_FIRST_PASSES, self.steps)
+        walk = self.driver.run(stepper, stepper.start(z), Frame.plain(len(z)), passes)[0]
+        return np.asarray(walk.best_point)
 
     def _run_starts(self, z: np.ndarray, given: np.ndarray) -> Outcome:
         points = [self._first_climb(z, given)]
@@ -144,7 +141,7 @@ class Search:
         """Fit the parameters that have no start value first, lest they drag the others away."""
         if not (self.newton and self.options.max_steps is None and given.any() and not given.all()):
             return self._climb(z)
-        settled = self.driver.climb(z, _SETTLING_STEPS, np.eye(len(z))[:, ~given])
+        settled = self.driver.climb(z, SETTLING_STEPS, np.eye(len(z))[:, ~given])
         point = self._climb(settled.z)
         return point._replace(trace=settled.trace[:-1] + point.trace)
 

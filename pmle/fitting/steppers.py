@@ -9,9 +9,11 @@ import numpy as np
 import optax
 from jax import Array
 
+from pmle.errors import ModelError
 from pmle.fitting import losses
 from pmle.fitting.objective import Objective
-from pmle.models.bound import Program
+from pmle.models.program import Program
+from pmle.models.tracing.traced import Traced, trace
 from pmle.numerics import secant, trust_region
 from pmle.numerics.arrays import choose
 
@@ -31,6 +33,11 @@ class Frame(NamedTuple):
     reach: Any = None
     spring: Any = None
     rest: Any = None
+
+    @staticmethod
+    def plain(size: int) -> "Frame":
+        """The frame in which u is z itself, as an optimiser that looks at its `params` expects."""
+        return Frame(np.zeros(size), np.ones(size))
 
     def position(self, u: Any) -> Any:
         """The z at coordinates u."""
@@ -120,11 +127,11 @@ class Transformation:
     close: ClassVar[float] = 1e-8
     """The distance, in standard errors, at which to stop."""
 
-    def start(self, size: int) -> Walk:
+    def start(self, point: np.ndarray) -> Walk:
         """The state before the first evaluation."""
         # Through NumPy, so that weak types cannot make the second stretch compile again.
-        inner = jax.tree.map(_strong, self.optimizer.init(jnp.zeros(size)))
-        return Walk(np.zeros(size), inner, np.zeros(size), np.float64(np.inf), np.float64(1))
+        inner = jax.tree.map(_strong, self.optimizer.init(jnp.asarray(point)))
+        return Walk(point, inner, point, np.float64(np.inf), np.float64(1))
 
     def step(self, program: Program, walk: Walk, frame: Frame, parts: Any) -> Step:
         """Evaluate the current point, and move on."""
@@ -135,14 +142,28 @@ class Transformation:
         with jax.disable_jit():
             return self._step(objective.as_function(), walk, frame)
 
-    def signature(self, size: int) -> list[float]:
-        """Where a few steps down a fixed bowl lead, which tells optimisers and rates apart."""
+    def _on_a_bowl(self, walk: Walk) -> Walk:
+        size = len(walk.point)
         centre = np.cos(np.arange(size))
-        frame, walk, places = Frame(np.zeros(size), np.ones(size)), self.start(size), []
-        step = jax.jit(lambda own: self._step(lambda z: jnp.cosh(z - centre).sum(), own, frame)[0])
+        return self._step(lambda z: jnp.cosh(z - centre).sum(), walk, Frame.plain(size))[0]
+
+    def traced(self, size: int) -> Traced:
+        """One step as a graph, with all of any schedule. Raises if the optimiser cannot take it."""
+        try:
+            return trace(self._on_a_bowl, self.start(np.zeros(size)))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ModelError(
+                f"the optimizer failed on one vector of {size} parameters, which pmle gives it "
+                "with the keywords value, grad and value_fn. One that needs parameters of its "
+                f"own type, as optax.lookahead does, cannot be used ({error!r})"
+            ) from error
+
+    def signature(self, size: int) -> list[float]:
+        """Where a few steps down a fixed bowl lead, which tells rates and first states apart."""
+        walk, step, places = self.start(np.zeros(size)), jax.jit(self._on_a_bowl), []
         for _ in range(4):
             walk = step(walk)
-            places.append(float(np.asarray(walk.point) @ centre))
+            places.append(float(np.asarray(walk.point) @ np.cos(np.arange(size))))
         return places
 
     def _step(self, whole: losses.Loss, walk: Walk, frame: Frame) -> Step:

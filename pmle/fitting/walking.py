@@ -14,7 +14,7 @@ _IDLE_ROUNDS = 24
 def walk(
     driver: Driver,
     stepper: Transformation,
-    frame: Frame,
+    z: np.ndarray,
     steps: int,
     distance: Callable[[np.ndarray], float],
 ) -> tuple[np.ndarray, list[float], bool]:
@@ -23,7 +23,7 @@ def walk(
     A round without progress means that the steps overshoot: the next starts from the best point
     with half the gain. Returns that point, the losses, and False if the steps ran out.
     """
-    state = fresh = stepper.start(driver.size)
+    state, frame = stepper.start(z), Frame.plain(driver.size)
     trace: list[float] = []
     lowest, nearest, idle, length = np.inf, np.inf, 0, stepper.rounds[0]
     while len(trace) <= steps:
@@ -31,7 +31,7 @@ def walk(
             stepper, state, frame, min(length, steps + 1 - len(trace))
         )
         trace += losses
-        z, best = frame.position(np.asarray(state.best_point)), float(state.best_value)
+        z, best = np.asarray(state.best_point), float(state.best_value)
         left = distance(z)
         noise = 1e-15 * abs(best)
         moved = best < lowest - noise or left < 0.9 * nearest
@@ -39,7 +39,7 @@ def walk(
         if stopped or left < stepper.close or idle >= (3 if left < 1e-5 else _IDLE_ROUNDS):
             return z, trace, True
         if idle and max(losses) > best + 1e3 * noise:
-            state = state._replace(point=state.best_point, inner=fresh.inner, gain=state.gain / 2)
+            state = state._replace(point=z, inner=stepper.start(z).inner, gain=state.gain / 2)
         lowest, nearest, length = (
             min(lowest, best),
             min(nearest, left),
@@ -56,5 +56,5 @@ def climb(driver: Driver, stepper: Transformation, z: np.ndarray, steps: int) ->
         local = whiten(driver, driver.look(z), identity)[1]
         return np.inf if local is None else local.distance
 
-    z, trace, stopped = walk(driver, stepper, Frame(z, np.ones(driver.size)), steps, distance)
+    z, trace, stopped = walk(driver, stepper, z, steps, distance)
     return driver.look(z)._replace(trace=tuple(trace), stopped=stopped)

@@ -19,7 +19,14 @@ from pmle.fitting.result import Fit
 from pmle.fitting.search import Search
 from pmle.fitting.verdict import CONVERGED
 from pmle.inference import labels
-from pmle.inference.estimates import Estimates, Quantity, check_level, require_maximum
+from pmle.inference.estimates import (
+    Estimates,
+    Quantity,
+    check_level,
+    cluster_notes,
+    require_likelihood,
+    require_maximum,
+)
 from pmle.inference.profile import inner_point
 from pmle.models.bound import Part
 from pmle.models.hosts import Hosts
@@ -109,7 +116,7 @@ def bootstrap(
         **quantity.columns(stderr=errors, lower=ends[0], upper=ends[1]),
         level=level,
         method=f"Bootstrap percentile intervals ({kind}, {n:,} replicates)",
-        notes=notes,
+        notes=notes + cluster_notes(fit, cluster),
         status=status,
         _draws=draws,
     )
@@ -130,6 +137,7 @@ class _Replicates:
         if parametric:
             if cluster is not None or not isinstance(fit.model, Story):
                 raise ModelError("a parametric bootstrap draws from a story, and takes no cluster")
+            require_likelihood(fit, "a parametric bootstrap")
             self.simulate = self.bound.simulator(fit.params)  # type: ignore[attr-defined]
             self.terms = round(fit.n_obs)
             return
@@ -145,6 +153,10 @@ class _Replicates:
             if cluster is None
             else np.unique(self.units.labels(cluster, "cluster"), return_inverse=True)[1]
         )
+        if (
+            self.groups is None and fit._binding.sampling
+        ):  # each unit is drawn whole, with its weight
+            self.groups = np.cumsum(self.units.weights != 0).clip(1) - 1
         if (self.units.weights.sum() if self.groups is None else self.groups.max() + 1) < 2:
             raise DataError("resampling needs at least two independent units or clusters")
 

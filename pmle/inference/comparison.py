@@ -12,17 +12,21 @@ from scipy.special import chdtrc, softmax
 from pmle.data import digest
 from pmle.errors import DataError, FitWarning, ModelError, listing
 from pmle.fitting.objective import Objective
-from pmle.fitting.report import Report, Reported
+from pmle.fitting.report import Report, Reported, fixed
 from pmle.fitting.result import Fit
-from pmle.inference.estimates import require_fit
+from pmle.inference.estimates import require_fit, require_likelihood
+from pmle.models.program import Program
 from pmle.numerics.settings import pmle_settings
+
+_NEARBY = 0.01
+"""How far from the estimates two priors are compared, relative to each coordinate."""
 
 
 def _digests(fit: Fit) -> dict[Any, list[float]]:
     """The fingerprints of each column that a fit read, over all its blocks and processes."""
     bound, local = fit._problem, []
     for block in bound.blocks():
-        weights = block.row_weights() if fit._options["weights"] is not None else None
+        weights = block.row_weights() if fit._binding.weights is not None else None
         local.append({own.name: digest.digests(own, weights) for own in block.columns()})
     blocks = [own for some in bound.hosts.share(local) for own in some]
     return {
@@ -62,11 +66,12 @@ def _require_same_data(fits: Mapping[str, Fit]) -> None:
             )
 
 
-def _doubts(fits: Mapping[str, Fit]) -> list[str]:
+def _doubts(fits: Mapping[str, Fit], *, priors_matter: bool = True) -> list[str]:
     doubts = []
     if short := [name for name, fit in fits.items() if fit.status in ("unfinished", "unbounded")]:
         doubts.append(f"The log-likelihood of {listing(short)} is not a maximum.")
-    if smoothed := [name for name, fit in fits.items() if fit._joined.program.has_prior]:
+    smoothed = [name for name, fit in fits.items() if fit._joined.program.has_prior]
+    if smoothed and priors_matter:
         doubts.append(
             f"{listing(smoothed)} was fitted with a prior, which the usual theory does "
             "not allow for."
@@ -93,29 +98,31 @@ class LikelihoodRatio(Reported):
         return {"statistic": [self.statistic], "df": [self.df], "p_value": [self.p_value]}
 
     def _report(self) -> Report:
-        row = [f"{self.statistic:.4f}", str(self.df), f"{self.p_value:.4g}"]
+        row = [fixed(self.statistic, 4), str(self.df), f"{self.p_value:.4g}"]
         return Report("Likelihood-ratio test", ["statistic", "df", "p-value"], [row], self.notes)
 
 
 def lr_test(smaller: Fit, larger: Fit) -> LikelihoodRatio:
     """Test a model against a larger one that contains it, by the chi-squared approximation.
 
-    It refuses fits to different data, and warns where that approximation fails.
+    Where both have the same priors, those count as constraint terms, as they do in `profile`. It
+    refuses fits to different data, and warns where the approximation fails.
     """
     fits = {"the smaller model": smaller, "the larger model": larger}
     for fit in fits.values():
         require_fit(fit)
+        require_likelihood(fit, "lr_test")
     _require_same_data(fits)
-    df, statistic = (
-        larger.n_params - smaller.n_params,
-        2 * (larger.log_likelihood - smaller.log_likelihood),
-    )
+    df, constrained = larger.n_params - smaller.n_params, _same_priors(smaller, larger)
+    statistic = 2 * (larger.log_likelihood - smaller.log_likelihood)
+    if constrained:
+        statistic += 2 * (larger.log_prior - smaller.log_prior)
     if df < 1:
         raise ModelError(
             f"lr_test(smaller, larger) needs more free parameters in the second fit, but they have "
             f"{smaller.n_params} and {larger.n_params}"
         )
-    doubts = _doubts(fits)
+    doubts = _doubts(fits, priors_matter=not constrained)
     if statistic < -1e-5:
         doubts.append(
             "The larger model fits worse: it does not contain the smaller, or missed its "
@@ -137,6 +144,35 @@ def lr_test(smaller: Fit, larger: Fit) -> LikelihoodRatio:
     _warn(doubts)
     statistic = max(statistic, 0.0)
     return LikelihoodRatio(statistic, df, float(chdtrc(df, statistic)), tuple(doubts))
+
+
+def _same_priors(smaller: Fit, larger: Fit) -> bool:
+    """Whether the larger model's prior is the smaller's, whatever its further parameters are."""
+    small, large = smaller._joined.program, larger._joined.program
+    if not (small.has_prior and large.has_prior):
+        return False
+    rng = np.random.default_rng(0)
+
+    def near(fit: Fit) -> np.ndarray:
+        layout, z = fit._layout, fit._layout.from_edge(fit._verdict.z, 5.0)
+        return layout.values(
+            z
+            + _NEARBY * np.where(layout.curved, 1.0, np.abs(z) + 1e-3) * rng.standard_normal(len(z))
+        )
+
+    with pmle_settings():
+        for values in (smaller._values, near(smaller), near(smaller)):
+            shared = dict(zip(smaller.names, values, strict=True))
+            filled = [
+                shared.get(name, own) for name, own in zip(larger.names, near(larger), strict=True)
+            ]
+            priors = [
+                program.compiled(Program.log_prior)(program.layout.tree(np.array(own)))
+                for program, own in ((small, values), (large, filled))
+            ]
+            if not np.isclose(priors[0], priors[1], rtol=1e-10, atol=1e-10):
+                return False
+    return True
 
 
 def _more_components(smaller: Fit, larger: Fit) -> bool:
@@ -191,9 +227,12 @@ class Comparison(Reported):
         return {name: self[name] for name in self._columns}
 
     def _report(self) -> Report:
-        formats = ["", ".3f", "d", ".2f", ".2f", ".3f", ".2f", ".2f", ""]
+        decimals = [None, 3, None, 2, 2, 3, 2, 2, None]
         rows = [
-            [format(cell, own) for cell, own in zip(row, formats, strict=True)]
+            [
+                str(cell) if own is None else fixed(cell, own)
+                for cell, own in zip(row, decimals, strict=True)
+            ]
             for row in zip(*self._columns.values(), strict=True)
         ]
         headers = ["model", "log-lik.", "params", "AIC", "dAIC", "weight", "BIC", "dBIC", "status"]
@@ -206,6 +245,7 @@ def compare(fits: Mapping[str, Fit]) -> Comparison:
         raise ModelError('compare takes a dict of fits by name, such as {"gamma": a, "normal": b}')
     for fit in fits.values():
         require_fit(fit)
+        require_likelihood(fit, "compare")
     fits = dict(
         sorted(((str(name), fit) for name, fit in fits.items()), key=lambda item: item[1].aic)
     )

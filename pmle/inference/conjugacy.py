@@ -12,7 +12,7 @@ from pmle.data.dataset import Dataset
 from pmle.data.text import check_outcomes
 from pmle.dist.categorical import DirichletMultinomial
 from pmle.errors import DataError, ModelError
-from pmle.fitting.report import Report, Reported
+from pmle.fitting.report import Report, Reported, fixed
 from pmle.models.explain import support_error
 from pmle.numerics.settings import pmle_settings
 
@@ -36,7 +36,7 @@ class Conjugate(Reported):
     def _report(self) -> Report:
         rows = [["posterior", repr(self.posterior)], ["predictive", repr(self.predictive)]]
         return Report(
-            "Conjugate update", ["", ""], [*rows, ["log evidence", f"{self.log_evidence:.6f}"]]
+            "Conjugate update", ["", ""], [*rows, ["log evidence", fixed(self.log_evidence, 6)]]
         )
 
 
@@ -137,7 +137,7 @@ def _observations(data: Any, family: Any) -> tuple[np.ndarray, np.ndarray]:
         raise DataError(f"conjugate takes one column, not {list(table.names)}")
     column = table[table.names[0]]
     if column.text:
-        check_outcomes(column.name, family, column.levels, column.ordered)
+        check_outcomes(column.name, family, column.levels, column.ordered, column)
     x = column.values.toarray() if column.sparse else column.values.astype(float)
     x = x if column.missing is None else np.where(column.missing, np.nan, x)
     if x.size == 0 or x.shape == family.event_shape:

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pmle.data.labels import describe_lookalikes
 from pmle.errors import ModelError
 from pmle.fitting.report import MOST_ROWS, Report, Reported, estimate_rows
 from pmle.fitting.result import Fit
-from pmle.models.checks import tracing
+from pmle.models.tracing.checks import tracing
 from pmle.numerics.compiling import jit
 from pmle.params.declarations import map_named
 from pmle.params.layout import leaves
@@ -123,6 +124,24 @@ def require_maximum(fit: Fit, what: str) -> None:
         raise ModelError(f"{what} needs a maximum to start from, but the fit is {fit.status}")
     if fit._verdict.root is None:
         raise ModelError(f"{what} refits with the Hessian, which this large model does not form")
+
+
+def require_likelihood(fit: Fit, what: str) -> None:
+    """Refuse a fit whose objective is only a pseudo-likelihood."""
+    if fit._binding.sampling:
+        raise ModelError(
+            f'{what} needs a true likelihood, and a fit with weighting="sampling" has none. Use '
+            "pmle.wald, or pmle.bootstrap with resampling."
+        )
+
+
+def cluster_notes(fit: Fit, cluster: Any) -> list[str]:
+    """A note if some clusters' labels differ only in case or spaces."""
+    if cluster is None:
+        return []
+    column = fit._joined.given.option(cluster, "cluster")  # type: ignore[attr-defined]
+    told = describe_lookalikes(column.name, column.labels or ())
+    return [told] if told else []
 
 
 def check_level(level: float) -> None:

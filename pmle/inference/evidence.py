@@ -5,11 +5,11 @@ import math
 import jax
 import numpy as np
 
-from pmle.dist import Distribution
+from pmle.dist import Distribution, traits
 from pmle.errors import ModelError, listing
 from pmle.fitting.result import Fit
-from pmle.inference.estimates import require_fit
-from pmle.models import graph
+from pmle.inference.estimates import require_fit, require_likelihood
+from pmle.models.tracing import graph
 from pmle.numerics.settings import pmle_settings
 from pmle.params.declarations import map_named
 from pmle.params.layout import Block
@@ -23,6 +23,7 @@ def log_evidence(fit: Fit) -> float:
     normalised already. The error falls like 1 / n.
     """
     require_fit(fit)
+    require_likelihood(fit, "log_evidence")
     if fit.status != "regular":
         raise ModelError(
             f"Laplace's approximation needs a regular fit, but this one is {fit.status}"
@@ -54,9 +55,10 @@ def _covered(fit: Fit) -> graph.Tags:
     """The parameters that the model's `log_prior` depends on."""
     if fit.model._log_prior is None:
         return graph.NOTHING
-    names = jax.tree.leaves(map_named(lambda name, _: name, fit.params))
-    jaxpr = jax.make_jaxpr(fit.model._log_prior)(fit.params)
-    return graph.NOTHING.union(*graph.propagate(jaxpr, [frozenset({name}) for name in names]))
+    names, prior = jax.tree.leaves(map_named(lambda name, _: name, fit.params)), fit.model._prior()
+    assert prior is not None
+    tags = prior.tags([frozenset({name}) for name in names])
+    return graph.NOTHING.union(*graph.propagate(prior.structure.jaxpr, tags))
 
 
 def _log_mass(block: Block, free: np.ndarray) -> float:
@@ -69,6 +71,8 @@ def _log_mass(block: Block, free: np.ndarray) -> float:
     if kind == "interval" and scalar and np.isfinite([declaration.low, declaration.high]).any():
         mass = prior.log_prob_between(declaration.low, declaration.high)
         return float(np.broadcast_to(mass, block.shape).ravel()[free].sum())
+    if kind == "interval" and not isinstance(prior, Distribution):
+        return _foreign_log_mass(block, free)
     if kind == "ordered" and scalar and free.all() and prior.batch_shape[-1:] in ((), (1,)):
         return -math.lgamma(block.shape[-1] + 1) * math.prod(block.shape[:-1])
     if kind == "interval" or (
@@ -78,3 +82,21 @@ def _log_mass(block: Block, free: np.ndarray) -> float:
     raise ModelError(
         f"the prior of {block.name} is not normalised over its range, so it gives no evidence"
     )
+
+
+def _foreign_log_mass(block: Block, free: np.ndarray) -> float:
+    """The same for another library's prior, which needs a `cdf` if it reaches beyond the range."""
+    declaration = block.declaration
+    prior, (low, high) = declaration.prior, traits.bounds(declaration.prior)
+    cut_low, cut_high = np.any(low < declaration.low), np.any(high > declaration.high)
+    if not hasattr(prior, "support") or not (cut_low or cut_high):
+        return 0.0
+    try:
+        above = prior.cdf(declaration.high) if cut_high else 1.0
+        mass = np.log(above - (prior.cdf(declaration.low) if cut_low else 0.0))
+    except (AttributeError, NotImplementedError):
+        raise ModelError(
+            f"the prior of {block.name} reaches beyond its range, and has no cdf by which to "
+            "renormalise it: use a family of pmle.dist"
+        ) from None
+    return float(np.broadcast_to(mass, block.shape).ravel()[free].sum())

@@ -4,7 +4,6 @@ Wherever the springs let a quantity settle, the other parameters are at their be
 So each result lies exactly on the profile, though not exactly at the value that was aimed for.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +16,8 @@ from pmle.fitting.driver import Driver
 from pmle.fitting.objective import Objective, View
 from pmle.fitting.result import Fit
 from pmle.inference.estimates import Quantity
-from pmle.models.bound import Part, Program
+from pmle.models.bound import Part
+from pmle.models.tracing.traced import Traced, trace
 from pmle.numerics.logspace import to_line
 from pmle.params.layout import leaves
 from pmle.params.transforms import link
@@ -33,21 +33,19 @@ class Springs(NamedTuple):
     width: Any
     low: Any
     high: Any
+    quantity: Traced | None
+    """The quantity as a function of the flat scalars; None if it is those scalars."""
 
 
 class _Pinned(View):
     """A program with one more kind of part: springs."""
 
-    def __init__(self, base: Program, flat: Callable[[Array], Array]) -> None:
-        super().__init__(base)
-        self.flat = flat
-
     def terms(self, params: Any, arrays: Any) -> Array:
         if not isinstance(arrays, Springs):
             return self.base.terms(params, arrays)
-        values = self.flat(jnp.concatenate([leaf.ravel() for leaf in leaves(params).values()]))[
-            arrays.index
-        ]
+        named = leaves(params)
+        values = jnp.concatenate([named[name].ravel() for name in self.layout.blocks])
+        values = (values if arrays.quantity is None else arrays.quantity(values))[arrays.index]
         return (
             -0.5 * ((to_line(values, arrays.low, arrays.high) - arrays.target) / arrays.width) ** 2
         )
@@ -67,14 +65,12 @@ class Pinner:
 
     def __init__(self, fit: Fit, quantity: Quantity) -> None:
         self.fit, self.quantity, self.bound = fit, quantity, fit._problem
-        base = self.bound.program
+        self.program, self._traced = _Pinned(self.bound.program), None
         if quantity.function is None:
-            # All parameters share one compiled program, which picks its entry at run time.
-            self.program = vars(base).setdefault("_pinned", _Pinned(base, lambda values: values))
             self.index, self._flat = quantity.index, quantity.flat
         else:
-            self.program, self.index = _Pinned(base, quantity.flat), np.arange(len(quantity.names))
-            self._flat = jax.jit(quantity.flat)
+            self.index, self._flat = np.arange(len(quantity.names)), jax.jit(quantity.flat)
+            self._traced = trace(quantity.flat, fit._values)
 
     def links(self, z: np.ndarray) -> np.ndarray:
         """The quantity at z, each entry on its log or logit scale."""
@@ -88,7 +84,12 @@ class Pinner:
         """Climb from z while springs of this width pull these entries towards `target`."""
         quantity, target, width = self.quantity, np.array(target, float), np.array(width, float)
         springs = Springs(
-            self.index[entries], target, width, quantity.low[entries], quantity.high[entries]
+            self.index[entries],
+            target,
+            width,
+            quantity.low[entries],
+            quantity.high[entries],
+            self._traced,
         )
         driver = Driver(
             Objective(self.bound, (*self.bound.parts, Part(springs, None)), self.program)

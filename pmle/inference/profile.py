@@ -11,7 +11,13 @@ from scipy.optimize import brentq
 from pmle.errors import FitWarning, listing
 from pmle.fitting.objective import Objective
 from pmle.fitting.result import Fit
-from pmle.inference.estimates import Estimates, Quantity, check_level, require_maximum
+from pmle.inference.estimates import (
+    Estimates,
+    Quantity,
+    check_level,
+    require_likelihood,
+    require_maximum,
+)
 from pmle.inference.pinning import Pinner, Settled
 from pmle.numerics.settings import pmle_settings
 from pmle.params.transforms import link_slope, unlink
@@ -38,6 +44,7 @@ def profile(fit: Fit, of: Any = None, *, level: float = 0.95) -> Profile:
     check_level(level)
     with pmle_settings():
         quantity = Quantity(fit, of)
+        require_likelihood(fit, "a profile")
         require_maximum(fit, "a profile")
         pinner, errors = Pinner(fit, quantity), quantity.errors(fit._spread)
         walks = [

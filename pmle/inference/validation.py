@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from pmle.data.binding import Binding
 from pmle.data.dataset import as_dataset
 from pmle.errors import DataError, FitWarning, ModelError
 from pmle.fitting.driver import Driver
-from pmle.fitting.fit import first_point, solve
+from pmle.fitting.first_point import first_points
+from pmle.fitting.fit import solve
 from pmle.fitting.large import LARGEST_DENSE
 from pmle.fitting.objective import Objective
 from pmle.fitting.options import Options
@@ -73,9 +75,9 @@ def cross_validate(story: Story, data: Any, *, folds: int = 5, seed: int = 0) ->
             "cross_validate needs a story, whose units are independent by construction"
         )
     with pmle_settings():
-        bound = story._bind(as_dataset(data))
+        bound = story._afresh()._bind(as_dataset(data), Binding())
         if bound.program.effort > 1:  # a fit to all the data settles how to integrate
-            bound = solve(bound, None, Options(seed=seed), Progress(show=False), data, {})._problem
+            bound = solve(bound, None, Options(seed=seed), Progress(show=False), data)._problem
         units, layout = bound.units(), bound.layout
         count = len(units.weights)
         if count < 2:
@@ -88,13 +90,13 @@ def cross_validate(story: Story, data: Any, *, folds: int = 5, seed: int = 0) ->
                 f"folds must be a whole number from 2 to the {count} units, not {folds!r}"
             )
         fold = np.random.default_rng(seed).permutation(count) % folds
-        start = first_point(layout, None, story._suggestion(bound.data))
+        (z,), (given,) = first_points(layout, None, bound.suggestion())
         held_out, status = np.zeros(count), []
         for k in range(folds):
             driver = Driver(Objective(bound, units.reweighted(units.weights * (fold != k))))
             verdict = (
                 Search(driver, Options(seed=seed))
-                .run(*start, dense=layout.size <= LARGEST_DENSE)
+                .run(z, given, dense=layout.size <= LARGEST_DENSE)
                 .verdict
             )
             held_out[fold == k] = bound.terms(layout.tree(layout.values(verdict.z)))[fold == k]

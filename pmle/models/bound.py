@@ -3,78 +3,18 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from pmle.data.binding import Binding
+from pmle.data.checksums import Checksums
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset
-from pmle.errors import ModelError
-from pmle.models.checks import tracing
 from pmle.models.hosts import Hosts
-from pmle.numerics.compiling import jit
 from pmle.params.layout import Layout
-
-
-class Priors:
-    """A model's parameters and their priors."""
-
-    def __init__(self, layout: Layout, log_prior: Callable[[Any], Any] | None) -> None:
-        self.layout, self._log_prior = layout, log_prior
-        self.has_prior = log_prior is not None or any(
-            block.declaration.prior is not None for block in layout.blocks.values()
-        )
-        if self.has_prior:
-            with tracing("log_prior"):
-                jax.eval_shape(self.log_prior, layout.tree(np.zeros(layout.count)))
-
-    def log_prior(self, params: Any) -> jax.Array:
-        """The declared priors plus the model's own `log_prior`."""
-        total = self.layout.log_prior(params)
-        if self._log_prior is None:
-            return total
-        joint = self._log_prior(params)
-        if joint is None:
-            raise ModelError("log_prior returned None: it must return a log-density")
-        return total + jnp.sum(joint)
-
-
-class Program(Priors, ABC):
-    """The part of a bound model that does not depend on the data's values, and is compiled once."""
-
-    mixes: bool = False
-    """Whether it is known to have latents or mixtures, and so perhaps several optima."""
-    may_mix: bool = False
-    """Whether it adds up exponentials, as a mixture written by hand does."""
-    effort: int = 1
-    """About how many times a row is evaluated for one term. Above 1, it is slow to compile too."""
-    wide: bool = False
-    """Whether a derivative takes so much memory that they should be taken one at a time."""
-
-    def __init__(self, layout: Layout, log_prior: Callable[[Any], Any] | None) -> None:
-        super().__init__(layout, log_prior)
-        self._compiled: dict[Any, Any] = {}
-
-    @abstractmethod
-    def terms(self, params: Any, arrays: Any) -> jax.Array:
-        """The vector of log-likelihood terms."""
-
-    def compiled(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
-        """`function(program, *static, ...)` under jit, kept for as long as the model lives."""
-        key = (function, *static)
-        if (known := self._compiled.get(key)) is None:
-
-            def run(*arguments: Any) -> Any:
-                return function(self, *static, *arguments)
-
-            run.__name__ = function.__name__
-            known = jit(run)
-            # A fresh optimiser is a fresh key, so old entries must go.
-            self._compiled = dict(list(self._compiled.items())[-23:]) | {key: known}
-        return known
 
 
 class Part(NamedTuple):
@@ -139,7 +79,13 @@ class Bound(ABC):
     data: Dataset
     parts: tuple[Part, ...]
     n_obs: float
-    hosts: Hosts = field(default_factory=Hosts, kw_only=True)
+    _: KW_ONLY
+    binding: Binding
+    doubtful_weights: bool
+    """Whether weights that are not whole were read as frequencies by default."""
+    hosts: Hosts = field(default_factory=Hosts)
+    checksums: Checksums | None = None
+    """Of the large arrays that it shares with the user."""
     scattered: ClassVar[bool] = False
     """Whether the rows are in `blocks`, and `parts` is empty."""
 
@@ -151,6 +97,22 @@ class Bound(ABC):
     def blocks(self) -> Iterable["Bound"]:
         """This process's rows, in blocks that are each at hand."""
         return [self]
+
+    def at_hand(self) -> "Bound":
+        """All the rows if they are in memory, and otherwise a few that all processes have."""
+        return self
+
+    def labels(self) -> dict[Any, tuple[Any, ...]]:
+        """The levels of each column that is coded or that forms groups."""
+        return dict(self.model.levels)
+
+    def suggestion(self) -> dict[str, np.ndarray]:
+        """Start values that the model reads off the data, with a first axis of length 1."""
+        return {}
+
+    def check_early(self, params: Any) -> None:
+        """Raise for a fault that shows at these start values, before any long compile."""
+        return None
 
     def require_at_hand(self) -> None:
         """Raise unless all the rows are in this process's memory."""

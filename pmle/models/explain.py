@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from pmle.data.column import Column
-from pmle.dist import Categorical, Distribution
+from pmle.dist import Distribution, traits
 from pmle.dist.base import check_arguments
 from pmle.dist.guards import recording_uses
 from pmle.errors import DataError, ModelError
@@ -42,7 +42,7 @@ def replay(function: Callable[..., Any], *arguments: Any) -> list[Use]:
 def support_error(family: Any, where: str) -> DataError:
     """The error for a value that a family can never give."""
     hint = ""
-    if isinstance(family, Categorical):
+    if traits.has_categories(family):
         hint = " Its outcomes count from 0: list other labels in levels=."
         hint += " A log_joint then reads them with .code(name)."
     return DataError(
@@ -114,6 +114,15 @@ def _describe(x: np.ndarray, cell: tuple[int, ...], columns: Sequence[Column]) -
 
 def blame_cells(columns: Sequence[Column], bad: np.ndarray) -> None:
     """Raise for a missing or infinite cell."""
+    remedy = (
+        "Drop or fill such rows, or write the model as a story, which sums over missing outcomes."
+    )
+    if not bad.any():
+        remedy = (
+            "The objective itself is finite, so a jnp.where probably skips that cell. But JAX "
+            "differentiates both of its branches, in a scan too. Replace the cell first, as in "
+            "safe = jnp.where(jnp.isfinite(y), y, 0.0), and compute with safe."
+        )
     for column in columns:
         if column.sparse:
             rows, places = column.values.tocoo().coords
@@ -123,8 +132,7 @@ def blame_cells(columns: Sequence[Column], bad: np.ndarray) -> None:
         for cell in cells[:1]:
             raise DataError(
                 f"{column.describe(tuple(map(int, cell)))}, and it reaches the objective or its "
-                "gradient. Drop or fill such rows, or write the model as a story, which sums "
-                "over missing outcomes."
+                f"gradient. {remedy}"
             )
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from pmle.errors import ModelError, listing
 from pmle.models import probing
 from pmle.models.model import Model
-from pmle.models.story.sketch import Form
 from pmle.models.story.story import Story
+from pmle.models.story.variables import Form
 
 
 def _outline(model: Model) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def restore(model: Model, saved: dict[str, Any], made: dict[str, Any]) -> Model:
             raise ModelError(
                 f"the levels of {name!r} were {listing(map(repr, saved['levels'][name]))}"
             )
-    model = model._replace(
+    model = model._afresh()._replace(
         _levels=model._levels | saved["levels"],
         _unordered=frozenset(saved["unordered"]),
         _elements=saved["elements"],
@@ -70,4 +70,6 @@ def restore(model: Model, saved: dict[str, Any], made: dict[str, Any]) -> Model:
         model = model._replace(_forms=forms, _points=saved["points"])
     if not probing.answers(model, made):
         raise ModelError("it has the same parameters, but gives other log-densities")
+    if model._traces.readings:
+        model._freeze()
     return model

@@ -3,25 +3,29 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import sparse
 
+from pmle.data.binding import Binding
 from pmle.data.column import Column
-from pmle.data.dataset import BARE, Dataset, read_weights
+from pmle.data.dataset import BARE, Dataset
 from pmle.data.text import Text
-from pmle.dist import HiddenMarkov, Mixture
+from pmle.dist import traits
 from pmle.dist.guards import recording_uses
 from pmle.errors import DataError, ModelError
-from pmle.models import checks, explain, graph
-from pmle.models.bound import Bound, Part, Program, Units
+from pmle.models import explain
+from pmle.models.bound import Bound, Part, Units
 from pmle.models.model import Levels, Model
-
-Read = tuple[Any, bool]
-"""A column's name, and whether it is read as codes."""
+from pmle.models.program import Graphs, Program
+from pmle.models.tracing import checks, graph
+from pmle.models.tracing.operators import careful_operators
+from pmle.models.tracing.overflow import Span, span_of
+from pmle.models.tracing.reading import Input, Inputs, Reader, Reading
+from pmle.models.tracing.traced import Traced
 
 
 def log_joint(
@@ -77,45 +81,158 @@ class DataView:
         raise ModelError('len(data) could mean rows or columns: use len(data["a column"])')
 
 
+class _Script:
+    """What a log_joint reads, from columns of certain shapes and levels."""
+
+    def __init__(self, model: "LogJoint", names: tuple[Any, ...], bare: bool) -> None:
+        self.model, self.names, self.bare = model, names, bare
+        self.forms: dict[Any, Any] = {}
+        self.texts: set[Any] = set()
+        self.coded: dict[Any, None] = {}
+        self.likes: dict[Input, Any] = {}
+        """The shapes and types of the arrays, as the data have them."""
+        self.mixes = False
+
+    def call(self, params: Any, array: Callable[[Input], Any], data: Dataset | None) -> jax.Array:
+        """The user's function, given the array for each thing that it reads."""
+
+        def read(name: Any, coded: bool) -> Any:
+            values, model = array(Input(name, "code" if coded else "value")), self.model
+            if coded or name not in self.texts:
+                return values
+            column = None if data is None else data[name]
+            return Text(name, values, model._levels[name], name not in model._unordered, column)
+
+        view = read(BARE, False) if self.bare else DataView(self.names, read)
+        result = self.model._function(params, view)
+        if not isinstance(result, jax.Array | np.ndarray | int | float):
+            raise ModelError(
+                f"{self.model.name} must return log-density terms, not {type(result).__name__}"
+            )
+        return jnp.asarray(result, float)
+
+    def meet(self, wanted: Input, data: Dataset) -> None:
+        """Take note of a column that the function reads."""
+        name, column = wanted.column, data[wanted.column]
+        if column.text:
+            self.texts.add(name)
+        if wanted.part == "code" or column.text:
+            self.coded[name], self.model = None, self.model._with_levels(data, [name])
+        self.forms[name], array = _form(column), self.model._array(column, wanted)
+        self.likes[wanted] = jax.tree.map(
+            lambda own: jax.ShapeDtypeStruct(own.shape, own.dtype), array
+        )
+
+    def span(self, data: Dataset, wanted: Input) -> Span | None:
+        """The range of an input's values in these data."""
+        if wanted.part == "code" or wanted.column in self.texts:
+            return 0, len(self.model._levels[wanted.column])
+        column = data[wanted.column]
+        return None if column.sparse else span_of(column.values)
+
+    def suits(self, model: "LogJoint", data: Dataset) -> bool:
+        """Whether these data have the same columns, of the same shapes and levels."""
+        if (data.names, data.bare) != (self.names, self.bare):
+            return False
+        same = all(_form(data[name]) == form for name, form in self.forms.items())
+        return same and self.model._coding(self.forms) == model._with_levels(
+            data, self.coded
+        )._coding(self.forms)
+
+
 class LogJoint(Model):
     """A model made by `log_joint`."""
 
-    def _bind(self, data: Dataset, weights: Any = None, missing: str = "error") -> Bound:
-        _check_missing(missing)
-        model = self._with_axes(data)
-        for program in self._programs:
-            if program.suits(data):
-                resolved = model._with_levels(data, program.coded)
-                if program.coding == resolved._coding(program.forms):
-                    break
-        else:
-            program = _Program(model, data)
-            resolved = program.model
-            self._remember(program)
+    def _trace(self, script: Callable[[], _Script], data: Dataset | None) -> Reader[_Script]:
+        def run(params: Any, inputs: Inputs) -> tuple[jax.Array, _Script]:
+            def array(wanted: Input) -> Any:
+                if data is not None and wanted not in notes.likes:
+                    notes.meet(wanted, data)
+                name, like = wanted.column, notes.likes[wanted]
+                if wanted.part == "code" or name in notes.texts or isinstance(like, sparse.BCOO):
+                    return inputs.get(wanted, like)
+                like = jax.ShapeDtypeStruct(like.shape, inputs.dtype(name, like.dtype))
+                return inputs.numeric(name, inputs.get(wanted, like))
 
-        arrays = [resolved._array(data[name], coded) for name, coded in program.reads]
+            notes = script()
+            try:
+                with recording_uses() as uses:
+                    terms = notes.call(params, array, data)
+            finally:
+                if notes.forms and all(form[0][:1] == (0,) for form in notes.forms.values()):
+                    raise DataError(
+                        f"the data are empty: column {next(iter(notes.forms))!r} has no rows"
+                    )
+            notes.mixes = any(traits.is_mixture(family) for family, *_ in uses)
+            return terms, notes
+
+        return self._reader(run)
+
+    def _settings_of(self, reading: Reading[_Script]) -> Any:
+        return vars(reading.notes) | {"model": None}, reading.floats
+
+    def _trace_again(self, settings: Any) -> Traced:
+        script = _Script(self, (), False)
+        vars(script).update(settings[0], model=self)
+        return self._trace(lambda: script, None).exactly(settings[1]).traced
+
+    def _program(self, data: Dataset) -> "_Program":
+        model = self._with_axes(data)
+
+        def suits(reading: Reading[_Script]) -> bool:
+            script = reading.notes
+            return (
+                script.suits(model, data)
+                and reading.wraps(lambda own: script.span(data, own)) is None
+            )
+
+        def read() -> Reading[_Script]:
+            reader = model._trace(lambda: _Script(model, data.names, data.bare), data)
+            return reader.read(lambda script, own: script.span(data, own))
+
+        reading = model._reading(suits, read)
+        model = model._with_levels(data, reading.notes.coded)
+        return _Program(model._with_elements(data, reading.notes.forms), reading)
+
+    def _bind(self, data: Dataset, binding: Binding) -> Bound:
+        _check_missing(binding.missing)
+        given, data = data, self._conformed(data)
+        program = self._program(data)
+        arrays = [program.model._array(data[own.column], own) for own in program.inputs]
         if program.index_sources:
             sites = program.compiled(_Program.indices)(arrays)
             checks.check_indices(sites, program.index_sources)
-        if weights is None:
-            n_obs = program.shape[0] if program.shape else math.nan
-        elif not program.shape:
+        if binding.weights is not None and not program.shape:
             raise ModelError(
                 f"weights multiply terms, but {self.name} returns one total: leave out the sum"
             )
-        else:
-            weights = read_weights(data, weights, program.shape[0], "term")
-            n_obs = weights.sum()
-        return _Bound(resolved, program, data, (Part(arrays, weights),), n_obs)
+        n_obs = program.shape[0] if program.shape else math.nan
+        if (weights := binding.read_weights(given, math.prod(program.shape), "term")) is not None:
+            n_obs = float(binding.count(weights).sum())
+        parts, doubtful = (Part(arrays, weights),), binding.is_doubtful(weights)
+        return _Bound(
+            program.model,
+            program,
+            data,
+            parts,
+            n_obs,
+            given,
+            binding=binding,
+            doubtful_weights=doubtful,
+        )
 
-    def _resolved(self, data: Dataset, some: Dataset, missing: str) -> "LogJoint":
-        """The model with the levels of the whole data, found by tracing `some` rows of them."""
+    def _resolved(
+        self, data: Dataset, some: Dataset, missing: str
+    ) -> tuple["LogJoint", list[Column]]:
+        """The model with the levels of the whole data, and the columns that `some` rows read."""
         _check_missing(missing)
         model = self._with_axes(data)
-        return model._with_levels(data, _Program(model, some).coded)
+        script = model._afresh()._program(some).script
+        model = model._with_levels(data, script.coded)._with_elements(data, script.forms)
+        return model, [data[name] for name in script.forms]
 
-    def _array(self, column: Column, coded: bool) -> Any:
-        if coded or column.text:
+    def _array(self, column: Column, wanted: Input) -> Any:
+        if wanted.part == "code" or column.text:
             if column.missing is not None:
                 where = column.describe(tuple(np.argwhere(column.missing)[0]))
                 raise DataError(f"{where}, so it has no level: drop or fill such rows")
@@ -127,7 +244,6 @@ class LogJoint(Model):
             )
         if column.sparse:
             return sparse.BCOO.from_scipy_sparse(column.values)
-        self._check_elements(column)
         return column.values
 
 
@@ -147,72 +263,58 @@ def _form(column: Column) -> Any:
 class _Program(Program):
     """A log_joint, traced for columns of certain shapes and levels."""
 
-    def __init__(self, model: LogJoint, data: Dataset) -> None:
-        super().__init__(model._layout(), model._log_prior)
-        self.model, self.names, self.bare = model, data.names, data.bare
-        self.reads: list[Read] = []
-        self.texts: set[Any] = set()
-        params = self.layout.tree(np.zeros(self.layout.count))
-        with checks.tracing(model.name), recording_uses() as uses:
-            jax.eval_shape(lambda p: self._discover(p, data), params)
-        self.mixes = any(isinstance(family, Mixture | HiddenMarkov) for family, *_ in uses)
-        self.coded = [name for name, coded in self.reads if coded or name in self.texts]
-        self.forms = {name: _form(data[name]) for name, _ in self.reads}
-        self.coding = self.model._coding(self.forms)
+    by_hand = True
 
-        arrays = [self.model._array(data[name], coded) for name, coded in self.reads]
-        self._whole = jax.jit(self.call)
-        with checks.tracing(model.name):
-            self._jaxpr, result = jax.make_jaxpr(self._whole, return_shape=True)(params, arrays)
-        self._tags = [frozenset({explain.PARAMETER})] * len(jax.tree.leaves(params)) + [
-            frozenset({name})
-            for (name, _), array in zip(self.reads, arrays, strict=True)
-            for _ in jax.tree.leaves(array)
-        ]
-        tall = {name for name, form in self.forms.items() if form[0][1:] == (1,)}
-        checks.reject_stray_axes(self._jaxpr, self._tags, tall)
-        self.shape = self._checked_shape(result.shape)
-        self.may_mix = graph.adds_densities(self._jaxpr)
-        self.index_sources: list[graph.Tags] = []
-        if graph.has_index_sites(self._jaxpr):
-            jax.eval_shape(self.indices, arrays)
+    def __init__(self, model: LogJoint, reading: Reading[_Script]) -> None:
+        graphs, self.inputs = model._graphs(reading.traced), list(reading.inputs)
+        super().__init__(model._layout(), graphs, (jax.tree.structure(graphs), *self.inputs))
+        self.model: Any = model
+        self.script: Any = reading.notes
+        self.floats, self.mixes = reading.floats, reading.notes.mixes
+        self.shape, self.may_mix, self.index_sources = self.shared.get(
+            "checks", lambda: self._check(reading)
+        )
 
-    def _discover(self, params: Any, data: Dataset) -> None:
-        def read(name: Any, coded: bool) -> Any:
-            column = data[name]
-            if (name, coded) not in self.reads:
-                self.reads.append((name, coded))
-            if column.text:
-                self.texts.add(name)
-            if coded or column.text:
-                self.model = self.model._with_levels(data, [name])
-            array = self.model._array(column, coded)
-            return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), array)
+    def using(self, graphs: Graphs) -> Self:
+        other = super().using(graphs)
+        other.model = other.script = None
+        return other
 
-        try:
-            self._call(params, read)
-        finally:
-            if self.reads and all(data[name].values.shape[:1] == (0,) for name, _ in self.reads):
-                raise DataError(f"the data are empty: column {self.reads[0][0]!r} has no rows")
+    def _tags(self, arrays: list[Any]) -> list[graph.Tags]:
+        """The column behind each input of the graph."""
+        tags = [frozenset({explain.PARAMETER})] * self.graphs.constrain.structure.results.num_leaves
+        for wanted, array in zip(self.inputs, arrays, strict=True):
+            tags += [frozenset({wanted.column})] * len(jax.tree.leaves(array))
+        return self.graphs.function.tags(tags)
 
-    def _call(self, params: Any, array: Callable[[Any, bool], Any]) -> Any:
-        def read(name: Any, coded: bool) -> Any:
-            values = array(name, coded)
-            if coded or name not in self.texts:
-                return values
-            return Text(name, values, self.model._levels[name], name not in self.model._unordered)
-
-        data = read(BARE, False) if self.bare else DataView(self.names, read)
-        result = self.model._function(params, data)
-        if not isinstance(result, jax.Array | np.ndarray | int | float):
-            raise ModelError(
-                f"{self.model.name} must return log-density terms, not {type(result).__name__}"
-            )
-        return jnp.asarray(result, float)
+    def _check(self, reading: Reading[_Script]) -> tuple[tuple[int, ...], bool, list[graph.Tags]]:
+        """The shape of the terms, whether they may be a mixture's, and the indices' sources."""
+        jaxpr, arrays = reading.traced.structure.jaxpr, list(reading.inputs.values())
+        tall = {name for name, form in reading.notes.forms.items() if form[0][1:] == (1,)}
+        checks.reject_stray_axes(jaxpr, self._tags(arrays), tall)
+        sources: list[graph.Tags] = []
+        if graph.has_index_sites(jaxpr):
+            jax.eval_shape(lambda own: sources.extend(self._indices(own)[1]), arrays)
+        return (
+            self._checked_shape(jaxpr.outvars[0].aval.shape),
+            graph.adds_densities(jaxpr),
+            sources,
+        )
 
     def call(self, params: Any, arrays: list[Any]) -> jax.Array:
-        """The user's function."""
-        return self._call(params, lambda *read: arrays[self.reads.index(read)])
+        """The user's function itself, for a look at the families that it uses."""
+
+        def array(wanted: Input) -> Any:
+            own = arrays[self.inputs.index(wanted)]
+            return (
+                own.astype(float)
+                if wanted.part == "value" and wanted.column in self.floats
+                else own
+            )
+
+        self.model._require_unchanged()
+        with careful_operators():
+            return self.script.call(params, array, None)
 
     def _checked_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if math.prod(shape) == 0:
@@ -225,25 +327,27 @@ class _Program(Program):
             )
         return (math.prod(shape),) if shape else ()
 
-    def suits(self, data: Dataset) -> bool:
-        """Whether these data have the columns and shapes that were traced."""
-        same = data.names == self.names and data.bare == self.bare
-        return same and all(_form(data[name]) == form for name, form in self.forms.items())
-
     def terms(self, params: Any, arrays: Any) -> jax.Array:
-        return self._whole(params, arrays).reshape(-1)
+        return self.traced_once(_Program._terms)(params, arrays)
+
+    def _terms(self, params: Any, arrays: Any) -> jax.Array:
+        return self.graphs.function(params, arrays).reshape(-1)
 
     def indices(self, arrays: Any) -> list[graph.Site]:
         """Every index that comes from the data alone, with the length of its axis."""
-        reader = graph.IndexReader(lambda tags: bool(tags) and tags <= self.forms.keys())
-        params = self.layout.tree(jnp.zeros(self.layout.count))
-        sites = reader.run(self._jaxpr, jax.tree.leaves((params, arrays)), self._tags)[1]
-        self.index_sources = reader.sources
-        return sites
+        return self._indices(arrays)[0]
+
+    def _indices(self, arrays: Any) -> tuple[list[graph.Site], list[graph.Tags]]:
+        columns, function = {own.column for own in self.inputs}, self.graphs.function
+        reader = graph.IndexReader(lambda tags: bool(tags) and tags <= columns)
+        inputs = function.inputs(self.layout.tree(jnp.zeros(self.layout.count)), arrays)
+        return reader.run(function.structure.jaxpr, inputs, self._tags(arrays))[1], reader.sources
 
 
 @dataclass(frozen=True, eq=False)
 class _Bound(Bound):
+    given: Dataset
+
     def units(self) -> Units:
         if not self.program.shape:
             raise ModelError(
@@ -253,7 +357,7 @@ class _Bound(Bound):
         (count,), (part,) = self.program.shape, self.parts
 
         def labels(given: Any, what: str) -> np.ndarray:
-            return self.data.per_row(given, what, count, "term").groups()
+            return self.given.per_row(given, what, count, "term").groups()
 
         return Units(
             [(range(count), part)], np.ones(count) if part.weights is None else part.weights, labels
@@ -263,7 +367,7 @@ class _Bound(Bound):
         return []
 
     def columns(self) -> list[Column]:
-        return [self.data[name] for name in self.program.forms]
+        return [self.data[name] for name in self.program.script.forms]
 
     def terms(self, params: Any) -> np.ndarray:
         terms = self.program.compiled(_Program.terms)(params, self.parts[0].arrays)
@@ -272,7 +376,7 @@ class _Bound(Bound):
     def explain(self, params: Any, *, edges_only: bool = False) -> None:
         arrays, weights, _ = self.parts[0]
         terms, columns = self.terms(params), self.columns()
-        bad = ~np.isfinite(terms) & (True if weights is None else weights > 0)
+        bad = ~np.isfinite(terms) & (True if weights is None else weights != 0)
         uses = explain.replay(self.program.call, params, arrays) if bad.any() else []
         explain.blame_uses(uses, columns, bad, edges_only=edges_only)
         if edges_only:

@@ -11,16 +11,18 @@ import numpy as np
 
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset
-from pmle.models.bound import Priors
 from pmle.models.model import Model
-from pmle.models.story.sketch import key
 from pmle.models.story.story import Story
+from pmle.models.story.variables import key
 from pmle.numerics.compiling import jit
 
 _ROWS = 100
 _MOST_CELLS = 2**16
 _EXTREME = 1e8
-"""Beyond this a log-density is mostly rounding, which differs between machines and releases."""
+"""A log-density beyond this is far in a tail, where rounding differs more between releases."""
+_TOLERANCE, _EXTREME_TOLERANCE = 1e-6, 1e-4
+"""Relative differences that two evaluations of the same model stay within."""
+_MOST_TERMS = 1000
 
 
 def _rounded_range(values: np.ndarray, *, whole: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -41,8 +43,9 @@ def _made_up(model: Model, column: Column, rows: int, rng: np.random.Generator) 
     shape = (rows, *column.values.shape[1:]) if column.values.ndim else ()
     order = rng.permutation(math.prod(shape)).reshape(shape)
     if levels := model._levels.get(column.name):
-        return np.array(levels)[order % len(levels)]
-    if column.sparse or column.text or column.values.dtype == bool:
+        made = np.array(levels)[order % len(levels)]
+        return made.tolist() if made.dtype == object else made
+    if column.kind in "sUb":
         return (order % 3 > 0).astype(int if column.sparse else bool)
     values = np.atleast_1d(column.values)
     values = values[:: 1 + values.size // 2**22].astype(float)
@@ -50,7 +53,7 @@ def _made_up(model: Model, column: Column, rows: int, rng: np.random.Generator) 
     low, high = _rounded_range(values, whole=whole)
     # Every other value is near the low end, where most of a skewed column lies.
     made = low + (high - low) * rng.random(shape) ** (1 + 3 * (order % 2))
-    return np.asarray(made.round() if whole else made).astype(column.values.dtype)
+    return np.asarray(made.round() if whole else made).astype(int if column.kind == "i" else float)
 
 
 def _story_terms(model: Story, points: list[Any], data: Dataset) -> list[np.ndarray]:
@@ -71,7 +74,7 @@ def _story_terms(model: Story, points: list[Any], data: Dataset) -> list[np.ndar
 
     def terms(params: Any, cells: Any) -> Any:
         closed = sketch.jaxpr
-        return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *jax.tree.leaves((params, cells)))
+        return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *sketch.arguments(params, cells))
 
     compiled = jit(jax.vmap(terms, (None, 0)))
     sharing = [(v.name, v.role, v.per, v.upper) for v in sketch.variables.values()]
@@ -79,18 +82,25 @@ def _story_terms(model: Story, points: list[Any], data: Dataset) -> list[np.ndar
     return [np.concatenate([*map(np.ravel, compiled(own, cells)), [digest]]) for own in points]
 
 
+def _repeated(rows: Any, length: int | None) -> Any:
+    return rows if length is None else np.asarray(rows)[np.arange(length) % len(rows)]
+
+
 def _response(model: Model, made: dict[str, Any]) -> np.ndarray:
     """At each of the probe's points: the terms for its rows, and the log-prior."""
-    layout, data = model._layout(), Dataset(made["columns"])
+    layout, lengths = model._layout(), made.get("lengths", {})
+    data = Dataset(
+        {name: _repeated(own, lengths.get(name)) for name, own in made["columns"].items()}
+    )
     points, data.bare = [layout.tree(own) for own in np.atleast_2d(made["values"])], made["bare"]
-    priors = Priors(layout, model._log_prior)
-    log_prior = jax.jit(priors.log_prior) if priors.has_prior else lambda _: 0.0
-    if not made["columns"]:
+    log_prior = jax.jit(prior.__call__) if (prior := model._prior()) else lambda _: 0.0
+    if made.get("refused"):
         terms = [np.zeros(0) for _ in points]
     elif isinstance(model, Story):
         terms = _story_terms(model, points, data)
     else:
-        terms = [model._terms(params, data) for params in points]
+        terms = [np.ravel(model._terms(params, data)) for params in points]
+        terms = [own[:: 1 + len(own) // _MOST_TERMS] if lengths else own for own in terms]
     return np.concatenate([np.append(t, log_prior(p)) for t, p in zip(terms, points, strict=True)])
 
 
@@ -103,22 +113,35 @@ def probe(model: Model, z: np.ndarray, columns: Sequence[Column], *, bare: bool)
     made: dict[str, Any] = {"values": values, "columns": {}, "bare": bare}
 
     width = sum(math.prod(own.values.shape[1:]) for own in columns)
-    lengths = [[int(np.clip(_MOST_CELLS // max(width, 1), 3, _ROWS))] * len(columns)]
-    if sum(math.prod(own.values.shape) for own in columns) <= _MOST_CELLS:
-        # A log_joint may run only on data of its own lengths.
-        lengths.append([math.prod(own.values.shape[:1]) for own in columns])
-    for counts in lengths:
-        pairs = zip(columns, counts, strict=True)
-        full = made | {"columns": {own.name: _made_up(model, own, n, rng) for own, n in pairs}}
+    count = int(np.clip(_MOST_CELLS // max(width, 1), 3, _ROWS))
+    made["columns"] = {own.name: _made_up(model, own, count, rng) for own in columns}
+    # A log_joint may run only on data of its own lengths. The rows are then repeated to those.
+    lengths = {own.name: own.values.shape[0] for own in columns if own.values.ndim}
+    for attempt in (made, made | {"lengths": lengths}):
         with contextlib.suppress(Exception):  # the user's code may refuse these rows in any way
-            return full | {"response": _response(model, full)}
-    return made | {"response": _response(model, made)}
+            return attempt | {"response": _response(model, attempt)}
+    refused = made | {"columns": {}, "refused": True}
+    return refused | {"response": _response(model, refused)}
+
+
+def from_format_1(made: dict[str, Any]) -> dict[str, Any]:
+    """A probe of format 1, with only its point near the estimates.
+
+    Its other point can lie so far in a truncated family's tail that the recorded values are wrong.
+    """
+    values = np.atleast_2d(made["values"])
+    response = np.split(made["response"], len(values))[-1]
+    return made | {"values": values[-1:], "response": response, "refused": not made["columns"]}
 
 
 def answers(model: Model, made: dict[str, Any]) -> bool:
     """Whether the model gives a probe's log-densities."""
     response, expected = _response(model, made), made["response"]
-    telling = np.abs(expected) < _EXTREME
-    return response.shape == expected.shape and np.allclose(
-        response[telling], expected[telling], 1e-6, 1e-7
+    if response.shape != expected.shape:
+        return False
+    # A value that overflowed in one evaluation may be merely huge in another.
+    found, wanted = (
+        np.clip(own[~np.isnan(expected)], -1e150, 1e150) for own in (response, expected)
     )
+    tolerance = np.where(np.abs(wanted) < _EXTREME, _TOLERANCE, _EXTREME_TOLERANCE)
+    return bool(np.all(np.abs(found - wanted) <= tolerance * (np.abs(wanted) + 0.1)))

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import entr
 from tabulate import tabulate
 
+from pmle.data.labels import are_numbers
 from pmle.errors import DataError, ModelError, suggestion
 from pmle.models.model import checked_levels
 
@@ -104,6 +105,8 @@ class Table:
         }
 
     def __repr__(self) -> str:
-        table = tabulate({name: own[:_MOST_ROWS] for name, own in self.to_dict().items()}, "keys")
+        columns = {name: own[:_MOST_ROWS] for name, own in self.to_dict().items()}
+        text = [k for k, own in enumerate(columns.values()) if not are_numbers(own)]
+        table = tabulate(columns, "keys", disable_numparse=text)
         rest = self._probs.size - _MOST_ROWS
         return table + (f"\n... and {rest:,} more" if rest > 0 else "")

@@ -1,5 +1,6 @@
 """A trust-region Newton method that minimises, as pure steps and as an optax transformation."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -129,6 +130,14 @@ def _init(params: Any) -> TrustRegionState:
     return TrustRegionState(jnp.zeros_like(point), jnp.zeros((), point.dtype))
 
 
+def _named_by(function: Callable[..., Array], extra: dict[str, Any]) -> dict[str, Any]:
+    """The keywords that a function takes after its first argument. A chain passes on all others."""
+    named = list(inspect.signature(function).parameters.values())[1:]
+    if any(own.kind == own.VAR_KEYWORD for own in named):
+        return {name: item for name, item in extra.items() if name not in ("value", "grad")}
+    return {own.name: extra[own.name] for own in named if own.name in extra}
+
+
 def _update(
     updates: Any,
     state: TrustRegionState,
@@ -138,7 +147,7 @@ def _update(
     **extra: Any,
 ) -> tuple[Any, TrustRegionState]:
     point, unravel = ravel_pytree(params)
-    keywords = {name: item for name, item in extra.items() if name not in ("value", "grad")}
+    keywords = _named_by(value_fn, extra)
 
     def loss(x: Array) -> Array:
         return value_fn(unravel(x), **keywords)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from pmle.errors import ModelError, listing, suggestion
@@ -148,6 +147,8 @@ class Layout:
 
         def place(name: str, value: Any) -> None:
             where = self.locate(name, what)
+            if name in self.blocks:
+                value = _aligned(self.blocks[name], value)
             try:
                 values[where] = np.broadcast_to(np.asarray(value, float), where.shape)
             except (TypeError, ValueError):
@@ -254,25 +255,17 @@ class Layout:
         }
         return map_named(lambda name, _: values[name], self.declarations)
 
-    def log_prior(self, params: Any) -> Any:
-        """The sum of the declared priors. A fixed entry's own prior is left out."""
-        total = jnp.zeros(())
-        for name, value in leaves(params).items():
-            block = self.blocks[name]
-            prior, free = block.declaration.prior, self.free[block.scalars].reshape(block.shape)
-            if prior is None or not free.any():
-                continue
-            try:
-                terms = jnp.asarray(prior.log_prob(value))
-            except (TypeError, ValueError) as error:
-                raise ModelError(
-                    f"the prior of {name} does not suit its shape {block.shape}: {error}"
-                ) from error
-            if terms.shape != block.shape[: terms.ndim]:
-                raise ModelError(f"the prior of {name} has shape {terms.shape}, not {block.shape}")
-            counted = free.reshape((*terms.shape, -1)).any(axis=-1)
-            total += (terms if counted.all() else jnp.where(counted, terms, 0.0)).sum()
-        return total
+
+def _aligned(block: Block, value: Any) -> Any:
+    """A pandas value in the order of the axes' labels, if it has those labels."""
+    if not hasattr(value, "iloc") or value.ndim != len(block.labels):
+        return value
+    for axis, (given, labels) in enumerate(zip(value.axes, block.labels, strict=True)):
+        named = isinstance(block.declaration.shape[axis], str)
+        if named and sorted(map(str, given)) == sorted(map(str, labels)):
+            texts = list(map(str, given))
+            value = value.take([texts.index(str(label)) for label in labels], axis=axis)
+    return value
 
 
 def _override(base: np.ndarray, new: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from scipy.interpolate import PchipInterpolator
 from pmle.errors import ModelError, listing
 from pmle.fitting.result import Fit
 from pmle.inference import profile as profiles
-from pmle.inference.estimates import Estimates, Quantity, require_maximum
+from pmle.inference.estimates import Estimates, Quantity, require_likelihood, require_maximum
 from pmle.inference.pinning import Pinner
 from pmle.inference.wald import wald
 from pmle.numerics.settings import pmle_settings
@@ -63,6 +63,7 @@ def profile(
 
 def contour(fit: Fit, x: str, y: str, *, ax: Axes | None = None) -> Axes:
     """Likelihood regions of two scalars, at 50, 90, 95 and 99%, with all others at their best."""
+    require_likelihood(fit, "a contour")
     require_maximum(fit, "a contour")
     places = [fit._layout.locate(name, "contour") for name in (x, y)]
     if any(place.size != 1 for place in places) or x == y:

@@ -10,8 +10,8 @@ from pmle.errors import ModelError, listing
 from pmle.fitting.result import Fit
 from pmle.models import explain
 from pmle.models.story import sampling
-from pmle.models.story.sketch import key
 from pmle.models.story.story import Story
+from pmle.models.story.variables import key
 from pmle.numerics.settings import pmle_settings
 
 
@@ -65,7 +65,7 @@ def _of_story(fit: Fit, name: str | None) -> Outcome:
         # A group's effect would be drawn towards the very value that is being judged.
         hidden |= {name, variable.upper or name}
     data = bound.data.take([own for own in sketch.present if own not in hidden], seen)
-    posterior = fit.model.posterior(fit.params, name, data)  # type: ignore[attr-defined]
+    posterior = bound.model._posterior(fit.params, name, data, None)
 
     def by_code(x: np.ndarray) -> np.ndarray:
         return (posterior.probs * (np.arange(len(posterior.labels)) <= x[..., None])).sum(axis=-1)

@@ -43,8 +43,7 @@ def test_columns(kind):
     assert data["whole"].values.dtype == bool
     assert data["arm"].levels == ("a", "b") and list(data["arm"].values) == [1, -1, 0, 1]
     assert list(data["count"].codes([5, 2, 1])) == [2, 1, -1, 0]
-    with pytest.raises(pmle.DataError, match="'day'"):
-        data["day"]
+    assert data["day"].levels == (datetime.date(2020, 1, 1),)
 
 
 @pytest.mark.parametrize(
@@ -77,8 +76,9 @@ def test_named_axes_and_coding_of_new_data():
     )
     with pytest.raises(pmle.DataError, match="row 0 is 'c'"):
         fit.log_prob({"X": [[0, 0]], "arm": ["c"], "y": [3]})
-    with pytest.raises(pmle.DataError, match="in that order"):
-        fit.log_prob(data | {"X": X[["dose", "age"]]})
+    assert_array_equal(fit.log_prob(data | {"X": X[["dose", "age"]]}), fit.log_prob(data))
+    with pytest.raises(pmle.DataError, match="dose, height, but the model's are age, dose"):
+        fit.log_prob(data | {"X": X[["dose", "age"]].rename(columns={"age": "height"})})
 
 
 @pytest.mark.parametrize("make", [list, pa.array, pl.Series, lambda own: pd.array(own, "Int64")])

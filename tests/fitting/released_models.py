@@ -52,7 +52,9 @@ def occupancy(p, row):
     row.draw("found", dist.Bernoulli(there * p["seen"]))
 
 
-@pmle.story({"base": pmle.real(), "slope": pmle.real(), "seen": pmle.unit_interval()})
+@pmle.story(
+    {"base": pmle.real(init=0.5), "slope": pmle.real(init=1e-3), "seen": pmle.unit_interval()}
+)
 def abundance(p, row):
     birds = dist.Poisson(log_rate=p["base"] + p["slope"] * row["metres"])
     count = row.latent("count", dist.Truncated(birds, high=20))

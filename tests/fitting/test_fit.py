@@ -18,7 +18,7 @@ from numpy.testing import assert_allclose
 
 import pmle
 from pmle import dist
-from tests.helpers import named, quiet_fit
+from tests.helpers import compilations, named, quiet_fit
 
 X = np.array([1.0, 2, 4, 5])
 
@@ -53,24 +53,18 @@ def test_summary_keeps_users_text_as_text():
 
 
 def test_a_second_fit_compiles_nothing():
-    traced = []
-
     @pmle.log_joint({"rate": pmle.positive()})
-    def counted(p, x):
-        traced.append(1)
+    def waits(p, x):
         return dist.Exponential(p["rate"]).log_prob(x)
 
     rng, adam = np.random.default_rng(0), optax.adam(0.1)
-    fit = pmle.fit(counted, rng.random(50))
-    pmle.fit(counted, rng.random(50), optimizer=adam)
-    before, compiles = len(traced), []
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda name, *_, **__: compiles.append(name)
-    )
-    for _ in range(200):
-        assert pmle.fit(fit.model, rng.random(50)).stderr["rate"] > 0
-    pmle.fit(counted, rng.random(50), optimizer=adam)
-    assert len(traced) == before and not compiles
+    fit = pmle.fit(waits, rng.random(50))
+    pmle.fit(waits, rng.random(50), optimizer=adam)
+    with compilations() as compiled:
+        for _ in range(200):
+            assert pmle.fit(fit.model, rng.random(50)).stderr["rate"] > 0
+        pmle.fit(waits, rng.random(50), optimizer=adam)
+    assert not compiled
 
 
 def test_going_on_from_an_earlier_fit():

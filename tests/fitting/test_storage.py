@@ -96,14 +96,14 @@ def test_bad_files_are_named(fit, tmp_path):
     fit.save(path := tmp_path / "saved.pmle")
     whole = path.read_bytes()
     with zipfile.ZipFile(newer := tmp_path / "newer", "w") as archive:
-        archive.writestr("pmle.json", json.dumps({"version": 2, "kind": "fit"}))
+        archive.writestr("pmle.json", json.dumps({"version": 3, "kind": "fit"}))
     flipped = whole[:200] + bytes([whole[200] ^ 1]) + whole[201:]
     for content, cause in [
         (whole[:-9], "is cut short"),
         (flipped, "is cut short or damaged"),
         (b"", "is not a pmle file"),
         (pickle.dumps({}), "is not a pmle file"),
-        (newer.read_bytes(), "has format version 2"),
+        (newer.read_bytes(), "has format version 3"),
     ]:
         path.write_bytes(content)
         with pytest.raises(ValueError, match=f"saved.pmle {cause}"):

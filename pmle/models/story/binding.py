@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from pmle.data.dataset import Dataset, read_weights
+from pmle.data.binding import Binding
+from pmle.data.dataset import Dataset, absent_error
 from pmle.data.folding import fold
 from pmle.errors import DataError, EmptyError
 from pmle.models.story import sufficient
 from pmle.models.story.bounds import GroupedBound, StoryBound
 from pmle.models.story.cells import Cells, row_count
 from pmle.models.story.integral.grouped import Grouped
-from pmle.models.story.row import absent_error
 from pmle.models.story.rows import Rows
 from pmle.models.story.sketch import Sketch
 
@@ -32,16 +32,15 @@ def require_columns(sketch: Sketch, data: Dataset) -> None:
         raise DataError(f"{sketch.model.name} reads no column, so there is nothing to fit it to")
 
 
-def bind(story: Any, given: Dataset, weights: Any, *, drop: bool) -> StoryBound:
+def bind(story: Any, given: Dataset, binding: Binding) -> StoryBound:
     """Check the data, leave out the rows that do not count, and pack the others."""
     sketch, data = story._read(given)
     require_columns(sketch, data)
     count = given_rows = row_count(data, sketch.present)
-    if weights is not None:
-        weights = read_weights(given, weights, count, "row")
-        if not weights.all():
-            data, weights = data.take(sketch.present, np.flatnonzero(weights)), weights[weights > 0]
-            count = len(weights)
+    weights, drop = binding.read_weights(given, count, "row"), binding.missing == "drop"
+    if weights is not None and not weights.all():
+        data, weights = data.take(sketch.present, np.flatnonzero(weights)), weights[weights != 0]
+        count = len(weights)
     shared = any(variable.per for variable in sketch.variables.values())
     if (drop or shared) and len(kept := _kept(sketch, data, count, drop, shared)) < count:
         columns = {name: data[name].take(kept) for name in sketch.present}
@@ -50,7 +49,9 @@ def bind(story: Any, given: Dataset, weights: Any, *, drop: bool) -> StoryBound:
         weights = None if weights is None else weights[kept]
 
     rows, counts = None, weights
-    if not shared and (folded := fold([data[name] for name in sketch.present], weights)):
+    if not (shared or binding.sampling) and (
+        folded := fold([data[name] for name in sketch.present], weights)
+    ):
         # An error must name a row of the user's, so it is left for the unfolded rows to raise.
         with contextlib.suppress(DataError):
             short = Dataset({column.name: column for column in folded[0]})
@@ -59,18 +60,18 @@ def bind(story: Any, given: Dataset, weights: Any, *, drop: bool) -> StoryBound:
     seen = np.broadcast_to(rows.cells.informative, rows.count)
     if not seen.any():
         raise EmptyError(f"the data are empty: nothing that {story.name} draws is seen in any row")
-    n_obs = float(np.count_nonzero(seen) if counts is None else counts @ seen)
-    model, source = (
-        sketch.resolve(story._with_axes(data), data),
-        (sketch, weights, given, given_rows, rows),
-    )
+    n_obs = float(np.count_nonzero(seen) if counts is None else binding.count(counts) @ seen)
+    model, source = sketch.model, (sketch, weights, given, given_rows, rows)
+    options: Any = {"binding": binding, "doubtful_weights": binding.is_doubtful(weights)}
     if rows.cells.plan.held:
         packed = Grouped(rows, story._quadrature, counts)
         program = packed.program(story._quadrature or (story._points if packed.ladder else 1))
-        return GroupedBound(model, program, data, tuple(packed.parts), n_obs, *source, packed)
+        return GroupedBound(
+            model, program, data, tuple(packed.parts), n_obs, *source, packed, **options
+        )
     short_part = sufficient.summary(sketch, rows.cells, counts)
     parts = tuple(part for _, part in rows.pieces) if short_part is None else (short_part,)
-    return StoryBound(model, rows.program, data, parts, n_obs, *source)
+    return StoryBound(model, rows.program, data, parts, n_obs, *source, **options)
 
 
 def _kept(sketch: Sketch, data: Dataset, count: int, drop: bool, shared: bool) -> np.ndarray:

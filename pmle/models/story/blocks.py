@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from pmle.data.binding import Binding
 from pmle.data.column import Column, end_to_end, to_column
-from pmle.data.dataset import BARE, Dataset, as_dataset
+from pmle.data.dataset import BARE, Dataset, View, as_dataset
+from pmle.data.labels import are_numbers
 from pmle.data.stream import source_of
 from pmle.errors import DataError, EmptyError
 from pmle.models.hosts import Hosts
@@ -36,31 +38,22 @@ class _Surveyed(Column):
         return self.survey()
 
 
-class _Survey(Dataset):
-    """Some rows that stand for all while a story is traced."""
-
-    def __init__(self, whole: Dataset, read: Callable[[Any], Column]) -> None:
-        self.bare, self.names, self._columns, self._read = whole.bare, whole.names, {}, read
-
-    def __getitem__(self, name: Any) -> Column:
-        if name not in self._columns:
-            self._columns[name] = self._read(name)
-        return self._columns[name]
-
-
 class Blocks:
     """A story's rows in this process. Tracing it makes exchanges with the others."""
 
-    def __init__(self, story: Story, data: Any, weights: Any, missing: str, hosts: Hosts) -> None:
-        self.missing, self.hosts, self.whole = missing, hosts, as_dataset(data)
+    def __init__(self, story: Story, data: Any, binding: Binding, hosts: Hosts) -> None:
+        self.binding, self.hosts, self.whole = binding, hosts, as_dataset(data)
         self.source = source_of({BARE: data} if self.whole.bare else data)
-        survey = _Survey(self.whole, self._head)
-        named = [weights] if isinstance(weights, str) else []
+        self._heads: dict[Any, Column] = {}
+        survey = View(self.whole, self._head)
+        weights, named = binding.weights, binding.columns
         sketch, read = story._read(story._without(survey, named))
         require_columns(sketch, read)
-        self.story: Story = sketch.resolve(story._with_axes(read), read)
-        self.names, self.weights = list(survey._columns), weights
-        self._shapes = {name: own.values.shape[1:] for name, own in survey._columns.items()}
+        self.story: Story = sketch.model
+        if self.source is None and weights is not None and not named:
+            weights = self.whole.option(weights, "weights").values
+        self.names, self.weights = list(self._heads), weights
+        self._shapes = {name: own.values.shape[1:] for name, own in self._heads.items()}
         self.pers = list({v.per: None for v in sketch.variables.values() if v.per})
         if self.source is None:
             self.count = row_count(self.whole, self.names)
@@ -81,7 +74,8 @@ class Blocks:
         else:
             column = to_column(name, self.source.head(name))
         own = {field.name: getattr(column, field.name) for field in dataclasses.fields(column)}
-        return _Surveyed(**own, survey=functools.partial(self._levels, name))
+        self._heads[name] = _Surveyed(**own, survey=functools.partial(self._levels, name))
+        return self._heads[name]
 
     def _levels(self, name: Any) -> tuple[Any, ...]:
         source, ordered = self.source, False
@@ -92,7 +86,7 @@ class Blocks:
         shared = self.hosts.share((name, tuple(found), ordered))
         alike = all(own is not None and own[0] == name for own in shared)
         labels = dict.fromkeys(label for own in shared for label in own[1]) if alike else {}
-        if not alike or len({isinstance(label, str) for label in labels}) > 1:
+        if not alike or len({are_numbers([label]) for label in labels}) > 1:
             raise DataError(f"column {name!r} is text in some rows and numbers in others")
         return tuple(labels if any(own[2] for own in shared) else sorted(labels))
 
@@ -138,7 +132,7 @@ class Blocks:
         data = Dataset({name: block[name] for name in self.names})
         data.bare = self.whole.bare
         try:
-            return story._bind(data, block.get(_WEIGHTS), self.missing)  # type: ignore[return-value]
+            return story._bind(data, dataclasses.replace(self.binding, weights=block.get(_WEIGHTS)))  # type: ignore[return-value]
         except EmptyError:
             return None
 

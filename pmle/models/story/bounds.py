@@ -22,8 +22,10 @@ from pmle.models.story.integral.beliefs import Beliefs
 from pmle.models.story.integral.chunks import Chunks
 from pmle.models.story.integral.effects import Effects
 from pmle.models.story.integral.grouped import Grouped
+from pmle.models.story.recording import SAMPLING
 from pmle.models.story.rows import Rows
-from pmle.models.story.sketch import Sketch, key
+from pmle.models.story.sketch import Sketch
+from pmle.models.story.variables import key
 
 _SHUFFLED_ROWS = 2**16
 
@@ -59,6 +61,21 @@ class StoryBound(Bound):
         )
         pieces = packing.pack(arrays, weights, count, self.program.cost)
         return dataclasses.replace(self, parts=tuple(part for _, part in pieces))
+
+    def labels(self) -> dict[Any, tuple[Any, ...]]:
+        groupings = {
+            own.per for own in self.sketch.variables.values() if own.per in self.sketch.present
+        }
+        return {per: self.data[per].labels or () for per in groupings} | super().labels()
+
+    def suggestion(self) -> dict[str, np.ndarray]:
+        return self.model._suggestion(self.data, None, self.weights)
+
+    def check_early(self, params: Any) -> None:
+        try:
+            self.bound_rows.check_outcomes()
+        except DataError:
+            self.rows.check_outcomes()  # which names a row of the user's, even if they were folded
 
     def count_rows(self) -> int:
         return self.rows.count
@@ -108,7 +125,8 @@ class StoryBound(Bound):
                 raise DataError("simulating needs weights that are whole numbers of rows")
             rows = np.repeat(np.arange(count), self.weights.astype(int))
             data, count = data.take(sketch.present, rows), len(rows)
-        cells, source = Cells(sketch, data, count), sampling.draw_rows(sketch, data, count)
+        cells = Cells(sketch, data, count)
+        source = sampling.draw_rows(self.model._sketch(data, SAMPLING), data, count)
         arrays, pack = cells.arrays, self._packer(cells)
 
         def packed(drawn: dict[str, np.ndarray]) -> tuple[Part, ...]:
@@ -169,6 +187,12 @@ class GroupedBound(StoryBound):
 
         return Units(grouped.pieces, grouped.weights, labels)
 
+    def check_early(self, params: Any) -> None:
+        super().check_early(params)
+        rows = self.packed.rows_alone()
+        rows.check_fixed(params)
+        rows.check_covariates(params)
+
     def with_points(self, points: int) -> Bound:
         model, program = self.model._replace(_points=points), self.packed.program(points)
         return dataclasses.replace(self, model=model, program=program)
@@ -197,7 +221,7 @@ class GroupedBound(StoryBound):
         if points > self.program.points:
             return Review(points)
         notes = [packed.summary(method)]
-        if self.weights is not None and packed.cells.groups:
+        if self.weights is not None and packed.cells.groups and not self.binding.sampling:
             notes.append("Each weight counts a whole unit, with latents of its own each time.")
         held = [self.sketch.parameters[name] for name in packed.cells.plan.held]
         return Review(0, tuple(notes), doubts, tuple(dict.fromkeys(itertools.chain(*held))))
@@ -216,7 +240,7 @@ class GroupedBound(StoryBound):
         return self.grouped.terms(params, self.program.points)
 
     def explain(self, params: Any, *, edges_only: bool = False) -> None:
-        self.grouped.explain_rows(params, edges_only=edges_only)
+        self.grouped.rows_alone().explain(params, edges_only=edges_only)
         if not edges_only:
             self._blame_covariates()
             self.grouped.explain_units(params)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from pmle.data.column import Column, shared_length
-from pmle.data.dataset import Dataset
+from pmle.data.dataset import Dataset, absent_error
 from pmle.errors import DataError, ModelError
 from pmle.models.story import groups as grouping
-from pmle.models.story.row import Variable, absent_error
-from pmle.models.story.sketch import Sketch, key
+from pmle.models.story.sketch import Sketch
+from pmle.models.story.variables import Variable, key
 
 _FEW_CLASSES = 64
 
@@ -274,7 +274,6 @@ class Cells:
                 raise absent_error(name, self.data.names)
             return
         column = self.data[name]
-        self.sketch.model._check_elements(column)
         if column.sparse:
             self.arrays[cell] = _checked_sparse(column)
             return

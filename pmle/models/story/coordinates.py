@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array
 
 from pmle import dist
+from pmle.dist import traits
 from pmle.dist.support import is_traced
-from pmle.models.story import families
 from pmle.numerics.logspace import log_sigmoid, log_softmax, sigmoid
 from pmle.numerics.special import LOG_SQRT_2PI, log_normal_tail
 
@@ -23,39 +23,19 @@ _SHIFTED = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Logistic, dist.Gumbel)
 _NORMAL = ("Normal", "LogNormal", "MultivariateNormal")
 
 
-def _support(family: Any) -> Any:
-    support = getattr(family, "support", None)
-    return getattr(support, "base_constraint", support)
-
-
-def _on_simplex(family: Any) -> bool:
-    return type(_support(family)).__name__.endswith("Simplex")
-
-
 def count(family: Any, shape: tuple[int, ...]) -> int:
     """How many coordinates a value has; 0 if it cannot be integrated over."""
-    if _on_simplex(family):
+    if traits.on_simplex(family):
         return math.prod(shape[:-1]) * (shape[-1] - 1)
-    support = _support(family)
+    support = traits.element_support(family)
     tied = getattr(support, "event_dim", 0) or isinstance(family, dist.HiddenMarkov)
-    lumps = isinstance(family, dist.Clipped | dist.ZeroInflated) or families.is_discrete(family)
+    lumps = isinstance(family, dist.Clipped | dist.ZeroInflated) or traits.is_discrete(family)
     return 0 if tied or lumps else math.prod(shape)
 
 
 def is_normal(family: Any) -> bool:
     """Whether its coordinates have a normal density."""
     return type(family).__name__ in _NORMAL or type(family) is dist.Laplace
-
-
-def bounds(family: Any) -> tuple[Any, Any]:
-    """The ends of each element's range."""
-    if _on_simplex(family):
-        return 0.0, 1.0
-    support = _support(family)
-    return (
-        getattr(support, "low", getattr(support, "lower_bound", -math.inf)),
-        getattr(support, "high", getattr(support, "upper_bound", math.inf)),
-    )
 
 
 def standard_density(z: Array) -> Array:
@@ -97,17 +77,17 @@ def _ranged(z: Array, low: Any, high: Any) -> tuple[Array, Array]:
 def place(family: Any, z: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
     """The value at the flat coordinates z, and their log-density."""
     kind = type(family)
-    if _on_simplex(family):
+    if traits.on_simplex(family):
         logits = z.reshape((*shape[:-1], -1))
         logs = log_softmax(jnp.concatenate([logits, jnp.zeros((*shape[:-1], 1))], axis=-1))
-        return jnp.exp(logs), families.log_prob(family, jnp.exp(logs)).sum() + logs.sum()
+        return jnp.exp(logs), traits.log_prob(family, jnp.exp(logs)).sum() + logs.sum()
     z = z.reshape(shape)
     if kind is dist.MultivariateNormal:
         family = family._as_arrays()
         return family.loc + (_root(family.cov) * z[..., None, :]).sum(-1), standard_density(z)
     if kind not in (*_SHIFTED, dist.LogNormal, dist.Laplace):
-        value, slope = _ranged(z, *bounds(family))
-        return value, families.log_prob(family, value).sum() + slope.sum()
+        value, slope = _ranged(z, *traits.bounds(family))
+        return value, traits.log_prob(family, value).sum() + slope.sum()
 
     family = family._as_arrays()
     if is_normal(family):

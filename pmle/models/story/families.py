@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pmle.dist import Distribution, HiddenMarkov
-from pmle.dist.support import is_traced
+from pmle.dist import Distribution, HiddenMarkov, traits
 from pmle.errors import DataError, ModelError
 
 
@@ -21,32 +20,6 @@ class SparseRow(NamedTuple):
     def dense(self, size: int) -> Array:
         """The whole vector."""
         return jnp.zeros(size).at[self.positions.astype(jnp.uint32)].add(self.counts)
-
-
-def is_discrete(family: Any) -> bool:
-    """Whether its values are whole numbers."""
-    if isinstance(family, Distribution):
-        return family.discrete
-    return bool(getattr(getattr(family, "support", None), "is_discrete", False))
-
-
-def event_ndim(family: Any) -> int:
-    """How many axes one value has."""
-    if isinstance(family, Distribution):
-        return family._support_ndim
-    return len(getattr(family, "event_shape", ()))
-
-
-def outcomes(family: Any) -> range | None:
-    """The values that each element can take, if they are finitely many and known in advance."""
-    if not is_discrete(family) or event_ndim(family):
-        return None
-    names = ("low", "high") if isinstance(family, Distribution) else ("lower_bound", "upper_bound")
-    boolean = type(family.support).__name__ == "_Boolean"
-    ends = (0, 1) if boolean else [getattr(family.support, name, np.inf) for name in names]
-    if is_traced(ends) or not all(np.isfinite(end).all() for end in ends):
-        return None
-    return range(int(np.min(ends[0])), int(np.max(ends[1])) + 1)
 
 
 def value_shape(name: str, family: Any, column: tuple[int, ...] | None) -> tuple[int, ...]:
@@ -62,7 +35,7 @@ def value_shape(name: str, family: Any, column: tuple[int, ...] | None) -> tuple
     if column is None:
         return own
     padded = (1,) * (len(own) - len(column)) + column
-    if len(column) < event_ndim(family) or any(
+    if len(column) < traits.event_ndim(family) or any(
         a not in (1, b) for a, b in zip(own[::-1], padded[::-1], strict=False)
     ):
         raise DataError(
@@ -78,19 +51,11 @@ def _any_length(family: Any) -> bool:
 
 def allows_partial(family: Any) -> bool:
     """Whether some elements of a value can be marginalised."""
-    return not event_ndim(family) or hasattr(family, "_log_prob_partial")
+    return not traits.event_ndim(family) or hasattr(family, "_log_prob_partial")
 
 
-def log_prob(family: Any, x: Array) -> Array:
-    """The family's `log_prob`, and -inf outside its support even if it does not see to that."""
-    if isinstance(family, Distribution):
-        return family.log_prob(x)
-    value = family.log_prob(x.astype(int) if is_discrete(family) else x)
-    support = getattr(family, "support", None)
-    return jnp.where(support(x), value, -jnp.inf) if callable(support) else jnp.asarray(value)
-
-
-def _method(family: Any, name: str) -> Any:
+def method(family: Any, name: str) -> Any:
+    """A method that censoring needs."""
     if not hasattr(family, name):
         raise ModelError(
             f"censoring needs {name}, which {type(family).__name__} lacks: use pmle.dist"
@@ -103,38 +68,38 @@ def term(family: Any, x: Array, seen: Any, flag: Any, upper: Any) -> Array:
     if (
         seen is not None
         and not seen.ndim
-        and not event_ndim(family)
+        and not traits.event_ndim(family)
         and isinstance(family, Distribution)
     ):
         # An unseen value is a stand-in, whose derivatives may be NaN. This keeps them out.
         family = jax.tree.map(
             lambda a: jnp.where(seen, a, jax.lax.stop_gradient(a)), family._as_arrays()
         )
-    if seen is not None and seen.ndim and event_ndim(family):
+    if seen is not None and seen.ndim and traits.event_ndim(family):
         return family._log_prob_partial(x, seen).sum()
     if upper is not None:
         exact = x == upper
-        between = _method(family, "log_prob_between")(jnp.where(exact, -jnp.inf, x), upper)
+        between = method(family, "log_prob_between")(jnp.where(exact, -jnp.inf, x), upper)
         value = jnp.where(exact, _exact(family, x, exact), between)
     elif flag is not None:
-        value = jnp.where(flag == 1, _method(family, "log_sf")(x), _exact(family, x, flag == 0))
+        value = jnp.where(flag == 1, method(family, "log_sf")(x), _exact(family, x, flag == 0))
         value = jnp.where((flag == 0) | (flag == 1), value, jnp.nan)
     else:
-        value = log_prob(family, x)
+        value = traits.log_prob(family, x)
     return (value if seen is None else jnp.where(seen, value, 0.0)).sum()
 
 
 def _exact(family: Any, x: Array, wanted: Array) -> Array:
     """`log_prob` where it is wanted. An open end elsewhere is kept away from its formula."""
-    return log_prob(family, jnp.where(wanted | jnp.isfinite(x), x, jnp.nan))
+    return traits.log_prob(family, jnp.where(wanted | jnp.isfinite(x), x, jnp.nan))
 
 
 def sparse_term(family: Any, row: SparseRow, size: int) -> Array:
     """The log-likelihood of a sparse vector, with work only for its non-zero entries."""
     if hasattr(family, "_log_prob_sparse"):
         return family._log_prob_sparse(*row)
-    if event_ndim(family) or not isinstance(family, Distribution):
-        return log_prob(family, row.dense(size)).sum()
+    if traits.event_ndim(family) or not isinstance(family, Distribution):
+        return traits.log_prob(family, row.dense(size)).sum()
     family = family._broadcast((size,))
     zeros = family.log_prob(0.0)
     possible = jnp.where(jnp.isneginf(zeros), 0.0, zeros)
@@ -155,7 +120,7 @@ def sample(name: str, family: Any, key: Array, shape: tuple[int, ...]) -> Array:
         )
     if isinstance(family, HiddenMarkov) and family._length(None) is None:
         return family.sample(key, shape[: len(shape) - family.emission._support_ndim])
-    batch = shape[: len(shape) - event_ndim(family)]
+    batch = shape[: len(shape) - traits.event_ndim(family)]
     own = tuple(getattr(family, "batch_shape", ()))
     if (
         isinstance(family, Distribution)

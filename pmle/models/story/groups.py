@@ -3,8 +3,7 @@
 import numpy as np
 
 from pmle.data.column import Column
-from pmle.models.story.row import Variable
-from pmle.models.story.sketch import key
+from pmle.models.story.variables import Variable, key
 
 ROW = "row"
 """The grouping in which each row is alone."""

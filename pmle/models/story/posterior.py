@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from tabulate import tabulate
 
+from pmle.data.labels import are_numbers
 from pmle.errors import DataError, ModelError
 from pmle.models.story import summaries
 from pmle.models.story.elimination import Scope
@@ -63,7 +64,7 @@ class Posterior:
         return self._ask("quantile", q)
 
     def _from_probs(self, what: str, at: Any) -> np.ndarray:
-        if isinstance(self.labels[0], str):
+        if not are_numbers(self.labels):
             raise ModelError(f"{self._name!r} is text, so it has no {what}: use probs and labels")
         order = np.argsort(self.labels)
         values, probs = np.array(self.labels, float)[order], self.probs[..., order]
@@ -76,7 +77,7 @@ class Posterior:
         return mean if what == "mean" else (probs * (values - mean[..., None]) ** 2).sum(axis=-1)
 
     def _prediction(self) -> np.ndarray:
-        if self._labels is not None and isinstance(self._labels[0], str):
+        if self._labels is not None and not are_numbers(self._labels):
             return np.array(self._labels)[self.probs.argmax(axis=-1)]
         return self.mean
 

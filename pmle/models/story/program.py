@@ -4,28 +4,31 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pmle.models import checks, graph
-from pmle.models.bound import Part, Program
+from pmle.models.bound import Part
 from pmle.models.pieces import over_chunks
+from pmle.models.program import Graphs, Program
 from pmle.models.story import elimination
 from pmle.models.story.cells import Plan
 from pmle.models.story.elimination import Factor, Scope
 from pmle.models.story.families import SparseRow
-from pmle.models.story.sketch import Replay, Sketch, column_of, key
+from pmle.models.story.replay import Replay
+from pmle.models.story.sketch import Sketch
+from pmle.models.story.variables import column_of, key
+from pmle.models.tracing import graph
 
 
 class RowProgram(Program):
     """A sketch with a plan: which variables are read from cells and which are summed over."""
 
     def __init__(self, sketch: Sketch, plan: Plan) -> None:
-        super().__init__(sketch.layout, sketch.model._log_prior)
+        super().__init__(sketch.layout, sketch.graphs, (sketch.key, plan))
         self.sketch, self.plan = sketch, plan
         variables = sketch.variables
         self.sizes = {name: variables[name].values for name in plan.summed}
@@ -44,16 +47,17 @@ class RowProgram(Program):
         self.mixes = sketch.mixes or any(
             key(name, "value") not in plan.cells for name in plan.summed
         )
+        self.by_hand = any(variable.role == "add" for variable in variables.values())
         self.may_mix = any(key(name, "free") in plan.cells for name in plan.summed) or (
-            any(variable.role == "add" for variable in variables.values())
-            and graph.adds_densities(sketch.jaxpr)
+            self.by_hand and graph.adds_densities(sketch.jaxpr)
         )
-        self.one = jax.jit(self.row_term)
-        self._whole = jax.jit(jax.vmap(self.row_term, (None, 0)))
-        self.index_sources: list[graph.Tags] = []
-        self.drawn_index_sources: list[graph.Tags] = []
-        if graph.has_index_sites(sketch.jaxpr):
-            jax.eval_shape(self._row_indices, sketch.blank_cells())
+        self.index_sources = self.shared.get("index sources", self._index_sources)
+        """The columns behind each index that the story takes from the data."""
+
+    def using(self, graphs: Graphs) -> Self:
+        other = super().using(graphs)
+        other.sketch = self.sketch.using(graphs)
+        return other
 
     def summed_above(self, name: str) -> Scope:
         """The summed variables that a variable depends on, through continuous latents too."""
@@ -95,12 +99,10 @@ class RowProgram(Program):
         cells = self.complete(cells)
 
         def terms(params: Any, cells: dict[str, Any]) -> list[Array]:
-            replay = Replay(self.sketch, cells)
-            replay.run(params)
+            replay = Replay(self.sketch, params, cells)
             return [replay.term(name) for name in self.plan.terms]
 
-        with checks.tracing(self.sketch.model.name):
-            jaxpr = jax.make_jaxpr(terms)(params, cells)
+        jaxpr = jax.make_jaxpr(terms)(params, cells)
         factors = []
         for k, (name, scope) in enumerate(self.scopes.items()):
             table = self.over(scope, functools.partial(graph.output(jaxpr, k), params), cells)
@@ -128,7 +130,10 @@ class RowProgram(Program):
         return elimination.eliminate(self.factors(params, cells), order, keep)
 
     def terms(self, params: Any, arrays: Any) -> Array:
-        return self._whole(params, arrays)
+        return self.traced_once(RowProgram._row_terms)(params, arrays)
+
+    def _row_terms(self, params: Any, arrays: Any) -> Array:
+        return jax.vmap(self.row_term, (None, 0))(params, arrays)
 
     def piece_terms(self, params: Any, part: Part) -> Array:
         """The log-likelihood of each row of a piece."""
@@ -142,10 +147,10 @@ class RowProgram(Program):
         dense = sketch.blank_cells()
         dense |= {c: cells[c] for c in dense if c in cells and not isinstance(cells[c], SparseRow)}
         reader = graph.IndexReader(lambda tags: bool(tags) and tags <= known)
-        _, sites = reader.run(sketch.jaxpr, jax.tree.leaves((sketch.params, dense)), sketch.tags)
+        _, sites = reader.run(sketch.jaxpr, sketch.arguments(sketch.params, dense), sketch.tags)
         return [(i, jnp.broadcast_to(n, i.shape)) for i, n in sites], reader.sources
 
-    def _row_indices(self, cells: dict[str, Any]) -> list[graph.Site]:
+    def _row_indices(self, cells: dict[str, Any]) -> tuple[list[graph.Site], list[graph.Tags]]:
         """The indices in one row, at both ends of what is summed over."""
         finite = [name for name in (*self.sizes, *self.plan.held) if name not in self._continuous]
         known = {*map(column_of, self.plan.cells), *finite} - set(self._continuous)
@@ -155,12 +160,19 @@ class RowProgram(Program):
             ends = {key(name, "value"): self.options(name)[end] for name in finite}
             own, tags = self.indices(cells | ends, known)
             sites, sources = sites + own, sources + tags
-        self.index_sources = sources
-        return sites
+        return sites, sources
+
+    def _index_sources(self) -> list[graph.Tags]:
+        sources: list[graph.Tags] = []
+        if graph.has_index_sites(self.sketch.jaxpr):
+            jax.eval_shape(
+                lambda cells: sources.extend(self._row_indices(cells)[1]), self.sketch.blank_cells()
+            )
+        return sources
 
     def piece_indices(self, part: Part) -> list[graph.Site]:
         """Each row's indices, with the lengths of their axes."""
-        return over_chunks(jax.vmap(self._row_indices), part)
+        return over_chunks(jax.vmap(lambda cells: self._row_indices(cells)[0]), part)
 
     def piece_in_range(self, part: Part) -> Array:
         """Whether all the indices of a piece are in range."""

@@ -19,7 +19,8 @@ from pmle.models.story.integral.design import joined
 from pmle.models.story.integral.effects import Effects
 from pmle.models.story.integral.grouped import Grouped
 from pmle.models.story.rows import Rows
-from pmle.models.story.sketch import Sketch, column_of
+from pmle.models.story.sketch import Sketch
+from pmle.models.story.variables import column_of
 
 _BLOCK_CELLS = 2**22
 _MOST_COPIES = 4_000_000

@@ -6,15 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from pmle.dist import Distribution
-from pmle.errors import DataError
-from pmle.models import checks, explain
+from pmle.dist import Support
+from pmle.errors import DataError, ModelError, listing
+from pmle.models import explain
 from pmle.models.bound import Part
 from pmle.models.pieces import gather
 from pmle.models.story import packing
 from pmle.models.story.cells import Cells
 from pmle.models.story.program import RowProgram
-from pmle.models.story.sketch import Replay, Sketch, key
+from pmle.models.story.replay import Replay
+from pmle.models.story.sketch import Sketch
+from pmle.models.story.variables import key
+from pmle.models.tracing import checks
 
 
 class Rows:
@@ -25,9 +28,7 @@ class Rows:
         origins = (cells.data[name].origin for name in sketch.present)
         self.origin: Any = next((own for own in origins if own is not None), range(cells.count))
         """Each row's place in the user's data."""
-        if cells.plan not in sketch.programs:
-            sketch.programs[cells.plan] = RowProgram(sketch, cells.plan)
-        self.program: RowProgram = sketch.programs[cells.plan]
+        self.program = RowProgram(sketch, cells.plan)
         self._weights = weights
         if self.program.index_sources:
             self._check_indices()
@@ -55,9 +56,72 @@ class Rows:
         """The log-likelihood of each row."""
         return self.each(RowProgram.piece_terms, params)
 
+    def _bad_rows(self, params: Any) -> np.ndarray:
+        return np.flatnonzero(~np.isfinite(self.terms(params)))
+
+    def check_outcomes(self) -> None:
+        """Raise for a value that a finite variable can never take."""
+        data = self.cells.data
+        for name, variable in self.sketch.variables.items():
+            values, outcomes = self.cells.arrays.get(key(name, "value")), variable.outcomes
+            if outcomes is None or variable.censored or not isinstance(values, np.ndarray):
+                continue
+            if (missing := data[name].missing) is not None:
+                values = np.where(missing, outcomes[0], values)
+            if outcomes[0] <= values.min() and values.max() <= outcomes[-1]:
+                continue
+            cell = np.argwhere((values < outcomes[0]) | (values > outcomes[-1]))[0]
+            support, hint = Support(outcomes[0], outcomes[-1], discrete=True), ""
+            if variable.categories:
+                seen = data[name].levels
+                labels = list(seen) if len(seen) == len(outcomes) else "[...]"
+                hint = f" Its outcomes count from 0: give the story levels={{{name!r}: {labels}}}."
+            raise DataError(
+                f"{data[name].describe(tuple(map(int, cell)))}, which is outside the support of "
+                f"{variable.family}: {support}.{hint}"
+            )
+
+    def check_covariates(self, params: Any) -> None:
+        """Raise if the only rows that fail are those with an infinite covariate."""
+        data = self.cells.data
+        infinite: dict[str, Any] = {}
+        for name in (name for name, coded in self.sketch.reads if not coded):
+            values = self.cells.arrays.get(key(name, "value"))
+            if isinstance(values, np.ndarray) and values.dtype == float and np.isinf(values).any():
+                infinite[name] = np.isinf(values).reshape(self.count, -1).any(axis=1)
+        bad = self._bad_rows(params) if infinite else np.zeros(0, int)
+        if 0 < len(bad) < self.count and np.all(sum(rows[bad] for rows in infinite.values())):
+            name = next(name for name, rows in infinite.items() if rows[bad[0]])
+            cell = np.argwhere(np.isinf(data[name].values[bad[:1]]))[0][1:]
+            raise DataError(
+                f"{data[name].describe((int(bad[0]), *map(int, cell)))}, which the story cannot "
+                "compute with. Is it the log of 0, or a division by 0? Mend it, or leave such rows "
+                f"out ({len(bad):,} here)."
+            )
+
+    def check_fixed(self, params: Any) -> None:
+        """Raise for a variable that values fixed on the edge of their range leave undefined."""
+        layout = self.sketch.layout
+        on_edge = (layout.fixed == layout.low) | (layout.fixed == layout.high)
+        for name in self.program.plan.terms if on_edge.any() else ():
+            blocks = [layout.blocks[own].scalars for own in self.sketch.parameters[name]]
+            scalars = [i for own in blocks for i in range(own.start, own.stop) if on_edge[i]]
+            variable = self.sketch.variables[name]
+            if not scalars or variable.role != "latent" or variable.normal:
+                continue
+            tables = dict(zip(self.program.scopes, self._inspect(params, 0)[1], strict=True))
+            if np.isnan(tables[name]).all():
+                fixed = listing(f"{layout.names[i]} at {layout.fixed[i]:g}" for i in scalars)
+                raise ModelError(
+                    f"fixing {fixed} leaves the {variable.family} of the latent {name!r} "
+                    "undefined. If it is not to vary, write the story without that latent."
+                )
+
     def explain(self, params: Any, *, edges_only: bool = False) -> None:
         """Raise for the first row whose log-likelihood is not finite."""
-        bad = np.flatnonzero(~np.isfinite(self.terms(params)))
+        if not edges_only:
+            self.check_covariates(params)
+        bad = self._bad_rows(params)
         faults = [
             fault
             for row in bad[:: max(1, len(bad) // 3)]
@@ -66,38 +130,24 @@ class Rows:
         if faults:
             raise min(faults, key=lambda fault: fault[0])[1]
 
-    def _fault(self, params: Any, row: int, edges_only: bool) -> tuple[int, Exception] | None:
-        """Why a row is impossible, with a rank that is lower the more exact the reason is."""
-        program, data = self.program, self.cells.data
+    def _inspect(self, params: Any, row: int) -> tuple[dict[str, Any], list[Any], dict[str, Any]]:
+        """One row's cells, its factors, and each variable's family and censoring flag."""
         cells = {
             cell: array[row] if isinstance(array, np.ndarray) else array[[row]].toarray()[0]
             for cell, array in self.cells.arrays.items()
         }
-        tables, declared = program.compiled(_inspect)(params, cells)
-        for name, table in zip(program.scopes, tables, strict=True):
+        tables, declared = self.program.compiled(_inspect)(params, cells)
+        return cells, tables, declared
+
+    def _fault(self, params: Any, row: int, edges_only: bool) -> tuple[int, Exception] | None:
+        """Why a row is impossible, with a rank that is lower the more exact the reason is."""
+        data, (cells, tables, declared) = self.cells.data, self._inspect(params, row)
+        for name, table in zip(self.program.scopes, tables, strict=True):
             if np.isfinite(table).any() and not np.isnan(table).any():
                 continue
             family, flag = declared.get(name, (None, None))
-            value = cells.get(key(name, "value"))
-            if (
-                family is not None
-                and value is not None
-                and name in data
-                and key(name, "upper") not in cells
-            ):
-                family = getattr(family, "emission", family)
-                outside = ~np.asarray(family.support.contains(value)) & np.all(
-                    cells.get(key(name, "seen"), True) if family.support.ndim else True
-                )
-                outside = outside & (
-                    np.asarray(family.support.reaches(value)) if edges_only else True
-                )
-                for cell in np.argwhere(
-                    outside.reshape(outside.shape[-value.ndim :] if value.ndim else ())
-                )[:1]:
-                    return 0, explain.support_error(
-                        family, data[name].describe((row, *map(int, cell)))
-                    )
+            if error := self._outside_support(name, family, cells, row, edges_only):
+                return 0, error
             if edges_only:
                 continue
             sources = [name, *self.sketch.parents[name], *self.sketch.flag_parents[name]]
@@ -111,28 +161,40 @@ class Rows:
                     f"right_censored of {name!r} must be true or false, not {flag} ({told})"
                 )
             if family is not None and (error := explain.argument_error(family)) is not None:
-                return 1, type(error)(f"for {name!r} in row {self.origin[row]}, {error}")
+                where = f"row {self.origin[row]}{f' ({told})' if told else ''}"
+                return 1, ModelError(f"for {name!r} in {where}, {error}")
             return 2, DataError(
                 f"{name!r} has log-likelihood {np.max(table)} in row {self.origin[row]} at every "
                 f"start tried ({told}). Check that the story can give these data, or give an init "
                 "at which it can."
             )
-        return (
-            None
-            if edges_only
-            else (3, DataError(f"row {self.origin[row]} is impossible under the story"))
-        )
+        impossible = DataError(f"row {self.origin[row]} is impossible under the story")
+        return None if edges_only else (3, impossible)
+
+    def _outside_support(
+        self, name: str, family: Any, cells: dict[str, Any], row: int, edges_only: bool
+    ) -> ValueError | None:
+        """The error for a row's value that its family cannot give, if it is one."""
+        value, data = cells.get(key(name, "value")), self.cells.data
+        if family is None or value is None or name not in data or key(name, "upper") in cells:
+            return None
+        family = getattr(family, "emission", family)
+        outside = ~np.asarray(family.support.contains(value))
+        if family.support.ndim:
+            outside = outside & np.all(cells.get(key(name, "seen"), True))
+        if edges_only:
+            outside = outside & np.asarray(family.support.reaches(value))
+        for cell in np.argwhere(
+            outside.reshape(outside.shape[-value.ndim :] if value.ndim else ())
+        ):
+            return explain.support_error(family, data[name].describe((row, *map(int, cell))))
+        return None
 
 
 def _inspect(
     program: RowProgram, params: Any, cells: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """One row's factors, and the family and censoring flag of each of its draws."""
-    replay = Replay(program.sketch, program.complete(cells))
-    replay.run(params)
-    declared = {
-        name: (own.family._as_arrays(), own.flag)
-        for name, own in replay.declared.items()
-        if isinstance(own.family, Distribution)
-    }
+    replay = Replay(program.sketch, params, program.complete(cells))
+    declared = {name: (family, replay.flags[name]) for name, family in replay.arguments.items()}
     return [factor.table for factor in program.factors(params, cells)], declared

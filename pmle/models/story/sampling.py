@@ -1,6 +1,7 @@
 """Run a story forwards."""
 
 import itertools
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,61 +10,66 @@ import numpy as np
 from jax import Array
 
 from pmle.data.dataset import Dataset
+from pmle.dist import traits
 from pmle.errors import ModelError
-from pmle.models import checks
 from pmle.models.bound import Part
 from pmle.models.pieces import over_chunks
 from pmle.models.story import coordinates, families
 from pmle.models.story.cells import Cells
 from pmle.models.story.groups import ROW, grouping_of
 from pmle.models.story.program import RowProgram
-from pmle.models.story.row import Declared, Variable
+from pmle.models.story.replay import Replay
 from pmle.models.story.rows import Rows
-from pmle.models.story.sketch import Replay, Sketch, key
+from pmle.models.story.sketch import Sketch
+from pmle.models.story.variables import Variable, key
+from pmle.models.tracing import checks, graph
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Sources:
+    """The columns behind each index, as a result of compiled code."""
+
+    tags: tuple[graph.Tags, ...]
 
 
 class _Sampler(Replay):
     """Draws each variable with a key that depends on its row alone, or on its group."""
 
-    def __init__(self, sketch: Sketch, cells: dict[str, Any], seed: Array) -> None:
-        super().__init__(sketch, cells)
+    def __init__(self, sketch: Sketch, params: Any, cells: dict[str, Any], seed: Array) -> None:
         self.seed = seed
-        self.valid: dict[str, Any] = {}
+        self.valid: dict[str, Array] = {}
+        super().__init__(sketch, params, cells)
 
-    def outcome(self, declared: Declared) -> tuple[Variable, Array]:
-        name, family = declared.name, declared.family
-        variable = self.sketch.variables[name]
-        own = jax.random.fold_in(self.seed, len(self.variables))
+    def outcome(self, variable: Variable) -> Array:
+        name, family = variable.name, self.families[variable.name]
+        own = jax.random.fold_in(self.seed, len(self.outcomes))
         own = jax.random.fold_in(own, self.cells[key(grouping_of(variable), "unit")])
         if variable.role == "latent" and (drawn := coordinates.sample(family, own, variable.shape)):
             value, self.valid[name] = drawn
-            return variable, value
+            return value
         value = families.sample(name, family, own, variable.shape)
         value = value.astype(float).reshape(variable.shape)
-        self.valid[name] = ~jnp.isnan(families.log_prob(family, value)).any()
-        return variable, value
+        self.valid[name] = ~jnp.isnan(traits.log_prob(family, value)).any()
+        return value
 
 
 def _draw_piece(program: RowProgram, params: Any, seeds: Array, part: Part) -> Any:
     def draw(cells: dict[str, Any], seed: Array) -> Any:
-        sampler = _Sampler(program.sketch, program.complete(cells), jax.random.key(seed))
-        with checks.tracing(program.sketch.model.name):
-            sampler.run(params)
+        sampler = _Sampler(program.sketch, params, program.complete(cells), jax.random.key(seed))
         drawn = {key(name, "value"): value for name, value in sampler.outcomes.items()}
-        known = {*program.sketch.present, *sampler.outcomes}
-        sites, program.drawn_index_sources = program.indices(cells | drawn, known)
-        return sampler.outcomes, sampler.valid, sites
+        sites, sources = program.indices(
+            cells | drawn, {*program.sketch.present, *sampler.outcomes}
+        )
+        return sampler.outcomes, sampler.valid, sites, _Sources(tuple(sources))
 
     return over_chunks(jax.vmap(lambda cells: jax.vmap(draw, (None, 0))(cells, seeds)), part)
 
 
 def _flag_piece(program: RowProgram, params: Any, part: Part) -> Any:
     def censored(cells: dict[str, Any]) -> Any:
-        replay = Replay(program.sketch, program.complete(cells))
-        replay.run(params)
-        return {
-            name: jnp.any(own.flag) for name, own in replay.declared.items() if own.flag is not None
-        }
+        flags = Replay(program.sketch, params, program.complete(cells)).flags
+        return {name: jnp.any(flag) for name, flag in flags.items() if flag is not None}
 
     return over_chunks(jax.vmap(censored), part)
 
@@ -87,8 +93,8 @@ def draw_rows(sketch: Sketch, data: Dataset, count: int) -> Rows:
 
 def draw(rows: Rows, params: Any, seeds: np.ndarray) -> dict[str, np.ndarray]:
     """Each variable's outcomes, with the rows on axis 0 and the seeds on axis 1."""
-    outcomes, valid, sites = rows.each(_draw_piece, params, seeds)
-    checks.check_indices(sites, rows.program.drawn_index_sources)
+    outcomes, valid, sites, sources = rows.each(_draw_piece, params, seeds)
+    checks.check_indices(sites, sources.tags)
     for name in rows.sketch.variables:
         for row in np.flatnonzero(~valid[name].all(axis=1))[:1]:
             raise ModelError(
@@ -99,13 +105,13 @@ def draw(rows: Rows, params: Any, seeds: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def sample(sketch: Sketch, params: Any, data: Dataset, count: int, seed: int) -> dict[str, Any]:
-    """The covariates and a draw of every variable, in the user's labels."""
+    """The columns that were given and a draw of every variable, in the user's labels."""
     draws = draw(draw_rows(sketch, data, count), params, np.array([seed], np.int64))
     outcomes = {name: own[:, 0] for name, own in draws.items()}
     uppers = {variable.upper for variable in sketch.variables.values()}
     table = {
-        name: data[name].as_given()
-        for name in sketch.present
+        name: data.as_given(name)
+        for name in data.names
         if name not in sketch.variables and name not in uppers
     }
     for name, variable in sketch.variables.items():
@@ -137,7 +143,7 @@ def _uncensored(sketch: Sketch, params: Any, table: dict[str, Any], count: int) 
             for name, value in zip(markers, values, strict=True)
         }
         data = Dataset(table | marks)
-        marked = model._sketch(data)
+        marked = model._read(data)[0]
         rows = Rows(marked, Cells(marked, data, count, covariates_only=True))
         if not any(own.any() for own in flags(rows, params).values()):
             return marks

@@ -3,6 +3,7 @@
 Each block of rows is bound as any data are, and the objective is the sum over the blocks.
 """
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
@@ -11,6 +12,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from pmle.data.binding import Binding
+from pmle.data.checksums import Checksums
 from pmle.data.column import Column
 from pmle.data.dataset import as_dataset
 from pmle.data.stream import on_disk
@@ -37,10 +40,24 @@ class Scattered(Bound):
     row_count: int
     cell_count: int
     sample: Binder | None
+    groups: dict[str, tuple[Any, ...]]
+    """The labels of each grouping that shares a latent."""
     scattered = True
 
     def blocks(self) -> Iterable[StoryBound]:
         return self.binder(self.model)
+
+    def at_hand(self) -> StoryBound:
+        return self.glimpse
+
+    def labels(self) -> dict[Any, tuple[Any, ...]]:
+        return self.groups | super().labels()
+
+    def suggestion(self) -> dict[str, np.ndarray]:
+        return self.glimpse.suggestion()
+
+    def check_early(self, params: Any) -> None:
+        self.glimpse.check_early(params)
 
     def count_cells(self) -> int:
         return self.cell_count
@@ -55,8 +72,10 @@ class Scattered(Bound):
         return dataclasses.replace(self, binder=self.sample, cell_count=cells, sample=None)
 
     def with_points(self, points: int) -> Bound:
-        glimpse = self.glimpse.with_points(points)
-        return dataclasses.replace(self, model=glimpse.model, program=glimpse.program)
+        glimpse: Any = self.glimpse.with_points(points)
+        return dataclasses.replace(
+            self, model=glimpse.model, program=glimpse.program, glimpse=glimpse
+        )
 
     def first_points(self, params: Any) -> int:
         return self.glimpse.first_points(params)
@@ -106,7 +125,7 @@ class Scattered(Bound):
         self.require_at_hand()
 
 
-def bind(model: Any, data: Any, weights: Any, missing: str, hosts: Hosts) -> Bound:
+def bind(model: Any, data: Any, binding: Binding, hosts: Hosts) -> Bound:
     """Join a model to data of any kind, on these devices."""
     if not isinstance(model, Story):
         if hosts.several or len(hosts.devices) > 1:
@@ -116,11 +135,12 @@ def bind(model: Any, data: Any, weights: Any, missing: str, hosts: Hosts) -> Bou
             )
     elif hosts.several or on_disk(data):
         with hosts.together():
-            blocks = Blocks(model, data, weights, missing, hosts)
+            blocks = Blocks(model, data, binding, hosts)
         if hosts.several or blocks.source is not None:
             return _scatter(blocks)
         data = blocks.whole
-    return dataclasses.replace(model._bind(as_dataset(data), weights, missing), hosts=hosts)
+    bound = model._bind(table := as_dataset(data), binding)
+    return dataclasses.replace(bound, hosts=hosts, checksums=Checksums(table))
 
 
 def _binder(blocks: Blocks, read: Callable[[], Iterable[Block]], *, keep: bool) -> Binder:
@@ -144,7 +164,7 @@ def _scatter(blocks: Blocks) -> Scattered:
     ]
     picks: list[list[Block]] = [[], []]
     labels: dict[str, list[Any]] = {per: [] for per in blocks.pers}
-    n_obs, cells, start = 0.0, 0, 0
+    n_obs, cells, start, doubtful = 0.0, 0, 0, False
     with hosts.together():
         for block in blocks.read():
             end = start + block[blocks.names[0]].values.shape[0]
@@ -153,16 +173,18 @@ def _scatter(blocks: Blocks) -> Scattered:
             start = end
             if (bound := blocks.bind(story, block)) is not None:
                 n_obs, cells = n_obs + bound.n_obs, cells + bound.count_cells()
+                doubtful |= bound.doubtful_weights
                 for per, own in labels.items():
                     own += [bound.data[per].levels[k] for k in np.unique(bound.data[per].groups())]
-    counts, sizes, glimpses, groups = zip(
-        *hosts.share((n_obs, cells, merged(picks[0]), labels)), strict=True
+    counts, sizes, doubts, glimpses, groups = zip(
+        *hosts.share((n_obs, cells, doubtful, merged(picks[0]), labels)), strict=True
     )
-    for per in blocks.pers:
-        every, times = np.unique(
-            [label for own in groups for label in own[per]], return_counts=True
-        )
-        for label in every[times > 1][:1].tolist():
+    every = {
+        per: collections.Counter(label for own in groups for label in own[per])
+        for per in blocks.pers
+    }
+    for per, times in every.items():
+        for label in (label for label, count in times.items() if count > 1):
             raise unsorted_error(per, f"that of {label!r}")
     if (glimpse := blocks.bind(story, merged(list(glimpses)))) is None:
         raise EmptyError(f"the data are empty, or nearly: {story.name} finds no row that counts")
@@ -173,5 +195,6 @@ def _scatter(blocks: Blocks) -> Scattered:
     binder = _binder(blocks, blocks.read, keep=blocks.source is None)
     return Scattered(
         story, glimpse.program, glimpse.data, (), sum(counts),
-        binder, glimpse, total, sum(sizes), sample, hosts=hosts,
+        binder, glimpse, total, sum(sizes), sample, {per: tuple(own) for per, own in every.items()},
+        binding=blocks.binding, doubtful_weights=any(doubts), hosts=hosts,
     )  # fmt: skip

@@ -9,11 +9,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from pmle.data.binding import Binding
 from pmle.data.dataset import Dataset, Unnamed, as_dataset
 from pmle.errors import DataError, ModelError, listing, suggestion
 from pmle.models.bound import Bound
-from pmle.models.model import Levels, Model
-from pmle.models.story import diagram, posterior, sampling
+from pmle.models.model import Levels, Model, Recent
+from pmle.models.story import diagram, posterior, recording, sampling
 from pmle.models.story.binding import bind, require_columns
 from pmle.models.story.cells import Cells, row_count
 from pmle.models.story.integral.effects import Effects
@@ -21,10 +22,12 @@ from pmle.models.story.integral.grouped import Grouped
 from pmle.models.story.integral.rules import MOST_POINTS
 from pmle.models.story.posterior import Posterior
 from pmle.models.story.query import Query
-from pmle.models.story.row import Variable
+from pmle.models.story.recording import Recording
 from pmle.models.story.rows import Rows
-from pmle.models.story.sketch import Form, Sketch, key
+from pmle.models.story.sketch import Sketch
+from pmle.models.story.variables import Form, Variable, key
 from pmle.models.table import Table
+from pmle.models.tracing.traced import Traced
 from pmle.numerics.settings import pmle_settings
 from pmle.params.declarations import map_named
 
@@ -77,7 +80,7 @@ class Story(Model):
 
     def hide(self, *names: str) -> Self:
         """The same story, in which these draws are never seen, whatever the data hold."""
-        return self._replace(_hidden=self._hidden | set(names), _programs=[])
+        return self._afresh()._replace(_hidden=self._hidden | set(names))
 
     def sample(
         self, params: Mapping[str, Any], n_or_covariates: Any, *, seed: int = 0
@@ -86,12 +89,15 @@ class Story(Model):
 
         Give the number of rows or, if the story has covariates, a table of them.
         """
+        return self._afresh()._sample(params, n_or_covariates, seed)
+
+    def _sample(self, params: Mapping[str, Any], n_or_covariates: Any, seed: int) -> dict[str, Any]:
         counted = isinstance(n_or_covariates, int | np.integer)
         if counted and n_or_covariates < 1:
             raise ModelError(f"cannot sample {n_or_covariates} rows")
         with pmle_settings():
             data = Dataset({} if counted else n_or_covariates)
-            sketch, data, values = self._at(params, data)
+            sketch, data, values = self._at(params, data, methods=recording.SAMPLING)
             count = int(n_or_covariates) if counted else _length(sketch, data)
             return sampling.sample(sketch, values, data, count, seed)
 
@@ -101,13 +107,13 @@ class Story(Model):
         Draws that the data lack are marginalised, and the row's own cell of `name` is ignored.
         Rows that share a latent inform one another.
         """
-        return self._posterior(params, name, data, None)
+        return self._afresh()._posterior(params, name, data, None)
 
     def _posterior(
         self, params: Mapping[str, Any], name: str, data: Any, known: Effects | None
     ) -> Posterior:
         with pmle_settings():
-            sketch, data, values = self._at(params, as_dataset(data), [name])
+            sketch, data, values = self._at(params, as_dataset(data), [name], recording.SUMMARIES)
             _variable(sketch, name)
             if (
                 data.names
@@ -132,7 +138,7 @@ class Story(Model):
         self, params: Mapping[str, Any], *names: str, given: Mapping[str, Any] | None = None
     ) -> Table:
         """The joint distribution of finite variables, given one value for any others."""
-        return self._joint(params, names, dict(given or {}), None)
+        return self._afresh()._joint(params, names, dict(given or {}), None)
 
     def _joint(
         self,
@@ -163,24 +169,28 @@ class Story(Model):
 
     def to_dot(self, data: Any = None) -> str:
         """The graphical model as DOT text. `data` is needed only to give a covariate its shape."""
-        data = as_dataset(data)
+        return diagram.to_dot(self._outline(as_dataset(data)))
+
+    def _outline(self, data: Dataset) -> Sketch:
+        """The structure, with made-up sizes for the axes that these data do not give."""
         unknown = [name for name in self._axes if name not in data]
-        model = self._replace(
-            _elements=dict.fromkeys(unknown, (0, 1)) | self._elements, _programs=[]
-        )
+        elements = dict.fromkeys(unknown, (0, 1)) | self._elements
+        model = self._afresh()._replace(_elements=elements)
         model = model._with_axes(data)
         if model._elements != self._elements:
             model = model._replace(
+                _recent=Recent(),
                 _fixed=(),
                 _declarations=map_named(
                     lambda _, d: dataclasses.replace(d, init=None, prior=None), self._declarations
                 ),
             )
         with pmle_settings():
-            sketch = Sketch(model, data)
-            return diagram.to_dot(
-                Sketch(model, data, frozenset(sketch.unused())) if sketch.unused() else sketch
-            )
+            sketch = model._sketch(data)
+            if unused := frozenset(sketch.unused()):  # absent text compares as False
+                again = recording.reader(model, data, as_text=unused).exactly(frozenset())
+                sketch = Sketch(again, model, data)
+            return sketch
 
     def _repr_svg_(self) -> str | None:
         if not (importlib.util.find_spec("graphviz") and shutil.which("dot")):
@@ -191,22 +201,41 @@ class Story(Model):
             return None
         return importlib.import_module("graphviz").Source(dot).pipe(format="svg", encoding="utf-8")
 
-    def _sketch(self, data: Dataset) -> Sketch:
-        """The structure for these data, traced now or earlier."""
-        model = self._with_axes(data)
-        for sketch in self._programs:
-            if sketch.suits(model, data):
-                return sketch
-        sketch = Sketch(model, data)
-        self._remember(sketch)
-        return sketch
+    def _settings_of(self, reading: Recording) -> Any:
+        script = reading.notes
+        return (
+            {name: form for name, form in script.met.items() if form},
+            script.methods,
+            reading.floats,
+        )
 
-    def _read(self, data: Dataset, skipped: Collection[str] = ()) -> tuple[Sketch, Dataset]:
+    def _trace_again(self, settings: Any) -> Traced:
+        forms, methods, floats = settings
+        return (
+            recording.reader(self._replace(_forms=forms), Dataset({}), methods)
+            .exactly(floats)
+            .traced
+        )
+
+    def _sketch(self, data: Dataset, methods: tuple[str, ...] = ()) -> Sketch:
+        """The structure for these data, with these further `methods` of a user's family."""
+        model = self._with_axes(data)
+        reading = model._reading(
+            lambda own: recording.suits(own, model, data, methods),
+            lambda: recording.reader(model, data, methods).read(
+                lambda script, own: script.span(data, own)
+            ),
+        )
+        return Sketch(reading, model, data)
+
+    def _read(
+        self, data: Dataset, skipped: Collection[str] = (), methods: tuple[str, ...] = ()
+    ) -> tuple[Sketch, Dataset]:
         """The sketch, and the data with a bare array under the name of the column that is read."""
-        if not data.bare:
-            return self._sketch(data), data
-        data = Unnamed(data, skipped)
-        sketch = self._sketch(data)
+        bare, data = data.bare, self._conformed(Unnamed(data, skipped) if data.bare else data)
+        sketch = self._sketch(data, methods)
+        if not bare:
+            return sketch, data
         names = [name for name in sketch.looked_for if name not in skipped]
         if len(names) != 1 and (skipped or not data.names or data.names[0] in sketch.variables):
             raise DataError(
@@ -216,9 +245,13 @@ class Story(Model):
         return sketch, data
 
     def _at(
-        self, params: Mapping[str, Any], data: Dataset, skipped: Collection[str] = ()
+        self,
+        params: Mapping[str, Any],
+        data: Dataset,
+        skipped: Collection[str] = (),
+        methods: tuple[str, ...] = (),
     ) -> tuple[Sketch, Dataset, Any]:
-        sketch, data = self._read(data, skipped)
+        sketch, data = self._read(data, skipped, methods)
         return sketch, data, sketch.layout.tree(sketch.layout.complete(params))
 
     def _terms(self, params: Mapping[str, Any], data: Dataset) -> np.ndarray:
@@ -231,8 +264,8 @@ class Story(Model):
             return Grouped(rows, self._quadrature).terms(values, self._points)
         return rows.terms(values)
 
-    def _bind(self, data: Dataset, weights: Any = None, missing: str = "error") -> Bound:
-        return bind(self, data, weights, drop=missing == "drop")
+    def _bind(self, data: Dataset, binding: Binding) -> Bound:
+        return bind(self, data, binding)
 
 
 def _variable(sketch: Sketch, name: str) -> Variable:
@@ -255,5 +288,5 @@ def _refuse_misspelling(sketch: Sketch, data: Dataset) -> None:
 
 
 def _length(sketch: Sketch, data: Dataset) -> int:
-    """The rows of the data; one if they have no column at all."""
-    return row_count(data, sketch.present or data.names[:1]) if data.names else 1
+    """How many rows the data have."""
+    return row_count(data, sketch.present or data.names[:1]) if data.names else data.rows_if_empty

@@ -10,7 +10,8 @@ import numpy as np
 
 from pmle.models.bound import Part
 from pmle.models.story.cells import Cells
-from pmle.models.story.sketch import Sketch, key
+from pmle.models.story.sketch import Sketch
+from pmle.models.story.variables import key
 
 _FEWEST_ROWS = 256
 Average = Callable[[np.ndarray], float]
@@ -56,7 +57,8 @@ def summary(sketch: Sketch, cells: Cells, weights: np.ndarray | None) -> Part | 
     if not plain or cells.count < _FEWEST_ROWS or variable.family not in _RULES:
         return None
     x, seen = cells.arrays[key(name, "value")], cells.arrays.get(key(name, "seen"))
-    if variable.family != "Normal" and not x.min() > 0:
+    negative = weights is not None and weights.min() < 0
+    if negative or (variable.family != "Normal" and not x.min() > 0):
         return None
     if seen is not None:
         weights = seen * (1.0 if weights is None else weights)

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.stats import norm
 
-from pmle.dist import Distribution, LogNormal, MultivariateNormal, Normal
+from pmle.dist import LogNormal, MultivariateNormal, Normal, traits
 from pmle.errors import ModelError
 from pmle.models.bound import Part
 from pmle.models.pieces import over_chunks
-from pmle.models.story import coordinates
 from pmle.models.story.elimination import Scope
 from pmle.models.story.integral.rules import GRIDS
 from pmle.models.story.program import RowProgram
-from pmle.models.story.sketch import Replay, key
+from pmle.models.story.replay import Replay
+from pmle.models.story.variables import key
 from pmle.numerics.inversion import first_true
 from pmle.numerics.logspace import log_sum_exp, to_line
 
@@ -52,9 +52,7 @@ class _Mixture:
         """`function` of the story's run for each component, stacked."""
 
         def one(cells: dict[str, Any]) -> Any:
-            replay = Replay(self.program.sketch, cells)
-            replay.run(self.params)
-            return function(replay)
+            return function(Replay(self.program.sketch, self.params, cells))
 
         values = self._at_points(lambda cells: self.program.over(self.scope, one, cells))
         skipped = 1 + len(self.scope)
@@ -131,12 +129,7 @@ def _of_observable(mixture: _Mixture, name: str, what: str, at: Array) -> Array:
     weights, variable = mixture.weights, mixture.program.sketch.variables[name]
 
     def families(function: Callable[[Any], Any]) -> Any:
-        def own(replay: Replay) -> Any:
-            if not isinstance(family := replay.declared[name].family, Distribution):
-                raise ModelError(f"the posterior of {name!r} needs a family from pmle.dist")
-            return function(family._as_arrays())
-
-        return mixture.each(own)
+        return mixture.each(lambda replay: function(replay.families[name]))
 
     if what == "probs":
         return _average(weights, families(lambda family: jnp.exp(family.log_prob(at))))
@@ -149,7 +142,11 @@ def _of_observable(mixture: _Mixture, name: str, what: str, at: Array) -> Array:
     kind = {"Normal": Normal, "MultivariateNormal": Normal, "LogNormal": LogNormal}.get(
         variable.family
     )
-    each = _merged(weights, families, kind) if kind and mixture.points else families
+    each = (
+        _merged(weights, families, kind)
+        if kind and variable.own_family and mixture.points
+        else families
+    )
 
     def tails(x: Array) -> Array:
         logs = each(lambda family: _elements(family)._log_tails(x))
@@ -164,7 +161,7 @@ def _of_latent(
     """A continuous latent. Its cdf smooths the points on the latent's own log or logit scale."""
 
     def placed(replay: Replay) -> Any:
-        ends = coordinates.bounds(replay.declared[name].family)
+        ends = traits.bounds(replay.families[name])
         return jnp.broadcast_arrays(replay.outcomes[name], *map(jnp.asarray, ends))
 
     values, low, high = mixture.each(placed)

@@ -28,7 +28,7 @@ from pmle.models.story.integral.effects import Effects, labels_of
 from pmle.models.story.integral.grouped import Grouped
 from pmle.models.story.integral.joint import Joint, names_of, over, split
 from pmle.models.story.integral.program import START, UnitProgram, integrals
-from pmle.models.story.sketch import column_of, key
+from pmle.models.story.variables import column_of, key
 
 _FAINTEST = -80.0
 """A point this many nats below the best counts as none, since values that far out may overflow."""

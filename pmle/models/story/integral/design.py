@@ -13,7 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from pmle.errors import ModelError, listing
 from pmle.models.story.cells import Cells
 from pmle.models.story.groups import ROW, firsts, grouping_of, lies_within
-from pmle.models.story.sketch import column_of
+from pmle.models.story.variables import column_of
 
 BLOCK = "block"
 """The grouping into sets of rows that crossed latents join."""

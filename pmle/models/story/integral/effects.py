@@ -5,6 +5,7 @@ Tables then hold the rest: each finite level given the coarser ones, and, where 
 one or two coordinates, how far the exact posterior departs from that normal on a grid.
 """
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,8 @@ import numpy as np
 import scipy.sparse
 
 from pmle.data.column import Column
-from pmle.errors import DataError
+from pmle.data.labels import lookup_key, positions, sort_of, spelling
+from pmle.errors import DataError, FitWarning
 from pmle.models.story.groups import firsts
 from pmle.models.story.integral.design import Relation
 
@@ -40,12 +42,24 @@ class Effects:
     def find(self, key: str, column: Column, groups: np.ndarray) -> np.ndarray:
         """For each group of these rows, its place among the fit's, or -1 if it is new."""
         known, own = self.labels[key], labels_of(column, groups)
-        if isinstance(known[0], str) != isinstance(own[0], str):
+        if sort_of(known[0]) != sort_of(own[0]):
             raise DataError(
                 f"{column.describe((0,))}, but the fitted groups have labels like {known[0]!r}"
             )
-        places = {label: k for k, label in enumerate(known)}
-        return np.array([places.get(label, -1) for label in own])
+        places = positions(known)
+        found = np.array([places.get(lookup_key(label), -1) for label in own])
+        spelt = (
+            {spelling(label): label for label in known} if column.text and found.min() < 0 else {}
+        )
+        for label in (own[k] for k in np.flatnonzero(found < 0) if spelling(own[k]) in spelt):
+            warnings.warn(
+                f"{label!r} in column {column.name!r} is taken as a new group, though the fit has "
+                f"the group {spelt[spelling(label)]!r}",
+                FitWarning,
+                2,
+            )
+            break
+        return found
 
 
 def labels_of(column: Column, groups: np.ndarray) -> tuple[Any, ...]:

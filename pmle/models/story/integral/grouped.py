@@ -20,7 +20,7 @@ from pmle.models.story.integral.kinks import count_kinks
 from pmle.models.story.integral.program import START, UnitProgram
 from pmle.models.story.integral.rules import LADDERS, MOST_NODES, hermite
 from pmle.models.story.rows import Rows
-from pmle.models.story.sketch import column_of, key
+from pmle.models.story.variables import column_of, key
 
 _ROUGH = 0.1
 _CHECK_POINTS = 5
@@ -92,10 +92,7 @@ class Grouped:
 
     def program(self, points: int) -> UnitProgram:
         """The program that integrates with this many points a dimension."""
-        programs, name = self.cells.sketch.programs, (self.cells.plan, self.design, points)
-        if name not in programs:
-            programs[name] = UnitProgram(self.rows.program, self.design, points)
-        return programs[name]
+        return UnitProgram(self.rows.program, self.design, points)
 
     @functools.cached_property
     def chunks(self) -> Chunks:
@@ -240,8 +237,8 @@ class Grouped:
         said += [f"{told(finite)}, summed exactly"] * bool(finite)
         return f"Latents: {'; '.join(said)}"
 
-    def explain_rows(self, params: Any, *, edges_only: bool) -> None:
-        """Raise for the first row whose log-likelihood is not finite."""
+    def rows_alone(self) -> Rows:
+        """The rows as if they shared nothing, which shows their own faults with no integral."""
         plan, variables = self.cells.plan, self.cells.sketch.variables
         finite = tuple(name for name in plan.held if variables[name].discrete)
         # On its own, a row sums over the finite latents that it would share.
@@ -253,7 +250,7 @@ class Grouped:
             cells=tuple(sorted(alone.arrays)),
             held=tuple(name for name in plan.held if name not in finite),
         )
-        Rows(alone.sketch, alone).explain(params, edges_only=edges_only)
+        return Rows(alone.sketch, alone)
 
     def explain_units(self, params: Any) -> None:
         """Raise for the first unit whose log-likelihood is not finite."""

@@ -14,7 +14,7 @@ from pmle.models.story.integral.chunks import Tree, select
 from pmle.models.story.integral.design import Design, Level
 from pmle.models.story.integral.factors import Factors
 from pmle.models.story.program import RowProgram
-from pmle.models.story.sketch import key
+from pmle.models.story.variables import key
 from pmle.numerics.logspace import log_sum_exp
 
 _MOST_STEPS = 150
@@ -115,7 +115,9 @@ class Joint:
 
         def rows(inside: Mapping[str, Any]) -> Array:
             def one(own: Any, _: Any) -> Array:
-                return row.one(self.params, {**own, **self.held, **inside})
+                return row.traced_once(RowProgram.row_term)(
+                    self.params, {**own, **self.held, **inside}
+                )
 
             return jax.vmap(one)(cells, self.tree.used[ROW])
 

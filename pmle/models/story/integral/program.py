@@ -1,14 +1,15 @@
 """A story as a JAX function from a chunk of units to their log-likelihoods."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pmle.models.bound import Part, Program
+from pmle.models.bound import Part
 from pmle.models.pieces import over_chunks
+from pmle.models.program import Graphs, Program
 from pmle.models.story.groups import ROW
 from pmle.models.story.integral import factors as algebra
 from pmle.models.story.integral.chunks import Tree, select
@@ -80,11 +81,16 @@ class UnitProgram(Program):
     """A row's program, a design, and the points a dimension."""
 
     def __init__(self, row: RowProgram, design: Design, points: int) -> None:
-        super().__init__(row.layout, row.sketch.model._log_prior)
+        super().__init__(row.layout, row.graphs, (row.shared, design, points))
         self.row, self.design, self.points = row, design, points
         self.mixes, self.may_mix = row.mixes or bool(design.inside or design.outside), row.may_mix
         self.effort = 10 + points**design.dimensions if design.dimensions else 1
         self.wide = bool(design.crossed) or points**design.dimensions > MOST_POINTS
+
+    def using(self, graphs: Graphs) -> Self:
+        other = super().using(graphs)
+        other.row = self.row.using(graphs)
+        return other
 
     def _units(self, params: Any, chunk: Any, blocks: Any) -> Any:
         """Each unit's term and any other results, given `blocks(joint)` for the integrals."""

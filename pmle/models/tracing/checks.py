@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from pmle.errors import DataError, ModelError, listing
-from pmle.models import graph
+from pmle.models.tracing import graph
 
 
 @contextlib.contextmanager

@@ -48,15 +48,20 @@ def propagate(jaxpr: Any, inputs: Sequence[Tags], visit: Visitor | None = None) 
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def output(closed: Any, k: int) -> Callable[..., Any]:
-    """A function of all the inputs that computes output k alone."""
-    jaxpr, kept = _open(closed), []
-    live = {id(jaxpr.outvars[k])}
+def pruned(jaxpr: Any, outputs: Sequence[Any], *, keep_effects: bool = False) -> Any:
+    """The graph with the same inputs that computes these outputs alone."""
+    kept, live = [], set(map(id, outputs))
     for equation in reversed(jaxpr.eqns):
-        if any(id(variable) in live for variable in equation.outvars):
+        needed = any(id(variable) in live for variable in equation.outvars)
+        if needed or (keep_effects and equation.effects):
             live.update(map(id, equation.invars))
             kept.append(equation)
-    sliced = jaxpr.replace(eqns=kept[::-1], outvars=[jaxpr.outvars[k]])
+    return jaxpr.replace(eqns=kept[::-1], outvars=list(outputs))
+
+
+def output(closed: Any, k: int) -> Callable[..., Any]:
+    """A function of all the inputs that computes output k alone."""
+    sliced = pruned(_open(closed), [_open(closed).outvars[k]])
     return lambda *inputs: jax.core.eval_jaxpr(sliced, closed.consts, *jax.tree.leaves(inputs))[0]
 
 
@@ -66,6 +71,12 @@ def equations(jaxpr: Any) -> Iterator[Any]:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from equations(inner)
+
+
+def closed_graphs(jaxpr: Any) -> Iterator[Any]:
+    """The inner graphs that have constants of their own, as those of compiled functions may."""
+    for equation in equations(jaxpr):
+        yield from (own for own in equation.params.values() if getattr(own, "consts", None))
 
 
 def adds_densities(jaxpr: Any) -> bool:

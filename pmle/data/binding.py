@@ -1,0 +1,71 @@
+"""The options that say how data are joined to a model: the weights, and what is done with gaps."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pmle.data.dataset import Dataset
+from pmle.errors import DataError, EmptyError, ModelError
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """The options `weights`, `weighting` and `missing` of `fit`."""
+
+    weights: Any = None
+    """A column's name, or an array."""
+    weighting: str | None = None
+    missing: str = "error"
+
+    def __post_init__(self) -> None:
+        if self.missing not in ("error", "drop"):
+            raise ModelError(f'missing must be "error" or "drop", not {self.missing!r}')
+        if not (self.weighting is None or str(self.weighting) in ("frequency", "sampling")):
+            raise ModelError(f'weighting must be "frequency" or "sampling", not {self.weighting!r}')
+        if self.sampling and self.weights is None:
+            raise ModelError(
+                'weighting="sampling" needs weights=. For sandwich errors without weights, use '
+                "pmle.wald(fit, robust=True)."
+            )
+
+    @property
+    def sampling(self) -> bool:
+        """Whether a weight says how much of a population one row stands for."""
+        return self.weighting == "sampling"
+
+    @property
+    def columns(self) -> list[str]:
+        """The column of the weights, if they were given by name."""
+        return [self.weights] if isinstance(self.weights, str) else []
+
+    def read_weights(self, data: Dataset, count: int, counted: str) -> np.ndarray | None:
+        """Checked weights, one for each of `count` terms or rows."""
+        if self.weights is None:
+            return None
+        column = data.per_row(self.weights, "weights", count, counted)
+        if column.text:
+            raise DataError(
+                f"weights must be numbers, but column {column.name!r} is text.{column.why_text()}"
+            )
+        weights = column.values.astype(float)
+        for row in np.flatnonzero(~np.isfinite(weights))[:1]:
+            raise DataError(f"weights must be finite, but {column.describe((int(row),))}")
+        for row in () if self.sampling else np.flatnonzero(weights < 0)[:1]:
+            raise DataError(
+                f"weights must be finite and not negative, but {column.describe((int(row),))}. "
+                'Monte Carlo weights may be, with weighting="sampling".'
+            )
+        if not weights.any():
+            raise EmptyError("every weight is 0, so the data are empty")
+        return weights
+
+    def count(self, weights: np.ndarray) -> np.ndarray:
+        """How many observations each of these weights makes."""
+        return 1.0 * (weights != 0) if self.sampling else weights
+
+    def is_doubtful(self, weights: np.ndarray | None) -> bool:
+        """Whether weights that cannot be counts are read as counts only by default."""
+        if weights is None or self.weighting is not None:
+            return False
+        return not np.allclose(weights, np.rint(weights), rtol=1e-12, atol=0)

@@ -1,0 +1,75 @@
+"""The labels of levels and groups: text, numbers or dates."""
+
+import collections
+import datetime
+import numbers
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from pmle.errors import listing
+
+Label = str | int | float | datetime.date
+
+_INVISIBLE = re.compile(r"[\s\u200b-\u200d\u2060\ufeff]")
+
+
+def as_label(value: object) -> Label:
+    """A label as a plain Python value. A pandas interval or period becomes its text."""
+    if isinstance(value, np.datetime64):
+        value = value.astype("M8[us]") if np.datetime_data(value.dtype)[0] == "ns" else value
+    if type(value).__name__ in ("Interval", "Period"):
+        return str(value)
+    if hasattr(value, "to_pydatetime"):
+        return value.to_pydatetime(warn=False)
+    return value.item() if hasattr(value, "item") else value  # type: ignore[return-value]
+
+
+def lookup_key(label: object) -> object:
+    """What labels are matched by. Libraries differ on whether a day is a date or its midnight."""
+    if isinstance(label, tuple):
+        return tuple(map(lookup_key, label))
+    label = as_label(label)
+    if type(label) is datetime.date:
+        return datetime.datetime.combine(label, datetime.time())
+    return label
+
+
+def positions(labels: Iterable[object]) -> dict[object, int]:
+    """The position of each label, by its `lookup_key`."""
+    return {own if type(own) in (str, int) else lookup_key(own): k for k, own in enumerate(labels)}
+
+
+def are_numbers(labels: Sequence[object]) -> bool:
+    """Whether these levels are numbers, as opposed to text or dates."""
+    return isinstance(labels[0], numbers.Real | np.bool_)
+
+
+def sort_of(label: object) -> str:
+    """Whether a label is "text", a "date" or a "number"."""
+    return "text" if isinstance(label, str) else "number" if are_numbers([label]) else "date"
+
+
+def spelling(label: object) -> object:
+    """Text without its case and its spaces. Any other label stays as it is."""
+    if isinstance(label, tuple):
+        return tuple(map(spelling, label))
+    if not isinstance(label, str):
+        return label
+    return _INVISIBLE.sub("", unicodedata.normalize("NFKC", label)).casefold()
+
+
+def describe_lookalikes(name: object, labels: Iterable[object]) -> str:
+    """A sentence on the labels of a column that differ only in case or spaces, if any do."""
+    alike = collections.defaultdict(list)
+    for label in labels:
+        alike[spelling(label)].append(label)
+    sets = [" and ".join(map(repr, own)) for own in alike.values() if len(own) > 1]
+    if not sets:
+        return ""
+    return (
+        f"Some labels of {name!r} differ only in case or spaces, and count as different: "
+        f"{listing(sets, 4)}. If they are the same, make them so before fitting."
+    )

@@ -1,0 +1,117 @@
+"""What pmle needs to know about a distribution, be it its own or another library's.
+
+Another library's is any object with `log_prob`. The rest is read from NumPyro's attributes, where
+it has them.
+"""
+
+import math
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pmle.dist.base import Distribution
+from pmle.dist.hidden_markov import HiddenMarkov
+from pmle.dist.mixtures import Mixture
+from pmle.dist.support import is_traced
+
+
+def is_discrete(family: object) -> bool:
+    """Whether its values are whole numbers."""
+    if isinstance(family, Distribution):
+        return family.discrete
+    return bool(getattr(getattr(family, "support", None), "is_discrete", False))
+
+
+def event_ndim(family: object) -> int:
+    """How many axes one value has."""
+    if isinstance(family, Distribution):
+        return family._support_ndim
+    return len(getattr(family, "event_shape", ()))
+
+
+def element_support(family: object) -> Any:
+    """The support, or that of one element if a value is several independent ones."""
+    support = getattr(family, "support", None)
+    return getattr(support, "base_constraint", support)
+
+
+def on_simplex(family: object) -> bool:
+    """Whether its values are vectors of probabilities."""
+    return type(element_support(family)).__name__.endswith("Simplex")
+
+
+def bounds(family: object) -> tuple[Any, Any]:
+    """The ends of each element's range."""
+    support = element_support(family)
+    if on_simplex(family):
+        return 0.0, 1.0
+    if type(support).__name__ == "_Boolean":
+        return 0, 1
+    return (
+        getattr(support, "low", getattr(support, "lower_bound", -math.inf)),
+        getattr(support, "high", getattr(support, "upper_bound", math.inf)),
+    )
+
+
+def outcomes(family: object) -> range | None:
+    """The values that each element can take, if they are finitely many and known in advance."""
+    if not is_discrete(family) or event_ndim(family):
+        return None
+    ends = bounds(family)
+    if is_traced(ends) or not all(np.isfinite(end).all() for end in ends):
+        return None
+    return range(int(np.min(ends[0])), int(np.max(ends[1])) + 1)
+
+
+def log_prob(family: Any, x: Array) -> Array:
+    """The family's `log_prob`, and -inf outside its support even if it does not see to that."""
+    if isinstance(family, Distribution):
+        return family.log_prob(x)
+    value = family.log_prob(x.astype(int) if is_discrete(family) else x)
+    support = getattr(family, "support", None)
+    return jnp.where(support(x), value, -jnp.inf) if callable(support) else jnp.asarray(value)
+
+
+def _with_components(family: object) -> list[object]:
+    """The family and those that it is built from, outermost first."""
+    held = getattr(family, "__dict__", {}).values()
+    parts = [part for own in held for part in (own if isinstance(own, list | tuple) else [own])]
+    inner = [part for part in parts if hasattr(part, "log_prob") and part is not family]
+    return [family, *(own for part in inner for own in _with_components(part))]
+
+
+def is_mixture(family: object) -> bool:
+    """Whether it blends components, whose likelihood may have several maxima."""
+    return any(
+        isinstance(own, Mixture | HiddenMarkov) or hasattr(own, "mixing_distribution")
+        for own in _with_components(family)
+    )
+
+
+def _innermost(family: Any) -> object:
+    """Another library's family without its wrappers, and a mixture's component."""
+    for name in ("base_dist", "_component_distribution"):
+        if hasattr(family, name):
+            return _innermost(getattr(family, name))
+    return family
+
+
+def label_order(family: object) -> Literal["any", "ordered"] | None:
+    """Whether labels can stand for the outcomes 0..K-1: in any order, or only in a given one."""
+    if isinstance(family, Distribution):
+        return family._outcomes
+    if (values := outcomes(family)) is None or values.start:
+        return None
+    return "any" if type(_innermost(family)).__name__.startswith("Categorical") else "ordered"
+
+
+def has_categories(family: object) -> bool:
+    """Whether its outcomes only number some categories, as opposed to counting something."""
+    if isinstance(family, Distribution):
+        return family._outcomes is not None
+    names = [kind.__name__ for kind in type(_innermost(family)).__mro__]
+    return label_order(family) is not None and any(
+        name.startswith(("Categorical", "Bernoulli")) for name in names
+    )

@@ -1,0 +1,111 @@
+"""Findings about a fit's inputs: doubtful weights, labels that look alike, and lost digits."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from pmle.data.column import Column
+from pmle.data.labels import are_numbers, describe_lookalikes
+from pmle.errors import listing
+from pmle.fitting.objective import Objective
+from pmle.fitting.verdict import Finding, Verdict
+from pmle.models.bound import Bound
+from pmle.models.tracing import graph
+
+_NOTICEABLE = 0.01
+"""In standard errors, or in nats where there are none: a move that rounding must not cause."""
+_COARSE = 1e-3
+"""Float32 values whose spacing is above this share of their spread have lost digits that matter."""
+_MOST_CONSTANTS = 8
+_SAMPLE = 10_000
+
+DOUBTFUL_WEIGHTS = Finding(
+    "weights",
+    (),
+    "Some weights are not whole numbers, yet all were read as counts of rows, so the standard "
+    'errors depend on their scale. For survey or sampling weights, pass weighting="sampling". '
+    "A known measurement error belongs in the family's scale. If they are counts, pass "
+    'weighting="frequency".',
+)
+
+
+def about_labels(levels: Mapping[Any, Sequence[Any]]) -> Iterator[Finding]:
+    """A remark for each column that has levels which differ only in case or spaces."""
+    for name, labels in levels.items():
+        if labels and not are_numbers(labels) and (told := describe_lookalikes(name, labels)):
+            yield Finding("labels", (), told)
+
+
+def about_columns(columns: Iterable[Column]) -> Iterator[Finding]:
+    """A remark if some columns came in too few digits."""
+    if names := [repr(own.name) for own in columns if own.single and _is_coarse(own.values)]:
+        yield Finding(
+            "precision",
+            (),
+            f"Column {listing(names)} came as float32, whose digits barely tell its values apart. "
+            "Make it in float64: a jax.numpy array that is made outside the model is float32.",
+        )
+
+
+def about_constants(bound: Bound, verdict: Verdict) -> Iterator[Finding]:
+    """A remark if the rounding of a float32 constant could move the estimates."""
+    if _rounding_matters(bound, verdict) or any(map(_is_coarse, _inner_constants(bound))):
+        yield Finding(
+            "precision",
+            (),
+            "The model reads a float32 constant, whose rounding is enough to move the estimates. A "
+            "jax.numpy array that is made outside the model is float32: make it with NumPy. If it "
+            "is a float64 NumPy array that other compiled code uses too, give the model a copy.",
+        )
+
+
+def _may_be_rounded(values: Any) -> bool:
+    """Whether these are float32, other than small counts and quarters, which it holds exactly."""
+    if getattr(values, "dtype", None) != np.float32:
+        return False
+    values = np.asarray(values)[np.isfinite(values)]
+    return bool(((np.abs(values) > 2**16) | (values % 0.25 != 0)).any())
+
+
+def _is_coarse(values: Any) -> bool:
+    values = np.atleast_1d(values)
+    values = values[:: 1 + len(values) // _SAMPLE].astype(np.float32).reshape(-1, values[0].size)
+    for own in values.T:
+        own = own[np.isfinite(own)]
+        exact = (np.abs(own) < 2**24).all() and not (own % 1).any()
+        if not exact and 0 < _COARSE * own.astype(float).std() < np.spacing(np.abs(own).max()):
+            return True
+    return False
+
+
+def _inner_constants(bound: Bound) -> Iterator[Any]:
+    """The float32 constants of a user's compiled helpers, which are not inputs of the graph."""
+    structure = bound.program.graphs.function.structure
+    for inner in graph.closed_graphs(structure.jaxpr) if structure.digest.nests_user_code else ():
+        yield from filter(_may_be_rounded, inner.consts)
+
+
+def _rounding_matters(bound: Bound, verdict: Verdict) -> bool:
+    """Move each float32 constant by its last bit, and see what that does to the fit."""
+    some = bound.at_hand()
+    constants, tree = jax.tree.flatten(some.program.graphs)
+    if not (places := [k for k, own in enumerate(constants) if _may_be_rounded(own)]):
+        return False
+    share, rng = np.nan_to_num(bound.n_obs / some.n_obs, nan=1.0), np.random.default_rng(0)
+    level, grad = Objective(some).slope(verdict.z)
+    for k in sorted(places, key=lambda k: -np.nanmax(np.abs(constants[k])))[:_MOST_CONSTANTS]:
+        values = np.asarray(constants[k])
+        for signs in (1, rng.choice([-1, 1], values.shape)):
+            moved = [*constants]
+            moved[k] = np.nextafter(values, np.float32(signs * np.inf))
+            program = some.program.using(jax.tree.unflatten(tree, moved))
+            other_level, other_grad = Objective(some, program=program).slope(verdict.z)
+            if verdict.status == "regular" and verdict.root is not None:
+                change = float(np.linalg.norm((other_grad - grad) @ verdict.root))
+            else:
+                change = abs(other_level - level)
+            if share * change / 2 > _NOTICEABLE:  # rounding errs by half of the last bit
+                return True
+    return False

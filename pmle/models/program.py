@@ -1,0 +1,99 @@
+"""A model's log-likelihood as JAX code, and the compiled code that equal graphs share."""
+
+import copy
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from pmle.models.tracing.traced import Memo, Traced
+from pmle.numerics.compiling import jit
+from pmle.params.layout import Layout
+
+_MOST_PROGRAMS = 192
+_MOST_FUNCTIONS = 32
+"""For each program. A new optimiser object is a new function, so old ones must go."""
+
+_programs = Memo(_MOST_PROGRAMS)
+
+
+def shared(key: Hashable) -> Memo:
+    """What has been worked out or compiled for all programs that have this key."""
+    return _programs.get(key, lambda: Memo(_MOST_FUNCTIONS))
+
+
+class Graphs(NamedTuple):
+    """A model's three traced functions. As a pytree, its leaves are the model's constants."""
+
+    constrain: Traced
+    """From the free coordinates to the parameters. Fixed values are its constants."""
+    log_prior: Traced | None
+    function: Traced
+
+
+class Program(ABC):
+    """The part of a bound model that does not depend on the data's values.
+
+    Programs of one class and `key` share their compiled code, and differ only in their constants.
+    """
+
+    mixes: bool = False
+    """Whether it is known to have latents or mixtures, and so perhaps several optima."""
+    may_mix: bool = False
+    """Whether it adds up exponentials, as a mixture written by hand does."""
+    by_hand: bool = False
+    """Whether the user wrote some of its terms, as opposed to only naming families."""
+    effort: int = 1
+    """About how many times a row is evaluated for one term. Above 1, it is slow to compile too."""
+    wide: bool = False
+    """Whether a derivative takes so much memory that they should be taken one at a time."""
+
+    def __init__(self, layout: Layout, graphs: Graphs, key: Hashable) -> None:
+        self.layout, self.graphs = layout, graphs
+        self.shared = shared((type(self), tuple(layout.blocks), key))
+
+    @property
+    def has_prior(self) -> bool:
+        """Whether the model has a prior of any kind."""
+        return self.graphs.log_prior is not None
+
+    def constrain(self, z: jax.Array) -> Any:
+        """The named parameters at the free coordinates z."""
+        return self.graphs.constrain(z)
+
+    def log_prior(self, params: Any) -> jax.Array:
+        """The declared priors plus the model's own `log_prior`."""
+        return jnp.zeros(()) if self.graphs.log_prior is None else self.graphs.log_prior(params)
+
+    @abstractmethod
+    def terms(self, params: Any, arrays: Any) -> jax.Array:
+        """The vector of log-likelihood terms."""
+
+    def using(self, graphs: Graphs) -> Self:
+        """The same program with other constants, and with nothing that holds on to the model."""
+        other = copy.copy(self)
+        other.graphs = graphs
+        return other
+
+    def compiled(self, function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
+        """`function(program, *static, ...)` as a compiled program."""
+        return self._jitted(jit, function, static)
+
+    def traced_once(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function(program, ...)` for use within compiled code, which may call it many times."""
+        return self._jitted(jax.jit, function, ())
+
+    def _jitted(self, jit: Any, function: Any, static: tuple[Hashable, ...]) -> Callable[..., Any]:
+        def make() -> Callable[..., Any]:
+            blank = self.using(jax.tree.map(lambda _: 0, self.graphs))
+
+            def run(graphs: Graphs, *arguments: Any) -> Any:
+                return function(blank.using(graphs), *static, *arguments)
+
+            run.__name__ = function.__name__
+            return jit(run)
+
+        return functools.partial(self.shared.get((jit, function, *static), make), self.graphs)

@@ -1,0 +1,153 @@
+"""A graph as a key: two graphs with equal keys compute the same function, and its derivatives."""
+
+import enum
+import hashlib
+import os
+import weakref
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+_LIBRARIES = tuple(
+    folder + os.sep
+    for folder in (os.path.dirname(jax.__file__), os.path.abspath(f"{__file__}/../../.."))
+)
+_PLAIN = (type(None), bool, int, float, str, np.dtype, np.number, enum.Enum)
+
+
+class Digest(NamedTuple):
+    """What identifies a graph, with the values of the constants that are inside it."""
+
+    text: str
+    """A hash of all that can be written down, which is the same in another process."""
+    objects: tuple[Hashable, ...]
+    """The rest, such as callbacks, which only this process can compare."""
+    nests_user_code: bool
+    """Whether a user wrote one of its loops, branches or inner functions."""
+
+
+_of_inner_graphs: "weakref.WeakKeyDictionary[Any, Digest]" = weakref.WeakKeyDictionary()
+
+
+def is_key(value: object) -> bool:
+    """Whether a value is one of JAX's typed random keys."""
+    return jnp.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key)
+
+
+def as_numpy(value: Any) -> np.ndarray:
+    """A value's numbers, also if it is a random key."""
+    return np.asarray(jax.random.key_data(value) if is_key(value) else value)
+
+
+def digest(graph: Jaxpr | ClosedJaxpr) -> Digest:
+    """The key of a graph."""
+    return _Writer(with_rules=True).digest(graph)
+
+
+def _by_user(graph: Any) -> bool:
+    place = getattr(graph, "jaxpr", graph).debug_info.func_filename
+    return not (place or "").startswith(_LIBRARIES)
+
+
+class _Writer:
+    """Writes one graph down. Its variables are numbered in the order in which they appear."""
+
+    def __init__(self, *, with_rules: bool) -> None:
+        self.with_rules, self.nests_user_code = with_rules, False
+        self.objects: list[Hashable] = []
+        self.numbers: dict[Any, int] = {}
+
+    def digest(self, graph: Any) -> Digest:
+        jaxpr = getattr(graph, "jaxpr", graph)
+        lines = [self.atoms([*jaxpr.constvars, *jaxpr.invars])]
+        lines += [self.equation(equation) for equation in jaxpr.eqns]
+        lines.append(self.atoms(jaxpr.outvars))
+        hashed = hashlib.sha256("\n".join(lines).encode())
+        for constant in getattr(graph, "consts", ()):
+            hashed.update(as_numpy(constant).tobytes())
+        return Digest(hashed.hexdigest(), tuple(self.objects), self.nests_user_code)
+
+    def atoms(self, atoms: Any) -> str:
+        words = []
+        for atom in atoms:
+            aval = atom.aval
+            if isinstance(atom, Literal):
+                words.append(f"{aval.dtype}={as_numpy(atom.val).tobytes().hex()}")
+            elif atom in self.numbers:
+                words.append(str(self.numbers[atom]))
+            else:
+                self.numbers[atom] = len(self.numbers)
+                words.append(atom.aval.str_short())
+        return " ".join(words)
+
+    def equation(self, equation: JaxprEqn) -> str:
+        params = equation.params
+        if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+            params = self.with_derivative(equation)
+        described = ",".join(f"{name}={self.value(own)}" for name, own in params.items())
+        inputs, outputs = self.atoms(equation.invars), self.atoms(equation.outvars)
+        return f"{outputs} = {equation.primitive.name}[{described}] {inputs}"
+
+    def with_derivative(self, equation: JaxprEqn) -> dict[str, object]:
+        """A custom rule is new Python at each trace, so a user's is known by what it computes."""
+        params = {"function": equation.params["call_jaxpr"]}
+        if not (self.with_rules and _by_user(params["function"])):
+            return params
+        try:
+            rule = _Writer(with_rules=False).digest(_derivative(equation))
+        except Exception:  # a rule may fail in any way, which matters only if it is ever needed
+            return params
+        self.objects += rule.objects
+        return params | {"rule": rule.text}
+
+    def value(self, value: object) -> str:
+        if isinstance(value, _PLAIN):
+            return repr(value)
+        if isinstance(value, tuple | list):
+            return f"({','.join(map(self.value, value))})"
+        if isinstance(value, Jaxpr | ClosedJaxpr):
+            inner = self.inner(value)
+            self.objects += inner.objects
+            self.nests_user_code |= inner.nests_user_code
+            return inner.text
+        self.objects.append(value if isinstance(value, Hashable) else object())
+        return type(value).__name__
+
+    def inner(self, graph: Any) -> Digest:
+        """JAX hands out the same graph for each call of a compiled function: digest it once."""
+        if (known := _of_inner_graphs.get(graph)) is None:
+            known = _Writer(with_rules=self.with_rules).digest(graph)
+            known = known._replace(
+                objects=tuple(dict.fromkeys(known.objects)),
+                nests_user_code=known.nests_user_code or _by_user(graph),
+            )
+            if self.with_rules:
+                _of_inner_graphs[graph] = known
+        return known
+
+
+def _derivative(equation: Any) -> ClosedJaxpr:
+    """The graph of one equation's reverse-mode derivative."""
+    variables = list({id(v): v for v in equation.invars if not isinstance(v, Literal)}.values())
+    info = getattr(graph := equation.params["call_jaxpr"], "jaxpr", graph).debug_info
+    alone = Jaxpr(
+        [], variables, equation.outvars, [equation], equation.effects, info.with_unknown_names()
+    )
+    closed_over = set(map(id, equation.invars[: equation.params["num_consts"]]))
+
+    def pulled_back(*values: jax.Array) -> object:
+        def evaluate(*moved: jax.Array) -> object:
+            given = zip(variables, values, moved, strict=True)
+            inputs = [held if id(own) in closed_over else free for own, held, free in given]
+            return jax.core.eval_jaxpr(alone, (), *inputs)
+
+        results, back = jax.vjp(evaluate, *values)
+        return back(results)
+
+    return jax.make_jaxpr(pulled_back)(
+        *(jax.ShapeDtypeStruct(own.aval.shape, own.aval.dtype) for own in variables)
+    )

@@ -1,0 +1,117 @@
+"""Two of JAX's operators give a silent wrong answer on a column of another type than was meant.
+
+Booleans add as a logical OR, and a number compared with text is plain False. Neither leaves a mark
+in the graph, and a wrapper around the values could not be used as an index or given to `lax`. So
+the operators of JAX's tracers are wrapped. They act differently only in the thread that traces a
+model, while it does, and never for JAX's own code.
+"""
+
+import contextlib
+import contextvars
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from pmle.errors import TypeMismatch, listing
+
+Operator = Callable[..., Any]
+
+_ARITHMETIC = ("add", "radd", "sub", "rsub", "matmul", "rmatmul", "neg")
+_PRODUCTS = ("mul", "rmul")
+_LOGICAL = ("and", "rand", "or", "ror", "xor", "rxor", "invert")
+
+
+@dataclass
+class Operands:
+    """The values that need care in one trace, by their `id`. Holding them keeps the ids unique."""
+
+    columns: dict[int, tuple[object, object]] = field(default_factory=dict)
+    """Numeric columns, with their names."""
+    guessing: bool = False
+    """Whether a number stands in for a column that the data lack, which may be text."""
+    counts: dict[int, object] = field(default_factory=dict)
+    """Sums of booleans, which still serve as flags: true if any of their terms is."""
+
+
+_current: contextvars.ContextVar[Operands | None] = contextvars.ContextVar("operands", default=None)
+
+
+@contextlib.contextmanager
+def careful_operators() -> Iterator[Operands]:
+    """Within this, booleans add as numbers, and a numeric column refuses to be compared to text."""
+    _install()
+    token = _current.set(operands := Operands())
+    try:
+        yield operands
+    finally:
+        _current.reset(token)
+
+
+def as_flag(value: Any) -> Any:
+    """A sum of booleans as a boolean. Any other value stays as it is."""
+    operands = _current.get()
+    return value != 0 if operands is not None and id(value) in operands.counts else value
+
+
+def _is_boolean(value: object) -> bool:
+    return isinstance(value, bool) or getattr(value, "dtype", None) == np.bool_
+
+
+def _arithmetic(operands: Operands, operator: Operator, first: Any, *rest: Any) -> Any:
+    logical = all(_is_boolean(own) or id(own) in operands.counts for own in (first, *rest))
+    result = operator(first.astype(int) if logical else first, *rest)
+    if logical:
+        operands.counts[id(result)] = result
+    return result
+
+
+def _product(operands: Operands, operator: Operator, *values: Any) -> Any:
+    if all(map(_is_boolean, values)):
+        return operator(*values)
+    return _arithmetic(operands, operator, *values)
+
+
+def _logical(operands: Operands, operator: Operator, first: Any, *rest: Any) -> Any:
+    if not all(_is_boolean(own) or id(own) in operands.counts for own in (first, *rest)):
+        return operator(first, *rest)
+    return operator(as_flag(first), *map(as_flag, rest))
+
+
+def _comparison(operands: Operands, operator: Operator, value: Any, other: Any) -> Any:
+    known = [operands.columns[id(value)]] if id(value) in operands.columns else []
+    if not (isinstance(other, str) and (known or (operands.columns and not operands.guessing))):
+        return operator(value, other)
+    names = dict.fromkeys(repr(name) for _, name in known or operands.columns.values())
+    what = f"column {listing(names)}" if known else f"a value computed from {listing(names)}"
+    raise TypeMismatch(
+        f"{what} holds numbers, but is compared with the text {other!r}, which no number equals. "
+        "Compare it with a number, or give the column as text."
+    )
+
+
+@functools.cache
+def _install() -> None:
+    def wrap(name: str, careful: Operator) -> None:
+        operator = getattr(jax.core.Tracer, name)
+
+        def method(*values: Any) -> Any:
+            operands = _current.get()
+            if operands is None or sys._getframe(1).f_globals.get("__name__", "")[:4] == "jax.":
+                return operator(*values)
+            return careful(operands, operator, *values)
+
+        setattr(jax.core.Tracer, name, method)
+
+    for names, careful in [
+        (_ARITHMETIC, _arithmetic),
+        (_PRODUCTS, _product),
+        (_LOGICAL, _logical),
+        (("eq", "ne"), _comparison),
+    ]:
+        for name in names:
+            wrap(f"__{name}__", careful)
