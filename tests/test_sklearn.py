@@ -11,6 +11,7 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils import estimator_checks, get_tags
 
 import pmle
 from pmle import dist
@@ -90,3 +91,13 @@ def test_an_ordinal_target_keeps_its_order():
 def test_a_density_of_vectors_takes_a_table():
     density = Density(pmle.iid(dist.MultivariateNormal)).fit(TABLE)
     assert_allclose(density.fit_.params["cov"], np.cov(X.T, bias=True), rtol=1e-7)
+
+
+@pytest.mark.filterwarnings("ignore::pmle.FitWarning")
+@pytest.mark.parametrize("check", ["check_estimators_pickle", "check_supervised_y_2d"])
+def test_scikit_learns_own_checks(check):
+    linear = pmle.story({"b": pmle.real("X")})(
+        lambda p, row: row.draw("y", dist.Normal(row["X"] @ p["b"], 1.0))
+    )
+    getattr(estimator_checks, check)("Regressor", Regressor(linear))
+    assert get_tags(Density(pmle.iid(dist.Normal))).input_tags.allow_nan

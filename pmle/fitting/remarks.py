@@ -83,8 +83,8 @@ def _is_coarse(values: Any) -> bool:
 def _inner_constants(bound: Bound) -> Iterator[Any]:
     """The float32 constants of a user's compiled helpers, which are not inputs of the graph."""
     structure = bound.program.graphs.function.structure
-    for inner in graph.closed_graphs(structure.jaxpr) if structure.digest.nests_user_code else ():
-        yield from filter(_may_be_rounded, inner.consts)
+    for inner in graph.inner_graphs(structure.jaxpr) if structure.digest.nests_user_code else ():
+        yield from filter(_may_be_rounded, getattr(inner, "consts", ()))
 
 
 def _rounding_matters(bound: Bound, verdict: Verdict) -> bool:

@@ -174,3 +174,59 @@ def test_workers_and_threads():
         threaded = list(pool.map(lambda own: pmle.fit(local, own), sets))
     workers = joblib.Parallel(2)(joblib.delayed(pmle.fit)(local, own) for own in sets[:2])
     assert_allclose([own.params["rate"] for own in threaded + workers], [2, 3, 4, 5, 6, 7, 2, 3])
+
+
+def test_a_model_is_told_apart_where_all_its_terms_are_huge(tmp_path):
+    def line(unit):
+        return pmle.story({"b": pmle.real(), "s": pmle.positive()})(
+            lambda p, row: row.draw("y", dist.Normal(p["b"] * row["x"] / unit, p["s"]))
+        )
+
+    x = np.linspace(0, 1e6, 30)
+    pmle.fit(line(1), {"x": x, "y": 3 * x + 0.1 * np.sin(x)}).save(tmp_path / "fit")
+    assert pmle.load(tmp_path / "fit", line(1)).converged
+    with pytest.raises(ValueError, match="other log-densities"):
+        pmle.load(tmp_path / "fit", line(1.01))
+
+
+@pytest.mark.parametrize("reads_data", [True, False])
+def test_a_log_joint_that_closes_over_its_data_is_recognised(reads_data, tmp_path):
+    def model(y):
+        return pmle.log_joint({"b": pmle.real()})(
+            lambda p, data: -((y - p["b"] * (data["x"] if reads_data else 1.0)) ** 2)
+        )
+
+    y = np.linspace(1, 2, 70_000)
+    pmle.fit(model(y), {"x": y}).save(tmp_path / "fit")
+    assert pmle.load(tmp_path / "fit", model(y.copy())).converged
+    with pytest.raises(ValueError, match="other log-densities"):
+        pmle.load(tmp_path / "fit", model(2 * y))
+
+
+def test_the_document_is_strict_json(tmp_path):
+    total = pmle.log_joint({"m": pmle.real()})(lambda p, y: -((y - p["m"]) ** 2).sum())
+    pmle.fit(total, [1.0, 2.0]).save(tmp_path / "fit")
+    with zipfile.ZipFile(tmp_path / "fit") as archive:
+        json.loads(archive.read("pmle.json"), parse_constant=pytest.fail)
+    assert np.isnan(pmle.load(tmp_path / "fit", total).n_obs)
+
+
+def test_saving_keeps_a_files_mode_and_follows_a_link(fit, tmp_path):
+    path, link = tmp_path / ("雪" * 80), tmp_path / "latest"
+    path.touch(0o600)
+    link.symlink_to(path)
+    fit.save(link)
+    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o600
+    assert pmle.load(path, trial).converged
+
+
+@pytest.mark.parametrize("field", ["trace", "z", "findings", "log_likelihood"])
+def test_an_emptied_field_is_damage(fit, field, tmp_path):
+    fit.save(tmp_path / "good")
+    with zipfile.ZipFile(tmp_path / "good") as old, zipfile.ZipFile(tmp_path / "bad", "w") as new:
+        document = json.loads(old.read("pmle.json"))
+        document["content"]["fit"][field] = None
+        for name in old.namelist():
+            new.writestr(name, json.dumps(document) if name == "pmle.json" else old.read(name))
+    with pytest.raises(ValueError, match="bad is damaged"):
+        pmle.load(tmp_path / "bad", trial)

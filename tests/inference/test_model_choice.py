@@ -90,3 +90,21 @@ def test_evidence_needs_priors_and_renormalises_them():
     )
     exact = pmle.conjugate(dist.Normal(0, 9), dist.Normal, X, scale=3).log_evidence + np.log(2)
     assert_allclose(pmle.log_evidence(pmle.fit(half, X)), exact)
+
+
+def test_constraint_terms_count_in_a_test_as_in_a_profile():
+    """130 events are seen, on a background that is known to be 100 +- 10."""
+
+    @pmle.log_joint({"s": pmle.real(init=10.0), "b": pmle.positive(prior=dist.Normal(100, 10))})
+    def events(p, data):
+        return dist.Poisson(p["s"] + p["b"]).log_prob(data)
+
+    full, null = pmle.fit(events, [130]), pmle.fit(events.fix({"s": 0.0}), [130])
+    background = np.sqrt(130 * 100)
+    deviance = 2 * (130 * np.log(130 / background) - 130 + background)
+    test = pmle.lr_test(null, full)
+    assert_allclose(test.statistic, deviance + (background - 100) ** 2 / 100)
+    assert_allclose(pmle.profile(full, "s", level=1 - test.p_value).lower, 0, atol=1e-4)
+    with pytest.warns(pmle.FitWarning, match="fitted with a prior"):
+        other = pmle.lr_test(pmle.fit(events.fix({"b": 90.0}), [130]), full)
+    assert_allclose(other.statistic, 0, atol=1e-9)

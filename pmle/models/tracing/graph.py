@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
 Tags = frozenset[Any]
 Visitor = Callable[[Any, Any, Callable[[Any], Tags]], None]
@@ -73,10 +73,12 @@ def equations(jaxpr: Any) -> Iterator[Any]:
             yield from equations(inner)
 
 
-def closed_graphs(jaxpr: Any) -> Iterator[Any]:
-    """The inner graphs that have constants of their own, as those of compiled functions may."""
+def inner_graphs(jaxpr: Any) -> Iterator[Any]:
+    """The graphs of all its calls, loops and branches, with any constants of their own."""
     for equation in equations(jaxpr):
-        yield from (own for own in equation.params.values() if getattr(own, "consts", None))
+        for value in equation.params.values():
+            values = value if isinstance(value, tuple) else (value,)
+            yield from (own for own in values if isinstance(own, Jaxpr | ClosedJaxpr))
 
 
 def adds_densities(jaxpr: Any) -> bool:

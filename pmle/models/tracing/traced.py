@@ -165,16 +165,17 @@ def _well_typed(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Tra
     closed, shapes = jax.make_jaxpr(lambda *own: function(*own), return_shape=True)(*arguments)
     jaxpr, constants = _lifted(closed)
     found = Structure(jaxpr, jax.tree.structure(shapes), digest(jaxpr))
-    inner = list(graph.closed_graphs(jaxpr)) if found.digest.nests_user_code else []
+    inner = list(graph.inner_graphs(jaxpr)) if found.digest.nests_user_code else []
+    holders = [own for own in inner if getattr(own, "consts", None)]
     arrays = [
-        own for each in (closed, *inner) for own in each.consts if isinstance(own, np.ndarray)
+        own for each in (closed, *holders) for own in each.consts if isinstance(own, np.ndarray)
     ]
     try:
-        if any(own.itemsize == 4 for own in arrays):
-            check_jaxpr(closed.jaxpr)
+        for each in (closed, *inner) if any(own.itemsize == 4 for own in arrays) else ():
+            check_jaxpr(getattr(each, "jaxpr", each))
     except (JaxprTypeError, TypeError):
         return None
-    for each in inner:
+    for each in holders:
         each.consts[:] = [own.copy() if isinstance(own, np.ndarray) else own for own in each.consts]
     key = found.digest, found.results, jax.tree.structure(arguments)
     return Traced(_structures.get(key, lambda: found), constants)
