@@ -96,6 +96,9 @@ class Poisson(Distribution):
         """-log(x!)."""
         return -log_factorial(x)
 
+    def _log_measure_step(self, x: Array, steps: Array) -> Array:
+        return -steps * jnp.log1p(x) - log_rising_excess(x + 1, steps)
+
 
 class Geometric(Distribution):
     """Failures before the first success, each trial succeeding with chance `prob`."""
@@ -206,3 +209,7 @@ class NegativeBinomial(Distribution):
     def log_base_measure(self, x: Value) -> Array:
         """log(Gamma(x + size) / (Gamma(size) x!))."""
         return log_rising_excess(self.size, x) + x * jnp.log(self.size) - log_factorial(x)
+
+    def _log_measure_step(self, x: Array, steps: Array) -> Array:
+        excess = log_rising_excess(x + self.size, steps) - log_rising_excess(x + 1, steps)
+        return steps * log_ratio(x + self.size, x + 1, self.size - 1) + excess

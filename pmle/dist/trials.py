@@ -133,6 +133,10 @@ class Binomial(_Coin):
         """log(n choose x)."""
         return log_choose(self.n, x)
 
+    def _log_measure_step(self, x: Array, steps: Array) -> Array:
+        excess = log_rising_excess(x + 1, steps) + log_rising_excess(self.n - x + 1, -steps)
+        return steps * jnp.log((self.n - x + 1) / (x + 1)) - excess
+
 
 def _beta_binomial(n: Array, a: Array, b: Array, k: Array) -> Array:
     binomial = log_choose(n, k) - k * jnp.log1p(b / a) - (n - k) * jnp.log1p(a / b)
