@@ -1,8 +1,7 @@
 """The base class of all families."""
 
-from typing import Literal
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +20,7 @@ Value = Any
 Shape = tuple[int, ...]
 
 
-class derived:  # noqa: N801 - a decorator, named like `property`
+class derived:  # a decorator, named like `property`
     """An argument that was not given, computed from the one that was (`prob` from `logit`)."""
 
     def __init__(self, compute: Callable[[Any], Any]) -> None:
@@ -117,11 +116,15 @@ class Distribution:
             if (allowed := self.ranges[name]) is not None and value is not None
         ]
 
-    def _mapped(self, number: Callable[[Value, Support], Array], part: Callable[[Any], Any]) -> Self:
+    def _mapped(
+        self, number: Callable[[Value, Support], Array], part: Callable[[Any], Any]
+    ) -> Self:
         values = dict(vars(self))
         for name, value in values.items():
             if self.ranges[name] is None:
-                values[name] = part(value) if isinstance(value, Distribution) else [*map(part, value)]
+                values[name] = (
+                    part(value) if isinstance(value, Distribution) else [*map(part, value)]
+                )
         values.update({name: number(value, allowed) for name, value, allowed in self._numeric()})
         return _rebuild(type(self), tuple(values), values.values())
 
@@ -183,7 +186,7 @@ class Distribution:
         raise self._lacks("log_prob")
 
     def _log_tails(self, x: Value) -> tuple[Array, Array]:
-        """`log_cdf` and `log_sf` together. Families whose two tails share their work define this."""
+        """`log_cdf` and `log_sf` together. A family whose tails share their work defines this."""
         if not (self._defines("log_cdf") or self._defines("log_sf")):
             raise self._lacks("log_cdf or log_sf")
         cdf = self.log_cdf(x) if self._defines("log_cdf") else log1m_exp(self.log_sf(x))

@@ -75,7 +75,9 @@ class Categorical(_Die):
 
     def _log_tails(self, x: Value) -> tuple[Array, Array]:
         above = jnp.arange(self._size) > x[..., None]
-        return from_smaller(*log_sum_exp(jnp.where(jnp.stack([~above, above]), self._log_probs(), -jnp.inf)))
+        return from_smaller(
+            *log_sum_exp(jnp.where(jnp.stack([~above, above]), self._log_probs(), -jnp.inf))
+        )
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         return jax.random.categorical(key, self._log_probs(), shape=shape + self.batch_shape)
@@ -178,7 +180,9 @@ class Multinomial(_Die):
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         batch = shape + self.batch_shape
         total = jnp.broadcast_to(self._total("sampling"), batch)
-        return jax.random.multinomial(key, total, jnp.broadcast_to(self.probs, (*batch, self._size)))
+        return jax.random.multinomial(
+            key, total, jnp.broadcast_to(self.probs, (*batch, self._size))
+        )
 
     def mean(self) -> Array:
         return self._total("its mean")[..., None] * self.probs
@@ -209,7 +213,7 @@ class Multinomial(_Die):
 
 
 class DirichletMultinomial(Distribution):
-    """Multinomial counts whose chances are drawn from Dirichlet(`alpha`): a conjugate predictive."""
+    """Multinomial counts whose chances are drawn from Dirichlet(`alpha`)."""
 
     ranges = {"alpha": Vectors(0.0, open=True), "n": COUNTS}
     support = Multinomial.support

@@ -62,7 +62,9 @@ class Poisson(Distribution):
         else:
             gap = self.log_rate - log_k
             fall = k * (gap - jnp.expm1(gap))
-        return jnp.where(x == 0, -rate, fall - (0.5 * log_k + LOG_SQRT_2PI + whole_stirling_error(k)))
+        return jnp.where(
+            x == 0, -rate, fall - (0.5 * log_k + LOG_SQRT_2PI + whole_stirling_error(k))
+        )
 
     def _log_tails(self, x: Value) -> tuple[Array, Array]:
         sf, cdf = log_gamma_tails(x + 1, jnp.where(self.rate == 0, 1.0, self.rate))

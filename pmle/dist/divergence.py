@@ -10,9 +10,9 @@ from jax.scipy.special import digamma
 
 from pmle.dist.base import Distribution, stack
 from pmle.dist.bounded import Beta
+from pmle.dist.categorical import Multinomial
 from pmle.dist.counts import Geometric, Poisson
 from pmle.dist.location_scale import Cauchy, Laplace, Normal
-from pmle.dist.categorical import Multinomial
 from pmle.dist.multivariate import Dirichlet, MultivariateNormal, whitening
 from pmle.dist.positive import Exponential, Gamma, InverseGamma, LogNormal, Weibull
 from pmle.errors import ModelError

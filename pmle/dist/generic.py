@@ -14,7 +14,7 @@ from pmle.dist.guards import as_float, jit_if_builtin
 from pmle.dist.support import is_traced
 from pmle.errors import ModelError
 from pmle.numerics.inversion import first_true
-from pmle.numerics.logspace import log1m_exp, log_diff_exp, log_sum_exp, sigmoid
+from pmle.numerics.logspace import log_diff_exp, log_sum_exp, sigmoid
 from pmle.numerics.quadrature import panel_integrals, refine
 
 MOST_TERMS = 20_000_000
@@ -51,7 +51,9 @@ def log_prob_between(family: Any, a: Array, b: Array) -> Array:
         start = jnp.where(narrow, a, stop_gradient(family.support.interior()))
         width = jnp.where(narrow, b - a, 0.0)
         nodes = stacked(family, *(start + width * (0.5 + side / 12**0.5) for side in (-1, 1)))
-        integral = log_sum_exp(family.log_prob(nodes), 0) + jnp.log(jnp.where(narrow, width / 2, 1.0))
+        integral = log_sum_exp(family.log_prob(nodes), 0) + jnp.log(
+            jnp.where(narrow, width / 2, 1.0)
+        )
         value = jnp.where(narrow, integral, value)
     return jnp.where(jnp.isnan(upto) | jnp.isnan(below), jnp.nan, value)
 

@@ -78,7 +78,9 @@ class Mixture(Distribution):
 
     @property
     def batch_shape(self) -> Shape:
-        shapes = [part.batch_shape if self._listed else part.batch_shape[:-1] for part in self._parts]
+        shapes = [
+            part.batch_shape if self._listed else part.batch_shape[:-1] for part in self._parts
+        ]
         return np.broadcast_shapes(shape_of(self.weights)[:-1], *shapes)
 
     @property
@@ -104,7 +106,9 @@ class Mixture(Distribution):
         """`method(component, *values)`, with the components on the last axis."""
         if self._listed:
             return stack(*(method(part, *values) for part in self.components))
-        return method(self.components, *(jnp.expand_dims(x, -1 - self._support_ndim) for x in values))
+        return method(
+            self.components, *(jnp.expand_dims(x, -1 - self._support_ndim) for x in values)
+        )
 
     def _moments(self, method: str) -> Array:
         """A summary of each component, with the components on the last axis."""
@@ -123,7 +127,9 @@ class Mixture(Distribution):
         if not all(hasattr(part, "_log_prob_partial") for part in self._parts):
             raise self._lacks("marginal over some of its elements")
         family = self._as_arrays()
-        return log_mix(family.weights, family._each(lambda part, *v: part._log_prob_partial(*v), x, seen))
+        return log_mix(
+            family.weights, family._each(lambda part, *v: part._log_prob_partial(*v), x, seen)
+        )
 
     def _log_tails(self, x: Value) -> tuple[Array, Array]:
         x = jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, self.batch_shape))
@@ -132,7 +138,9 @@ class Mixture(Distribution):
 
     def log_prob_between(self, a: Value, b: Value) -> Array:
         family = self._as_arrays()
-        each = family._each(lambda part, *ends: part.log_prob_between(*ends), as_float(a), as_float(b))
+        each = family._each(
+            lambda part, *ends: part.log_prob_between(*ends), as_float(a), as_float(b)
+        )
         return log_mix(family.weights, each)
 
     def _component(self, k: int) -> Any:
@@ -144,10 +152,14 @@ class Mixture(Distribution):
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         keys = jax.random.split(key, self.weights.shape[-1] + 1)
-        chosen = jax.random.categorical(keys[0], safe_log(self.weights), shape=shape + self.batch_shape)
+        chosen = jax.random.categorical(
+            keys[0], safe_log(self.weights), shape=shape + self.batch_shape
+        )
         chosen = chosen.reshape(chosen.shape + (1,) * self._support_ndim)
         if self._listed:
-            draws = stack(*(self._component(k).sample(own, shape) for k, own in enumerate(keys[1:])))
+            draws = stack(
+                *(self._component(k).sample(own, shape) for k, own in enumerate(keys[1:]))
+            )
         else:
             wide = self.components._broadcast((*self.batch_shape, len(keys) - 1))
             draws = jnp.moveaxis(wide.sample(keys[1], shape), -1 - self._support_ndim, -1)

@@ -82,7 +82,9 @@ class MultivariateNormal(Distribution):
 
     def natural_params(self) -> Array:
         """cov^-1 loc, then the entries of -cov^-1 / 2."""
-        precision = jnp.broadcast_to(jnp.linalg.inv(self.cov), self.batch_shape + self.event_shape * 2)
+        precision = jnp.broadcast_to(
+            jnp.linalg.inv(self.cov), self.batch_shape + self.event_shape * 2
+        )
         quadratic = -0.5 * precision.reshape((*self.batch_shape, -1))
         return jnp.concatenate([_apply(precision, self.loc), quadratic], axis=-1)
 

@@ -15,7 +15,7 @@ from pmle.dist import generic
 from pmle.dist.base import Distribution, Shape, Value, _rebuild, shape_of, stack
 from pmle.dist.bounded import check_ends
 from pmle.dist.far_tails import Tail, epsilon, keeps_digits, tail_type
-from pmle.dist.guards import GUARDS, as_float
+from pmle.dist.guards import as_float, guarded
 from pmle.dist.mixtures import Mixture, ZeroInflated, require_family
 from pmle.dist.support import Extended, Support, greater, lesser
 from pmle.dist.trials import Bernoulli
@@ -361,7 +361,7 @@ class Truncated(_Restricted):
 
 
 # The guard of a tail method also serves an interval, whose ends are stacked as one argument.
-_between = GUARDS["log_cdf"](lambda family, ends: family._log_shares(ends[:1], ends[1:])[0])
+_between = guarded("log_cdf", lambda family, ends: family._log_shares(ends[:1], ends[1:])[0])
 
 
 def _if_trusted(window: _Window, value: Array) -> Array:

@@ -140,7 +140,9 @@ class Binomial(_Coin):
 
 def _beta_binomial(n: Array, a: Array, b: Array, k: Array) -> Array:
     binomial = log_choose(n, k) - k * jnp.log1p(b / a) - (n - k) * jnp.log1p(a / b)
-    excess = log_rising_excess(*jnp.moveaxis(stack(a, b, a + b, k, n - k, n).reshape((*binomial.shape, 2, 3)), -2, 0))
+    excess = log_rising_excess(
+        *jnp.moveaxis(stack(a, b, a + b, k, n - k, n).reshape((*binomial.shape, 2, 3)), -2, 0)
+    )
     return binomial + excess[..., 0] + excess[..., 1] - excess[..., 2]
 
 

@@ -26,7 +26,11 @@ def test_cats():
 
 
 def test_textbook_entropy_divergence_and_form():
-    got = [dist.Bernoulli(0.3).entropy(), dist.Normal(0, 0.1).entropy(), dist.kl(dist.Gamma(2, 3), dist.Gamma(4, 1))]
+    got = [
+        dist.Bernoulli(0.3).entropy(),
+        dist.Normal(0, 0.1).entropy(),
+        dist.kl(dist.Gamma(2, 3), dist.Gamma(4, 1)),
+    ]
     assert_allclose(got, [0.610864, -0.883647, 0.551742], atol=1e-6)
     assert_allclose(dist.Normal(1, 2).natural_params(), [1 / 4, -1 / 8])
     assert_allclose(dist.Normal(1, 2).sufficient_stats(3), [3, 9])
@@ -63,11 +67,15 @@ def test_divergence_across_supports():
 
 def test_expect_meets_jumps_singularities_batches_and_jit():
     normals = dist.Normal([0.0, 1e3], [1.0, 1e-2])
-    assert_allclose(normals.expect(lambda x: x > np.array([1.3, 1e3])), [stats.norm.sf(1.3), 0.5], rtol=1e-9)
+    assert_allclose(
+        normals.expect(lambda x: x > np.array([1.3, 1e3])), [stats.norm.sf(1.3), 0.5], rtol=1e-9
+    )
     assert_allclose(dist.Beta(0.1, 0.1).expect(lambda x: x * x), 0.11 / 0.24, rtol=1e-9)
     slope = jax.jit(jax.grad(lambda rate: dist.Poisson(rate).expect(lambda k: k * k)))
     assert_allclose(slope(3.0), 7)
-    assert_allclose(jax.grad(lambda s: dist.Gamma(2.5, s).quantile(0.9))(2.0), stats.gamma(2.5).ppf(0.9))
+    assert_allclose(
+        jax.grad(lambda s: dist.Gamma(2.5, s).quantile(0.9))(2.0), stats.gamma(2.5).ppf(0.9)
+    )
 
 
 def test_intervals():
@@ -75,8 +83,12 @@ def test_intervals():
     ends = np.array([[20, 21], [-21, -20], [-1, 2], [0.3, 0.3 + 1e-9], [-np.inf, np.inf], [1, 1]])
     truth = [float(mp.log(mp.ncdf(b) - mp.ncdf(a))) for a, b in ends]
     assert_allclose(dist.Normal(0, 1).log_prob_between(*ends.T), truth, rtol=1e-10)
-    assert_allclose(np.exp(dist.Poisson(3).log_prob_between(2, 4)), stats.poisson(3).pmf([2, 3, 4]).sum())
-    slopes = jax.jacrev(lambda a: dist.Gamma(a, 1.0).log_prob_between([0, 1, 0], [1, np.inf, np.inf]))(2.0)
+    assert_allclose(
+        np.exp(dist.Poisson(3).log_prob_between(2, 4)), stats.poisson(3).pmf([2, 3, 4]).sum()
+    )
+    slopes = jax.jacrev(
+        lambda a: dist.Gamma(a, 1.0).log_prob_between([0, 1, 0], [1, np.inf, np.inf])
+    )(2.0)
     assert np.isfinite(slopes).all() and slopes[2] == 0
 
 
@@ -153,8 +165,12 @@ def test_vector_families(family, peer, x):
 
     arrays = family._as_arrays()
     leaves, shape = jax.tree.flatten(arrays)
-    moved = jax.tree.unflatten(shape, [leaves[0] * 0 + jnp.arange(len(x)) - (len(x) - 1) / 2, *(0 * a for a in leaves[1:])])
-    _, (natural, normalizer) = jax.jvp(lambda f: (f.natural_params(), f.log_normalizer()), (arrays,), (moved,))
+    moved = jax.tree.unflatten(
+        shape, [leaves[0] * 0 + jnp.arange(len(x)) - (len(x) - 1) / 2, *(0 * a for a in leaves[1:])]
+    )
+    _, (natural, normalizer) = jax.jvp(
+        lambda f: (f.natural_params(), f.log_normalizer()), (arrays,), (moved,)
+    )
     assert_allclose(family.sufficient_stats(draws).mean(0) @ natural, normalizer, atol=0.15)
 
 
@@ -163,7 +179,9 @@ def test_vector_hessians():
         return (a - 1) * mp.log(0.3) + (b - 1) * mp.log(0.7) - mp.log(mp.beta(a, b))
 
     truth = [[float(mp.diff(exact, (2, 2), (2 - i - j, i + j))) for j in (0, 1)] for i in (0, 1)]
-    got = jax.hessian(lambda alpha: dist.Dirichlet(alpha).log_prob([0.3, 0.7]))(np.array([2.0, 2.0]))
+    got = jax.hessian(lambda alpha: dist.Dirichlet(alpha).log_prob([0.3, 0.7]))(
+        np.array([2.0, 2.0])
+    )
     assert_allclose(got, truth, rtol=1e-10)
     got = jax.hessian(lambda loc: dist.MultivariateNormal(loc, COV).log_prob([1, 3]))(np.zeros(2))
     assert_allclose(got, -np.linalg.inv(COV), rtol=1e-10)
@@ -195,15 +213,21 @@ def test_hidden_markov_against_enumeration():
     joint = initial[paths[:, 0]] * move[paths[:, :-1], paths[:, 1:]].prod(axis=1)
     joint *= np.nanprod(stats.poisson.pmf(x, rates[paths]), axis=1)
     assert_allclose(chain.log_prob([x, x]), np.log(joint.sum()))
-    assert_allclose(chain.smooth(x), np.tensordot(joint, np.eye(3)[paths], 1) / joint.sum(), atol=1e-14)
+    assert_allclose(
+        chain.smooth(x), np.tensordot(joint, np.eye(3)[paths], 1) / joint.sum(), atol=1e-14
+    )
     assert list(chain.decode(x)) == list(paths[joint.argmax()])
-    timed = dist.HiddenMarkov(initial, np.tile(move, (4, 1, 1)), dist.Poisson(np.tile(rates, (5, 1))))
+    timed = dist.HiddenMarkov(
+        initial, np.tile(move, (4, 1, 1)), dist.Poisson(np.tile(rates, (5, 1)))
+    )
     assert_allclose(timed.log_prob(x), np.log(joint.sum()))
 
     long = chain.sample(jax.random.key(0), (100_000,))
     stationary = np.linalg.matrix_power(move, 500)[0]
     assert_allclose(long.mean(), stationary @ rates, rtol=0.02)
-    slope = jax.grad(lambda m: dist.HiddenMarkov(initial, m, dist.Poisson(rates)).log_prob(long))(move)
+    slope = jax.grad(lambda m: dist.HiddenMarkov(initial, m, dist.Poisson(rates)).log_prob(long))(
+        move
+    )
     assert_allclose((slope * move).sum(), 99_999)  # the expected counts of all transitions
 
 
@@ -215,7 +239,9 @@ def test_a_long_chain_in_blocks_equals_the_forward_algorithm():
         belief = np.log([0.3, 0.7])
         for t, seen in enumerate(np.nan_to_num(stats.norm.logpdf(x[:, None], [0, 2]))):
             if t:
-                belief = np.logaddexp(*(belief[:, None] + np.log(move if move.ndim == 2 else move[t - 1])))
+                belief = np.logaddexp(
+                    *(belief[:, None] + np.log(move if move.ndim == 2 else move[t - 1]))
+                )
             belief += seen
         chain = dist.HiddenMarkov([0.3, 0.7], move, dist.Normal([0, 2], 1))
         assert_allclose(chain.log_prob(x), np.logaddexp(*belief), rtol=1e-12)
