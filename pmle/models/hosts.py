@@ -1,5 +1,6 @@
 """The devices of a fit, and the exchanges among the processes that they belong to."""
 
+import collections
 import contextlib
 import pickle
 import zlib
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
-from pmle.errors import DataError, ModelError
+from pmle.errors import DataError, ModelError, listing
 from pmle.numerics.settings import pmle_settings
 
 
@@ -45,6 +46,12 @@ class Hosts:
         processes = {device.process_index for device in own}
         if processes not in ({jax.process_index()}, set(range(jax.process_count()))):
             raise ModelError("devices must be this process's own, or include some of every one's")
+        counts = collections.Counter(device.process_index for device in jax.devices())
+        if len(processes) > 1 and len(set(counts.values())) > 1:
+            raise ModelError(
+                "JAX can exchange results only among processes that have equally many devices, "
+                f"but these have {listing(counts.values())}"
+            )
         local = tuple(device for device in own if device.process_index == jax.process_index())
         return Hosts(local, len(processes) > 1)
 
