@@ -11,10 +11,11 @@ from pmle.data.column import Column
 
 _FEWEST_ROWS = 1025
 _GLANCE = 256
+_SMALL_COUNTS = 16
 
 
 def _whole_numbers(column: Column) -> tuple[np.ndarray, int, int] | None:
-    """The cells as integers, with their least and greatest; a missing cell is one above all."""
+    """The cells as integers, with bounds below and above them; a missing cell is one above all."""
     values = column.values
     if column.sparse or values.dtype.kind == "u" or values[0].size > 24:
         return None
@@ -27,6 +28,9 @@ def _whole_numbers(column: Column) -> tuple[np.ndarray, int, int] | None:
             values if column.missing is None else np.where(column.missing, top + 1, values)
         ).astype(int)
     values = values.reshape(len(values), -1)
+    # A negative number is huge as an unsigned one, so one pass bounds the usual counts and codes.
+    if values.dtype == np.int64 and (top := int(values.view(np.uint64).max())) < _SMALL_COUNTS:
+        return values, 0, top
     return values, int(values.min()), int(values.max())
 
 
