@@ -13,11 +13,11 @@ from pmle.data.dataset import BARE, Dataset, View, as_dataset
 from pmle.data.labels import are_numbers
 from pmle.data.stream import source_of
 from pmle.errors import DataError, EmptyError
+from pmle.latents.design import joined
 from pmle.models.hosts import Hosts
 from pmle.models.story.binding import require_columns
 from pmle.models.story.bounds import StoryBound
 from pmle.models.story.cells import row_count
-from pmle.models.story.integral.design import joined
 from pmle.models.story.story import Story
 
 Block = dict[Any, Column]

@@ -18,10 +18,10 @@ from pmle.models.bound import Bound, Part, Review, Units
 from pmle.models.pieces import bucket
 from pmle.models.story import packing, sampling
 from pmle.models.story.cells import Cells, row_count
-from pmle.models.story.integral.beliefs import Beliefs
 from pmle.models.story.integral.chunks import Chunks
 from pmle.models.story.integral.effects import Effects
 from pmle.models.story.integral.grouped import Grouped
+from pmle.models.story.integral.posterior import LatentPosterior
 from pmle.models.story.recording import SAMPLING
 from pmle.models.story.rows import Rows
 from pmle.models.story.sketch import Sketch
@@ -228,7 +228,9 @@ class GroupedBound(StoryBound):
 
     def effects(self, params: Any) -> Effects | None:
         with np.errstate(invalid="ignore", divide="ignore"):
-            return Beliefs(self.packed, params).effects() if self.packed.cells.groups else None
+            return (
+                LatentPosterior(self.packed, params).effects() if self.packed.cells.groups else None
+            )
 
     def _packer(self, cells: Cells) -> Callable[[dict[str, Any]], list[Part]]:
         if self.weights is not None and cells.groups:

@@ -10,9 +10,9 @@ import numpy as np
 from pmle.data.column import Column, shared_length
 from pmle.data.dataset import Dataset, absent_error
 from pmle.errors import DataError, ModelError
-from pmle.models.story import groups as grouping
+from pmle.latents import groups as grouping
 from pmle.models.story.sketch import Sketch
-from pmle.models.story.variables import Variable, key
+from pmle.models.story.variables import Variable, grouping_of, key
 
 _FEW_CLASSES = 64
 
@@ -178,7 +178,7 @@ class Cells:
         return "held"
 
     def _group(self, variable: Variable) -> np.ndarray:
-        name, per = grouping.grouping_of(variable), variable.per or ""
+        name, per = grouping_of(variable), variable.per or ""
         if name in self._given_groups:
             self.groups[name] = self._given_groups[name]
         if name not in self.groups:

@@ -10,14 +10,14 @@ import numpy as np
 
 from pmle.data.dataset import Dataset
 from pmle.errors import DataError
+from pmle.latents import groups as grouping
+from pmle.latents.design import joined
 from pmle.models.pieces import bucket, gather
-from pmle.models.story import groups as grouping
 from pmle.models.story import packing
 from pmle.models.story.cells import Cells
-from pmle.models.story.integral.beliefs import Beliefs
-from pmle.models.story.integral.design import joined
 from pmle.models.story.integral.effects import Effects
 from pmle.models.story.integral.grouped import Grouped
+from pmle.models.story.integral.posterior import LatentPosterior
 from pmle.models.story.rows import Rows
 from pmle.models.story.sketch import Sketch
 from pmle.models.story.variables import column_of
@@ -64,11 +64,11 @@ class Query:
         if hidden in sketch.present and sketch.variables[hidden].role == "draw" and cells.groups:
             cells, seen = self._leave_out(cells, seen, hidden, wanted)
         self.rows = Rows(sketch, cells)
-        self.beliefs: Beliefs | None = None
+        self.beliefs: LatentPosterior | None = None
         if cells.plan.held:
             grouped = Grouped(self.rows, 1, nesting=None if known is None else known.within)
             with np.errstate(invalid="ignore", divide="ignore"):
-                self.beliefs = Beliefs(grouped, params, known, seen)
+                self.beliefs = LatentPosterior(grouped, params, known, seen)
 
     def _leave_out(
         self, cells: Cells, seen: dict[str, np.ndarray], name: str, wanted: Collection[str]

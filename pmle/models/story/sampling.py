@@ -12,16 +12,16 @@ from jax import Array
 from pmle.data.dataset import Dataset
 from pmle.dist import traits
 from pmle.errors import ModelError
+from pmle.latents.groups import ROW
 from pmle.models.bound import Part
 from pmle.models.pieces import over_chunks
 from pmle.models.story import coordinates, families
 from pmle.models.story.cells import Cells
-from pmle.models.story.groups import ROW, grouping_of
 from pmle.models.story.program import RowProgram
 from pmle.models.story.replay import Replay
 from pmle.models.story.rows import Rows
 from pmle.models.story.sketch import Sketch
-from pmle.models.story.variables import Variable, key
+from pmle.models.story.variables import Variable, grouping_of, key
 from pmle.models.tracing import checks, graph
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from pmle.data.binding import Binding
 from pmle.data.dataset import Dataset, Unnamed, as_dataset
 from pmle.errors import DataError, ModelError, listing, suggestion
+from pmle.latents.rules import MOST_POINTS
 from pmle.models.bound import Bound
 from pmle.models.model import Levels, Model, Recent
 from pmle.models.story import diagram, posterior, recording, sampling
@@ -19,7 +20,6 @@ from pmle.models.story.binding import bind, require_columns
 from pmle.models.story.cells import Cells, row_count
 from pmle.models.story.integral.effects import Effects
 from pmle.models.story.integral.grouped import Grouped
-from pmle.models.story.integral.rules import MOST_POINTS
 from pmle.models.story.posterior import Posterior
 from pmle.models.story.query import Query
 from pmle.models.story.recording import Recording

@@ -10,10 +10,10 @@ from jax.scipy.stats import norm
 
 from pmle.dist import LogNormal, MultivariateNormal, Normal, traits
 from pmle.errors import ModelError
+from pmle.latents.rules import GRIDS
 from pmle.models.bound import Part
 from pmle.models.pieces import over_chunks
 from pmle.models.story.elimination import Scope
-from pmle.models.story.integral.rules import GRIDS
 from pmle.models.story.program import RowProgram
 from pmle.models.story.replay import Replay
 from pmle.models.story.variables import key

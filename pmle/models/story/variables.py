@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from pmle.data.column import Column
 from pmle.errors import DataError
+from pmle.latents.groups import ROW
 
 
 @dataclass(frozen=True)
@@ -69,3 +70,8 @@ def key(name: str, part: str) -> str:
 def column_of(cell: str) -> str:
     """The column that a cell belongs to."""
     return cell.partition(":")[2]
+
+
+def grouping_of(variable: Variable) -> str:
+    """The name of the grouping that has one draw of a variable a group."""
+    return key(variable.per, "group") if variable.per else ROW

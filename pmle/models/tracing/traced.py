@@ -172,7 +172,7 @@ def _well_typed(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Tra
     ]
     try:
         for each in (closed, *inner) if any(own.itemsize == 4 for own in arrays) else ():
-            check_jaxpr(getattr(each, "jaxpr", each))
+            check_jaxpr(each.jaxpr if isinstance(each, ClosedJaxpr) else each)
     except (JaxprTypeError, TypeError):
         return None
     for each in holders:

@@ -15,8 +15,8 @@ import scipy.sparse
 from pmle.data.column import Column
 from pmle.data.labels import lookup_key, positions, sort_of, spelling
 from pmle.errors import DataError, FitWarning
-from pmle.models.story.groups import firsts
-from pmle.models.story.integral.design import Relation
+from pmle.latents.design import Relation
+from pmle.latents.groups import firsts
 
 
 @dataclass(frozen=True, eq=False)

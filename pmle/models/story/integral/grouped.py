@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pmle.errors import DataError, ModelError, listing
+from pmle.latents import design as designs
+from pmle.latents.groups import ROW, firsts
+from pmle.latents.joint import START
+from pmle.latents.rules import LADDERS, MOST_NODES, hermite
 from pmle.models.bound import Part
 from pmle.models.pieces import gather
 from pmle.models.story import packing
-from pmle.models.story.groups import ROW, firsts
-from pmle.models.story.integral import design as designs
+from pmle.models.story.integral.arranging import arrange
 from pmle.models.story.integral.chunks import Chunks
-from pmle.models.story.integral.kinks import count_kinks
-from pmle.models.story.integral.program import START, UnitProgram
-from pmle.models.story.integral.rules import LADDERS, MOST_NODES, hermite
+from pmle.models.story.integral.program import UnitProgram, count_kinks
 from pmle.models.story.rows import Rows
 from pmle.models.story.variables import column_of, key
 
@@ -51,7 +52,7 @@ class Grouped:
         self.within = designs.relation(cells.groups)
         if nesting is not None:
             self.within &= nesting
-        self.design, self.groups = designs.arrange(cells, self.within)
+        self.design, self.groups = arrange(cells, self.within)
         self.units = self.groups[self.design.unit]
         self.firsts = firsts(self.units)
         self.weights = np.ones(len(self.firsts)) if weights is None else weights[self.firsts]
@@ -220,7 +221,7 @@ class Grouped:
     def summary(self, method: str) -> str:
         """A sentence on the latents and how they were taken out."""
 
-        def told(levels: tuple[designs.Level, ...]) -> str:
+        def told(levels: tuple[designs.LatentGroup, ...]) -> str:
             return ", ".join(
                 f"{listing(level.names)} per "
                 + (

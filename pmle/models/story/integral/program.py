@@ -1,5 +1,6 @@
 """A story as a JAX function from a chunk of units to their log-likelihoods."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -7,74 +8,59 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pmle.latents.design import Design, LatentGroup
+from pmle.latents.groups import ROW
+from pmle.latents.integrate import integrals
+from pmle.latents.joint import START, Joint, sum_out
+from pmle.latents.kinks import kinked
+from pmle.latents.rules import MOST_POINTS, Rule, hermite
+from pmle.latents.tree import Tree, select
 from pmle.models.bound import Part
 from pmle.models.pieces import over_chunks
 from pmle.models.program import Graphs, Program
-from pmle.models.story.groups import ROW
-from pmle.models.story.integral import factors as algebra
-from pmle.models.story.integral.chunks import Tree, select
-from pmle.models.story.integral.design import Design
-from pmle.models.story.integral.joint import Joint, Local, over, sum_out
-from pmle.models.story.integral.rules import MOST_POINTS, Rule, hermite
 from pmle.models.story.program import RowProgram
-from pmle.numerics.logspace import log_sum_exp
-
-START = 1e-3
-"""Where the search for a peak begins: beside 0, where symmetry may leave no slope."""
-_NEGLIGIBLE = 1e4
-_MOST_AT_ONCE = 2**22
+from pmle.models.story.variables import key
 
 
-def quadrature(joint: Joint, point: Array, factors: Any, top: Array, rule: Rule) -> Array:
-    """Each block's log of the rule's sum, around a peak where the atoms have the values `top`.
-
-    Given the coarser levels, a level's groups are independent. So the product rule over all of a
-    block's latents costs only the nodes of one row's own.
-    """
-    tree, design, variables = joint.tree, joint.design, joint.row.sketch.variables
-    floor = jax.lax.stop_gradient(jnp.where(jnp.isfinite(top), top, 0.0)) - _NEGLIGIBLE
-    # All nodes at once, if they fit: in a loop, jax 0.10 takes second derivatives without the
-    # families' own rules, which keep more digits.
-    at_once = isinstance(rule.points, int) and (
-        rule.points**design.dimensions * len(tree.used[ROW]) <= _MOST_AT_ONCE
-    )
-
-    def atoms(move: Array) -> Array:
-        # Far out, a value or its slope may overflow. Such a node is never differentiated.
-        matters = joint.frozen().value(jax.lax.stop_gradient(point + move))
-        matters = (matters > floor) & (matters < jnp.inf)
-        return jnp.where(matters, joint.value(point + select(matters, move, 0.0)), floor)
-
-    def level_sum(depth: int, later: Array) -> Array:
-        step = factors.steps[depth]
-        own, finer = step.level, design.nested[depth - 1].key if depth else design.atom
-        each = [variables[name] for name in own.names]
-        kinds = np.repeat([int(not v.normal) for v in each], [v.coordinates for v in each])
-
-        def term(node: Array) -> Array:
-            at = kinds, node // rule.points ** jnp.arange(own.size) % rule.points
-            move = algebra.given(step, jnp.asarray(rule.nodes)[at][:, None], later)
-            move = tree.down(move, own.key, finer)
-            below = level_sum(depth - 1, move) if depth else atoms(move[..., 0])
-            return tree.up(below, finer, own.key) + jnp.asarray(rule.weights)[at].sum()
-
-        if at_once:
-            return log_sum_exp(jax.vmap(term)(jnp.arange(rule.points**own.size)), 0)
-        add = jax.checkpoint(lambda node, total: log_sum_exp(jnp.stack([total, term(node)]), 0))
-        return jax.lax.fori_loop(0, rule.points**own.size, add, jnp.full(len(later), -1e300))
-
-    return level_sum(len(design.nested) - 1, jnp.zeros((len(tree.used[design.block]), 0, 1)))
+def names_of(levels: Sequence[LatentGroup]) -> tuple[str, ...]:
+    """The latents of finite levels in the order of a table's axes: the coarsest level first."""
+    return tuple(name for level in levels[::-1] for name in level.names)
 
 
-def integrals(joint: Joint, point: Array, local: Local, outcome: Array, rule: Rule | None) -> Array:
-    """Each block's log-integral, by a rule or else by Laplace's approximation."""
-    found = outcome == 0
-    factors = joint.factors(local.bend, found)
-    if rule is None:
-        total = joint.by_block(local.value)
-    else:
-        total = quadrature(joint, point, factors, local.value, rule)
-    return jnp.where(found, total + factors.log_volume(), outcome)
+def over(row: RowProgram, levels: Sequence[LatentGroup], function: Callable[[Any], Any]) -> Any:
+    """`function(cells)` at each joint value of finite levels, with a leading axis a level."""
+    names, sizes = names_of(levels), tuple(level.size for level in levels[::-1])
+    results = row.over(names, function, {})
+    return jax.tree.map(lambda own: own.reshape(sizes + own.shape[len(names) :]), results)
+
+
+def split(row: RowProgram, design: Design, point: Any) -> dict[str, Any]:
+    """Coordinates on a last axis, as each latent's cell."""
+    cells, start = {}, 0
+    for name in (name for level in design.continuous for name in level.names):
+        end = start + row.sketch.variables[name].coordinates
+        cells[key(name, "coordinates")], start = point[..., start:end], end
+    return cells
+
+
+def joint_of(
+    row: RowProgram, design: Design, params: Any, chunk: Any, held: Mapping[str, Any]
+) -> Joint:
+    """A chunk's joint density, where the outside latents have the values `held`."""
+    tree, row_term = Tree(chunk), row.traced_once(RowProgram.row_term)
+
+    def of_rows(params: Any, point: Array) -> Array:
+        cells = chunk["cells"] | split(row, design, point)
+
+        def at(inside: Mapping[str, Any]) -> Array:
+            def one(own: dict[str, Any]) -> Array:
+                return row_term(params, {**own, **held, **inside})
+
+            return jax.vmap(one, axis_size=len(tree.used[ROW]))(cells)
+
+        return over(row, design.inside, at)
+
+    return Joint(design, tree, params, of_rows)
 
 
 class UnitProgram(Program):
@@ -97,7 +83,7 @@ class UnitProgram(Program):
         row, design = self.row, self.design
 
         def each(held: Any) -> Any:
-            joint = Joint(row, design, params, chunk, held)
+            joint = joint_of(row, design, params, chunk, held)
             return blocks(joint) if design.dimensions else (joint.value(jnp.zeros(joint.shape)),)
 
         table, *others = over(row, design.outside, each)
@@ -133,3 +119,18 @@ class UnitProgram(Program):
             return jnp.stack([terms, count], axis=1)
 
         return over_chunks(chunk_terms, part)
+
+
+def count_kinks(program: UnitProgram, params: Any, part: Part) -> Array:
+    """How many kinks were found in each unit."""
+    row, design = program.row, program.design
+
+    def in_chunk(chunk: Any) -> Array:
+        def each(held: Any) -> Array:
+            joint = joint_of(row, design, params, chunk, held)
+            return joint.tree.up(1.0 * kinked(joint), design.atom, design.unit)
+
+        counts = over(row, design.outside, each)
+        return counts.reshape(-1, counts.shape[-1]).sum(axis=0)
+
+    return over_chunks(in_chunk, part)

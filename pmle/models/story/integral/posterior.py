@@ -18,16 +18,17 @@ from scipy import sparse
 from scipy.special import logsumexp
 
 from pmle.errors import DataError, listing
+from pmle.latents import covariance, rules
+from pmle.latents.design import LatentGroup
+from pmle.latents.groups import ROW, firsts
+from pmle.latents.integrate import integrals
+from pmle.latents.joint import START
+from pmle.latents.tree import Tree
 from pmle.models.bound import Part
 from pmle.models.pieces import gather, over_chunks
-from pmle.models.story.groups import ROW, firsts
-from pmle.models.story.integral import covariance, rules
-from pmle.models.story.integral.chunks import Tree
-from pmle.models.story.integral.design import Level
 from pmle.models.story.integral.effects import Effects, labels_of
 from pmle.models.story.integral.grouped import Grouped
-from pmle.models.story.integral.joint import Joint, names_of, over, split
-from pmle.models.story.integral.program import START, UnitProgram, integrals
+from pmle.models.story.integral.program import UnitProgram, joint_of, names_of, over, split
 from pmle.models.story.variables import column_of, key
 
 _FAINTEST = -80.0
@@ -43,7 +44,7 @@ def _peaks(program: UnitProgram, params: Any, part: Part) -> Any:
         start, free = (tree.first(cells.pop(name), design.atom) for name in ("start", "free"))
 
         def each(held: Any, start: Array) -> Any:
-            joint = Joint(row, design, params, chunk | {"cells": cells}, held)
+            joint = joint_of(row, design, params, chunk | {"cells": cells}, held)
             if not design.dimensions:
                 return start, jnp.zeros((*start.shape, 0)), joint.value(start)
             point, _, outcome = joint.peak(start, free)
@@ -58,7 +59,7 @@ def _peaks(program: UnitProgram, params: Any, part: Part) -> Any:
     return over_chunks(chunk_peaks, part)
 
 
-def _listed(program: UnitProgram, levels: tuple[Level, ...]) -> dict[str, Array]:
+def _listed(program: UnitProgram, levels: tuple[LatentGroup, ...]) -> dict[str, Array]:
     """The cells of finite levels, with their joint values along axis 0."""
     cells = over(program.row, levels, lambda own: own)
     return {cell: own.reshape((-1, *own.shape[len(levels) :])) for cell, own in cells.items()}
@@ -73,7 +74,7 @@ def _tables(program: UnitProgram, params: Any, nodes: Array, part: Part) -> Any:
         frames = [tree.first(cells.pop(name), design.atom) for name in ("centre", "root")]
 
         def each(held: Any, centre: Array, root: Array) -> Any:
-            joint = Joint(row, design, params, chunk | {"cells": cells}, held)
+            joint = joint_of(row, design, params, chunk | {"cells": cells}, held)
 
             def at(node: Array) -> Any:
                 values, inside = joint.summed(centre + root @ node)
@@ -86,7 +87,7 @@ def _tables(program: UnitProgram, params: Any, nodes: Array, part: Part) -> Any:
     return over_chunks(chunk_tables, part)
 
 
-class Beliefs:
+class LatentPosterior:
     """The posterior of the latents that some rows hold.
 
     `seen` gives, for each grouping, each group's place among the `known` ones, or -1.

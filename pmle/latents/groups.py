@@ -3,15 +3,9 @@
 import numpy as np
 
 from pmle.data.column import Column
-from pmle.models.story.variables import Variable, key
 
 ROW = "row"
 """The grouping in which each row is alone."""
-
-
-def grouping_of(variable: Variable) -> str:
-    """The name of the grouping that has one draw of a variable a group."""
-    return key(variable.per, "group") if variable.per else ROW
 
 
 def counted(column: Column) -> np.ndarray:

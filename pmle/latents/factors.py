@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pmle.models.story.integral.chunks import Tree
-from pmle.models.story.integral.design import Design, Level
+from pmle.latents.design import Design, LatentGroup
+from pmle.latents.tree import Tree
 
 _SMALL = 4
 """Matrices up to this size are worked by elementwise code, which fuses and calls no library."""
@@ -42,7 +42,7 @@ def inverse_root(matrix: Array) -> Array:
 class Step(NamedTuple):
     """One level given the later ones: its coordinates are root (noise - cross @ theirs)."""
 
-    level: Level
+    level: LatentGroup
     root: Array
     cross: Array
 
@@ -62,7 +62,7 @@ class Factors:
         if design.crossed:
             self._factor_crossed(tree.masked(local, at))
 
-    def _step(self, level: Level, own: Array, cross: Array) -> Step:
+    def _step(self, level: LatentGroup, own: Array, cross: Array) -> Step:
         root = inverse_root(self.tree.masked(own, level.key, jnp.eye(level.size)))
         return Step(level, root, times(root.mT, cross))
 

@@ -1,23 +1,18 @@
 """Look for a kink in the latents near their peak, which no rule here can integrate across."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pmle.models.bound import Part
-from pmle.models.pieces import over_chunks
-from pmle.models.story.integral.joint import Joint, over
-from pmle.models.story.integral.program import START, UnitProgram
+from pmle.latents.joint import START, Joint
 
 _HALVINGS = 36
 _DEEPEST = 5.0
 """A kink this many nats below the peak does no harm, such as that of a clipped probability."""
 
 
-def _kinked(joint: Joint) -> Array:
+def kinked(joint: Joint) -> Array:
     """For each atom, whether its slope jumps on a line through the peak.
 
     Bisection keeps the half whose change of slope the curvature explains less. Over what is left
@@ -46,18 +41,3 @@ def _kinked(joint: Joint) -> Array:
     noise = 1e-3 / reach + 1e-6 * jnp.abs(left[1]) + 1e3 * smooth
     jumps = (surprise(left, right) > noise) & (left[3] > top.value - _DEEPEST)
     return jumps & joint.tree.used[joint.design.atom]
-
-
-def count_kinks(program: UnitProgram, params: Any, part: Part) -> Array:
-    """How many kinks were found in each unit."""
-    row, design = program.row, program.design
-
-    def in_chunk(chunk: Any) -> Array:
-        def each(held: Any) -> Array:
-            joint = Joint(row, design, params, chunk, held)
-            return joint.tree.up(1.0 * _kinked(joint), design.atom, design.unit)
-
-        counts = over(row, design.outside, each)
-        return counts.reshape(-1, counts.shape[-1]).sum(axis=0)
-
-    return over_chunks(in_chunk, part)

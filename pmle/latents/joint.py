@@ -1,41 +1,30 @@
 """A chunk's joint density in its continuous latents, and the search for its peak."""
 
-import copy
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pmle.models.story.groups import ROW
-from pmle.models.story.integral.chunks import Tree, select
-from pmle.models.story.integral.design import Design, Level
-from pmle.models.story.integral.factors import Factors
-from pmle.models.story.program import RowProgram
-from pmle.models.story.variables import key
+from pmle.latents.design import Design, LatentGroup
+from pmle.latents.factors import Factors
+from pmle.latents.groups import ROW
+from pmle.latents.tree import Tree, select
 from pmle.numerics.logspace import log_sum_exp
 
+START = 1e-3
+"""Where the search for a peak begins: beside 0, where symmetry may leave no slope."""
 _MOST_STEPS = 150
 
 
-def names_of(levels: Sequence[Level]) -> tuple[str, ...]:
-    """The latents of finite levels in the order of a table's axes: the coarsest level first."""
-    return tuple(name for level in levels[::-1] for name in level.names)
-
-
-def over(row: RowProgram, levels: Sequence[Level], function: Callable[[Any], Any]) -> Any:
-    """`function(cells)` at each joint value of finite levels, with a leading axis a level."""
-    names, sizes = names_of(levels), tuple(level.size for level in levels[::-1])
-    results = row.over(names, function, {})
-    return jax.tree.map(lambda own: own.reshape(sizes + own.shape[len(names) :]), results)
-
-
 def sum_out(
-    tree: Tree, table: Array, at: str, levels: Sequence[Level]
+    tree: Tree, table: Array, at: str, levels: Sequence[LatentGroup]
 ) -> tuple[Array, list[Array]]:
-    """Sum `over`'s table, which has the groups of `at` on its last axis, over finite levels.
+    """Sum a table over finite levels. It has an axis for each, and the groups of `at` last.
 
     Also gives each level's log-probabilities given the coarser ones, with its groups first.
     """
@@ -45,15 +34,6 @@ def sum_out(
         table = log_sum_exp(joint, -1)
         conditionals.append(joint - table[..., None])
     return table, conditionals
-
-
-def split(row: RowProgram, design: Design, point: Any) -> dict[str, Any]:
-    """Coordinates on a last axis, as each latent's cell."""
-    cells, start = {}, 0
-    for name in (name for level in design.continuous for name in level.names):
-        end = start + row.sketch.variables[name].coordinates
-        cells[key(name, "coordinates")], start = point[..., start:end], end
-    return cells
 
 
 class Local(NamedTuple):
@@ -84,21 +64,29 @@ class _Search(NamedTuple):
     count: Any
 
 
+@dataclass(frozen=True, eq=False)
 class Joint:
-    """The density at one value of the outside latents. A point holds each atom's coordinates."""
+    """The joint log-density of a chunk's rows and continuous latents.
 
-    def __init__(
-        self, row: RowProgram, design: Design, params: Any, chunk: Any, held: Mapping[str, Any]
-    ) -> None:
-        self.row, self.design, self.params, self.held = row, design, params, held
-        self.tree, self.cells = Tree(chunk), chunk["cells"]
-        self.shape = (len(self.tree.used[design.atom]), design.dimensions)
+    An atom is a smallest set of rows that is independent of the others given those latents. A point
+    holds each atom's own coordinates.
+    """
+
+    design: Design
+    tree: Tree
+    params: Any
+    of_rows: Callable[[Any, Array], Array]
+    """From the parameters and each row's coordinates to its log-density, with the rows on the last
+    axis and an axis for each of the design's inside groups before it."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The shape of a point."""
+        return len(self.tree.used[self.design.atom]), self.design.dimensions
 
     def frozen(self) -> Self:
         """The same density, with no derivative in the parameters."""
-        other = copy.copy(self)
-        other.params = jax.lax.stop_gradient(self.params)
-        return other
+        return dataclasses.replace(self, params=jax.lax.stop_gradient(self.params))
 
     def by_block(self, values: Array) -> Array:
         """The atoms' values, summed within each block."""
@@ -110,18 +98,8 @@ class Joint:
 
     def summed(self, point: Array) -> tuple[Array, list[Array]]:
         """Each atom's log-density, and the inside latents' conditional log-probabilities."""
-        row, design = self.row, self.design
-        cells = self.cells | split(row, design, self.tree.down(point, design.atom, ROW))
-
-        def rows(inside: Mapping[str, Any]) -> Array:
-            def one(own: Any, _: Any) -> Array:
-                return row.traced_once(RowProgram.row_term)(
-                    self.params, {**own, **self.held, **inside}
-                )
-
-            return jax.vmap(one)(cells, self.tree.used[ROW])
-
-        return sum_out(self.tree, over(row, design.inside, rows), ROW, design.inside)
+        table = self.of_rows(self.params, self.tree.down(point, self.design.atom, ROW))
+        return sum_out(self.tree, table, ROW, self.design.inside)
 
     def value(self, point: Array) -> Array:
         """Each atom's log-density."""
@@ -196,9 +174,10 @@ class Joint:
         return _Search(point, local, step, gain, damping, done, outcome, old.count + 1)
 
     def follow(self, peak: Peak) -> Array:
-        """The peak, as a function of the parameters with the right first and second derivatives.
+        """The mode u(params), in a form that JAX can differentiate.
 
-        Each Newton step with the curvature held fixed gets one more order of derivative right.
+        The search ran under `stop_gradient`. A Newton step with the curvature held constant leaves
+        the value as it is and makes du/dparams exact, and a second does so for the next derivative.
         """
         found = peak.outcome == 0
         factors, point = self.factors(peak.local.bend, found), peak.point
