@@ -6,6 +6,7 @@ the distance that seems to be left. If it does, a true maximum lies within that 
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,10 @@ WEAK = 1e-5
 """A scaled curvature below this marks a combination of coordinates that needs its own probe."""
 PROBES = (1e-2, 1e-4, 1e-6)
 """Distances in standard errors. A strongly curved valley is quadratic only at the shorter ones."""
+FAINT = (1e-7, 1e-14, 1e-21)
+"""Scaled curvatures below each of these are taken again, since each taking keeps only 16 digits."""
+FLAT = 1e-26
+"""A scaled curvature below this is rounding error, whose square is about 1e-32 an operation."""
 
 
 class Quadratic(NamedTuple):
@@ -64,28 +69,63 @@ def bears_out(local: Quadratic, length: Any, grad: np.ndarray) -> np.ndarray:
         return (np.abs(error).max(axis=-1) < TOLERANCE) & (onward <= TOLERANCE * local.distance)
 
 
+def principal(
+    hessian: np.ndarray, times: Callable[[np.ndarray], np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The curvatures and axes of a scaled Hessian, whose product with some columns is `times`.
+
+    The matrix has lost its faint curvatures to rounding, but a product along a faint axis keeps
+    them. Any part of a stiffer axis that such a product reveals is taken out.
+    """
+    curvatures, axes = np.linalg.eigh(hessian)
+    for level in FAINT:
+        faint = np.abs(curvatures) < level
+        if not (faint.any() and np.isfinite(products := times(axes[:, faint])).all()):
+            break
+        cross = axes[:, ~faint].T @ products
+        shift = cross / curvatures[~faint, None]
+        block = axes[:, faint].T @ products - cross.T @ shift
+        curvatures[faint], turn = np.linalg.eigh(block / 2 + block.T / 2)
+        axes[:, faint] = (axes[:, faint] - axes[:, ~faint] @ shift) @ turn
+    return curvatures, axes
+
+
+def principal_in(
+    driver: Driver, z: np.ndarray, basis: np.ndarray, hessian: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`principal` for the Hessian at z in a basis that scales it."""
+
+    def times(columns: np.ndarray) -> np.ndarray:
+        square = driver.frame(z, basis @ columns).basis  # the shape that is compiled already
+        return basis.T @ driver.objective.derivatives(z, square)[2][:, : columns.shape[1]]
+
+    return principal(hessian, times)
+
+
 def whiten(driver: Driver, point: Point, basis: np.ndarray) -> tuple[np.ndarray, Quadratic | None]:
     """Directions of about unit curvature in `basis`; and the quadratic, if the Hessian is definite.
 
-    An ill-conditioned Hessian is taken again along those directions, where it keeps its digits.
-    The whitening is symmetric, so each direction stays as near to its coordinate as it can.
+    The whitening is symmetric, so each direction stays as near to its coordinate as it can. If
+    some directions are flat, they are columns of zeros instead, so that no climb follows them.
     """
-    oblique = None
-    for _ in range(3):
-        diagonal = np.abs(point.hessian.diagonal())
-        if not (point.value < np.inf and diagonal.min() > 1e-300):
-            break
-        change, lowest, axes = whitening(point.hessian)
-        basis = basis @ change
-        if oblique is None and lowest < WEAK:
-            oblique = axes
-        if lowest > 1e-6:
-            grad = point.grad @ change
-            return basis, Quadratic(basis, grad, float(np.sqrt(grad @ grad)), oblique)
-        if lowest < -1e-6:
-            break
-        point = driver.look(point.z, basis)
-    return basis, None
+    diagonal = np.abs(point.hessian.diagonal())
+    used = diagonal > 1e-300
+    if not (point.value < np.inf and used.any()):
+        return basis, None
+    scale = 1 / np.sqrt(diagonal[used])
+    scaled = basis[:, used] * scale
+    curvatures, axes = principal_in(
+        driver, point.z, scaled, scale[:, None] * point.hessian[np.ix_(used, used)] * scale
+    )
+    bent = np.abs(curvatures) > FLAT
+    unit = axes[:, bent] / np.sqrt(np.abs(curvatures[bent]))
+    if lacking := len(used) - unit.shape[1]:
+        return np.pad(scaled @ unit, ((0, 0), (0, lacking))), None
+    root, grad = scaled @ unit @ axes.T, (point.grad * scale) @ unit @ axes.T
+    if curvatures.min() < 0:
+        return root, None
+    oblique = axes if curvatures.min() < WEAK else None
+    return root, Quadratic(root, grad, float(np.sqrt(grad @ grad)), oblique)
 
 
 def holds(driver: Driver, point: Point, local: Quadratic) -> bool:

@@ -7,7 +7,7 @@ at infinity. Then push what is left: what follows at no cost is unidentified.
 import numpy as np
 
 from pmle.fitting.driver import Driver
-from pmle.fitting.quadratic import Quadratic, holds
+from pmle.fitting.quadratic import FLAT, Quadratic, holds, principal_in
 from pmle.fitting.verdict import Verdict, finding
 from pmle.params.transforms import link_slope
 
@@ -29,18 +29,13 @@ class Ridges:
     def _split(self) -> tuple[np.ndarray, np.ndarray]:
         """Quadratic directions, of unit curvature, and orthonormal others, in the basis."""
         z, basis = self.point.z, self.basis
-        curvatures, axes = np.linalg.eigh(self.point.hessian)
-        if (faint := curvatures < 1e-7).any():
-            curvatures[faint], turn = np.linalg.eigh(
-                self.driver.look(z, basis @ axes[:, faint]).hessian
-            )
-            axes[:, faint] = axes[:, faint] @ turn
+        curvatures, axes = principal_in(self.driver, z, basis, self.point.hessian)
         unit = axes / np.sqrt(np.maximum(curvatures, 1e-300))
 
         def quadratic(k: int) -> bool:
             grad = self.point.grad @ unit[:, [k]]
             local = Quadratic(basis @ unit[:, [k]], grad, abs(grad[0]))
-            return curvatures[k] > 1e-26 and holds(self.driver, self.point, local)
+            return curvatures[k] > FLAT and holds(self.driver, self.point, local)
 
         firm = np.array([quadratic(k) for k in range(len(curvatures))], bool)
         return unit[:, firm], axes[:, ~firm]
