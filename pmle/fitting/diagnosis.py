@@ -52,6 +52,14 @@ def diagnose(driver: Driver, point: Point) -> Verdict:
     return unfinished(driver.layout, point.z, point.value, "stall")
 
 
+def unbounded(driver: Driver, point: Point) -> Verdict | None:
+    """The verdict, if the objective has grown steadily up to where the climb stalled."""
+    with np.errstate(all="ignore"):
+        widths = Widths(driver.objective, point).sizes
+        collapsed = stalls.collapse(driver, point, widths, stuck=True)
+        return None if collapsed is None else _unbounded(driver, point, collapsed)
+
+
 def _noise(objective: Objective, z: np.ndarray, value: float) -> float:
     """The rounding error of the loss near z, up to 1e-3."""
     moves = 1e-11 * z * np.random.default_rng(0).standard_normal((3, len(z)))
@@ -91,12 +99,15 @@ def _examine(driver: Driver, point: Point) -> Verdict | np.ndarray:
     elif (onward := _reconditioned(driver, point)) is not None:
         return onward
     elif sloping:
-        polished = driver.look(stalls.follow_kinks(objective, point.z, widths))
-        if polished.value < np.inf:
-            if better(polished.z):
-                return polished.z
-            point = polished
-        if (kinked := stalls.kinks(objective, point, widths)) is not None:
+        for aside in (False, True):
+            polished = driver.look(stalls.follow_kinks(objective, point.z, widths, aside=aside))
+            if polished.value < np.inf:
+                if better(polished.z):
+                    return polished.z
+                point = polished
+            if (kinked := stalls.kinks(objective, point, widths)) is not None:
+                break
+        if kinked is not None:
             held, level = kinked
             findings.append(finding(layout, "kink", stalls.moved_by(layout, point.z, held)))
             if flat := level.shape[1]:
@@ -121,9 +132,12 @@ def _examine(driver: Driver, point: Point) -> Verdict | np.ndarray:
 
 
 def _reconditioned(driver: Driver, point: Point) -> np.ndarray | None:
-    """A regular maximum that only an ill-conditioned Hessian kept the climb from."""
-    onward = driver.climb(point.z, _STEPS, whiten(driver, point, np.eye(driver.size))[0])
-    return onward.z if regular(driver, driver.look(onward.z)) is not None else None
+    """A maximum, regular but for any flat directions, that ill conditioning kept the climb from."""
+    root = whiten(driver, point, np.eye(driver.size))[0]
+    z = driver.climb(point.z, _STEPS, root).z
+    if regular(driver, driver.look(z)) is not None:
+        return z
+    return z if not root.any(axis=0).all() and _improves(driver.objective, point, z) else None
 
 
 def _unbounded(driver: Driver, point: Point, scalars: np.ndarray) -> Verdict:

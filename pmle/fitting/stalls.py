@@ -12,6 +12,12 @@ from pmle.params.layout import Layout
 _FLOAT_LIMIT = 4e-15
 _MOST_TANGLED = 12
 _STEPS = 300
+_ASIDE = 0.1
+"""A move in widths that leaves a kink well behind, yet stays by the same maximum."""
+_NEAREST = 1e-16
+"""A gap to an edge, in widths, that counts as none. At 0, floats would resolve gaps of 1e-308."""
+_SLIGHT = 1e-3
+"""The least gain that counts as an edge comes 100 times nearer. A shape of 0.9998 gives as much."""
 
 
 def moved_by(layout: Layout, z: np.ndarray, coordinates: np.ndarray) -> np.ndarray:
@@ -30,10 +36,30 @@ def at_float_limits(layout: Layout, point: Point, widths: np.ndarray) -> np.ndar
     return unresolved | extreme | (np.abs(point.grad) > 1e60)
 
 
-def _steady(losses: list[float]) -> bool:
-    """Whether equal steps back each cost about the same, and something."""
+def _steady(losses: list[float], least: float = 0.05) -> bool:
+    """Whether equal steps back each cost about the same, and more than `least`."""
     costs = np.diff(losses)
-    return bool(np.isfinite(costs).all() and costs.min() > max(0.05, costs.max() / 2))
+    return bool(np.isfinite(costs).all() and costs.min() > max(least, costs.max() / 2))
+
+
+def _singular_edge(objective: Objective, point: Point, i: int, width: float) -> bool:
+    """Whether the support ends just ahead in a coordinate, with a density that is infinite there.
+
+    The objective then gains the same for each factor by which the gap to the edge shrinks.
+    """
+
+    def loss(back: float) -> float:
+        z = point.z.copy()
+        z[i] += np.sign(point.grad[i]) * back
+        return objective.value(z)
+
+    finest = np.spacing(abs(point.z[i]))
+    gap = 1e3 * max(width, finest)
+    if loss(-gap) < np.inf:
+        return False
+    while gap > max(finest, _NEAREST * width) and loss(-gap / 10) == np.inf:
+        gap /= 10
+    return _steady([loss(times * max(gap, finest)) for times in (1e1, 1e3, 1e5)], _SLIGHT)
 
 
 def collapse(driver: Driver, point: Point, widths: np.ndarray, *, stuck: bool) -> np.ndarray | None:
@@ -46,17 +72,12 @@ def collapse(driver: Driver, point: Point, widths: np.ndarray, *, stuck: bool) -
     huge = (np.abs(z) > 1e30) & (np.abs(point.grad * z) > 1e-3)
     if huge.any() or point.value < -1e60:
         return layout.owners[huge if huge.any() else np.abs(z) == np.abs(z).max()]
+    for i in np.flatnonzero(np.abs(point.grad) * widths > 1e-3):
+        if _singular_edge(driver.objective, point, int(i), widths[i]):
+            return layout.owners[[i]]
     exhausted = at_float_limits(layout, point, widths)
     if not (exhausted.any() or stuck):
         return None
-    for i in np.flatnonzero(exhausted & (np.abs(point.grad) * widths > 1e-3)):
-        # A density that is infinite at the edge of its support gains steadily as the edge nears.
-        back = np.sign(point.grad[i]) * max(widths[i], np.spacing(abs(z[i]))) * np.eye(len(z))[i]
-        beyond = driver.objective.value(z - 1e3 * back)
-        if beyond == np.inf and _steady(
-            [driver.objective.value(z + t * back) for t in (1e2, 1e4, 1e6)]
-        ):
-            return layout.owners[[i]]
     distances = np.where(layout.curved, np.abs(z), 0.0)
     for i in np.argsort(-distances)[: min(6, np.count_nonzero(distances > 3))]:
         others, path = np.delete(np.eye(len(z)), i, axis=1), [point]
@@ -147,9 +168,18 @@ def _scaled(objective: Objective, z: np.ndarray, basis: np.ndarray) -> nonsmooth
     return slope
 
 
-def follow_kinks(objective: Objective, z: np.ndarray, widths: np.ndarray) -> np.ndarray:
-    """Climb on without assuming that the objective is smooth."""
-    return z + widths * nonsmooth.descend(_scaled(objective, z, np.diag(widths)), len(z))
+def follow_kinks(
+    objective: Objective, z: np.ndarray, widths: np.ndarray, *, aside: bool
+) -> np.ndarray:
+    """Climb on without assuming that the objective is smooth, from z or from a little aside.
+
+    Exactly on a kink the gradient need not lead uphill, so a climb from there may never begin.
+    """
+    start = z + aside * _ASIDE * widths * np.random.default_rng(0).standard_normal(len(z))
+    if objective.value(start) == np.inf:
+        return z
+    end = start + widths * nonsmooth.descend(_scaled(objective, start, np.diag(widths)), len(z))
+    return end if objective.value(end) <= objective.value(z) else z
 
 
 def kinks(

@@ -9,6 +9,8 @@ _COST = 0.5
 CLIFF = 10.0
 """A jump in the objective that counts as its end."""
 _PLATEAU = 10.0
+_STEEP = 1.5
+"""16 times the move costs about 1 time as much past a jump, and 4 times on a logarithm's slope."""
 
 
 class Widths:
@@ -58,8 +60,12 @@ class Widths:
         for _ in range(14):
             middle = (near + far) / 2
             near, far = (middle, far) if self._cost(i, sign * middle) < _COST else (near, middle)
-        if abs(self._cost(i, sign * near)) < 0.01 and self._cost(i, sign * far) > CLIFF:
-            return near if near > 1e-6 * abs(z) else np.inf
+        if abs(self._cost(i, sign * near)) < 0.01 and (jump := self._cost(i, sign * far)) > CLIFF:
+            if near > 1e-6 * abs(z):
+                return near
+            # With many rows, a slope too steep for floats to resolve jumps too. But it goes on.
+            far = max(far, np.spacing(abs(z)))
+            return far if _STEEP * jump < self._cost(i, sign * 16 * far) < np.inf else np.inf
         for back in 2.0 ** -np.arange(1, 12):  # the best values lie just short of the cliff
             self._cost(i, sign * near * (1 - back))
         return far
