@@ -10,7 +10,7 @@ from pmle.errors import ModelError
 from pmle.fitting import counting
 from pmle.fitting.driver import REACH, Driver, Point
 from pmle.fitting.objective import Objective
-from pmle.fitting.quadratic import MARGIN, NEGLIGIBLE, PROBES, TOLERANCE
+from pmle.fitting.quadratic import FLAT, MARGIN, NEGLIGIBLE, PROBES, TOLERANCE, principal
 from pmle.fitting.steppers import Frame, Transformation
 from pmle.fitting.verdict import Verdict, finding, unfinished
 from pmle.fitting.walking import walk
@@ -19,7 +19,16 @@ LARGEST_DENSE = 500
 """The most free coordinates for which a fit forms the Hessian."""
 LARGEST_COVARIANCE = 10_000
 _MOST_PRODUCTS = 1000
-_FLAT = 1e-10
+_UNRESOLVED = 1e-10
+"""A scaled curvature below this is beyond conjugate gradients until its direction is stretched."""
+_MOST_STRETCHES = 24
+"""A faint direction takes one or two, and each costs a solve."""
+_NUDGE = 1e-7
+"""A relative move, which gives a curved ridge a scaled curvature far above `_UNRESOLVED`."""
+_RUNNING = 1e-3
+"""A last Newton step above this share of a value shows that the value has not settled."""
+_COLUMNS = 32
+"""How many products are taken side by side for standard errors, which bounds the memory."""
 
 
 @functools.cache
@@ -36,15 +45,35 @@ class Solution(NamedTuple):
 
 
 class Curvature:
-    """The Hessian at a point, as products, in coordinates scaled to about unit curvature."""
+    """The Hessian at a point, as products, in coordinates scaled to about unit curvature.
+
+    Scaling each coordinate leaves some combinations of them faint, as for a year and its square.
+    The coordinates are then stretched along those too.
+    """
 
     def __init__(self, objective: Objective, z: np.ndarray, scale: np.ndarray) -> None:
         self.objective, self.z, self.scale = objective, z, scale
         self.value, self.grad = objective.slope(z)
+        self._stretches: list[tuple[np.ndarray, float]] = []
+        self.crowded = False
+        """Whether there proved to be too many faint directions to tell if one is flat."""
+
+    def move(self, v: np.ndarray) -> np.ndarray:
+        """The move in z that v stands for."""
+        for direction, factor in reversed(self._stretches):
+            v = v + (factor - 1) * (direction @ v) * direction
+        return self.scale * v
+
+    def _slopes(self, grad: np.ndarray) -> np.ndarray:
+        """A gradient in z, in these coordinates."""
+        v = self.scale * grad
+        for direction, factor in self._stretches:
+            v = v + (factor - 1) * (direction @ v) * direction
+        return v
 
     def times(self, v: np.ndarray) -> np.ndarray:
         """The scaled Hessian times v."""
-        return self.scale * self.objective.hessian_times(self.z, (self.scale * v)[:, None])[:, 0]
+        return self._slopes(self.objective.hessian_times(self.z, self.move(v)[:, None])[:, 0])
 
     def equilibrate(self, rounds: int) -> None:
         """Rescale until every row of the Hessian has about length 1, judged by random products."""
@@ -69,7 +98,8 @@ class Curvature:
                 return Solution(x, True)
             product = self.times(direction)
             bend = direction @ product
-            if not bend > _FLAT * (direction @ direction):
+            plain = self.move(direction) / self.scale
+            if not bend > max(_UNRESOLVED * (direction @ direction), FLAT * (plain @ plain)):
                 return Solution(x, False, direction / np.linalg.norm(direction))
             x, residual = x + size / bend * direction, residual - size / bend * product
             size, before = residual @ residual, size
@@ -78,14 +108,46 @@ class Curvature:
 
     @functools.cached_property
     def failing_direction(self) -> np.ndarray | None:
-        """A direction that does not curve up, if solving for a random target meets one."""
-        return self.solve(np.random.default_rng(1).standard_normal(len(self.z)), 1e-4).failing
+        """A move that does not curve up, if solving for a random target meets one.
+
+        A direction that curves up faintly is stretched, and the solve begins again. If it is the
+        near miss of a flat one, the next solve comes nearer to that, until no curvature is left.
+        """
+        rng = np.random.default_rng(1)  # an old target is orthogonal to what it left unfound
+        while (direction := self.solve(rng.standard_normal(len(self.z)), 1e-4).failing) is not None:
+            move, bend = self.move(direction), direction @ self.times(direction)
+            length = np.linalg.norm(move / self.scale)
+            self.crowded = len(self._stretches) == _MOST_STRETCHES
+            if self.crowded or not (bend > FLAT * length**2 and self.lasts(move, bend)):
+                self._stretches = []
+                return move / length
+            self._stretches.append((direction, 1 / np.sqrt(bend)))
+        return None
 
     def newton(self, most: int = _MOST_PRODUCTS) -> tuple[np.ndarray, float, Solution]:
         """The Newton step, and its length in standard errors."""
-        solution = self.solve(-self.scale * self.grad, 1e-3, most)
-        step = self.scale * solution.x
+        solution = self.solve(-self._slopes(self.grad), 1e-3, most)
+        step = self.move(solution.x)
         return step, float(np.sqrt(max(-self.grad @ step, 0.0))), solution
+
+    def finds_faint(self) -> bool:
+        """Look for faint directions, which a Newton step misses. Whether there are new ones."""
+        known = len(self._stretches)
+        return self.failing_direction is None and len(self._stretches) > known
+
+    def lasts(self, move: np.ndarray, bend: float) -> bool:
+        """Whether a faint curvature along a move is still there after a nudge of the point.
+
+        Rounding error is not. Nor is the curvature along a curved ridge, which is proportional to
+        the distance from its crest.
+        """
+        sizes = np.maximum(np.abs(self.z), self.objective.layout.curved)
+        nudge = np.minimum(_NUDGE * sizes, NEGLIGIBLE * self.scale)
+        nudge *= np.random.default_rng(2).standard_normal(len(nudge))
+        return all(
+            abs(move @ self.objective.hessian_times(z, move[:, None])[:, 0] / bend - 1) < TOLERANCE
+            for z in (self.z + nudge, self.z - nudge)
+        )
 
 
 def _along(
@@ -124,6 +186,8 @@ def fit_large(
     while optimizer is None and len(trace) <= steps and idle < 3:
         step, left, solution = local.newton(max(50, length))
         onward = None
+        if (idle or _at_rest(local, left, solution)) and local.finds_faint():
+            step, left, solution = local.newton()
         if solution.solved and left < 1e-6:
             if (way := _saddle(local)) is None:
                 break
@@ -154,22 +218,30 @@ def fit_large(
         return _judge(local, "stall" if point.stopped else "steps"), point
 
 
+def _at_rest(local: Curvature, left: float, solution: Solution) -> bool:
+    """Whether conjugate gradients find no way on, or stop at a direction with little curvature."""
+    if solution.failing is None:
+        return solution.solved and left < 1e-6
+    return bool(solution.failing @ local.times(solution.failing) > 0)
+
+
 def _saddle(local: Curvature) -> np.ndarray | None:
     """A move that improves the objective from a stationary point, if one is found."""
-    direction = local.failing_direction
-    return (
-        local.scale * direction
-        if direction is not None and direction @ local.times(direction) < -1e-6
-        else None
-    )
+    if (move := local.failing_direction) is None:
+        return None
+    return move if move @ local.objective.hessian_times(local.z, move[:, None]) < -1e-6 else None
 
 
 def _judge(local: Curvature, cause: str) -> Verdict:
     objective, z = local.objective, local.z
     layout = objective.layout
     step, left, solution = local.newton()
+    if (left <= NEGLIGIBLE or solution.failing is not None) and local.finds_faint():
+        step, left, solution = local.newton()
     flat_only = solution.failing is not None and np.linalg.norm(local.scale * local.grad) < 1e-5
     if not (solution.solved or flat_only) or left > NEGLIGIBLE or _saddle(local) is not None:
+        return unfinished(layout, z, local.value, cause)
+    if local.crowded:
         return unfinished(layout, z, local.value, cause)
 
     # Towards an optimum at infinity the Newton step stays long, while the gain it promises fades.
@@ -182,15 +254,19 @@ def _judge(local: Curvature, cause: str) -> Verdict:
         local, np.where(running | (layout.curved & (np.abs(step) > 0.2)), 0.0, step)
     ):
         relative = np.where(bounded, 0.0, np.abs(move) / (np.abs(before) + 1e-300))
-        sides += np.sign(move) * (relative > 1e-3)
+        onward = objective.value(z + MARGIN * step)
+        if relative.max() <= _RUNNING and onward <= local.value + 1e-14 * abs(local.value):
+            # Values that are large for another reason, such as a year's effect, hide the run.
+            relative /= relative.max()
+        sides += np.sign(move) * (relative > _RUNNING)
         if not sides.any():
             return unfinished(layout, z, local.value, cause)
     finite = np.isfinite(np.where(sides > 0, layout.high, layout.low))
     causes = {"edge": (sides != 0) & finite, "runaway": (sides != 0) & ~finite}
     if (direction := local.failing_direction) is not None:
+        shares = np.abs(direction) / local.scale
         causes["flat"] = np.isin(
-            np.arange(layout.count),
-            layout.owners[np.abs(direction) > 1e-3 * np.abs(direction).max()],
+            np.arange(layout.count), layout.owners[shares > 1e-3 * shares.max()]
         )
         causes["flat"] &= sides == 0
     findings = tuple(
@@ -224,13 +300,30 @@ def covariance_root(objective: Objective, z: np.ndarray, held: np.ndarray) -> np
             f"standard errors need the whole Hessian, which is formed for up to "
             f"{LARGEST_COVARIANCE:,} free parameters; this model has {size:,}"
         )
-    blocks = [objective.hessian_times(z, np.eye(size, 32, -k)) for k in range(0, size, 32)]
-    hessian = np.hstack(blocks)[:, :size][np.ix_(~held, ~held)]
+    free = np.flatnonzero(~held)
+
+    def products(columns: np.ndarray) -> np.ndarray:
+        result = np.empty_like(columns)
+        for k in range(0, columns.shape[1], _COLUMNS):
+            own, block = columns[:, k : k + _COLUMNS], np.zeros((size, _COLUMNS))
+            block[free, : own.shape[1]] = own
+            result[:, k : k + _COLUMNS] = objective.hessian_times(z, block)[free, : own.shape[1]]
+        return result
+
+    hessian = products(np.eye(len(free)))
     scale = 1 / np.sqrt(np.abs(np.diagonal(hessian)) + 1e-300)
-    curvatures, axes = np.linalg.eigh(scale[:, None] * hessian * scale)
-    firm = curvatures > _FLAT
+    curvatures, axes = principal(
+        scale[:, None] * hessian * scale,
+        lambda own: scale[:, None] * products(scale[:, None] * own),
+    )
+    firm, widths = curvatures > FLAT, np.zeros(size)
+    widths[free] = scale
+    for k in np.flatnonzero(firm & (curvatures < _UNRESOLVED)):
+        move = np.zeros(size)
+        move[free] = scale * axes[:, k]
+        firm[k] = Curvature(objective, z, widths).lasts(move, curvatures[k])
     root = np.zeros((size, np.count_nonzero(firm)))
     root[~held] = scale[:, None] * axes[:, firm] / np.sqrt(curvatures[firm])
     # A coordinate that takes part in a direction without curvature has no finite error.
-    root[np.flatnonzero(~held)[(axes[:, ~firm] ** 2).sum(axis=1) > 1e-8]] = np.nan
+    root[free[(axes[:, ~firm] ** 2).sum(axis=1) > 1e-8]] = np.nan
     return root
