@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmle.fitting.diagnosis import diagnose, regular
+from pmle.fitting.diagnosis import diagnose, regular, unbounded
 from pmle.fitting.driver import Driver, Point
 from pmle.fitting.options import NEWTON_STEPS, Options
 from pmle.fitting.verdict import CONVERGED, Finding, Verdict, unfinished
@@ -26,6 +26,13 @@ class Outcome:
     rivals: tuple[np.ndarray, ...] = ()
     """The next best maxima."""
 
+    def times(self, factor: float) -> "Outcome":
+        """The outcome for the objective times a constant."""
+        root = None if self.verdict.root is None else self.verdict.root / np.sqrt(factor)
+        verdict = dataclasses.replace(self.verdict, value=factor * self.verdict.value, root=root)
+        trace = tuple(factor * loss for loss in self.trace)
+        return dataclasses.replace(self, verdict=verdict, trace=trace)
+
 
 def _at_rest(point: Point) -> bool:
     """Whether the slope has vanished, in units of each coordinate's own curvature."""
@@ -35,8 +42,9 @@ def _at_rest(point: Point) -> bool:
 class Judge:
     """Gives each point its verdict, once."""
 
-    def __init__(self, driver: Driver, options: Options) -> None:
+    def __init__(self, driver: Driver, options: Options, unit: float) -> None:
         self.driver, self.options, self.newton = driver, options, options.optimizer is None
+        self._unit = unit
         self._verdicts: dict[int, Verdict] = {}
         self._flawed: set[int] = set()
 
@@ -64,6 +72,9 @@ class Judge:
     def _judge(self, point: Point) -> Verdict:
         driver = self.driver
         if cause := self._flaw(point):
+            # A scale that has collapsed leaves rounding error in the integrand, which looks kinked.
+            if cause == "kinked" and (verdict := unbounded(driver, point)) is not None:
+                return verdict
             self._flawed.add(id(point))
             return unfinished(driver.layout, point.z, point.value, cause)
         if self.newton and (point.stopped or self.options.max_steps is None):
@@ -147,7 +158,7 @@ class Judge:
             other = gap > 10 * SAME or (gap > -SAME and not mixes and differs.any())
             if other and regular(self.driver, point) is not None:
                 names = tuple(layout.names[i] for i in np.flatnonzero(differs))
-                height = f"{gap:.4g} lower" if gap > 10 * SAME else "equally high"
+                height = f"{gap * self._unit:.4g} lower" if gap > 10 * SAME else "equally high"
                 message = (
                     f"There is more than one maximum: the next best found is {height}. The errors "
                     "describe this one only; raise starts= to search further."

@@ -13,6 +13,7 @@ from pmle.fitting.driver import Driver, Point
 from pmle.fitting.minibatch import Minibatch
 from pmle.fitting.objective import Objective
 from pmle.fitting.options import SETTLING_STEPS, Options
+from pmle.fitting.progress import Progress
 from pmle.fitting.quadratic import NEGLIGIBLE, whiten
 from pmle.fitting.steppers import Frame
 from pmle.fitting.verdict import Verdict
@@ -23,20 +24,86 @@ MIXTURE_STARTS = 24
 RESCUE_STARTS = 10
 _COSTLY = 500_000
 _GLIDES = 8
+_ORDINARY = 10.0
+"""Weights within this factor of 1 suit the tolerances as they are."""
+_GLIMPSE = 4096
+"""About how many of a piece's weights are read to find their scale."""
+_NOISY = 10.0
+"""A climb that seeks out rounding error can gain up to this many times its usual size."""
+_REAL_GAIN = 5.0
+"""A gain that counts however coarse the floats have become, as they do in a collapse."""
+
+
+def _rounding(point: Point) -> float:
+    """About the error in the loss from rounding the coordinates: their last digits, in widths."""
+    return float(np.max(np.spacing(np.abs(point.z)) * np.sqrt(np.abs(point.hessian.diagonal()))))
+
+
+def _weight_unit(objective: Objective) -> float:
+    """The weight to count as one row: 1, unless all weights are above that or their mean is below.
+
+    Multiplying every weight by a constant changes neither the estimates nor the status. But the
+    tolerances are in nats, and suit an objective in which a row counts about once.
+    """
+    bound = objective.bound
+    seen = [np.array([bound.n_obs / bound.count_rows()])] if bound.scattered else []
+    for piece in objective.pieces:
+        own = np.ones(1) if piece.weights is None else np.asarray(piece.weights).reshape(-1)
+        seen.append(own[:: own.size // _GLIMPSE + 1])
+    weights = np.concatenate([np.zeros(0), *seen])
+    if not (weights := weights[weights > 0]).size:
+        return 1.0
+    # A prior counts once whatever the weights are, and must not shrink out of sight.
+    lightest = min(weights.min(), 1.0 if objective.program.has_prior else np.inf)
+    unit = float(np.clip(1.0, lightest, weights.mean()))
+    return 1.0 if 1 / _ORDINARY <= unit <= _ORDINARY else unit
+
+
+class _Rescaled(Objective):
+    """An objective over a constant. Only the host divides by it, so the host takes the steps."""
+
+    def __init__(self, base: Objective, unit: float) -> None:
+        super().__init__(base.bound, base.pieces, base.program, base.size)
+        self._base, self._unit, self.on_host = base, unit, True
+
+    def derivatives(self, z: np.ndarray, basis: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
+        with np.errstate(over="ignore"):
+            return tuple(own / self._unit for own in self._base.derivatives(z, basis))
+
+    def hessian_times(self, z: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        return self._base.hessian_times(z, directions) / self._unit
+
+
+class _RescaledProgress(Progress):
+    """Shows the progress on a `_Rescaled` objective in the user's own nats."""
+
+    def __init__(self, base: Progress, unit: float) -> None:
+        super().__init__(show=False)
+        self._base, self._factor = base, unit
+
+    def update(self, count: int, objective: float | None = None) -> None:
+        self._base.update(count, None if objective is None else self._factor * objective)
 
 
 class Search:
     """One fit's search for the best maximum."""
 
-    def __init__(self, driver: Driver, options: Options) -> None:
+    def __init__(self, driver: Driver, options: Options, unit: float = 1.0) -> None:
         self.driver, self.options, self.objective = driver, options, driver.objective
+        self.unit = unit
+        """How many of the user's nats make one of this objective's."""
         self.newton = options.optimizer is None
         self.stepper, self.steps = options.stepper, options.steps()
-        self.judge = Judge(driver, options)
+        self.judge = Judge(driver, options, unit)
 
     @property
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng(self.options.seed)
+
+    @property
+    def _costly(self) -> bool:
+        """Whether a Hessian takes long enough to be worth sparing."""
+        return self.objective.cells * self.driver.size > _COSTLY
 
     def run(self, z: np.ndarray, given: np.ndarray, *, dense: bool) -> Outcome:
         """Search from z, of which the user gave some coordinates."""
@@ -48,6 +115,27 @@ class Search:
             z = self._first_passes(z, self.options.batch_size)
         if not dense:
             return self._run_large(z)
+        # A user's optimiser is promised the objective as it is.
+        if not self.newton or (unit := _weight_unit(self.objective)) == 1:
+            return self._run_dense(z, given)
+        outcome = self._on(self.objective, unit)._run_dense(z, given).times(unit)
+        if unit > 1 and outcome.verdict.status == "regular" and not self._costly:
+            # Heavy weights make the errors small, so the last digits are worth one more Hessian.
+            final = regular(self.driver, self.driver.look(outcome.verdict.z)) or outcome.verdict
+            final = dataclasses.replace(final, findings=outcome.verdict.findings)
+            return dataclasses.replace(outcome, verdict=final)
+        return outcome
+
+    def _on(self, objective: Objective, unit: float) -> "Search":
+        """The same search of an objective divided by `unit`."""
+        progress = self.driver.progress
+        if unit != 1:
+            objective = _Rescaled(objective, unit)
+        if unit != self.unit:
+            progress = _RescaledProgress(progress, unit / self.unit)
+        return Search(Driver(objective, progress, self.driver.journal), self.options, unit)
+
+    def _run_dense(self, z: np.ndarray, given: np.ndarray) -> Outcome:
         if self.newton and self.options.max_steps is None and (sample := self._subsample()):
             return self._run_from(sample, z, given)
         return self._run_starts(z, given)
@@ -77,11 +165,15 @@ class Search:
         return dataclasses.replace(self.judge.choose(kept, mixes), tried=len(points))
 
     def _further_out(self, point: Point, first: Point) -> bool:
-        """Whether a start ended further along the plateau that the first one is on.
+        """Whether a start ended further along the plateau or ridge that the first one is on.
 
-        Nothing is gained out there but rounding error, which in a formula written by hand, such
-        as gammaln(y + size) - gammaln(size), can be large enough to look like a better fit.
+        Nothing is gained out there but rounding error, which can be large enough to look like a
+        better fit: in collinear coefficients of 1e12, or in a formula written by hand, such as
+        gammaln(y + size) - gammaln(size).
         """
+        gain, error = first.value - point.value, _rounding(point)
+        if 0 < gain < _REAL_GAIN and error > max(gain / _NOISY, _NOISY * _rounding(first)):
+            return self.judge.verdict(first).status in ("unidentified", "diverged")
         far = self.driver.layout.curved & (np.abs(first.z) > 10)
         beyond = (far & (point.z * np.sign(first.z) > np.abs(first.z) + 1)).any()
         return bool(beyond) and self.judge.verdict(first).status == "diverged"
@@ -98,9 +190,7 @@ class Search:
     def _run_from(self, sample: Objective, z: np.ndarray, given: np.ndarray) -> Outcome:
         """Search a subsample, then finish on all the data, which alone give the verdict."""
         driver, layout = self.driver, self.driver.layout
-        rough = Search(Driver(sample, driver.progress, driver.journal), self.options).run(
-            z, given, dense=True
-        )
+        rough = self._on(sample, self.unit)._run_dense(z, given)
         verdict = rough.verdict
         if verdict.status == "regular" and verdict.root is not None:
             start, trace = driver.glide(verdict.z, verdict.root, 30 + 2 * driver.size)
@@ -147,7 +237,7 @@ class Search:
 
     def _climb(self, z: np.ndarray) -> Point:
         if self.stepper is None:
-            costly = self.driver.size > 3 and self.objective.cells * self.driver.size > _COSTLY
+            costly = self.driver.size > 3 and self._costly
             if costly and self.options.max_steps is None and not self.objective.light:
                 return self._glide(z)
             return self.driver.climb(z, self.steps)
