@@ -4,11 +4,11 @@ import importlib
 
 from pmle import dist
 from pmle.errors import DataError, FitWarning, ModelError
-from pmle.fitting.each import Fits, fit_each
 from pmle.fitting.fit import fit
-from pmle.fitting.loading import load
-from pmle.fitting.result import Fit
-from pmle.fitting.verdict import Finding
+from pmle.fitting.groups.each import fit_each
+from pmle.fitting.groups.fits import Fits
+from pmle.fitting.record import Fit
+from pmle.fitting.storage.loading import load
 from pmle.inference.bootstrap import bootstrap
 from pmle.inference.comparison import compare, lr_test
 from pmle.inference.conjugacy import conjugate
@@ -20,10 +20,10 @@ from pmle.inference.wald import wald
 from pmle.models.log_joint import log_joint
 from pmle.models.model import Model
 from pmle.models.story.iid import iid
-from pmle.models.story.posterior import Posterior
+from pmle.models.story.queries.posterior import Posterior
 from pmle.models.story.story import Story, story
 from pmle.models.table import Table
-from pmle.numerics.trust_region import trust_region
+from pmle.optimize.trust_region import trust_region
 from pmle.params.declarations import (
     correlation,
     covariance,
@@ -34,6 +34,7 @@ from pmle.params.declarations import (
     simplex,
     unit_interval,
 )
+from pmle.verdict.findings import Finding
 
 __version__ = "0.1.0"
 

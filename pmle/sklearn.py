@@ -9,7 +9,9 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin, DensityMixin, RegressorMixin
+from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
@@ -17,7 +19,9 @@ from pmle.data.column import to_column
 from pmle.data.dataset import Dataset
 from pmle.errors import DataError, ModelError
 from pmle.fitting.fit import fit
-from pmle.fitting.result import Fit
+from pmle.fitting.record import Fit
+from pmle.models.model import definition_of, redefined
+from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.iid import NAME, Iid
 from pmle.models.story.story import Story
 
@@ -25,21 +29,30 @@ __all__ = ["Classifier", "Density", "Regressor"]
 
 _FEATURES = "X"
 
+Features = Any
+"""What scikit-learn calls X: an array, a sparse matrix, a table, or a dict of columns."""
+
 
 class _Estimator(BaseEstimator):
     story: Story
     options: Mapping[str, Any] | None
     fit_: Fit
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.string = tags.input_tags.sparse = True
         # A missing draw is summed over, but a missing covariate is an error.
-        with contextlib.suppress(AttributeError, DataError, ModelError):
-            tags.input_tags.allow_nan = not self.story._outline(Dataset({})).reads
+        with contextlib.suppress(DataError, ModelError):
+            tags.input_tags.allow_nan = not self._definition().outline(Dataset({})).reads
         return tags
 
-    def _columns(self, X: Any, *, reset: bool = False) -> Any:
+    def _definition(self) -> StoryDefinition:
+        definition = definition_of(self.story) if isinstance(self.story, Story) else None
+        if not isinstance(definition, StoryDefinition):
+            raise ModelError(f"{type(self).__name__} needs a story, not {self.story!r}")
+        return definition
+
+    def _columns(self, X: Features, *, reset: bool = False) -> dict[str, object]:
         if not reset:
             check_is_fitted(self)
         table = Dataset(X)
@@ -50,11 +63,9 @@ class _Estimator(BaseEstimator):
         whole = {} if isinstance(X, Mapping) else {_FEATURES: X}
         return whole | {name: X[name] for name in table.names}
 
-    def _fit(self, story: Any, data: Any, sample_weight: Any) -> Self:
-        if not isinstance(story, Story):
-            raise ModelError(f"{type(self).__name__} needs a story, not {story!r}")
+    def _fit(self, story: StoryDefinition, data: object, sample_weight: ArrayLike | None) -> Self:
         weights = {} if sample_weight is None else {"weights": np.asarray(sample_weight)}
-        self.fit_ = fit(story, data, **{**(self.options or {}), **weights})
+        self.fit_ = fit(redefined(self.story, story), data, **{**(self.options or {}), **weights})
         return self
 
 
@@ -67,26 +78,25 @@ class Density(DensityMixin, _Estimator):
     def __init__(self, story: Story, *, options: Mapping[str, Any] | None = None) -> None:
         self.story, self.options = story, options
 
-    def _data(self, X: Any, *, reset: bool = False) -> Any:
-        columns = self._columns(X, reset=reset)
-        if not (Dataset(X).bare or isinstance(self.story, Iid)):
+    def _data(self, X: Features, *, reset: bool = False) -> object:
+        columns, story = self._columns(X, reset=reset), self._definition()
+        if not (Dataset(X).bare or isinstance(story, Iid)):
             return columns
         # scikit-learn has single values as a column, where a story has them as a vector.
-        axes = getattr(self.story, "_axes", ())
-        if isinstance(self.story, Iid) and axes and not isinstance(X, Mapping):
+        if isinstance(story, Iid) and story.axes and not isinstance(X, Mapping):
             return {NAME: X}
-        return np.asarray(X)[:, 0] if np.shape(X)[1:] == (1,) and _FEATURES not in axes else X
+        return np.asarray(X)[:, 0] if np.shape(X)[1:] == (1,) and _FEATURES not in story.axes else X
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(self, X: Features, y: object = None, sample_weight: ArrayLike | None = None) -> Self:
         """Fit the story to X."""
-        return self._fit(self.story, self._data(X, reset=True), sample_weight)
+        return self._fit(self._definition(), self._data(X, reset=True), sample_weight)
 
-    def score_samples(self, X: Any) -> np.ndarray:
+    def score_samples(self, X: Features) -> np.ndarray:
         """The log-likelihood of each row, or of each unit where rows share latents."""
         data = self._data(X)
         return self.fit_.log_prob(data)
 
-    def score(self, X: Any, y: Any = None) -> float:
+    def score(self, X: Features, y: object = None) -> float:
         """The mean of `score_samples`."""
         return float(self.score_samples(X).mean())
 
@@ -97,8 +107,8 @@ class _Supervised(_Estimator):
     ) -> None:
         self.story, self.target, self.options = story, target, options
 
-    def _features(self, X: Any) -> dict[str, Any]:
-        return {name: own for name, own in self._columns(X).items() if name != self.target}
+    def _features(self, X: Features) -> dict[str, object]:
+        return {name: column for name, column in self._columns(X).items() if name != self.target}
 
 
 class Regressor(RegressorMixin, _Supervised):
@@ -107,13 +117,13 @@ class Regressor(RegressorMixin, _Supervised):
     `options` go to `pmle.fit`, whose result is `fit_`.
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Features, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit the story to X and y."""
         y = column_or_1d(y, warn=True) if np.shape(y)[1:] == (1,) else y
         data = self._columns(X, reset=True) | {self.target: to_column(self.target, y)}
-        return self._fit(self.story, data, sample_weight)
+        return self._fit(self._definition(), data, sample_weight)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Features) -> np.ndarray:
         """The mean of the target in each row."""
         data = self._features(X)
         return self.fit_.posterior(self.target, data).mean
@@ -127,33 +137,34 @@ class Classifier(ClassifierMixin, _Supervised):
     result is `fit_`.
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Features, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit the story to X and the labels y."""
-        given, story, target = y, self.story, self.target
-        y = column_or_1d(y, warn=True)
-        check_classification_targets(y)
-        self.classes_ = np.unique(y)
-        if isinstance(story, Story):
-            if target not in story.levels:
-                column = to_column(target, given)
-                column = column if column.ordered else to_column(target, self.classes_)
-                # Two labels need no order, since the other one only mirrors the parameters.
-                unordered = column.text and not column.ordered and len(column.levels) > 2
-                story = story._replace(
-                    _levels=story._levels | {target: column.levels},
-                    _unordered=story._unordered | ({target} if unordered else set()),
-                )
-            kind = self.classes_.dtype if y.dtype.kind != "U" else None
-            self.classes_ = np.array(sorted(story.levels[target]), kind)
-        return self._fit(story, self._columns(X, reset=True) | {self.target: y}, sample_weight)
+        story, target = self._definition(), self.target
+        labels = column_or_1d(y, warn=True)
+        check_classification_targets(labels)
+        if target not in story.levels:
+            column = to_column(target, y)
+            column = column if column.ordered else to_column(target, np.unique(labels))
+            # Two labels need no order, since the other one only mirrors the parameters.
+            unordered = column.text and not column.ordered and len(column.levels) > 2
+            story = story.replace(
+                levels=story.levels | {target: column.levels},
+                unordered=story.unordered | ({target} if unordered else set()),
+            )
+        self.classes_ = np.array(
+            sorted(story.levels[target]), labels.dtype if labels.dtype.kind != "U" else None
+        )
+        return self._fit(story, self._columns(X, reset=True) | {target: labels}, sample_weight)
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Features) -> np.ndarray:
         """The probability of each of `classes_` in each row."""
         data = self._features(X)
         posterior = self.fit_.posterior(self.target, data)
-        return posterior.probs[:, [posterior.labels.index(own) for own in self.classes_.tolist()]]
+        return posterior.probs[
+            :, [posterior.labels.index(label) for label in self.classes_.tolist()]
+        ]
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Features) -> np.ndarray:
         """The most probable class in each row."""
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]

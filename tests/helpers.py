@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 import pmle
+from pmle.fitting.record import estimation_of
 
 
 def quiet_fit(*arguments, **options):
@@ -46,3 +47,13 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def problem_of(fit):
+    """The problem that a fit solved, for tests of a shortcut that leaves no other sign."""
+    return estimation_of(fit).problem()
+
+
+def numbers(fit):
+    """A fit's estimates and then their standard errors, as one list."""
+    return fit.to_dict()["value"] + fit.to_dict()["stderr"]

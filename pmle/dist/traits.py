@@ -5,7 +5,7 @@ it has them.
 """
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +16,8 @@ from pmle.dist.hidden_markov import HiddenMarkov
 from pmle.dist.mixtures import Mixture
 from pmle.dist.support import is_traced
 
+Family = TypeVar("Family", bound=Distribution)
+
 
 def is_discrete(family: object) -> bool:
     """Whether its values are whole numbers."""
@@ -25,8 +27,10 @@ def is_discrete(family: object) -> bool:
 
 
 def event_ndim(family: object) -> int:
-    """How many axes one value has."""
-    if isinstance(family, Distribution):
+    """How many axes one value has. For pmle's own families, their class may stand in."""
+    if isinstance(family, Distribution) or (
+        isinstance(family, type) and issubclass(family, Distribution)
+    ):
         return family._support_ndim
     return len(getattr(family, "event_shape", ()))
 
@@ -115,3 +119,28 @@ def has_categories(family: object) -> bool:
     return label_order(family) is not None and any(
         name.startswith(("Categorical", "Bernoulli")) for name in names
     )
+
+
+def is_builtin(family: object) -> bool:
+    """Whether the family, with all its components, is pmle's own."""
+    return isinstance(family, Distribution) and family._builtin
+
+
+def guards_itself(family: Distribution) -> bool:
+    """Whether its `log_prob` checks the support, where other families leave that to a wrapper."""
+    return family._guards_itself
+
+
+def with_array_arguments(family: Family) -> Family:
+    """The family as a pytree whose leaves are all arrays, so that it can leave a trace."""
+    return family._as_arrays()
+
+
+def log_tails(family: Distribution, x: Array) -> tuple[Array, Array]:
+    """The logs of P(X <= x) and P(X > x), each exact far into its tail."""
+    return family._log_tails(x)
+
+
+def log_prob_partial(family: Distribution, x: Array, seen: Array) -> Array:
+    """The log-density of the `seen` elements of x, with the others marginalised."""
+    return family._log_prob_partial(x, seen)  # type: ignore[attr-defined]

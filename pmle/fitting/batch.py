@@ -1,33 +1,39 @@
-"""Fit one model to many data sets at once, with the driver's own steps and test for a maximum.
+"""Solve many small problems of one shape at once, with the steps and the test that `solve` uses.
 
-Whatever is not plainly regular is left for a search of its own.
+Whatever does not end at a plainly regular maximum is left for `solve`.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
-from pmle.fitting import driver, losses, quadratic, sharding
-from pmle.fitting.options import SETTLING_STEPS
-from pmle.fitting.quadratic import Quadratic
-from pmle.fitting.steppers import Frame, Newton, QuasiNewton
-from pmle.models.bound import Part
+from pmle.fitting.evaluate import sharding
+from pmle.fitting.evaluate.losses import ModelLoss, Summands
+from pmle.fitting.search.options import SETTLING_STEPS
 from pmle.models.pieces import bucket
+from pmle.models.problem import Part, Parts
 from pmle.models.program import Program
+from pmle.numerics.arrays import PyTree
 from pmle.numerics.compiling import on_cpu
+from pmle.optimize import driver
+from pmle.optimize.steps import Frame, Newton, QuasiNewton
+from pmle.verdict.regular import NEGLIGIBLE, PROBES, WEAK, Quadratic, is_quadratic, whitening
 
 _BLOCK_CELLS = 2**15
-_GLIDE_STEPS = 30
+"""About how many numbers a block's derivatives may hold, to stay in a CPU's cache."""
+_BFGS_STEPS = 30
+_HUGE = 1e100
+"""Derivatives beyond this, or curvatures below its inverse, are left for `solve`."""
 
 
 @dataclass
-class Batch:
-    """The results for some data sets, stacked. Only the `regular` ones are final."""
+class Solutions:
+    """The results for a block's problems, stacked. Only the `regular` ones are final."""
 
     z: np.ndarray
     value: np.ndarray
@@ -38,54 +44,59 @@ class Batch:
 
 
 def block_size(terms: int, size: int, count: int) -> int:
-    """How many data sets of this many terms to fit side by side."""
+    """How many of `count` problems, with this many terms and coordinates, to solve side by side."""
     cells = _BLOCK_CELLS * (1 if on_cpu() else 256)
     return min(bucket(cells // (terms * max(size, 2)) + 1), bucket(count, 4))
 
 
-def _axes(parts: tuple[Part, ...], shared: bool) -> Any:
-    return tuple(
-        Part(None if shared else 0, 0, None if shared or part.chunks is None else 0)
-        for part in parts
-    )
+def stack(members: list[Parts], count: int) -> Parts:
+    """Data sets of one shape on a leading axis, the last repeated to fill `count`."""
+    filled = [*members, *members[-1:] * (count - len(members))]
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *filled)
 
 
-def _climbs(
-    program: Program, stepper: Any, shared: bool, frames: Frame, parts: Any, most: Array
-) -> Any:
-    def one(frame: Frame, parts: Any) -> Any:
-        start = stepper.start(program.layout.size)
-        state, report = driver.stretch(program, stepper, start, frame, parts, most)
-        return (
-            frame.position(state.point),
-            state.value,
-            state.grad,
-            getattr(state, "hessian", None),
-            report,
-        )
-
-    return jax.vmap(one, (0, _axes(parts, shared)))(frames, parts)
+def shape_of(parts: Parts) -> Hashable:
+    """What data sets must share to be stacked."""
+    leaves, structure = jax.tree.flatten(parts)
+    return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
 
 
-def _slopes(program: Program, shared: bool, z: Array, parts: Any) -> Any:
-    return jax.vmap(lambda z, parts: losses.slope(program, z, parts), (0, _axes(parts, shared)))(
-        z, parts
-    )
+def _climb(loss: ModelLoss, stepper: Newton | QuasiNewton, most: Array, frame: Frame) -> PyTree:
+    start = stepper.start(len(frame.origin))
+    state, report = driver.take_steps(loss, stepper, start, frame, most)  # type: ignore[misc]
+    hessian = getattr(state, "hessian", None)
+    return frame.position(state.point), state.value, state.grad, hessian, report
 
 
-def _curvatures(program: Program, shared: bool, z: Array, basis: Array, parts: Any) -> Any:
-    def one(z: Array, basis: Array, parts: Any) -> Any:
-        value, grad, bends = losses.curvature(program, z, basis, parts)
-        return value, grad @ basis, basis.T @ bends
-
-    return jax.vmap(one, (0, 0, _axes(parts, shared)))(z, basis, parts)
+def _derivatives(loss: ModelLoss, z: Array, basis: Array | None) -> tuple[Array, ...]:
+    """The loss and its derivatives, along the basis if there is one."""
+    value, grad, *products = loss.derivatives(z, basis)
+    return (value, grad) if basis is None else (value, grad @ basis, basis.T @ products[0])
 
 
-def _on_mesh(program: Program, mesh: Any, call: tuple[Any, ...], *arguments: Any) -> Any:
-    """Each device takes its own share of the data sets, and needs nothing from the others."""
-    layout = jax.tree.map(lambda own: sharding.SPLIT if own.ndim else sharding.WHOLE, arguments)
-    function = functools.partial(call[0], program, *call[1:])
-    return sharding.on_each(function, mesh, layout, sharding.SPLIT)(*arguments)
+def _for_each(
+    program: Program,
+    function: Callable[..., PyTree],
+    static: tuple[Hashable, ...],
+    shared: bool,
+    mesh: Mesh | None,
+    parts: Parts,
+    *arguments: PyTree,
+) -> PyTree:
+    """`function(loss, *static, *arguments)` for each problem. A scalar argument serves them all."""
+
+    def one(parts: Parts, *arguments: PyTree) -> PyTree:
+        return function(ModelLoss(program, Summands(parts)), *static, *arguments)
+
+    axis = None if shared else 0
+    part_axes = tuple(Part(axis, 0, None if part.chunks is None else axis) for part in parts)
+    each = jax.vmap(one, (part_axes, *jax.tree.map(lambda a: 0 if a.ndim else None, arguments)))
+    if mesh is not None:
+        # Each device takes its own share of the problems, and needs nothing from the others.
+        given = (parts, *arguments)
+        split = jax.tree.map(lambda a: sharding.SPLIT if a.ndim else sharding.WHOLE, given)
+        each = sharding.on_each(each, mesh, split, sharding.SPLIT)
+    return each(parts, *arguments)
 
 
 class Block:
@@ -94,11 +105,11 @@ class Block:
     def __init__(
         self,
         program: Program,
-        parts: tuple[Part, ...],
+        parts: Parts,
         count: int,
         *,
         shared: bool,
-        devices: tuple[Any, ...] = (),
+        devices: tuple[jax.Device, ...] = (),
     ) -> None:
         self.program, self.count, self.shared = program, count, shared
         self.size, self._mesh = program.layout.size, sharding.mesh_of(devices) if devices else None
@@ -106,24 +117,27 @@ class Block:
             self.parts = jax.device_put(parts)
         else:
             self.count = -(-count // len(devices)) * len(devices)
-            filled = jax.tree.map(lambda own: own[np.arange(self.count) % count], parts)
+            filled = jax.tree.map(lambda array: array[np.arange(self.count) % count], parts)
             self.parts = sharding.spread(filled, self._mesh)
 
-    def _run(self, function: Callable[..., Any], static: tuple[Any, ...], *arguments: Any) -> Any:
-        static = (function, *static, self.shared)
-        if self._mesh is not None:
-            static = (_on_mesh, self._mesh, static)
-        return jax.tree.map(np.array, self.program.compiled(*static)(*arguments))
+    def _run(
+        self, function: Callable[..., PyTree], static: tuple[Hashable, ...], *arguments: PyTree
+    ) -> PyTree:
+        compiled = self.program.compiled(_for_each, function, static, self.shared, self._mesh)
+        return jax.tree.map(np.array, compiled(self.parts, *arguments))
 
-    def _climb(self, stepper: Any, z: np.ndarray, basis: np.ndarray, steps: int) -> Any:
-        springs = (np.zeros_like(basis), np.zeros_like(z)) if stepper.order == 2 else ()
-        frames = Frame(z, basis, driver.reach(self.program.layout.curved, basis), *springs)
-        *found, report = self._run(_climbs, (stepper,), frames, self.parts, np.int64(steps + 1))
-        taken = np.arange(driver.LONGEST_STRETCH) < report[:, :1]
-        return *found, np.where(taken, report[:, 2:], np.nan)
+    def _climb(
+        self, stepper: Newton | QuasiNewton, z: np.ndarray, basis: np.ndarray, steps: int
+    ) -> tuple[np.ndarray, ...]:
+        """Where each climb ended, the loss and its derivatives there, and the losses on the way."""
+        no_penalty = (np.zeros_like(basis), np.zeros_like(z)) if isinstance(stepper, Newton) else ()
+        frames = Frame(z, basis, driver.reach(self.program.layout.curved, basis), *no_penalty)
+        *ends, report = self._run(_climb, (stepper,), np.int64(steps + 1), frames)
+        taken = np.arange(driver.LONGEST_LOOP) < report[:, :1]
+        return *ends, np.where(taken, report[:, 2:], np.nan)
 
     def _filled(self, rows: np.ndarray) -> np.ndarray:
-        """A row for each data set, the repeats that fill out the devices too."""
+        """A row for each data set, and for the repeats that fill out the devices."""
         return np.resize(rows, (self.count, self.size))
 
     def settle(self, z: np.ndarray, moving: np.ndarray) -> np.ndarray:
@@ -133,60 +147,39 @@ class Block:
         basis = self._filled(moving)[:, None] * np.eye(self.size)
         return self._climb(Newton(), self._filled(z), basis, SETTLING_STEPS)[0]
 
-    def solve(self, z: np.ndarray, steps: int, root: np.ndarray | None = None) -> Batch:
+    def solve(self, z: np.ndarray, steps: int, root: np.ndarray | None = None) -> Solutions:
         """Climb from z. A `root` that nearly whitens every Hessian spares most of them."""
-        z, steps = self._filled(z), min(steps, driver.LONGEST_STRETCH - 1)
+        z, steps = self._filled(z), min(steps, driver.LONGEST_LOOP - 1)
         basis = np.broadcast_to(np.eye(self.size) if root is None else root, (*z.shape, self.size))
+        derivatives = functools.partial(self._run, _derivatives, ())
         if root is None:
             z, value, grad, hessian, traces = self._climb(Newton(), z, basis, steps)
         else:
-            z, *_, traces = self._climb(QuasiNewton(), z, basis, min(steps, _GLIDE_STEPS))
-            value, grad, hessian = self._run(_curvatures, (), z, basis, self.parts)
+            z, *_, traces = self._climb(QuasiNewton(), z, basis, min(steps, _BFGS_STEPS))
+            value, grad, hessian = derivatives(z, basis)
         local, lowest, axes = _whitened(value, grad, hessian, basis)
-        if (weak := (lowest > 0) & (lowest < quadratic.WEAK)).any():
-            # Take those Hessians again, along their own axes.
+        if (weak := (lowest > 0) & (lowest < WEAK)).any():
+            # Take those Hessians again along their own axes, where no digits are lost.
             basis = np.where(weak[:, None, None], local.root @ axes, basis)
-            value, grad, hessian = self._run(_curvatures, (), z, basis, self.parts)
+            value, grad, hessian = derivatives(z, basis)
             local, lowest, _ = _whitened(value, grad, hessian, basis)
-        regular = (lowest >= quadratic.WEAK) & (local.distance <= quadratic.NEGLIGIBLE)
-
-        length = np.maximum(
-            quadratic.PROBES[0], quadratic.MARGIN * np.where(regular, local.distance, 0)
-        )
-        move = np.matvec(local.root, quadratic.probe_direction(local.grad)) * length[:, None]
-        for sign in (1, -1):
-            level, slope = self._run(_slopes, (), z + sign * move, self.parts)
-            regular &= np.isfinite(level) & quadratic.bears_out(local, sign * length, slope)
+        regular = (lowest >= WEAK) & (local.distance <= NEGLIGIBLE)
+        local = local._replace(distance=np.where(regular, local.distance, 0.0))
+        regular &= is_quadratic(lambda z: derivatives(z, None), z, value, local, PROBES[:1])
         polished = np.where(regular[:, None], z - np.matvec(local.root, local.grad), z)
-        return Batch(polished, value - local.distance**2 / 2, local.root, regular, traces)
+        return Solutions(polished, value - local.distance**2 / 2, local.root, regular, traces)
 
 
 def _whitened(
     value: np.ndarray, grad: np.ndarray, hessian: np.ndarray, basis: np.ndarray
 ) -> tuple[Quadratic, np.ndarray, np.ndarray]:
-    usable = np.isfinite(value) & (np.abs(hessian).max(axis=(1, 2)) < 1e200)
-    usable &= (hessian.diagonal(axis1=1, axis2=2).min(axis=1) > 1e-100) & (
-        np.abs(grad).max(axis=1) < 1e100
-    )
-    change, lowest, axes = quadratic.whitening(
+    """Each problem's quadratic, its least scaled curvature (-1 if it has none), and the axes."""
+    usable = np.isfinite(value) & (np.abs(grad).max(axis=1) < _HUGE)
+    usable &= np.abs(hessian).max(axis=(1, 2)) < _HUGE**2
+    usable &= hessian.diagonal(axis1=1, axis2=2).min(axis=1) > 1 / _HUGE
+    change, lowest, axes = whitening(
         np.where(usable[:, None, None], hessian, np.eye(grad.shape[1]))
     )
     grad = np.vecmat(np.where(usable[:, None], grad, 0.0), change)
-    return (
-        Quadratic(basis @ change, grad, np.linalg.norm(grad, axis=1)),
-        np.where(usable, lowest, -1.0),
-        axes,
-    )
-
-
-def stack(members: list[tuple[Part, ...]], count: int) -> tuple[Part, ...]:
-    """Data sets of one shape on a leading axis, the last repeated to fill `count`."""
-    return jax.tree.map(
-        lambda *own: np.stack(own), *members, *members[-1:] * (count - len(members))
-    )
-
-
-def shape_of(parts: tuple[Part, ...]) -> Any:
-    """What data sets must share to be stacked."""
-    leaves, structure = jax.tree.flatten(parts)
-    return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+    local = Quadratic(basis @ change, grad, np.linalg.norm(grad, axis=1))
+    return local, np.where(usable, lowest, -1.0), axes

@@ -1,40 +1,38 @@
 """`pmle.fit`."""
 
-import dataclasses
 import inspect
 import os
 import warnings
-import zlib
-from collections.abc import Iterable, Mapping
-from typing import Any, Never
+from collections.abc import Iterable, Sequence
+from typing import Never
 
 import jax
 import numpy as np
 import optax
 
 from pmle.data.binding import Binding
-from pmle.data.column import Column
 from pmle.errors import FitWarning, MisplacedOption, ModelError, suggestion
-from pmle.fitting import remarks, sign
-from pmle.fitting.driver import Driver
-from pmle.fitting.first_point import NEAR_EDGE, first_points
-from pmle.fitting.journal import Journal
-from pmle.fitting.large import LARGEST_DENSE
-from pmle.fitting.objective import Objective
-from pmle.fitting.options import Options
-from pmle.fitting.progress import Progress
-from pmle.fitting.result import Fit, frozen
-from pmle.fitting.search import Search
-from pmle.fitting.steppers import Transformation
-from pmle.fitting.verdict import CONVERGED, STATUSES, Finding
-from pmle.models.bound import Bound
+from pmle.fitting import remarks
+from pmle.fitting.estimation import Computed, Estimation, frozen
+from pmle.fitting.evaluate.objective import ModelObjective
+from pmle.fitting.record import Fit, estimation_of
+from pmle.fitting.search.first_point import Init, first_points
+from pmle.fitting.search.options import Options
+from pmle.fitting.solve import solve
+from pmle.fitting.storage.checkpoint import Checkpoint
+from pmle.fitting.storage.subject import open_checkpoint, traced_step
+from pmle.models.bind import bind
 from pmle.models.hosts import Hosts
-from pmle.models.model import Model
-from pmle.models.story import scattered
+from pmle.models.model import Model, definition_of, redefined
+from pmle.models.problem import Problem
 from pmle.models.story.story import Story
 from pmle.numerics.settings import pmle_settings
-from pmle.numerics.trust_region import TrustRegion
+from pmle.optimize.progress import Progress
+from pmle.verdict import sign
+from pmle.verdict.findings import CONVERGED, STATUSES, Finding
 
+_NEARBY = 1e-3
+"""A relative move that takes the parameters off any special value."""
 _MODEL_OPTIONS = {
     "quadrature": "@pmle.story(params, quadrature=9)",
     "levels": '@pmle.story(params, levels={"size": ["small", "large"]})',
@@ -46,18 +44,18 @@ _MODEL_OPTIONS = {
 
 def fit(
     model: Model,
-    data: Any,
+    data: object,
     *,
-    weights: Any = None,
+    weights: object = None,
     weighting: str | None = None,
-    init: Mapping[str, Any] | Fit | None = None,
-    optimizer: Any = None,
+    init: Init = None,
+    optimizer: optax.GradientTransformation | None = None,
     max_steps: int | None = None,
     starts: int | None = None,
     seed: int = 0,
     missing: str = "error",
     batch_size: int | None = None,
-    devices: Any = None,
+    devices: int | Sequence[jax.Device] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     **misplaced: Never,
@@ -86,8 +84,14 @@ def fit(
         checkpoint: a file that records the search. Given again, it resumes the fit.
         progress: whether to show a progress bar. By default, on long fits at a terminal.
 
-    A fit that has not converged warns with `FitWarning`. What cannot be fitted at all raises
-    `DataError` or `ModelError`.
+    Returns:
+        A `Fit`. One that has not converged warns with `FitWarning`. What cannot be fitted at all
+        raises `DataError` or `ModelError`.
+
+    >>> import pmle
+    >>> result = pmle.fit(pmle.iid(pmle.dist.Poisson), [0, 1, 2], weights=[1, 1, 2])
+    >>> print(result.status, result.params["rate"].round(6))
+    regular 1.25
     """
     options, hosts = Options(optimizer, max_steps, starts, seed, batch_size), Hosts.of(devices)
     check_options(model, options, misplaced)
@@ -95,60 +99,27 @@ def fit(
     if batch_size and hosts.several:
         raise ModelError("batch_size works within one process: leave it out across several")
     with pmle_settings(), Progress(progress) as bar:
-        bound = scattered.bind(model._afresh(), data, binding, hosts)
-        journal = (
-            None
-            if checkpoint is None
-            else open_journal(checkpoint, bound, options, bound.columns())
-        )
-        found = {n: own for n, own in bound.labels().items() if n not in model.levels}
-        noted = [*remarks.about_labels(found), *remarks.about_columns(bound.columns())]
-        noted += [remarks.DOUBTFUL_WEIGHTS] * bound.doubtful_weights
-        result = solve(bound, init, options, bar, data, journal, noted)
-        if journal is not None:
-            journal.write()
-        result.model._freeze()
+        problem = bind(definition_of(model).afresh(), data, binding, hosts)
+        columns, recorder = problem.rows.columns(), None
+        if checkpoint is not None:
+            recorder = open_checkpoint(checkpoint, problem, options, columns)
+        levels = problem.rows.groupings() | problem.model.levels
+        found = {name: labels for name, labels in levels.items() if name not in model.levels}
+        noted = remarks.about_data(found, columns, doubtful_weights=problem.doubtful_weights)
+        result = fit_problem(model, data, problem, init, options, bar, recorder, noted)
+        if recorder is not None:
+            recorder.write()
+        estimation_of(result).model.freeze()
         if hosts.several:
-            result._effects  # noqa: B018 - which takes all the processes, so it cannot wait
+            estimation_of(result).effects()  # This takes all the processes, so it cannot wait.
     if not result.converged:
-        reasons = " ".join(found.message for found in result.findings if found.kind in STATUSES[3:])
+        failures = set(STATUSES) - set(CONVERGED)
+        reasons = " ".join(found.message for found in result.findings if found.kind in failures)
         warnings.warn(f"{model.name} did not converge ({result.status}). {reasons}", FitWarning, 2)
     return result
 
 
-def open_journal(path: Any, bound: Bound, options: Options, columns: Iterable[Column]) -> Journal:
-    """The checkpoint of this model, these columns of data and these options."""
-    layout = bound.layout
-    subject = {
-        "parameters": list(layout.blocks),
-        "optimizer": type(options.stepper).__name__,
-        **{name: getattr(options, name) for name in ("starts", "seed", "batch_size")},
-    }
-    objective, move = Objective(bound), np.cos(np.arange(layout.size))
-    points = [layout.start()[0] + length * move for length in (1e-3, 0.3, -3.0)]
-    numbers = [*map(objective.value, points), *map(objective.log_prior, points)]
-    graphs = {}
-    if options.optimizer is not None and layout.size:
-        stepper = Transformation(options.optimizer)
-        libraries = f"jax {jax.__version__}, optax {optax.__version__}"
-        graphs[libraries] = stepper.traced(layout.size).fingerprint.hexdigest()
-        numbers += stepper.signature(layout.size)
-    cells = (own.values.data if own.sparse else own.values for own in columns)
-    digest = sum(zlib.crc32(np.ascontiguousarray(own).data) for own in cells)
-    return Journal(
-        path, subject, np.array([*numbers, bound.n_obs, digest % 2**32]), graphs, bound.hosts
-    )
-
-
-def check_model(model: Any) -> None:
-    """Refuse what is not a model."""
-    if not isinstance(model, Model):
-        raise ModelError(
-            f"expected a model made by pmle.log_joint, pmle.story or pmle.iid, not {model!r}"
-        )
-
-
-def check_options(model: Any, options: Options, misplaced: Iterable[str]) -> None:
+def check_options(model: Model, options: Options, misplaced: Iterable[str]) -> None:
     """Refuse options of the wrong kind, and keywords that are not options of a fit."""
     for name in misplaced:
         if name in _MODEL_OPTIONS:
@@ -157,7 +128,7 @@ def check_options(model: Any, options: Options, misplaced: Iterable[str]) -> Non
             )
         known = list(inspect.signature(fit).parameters)[2:-1]
         raise TypeError(f"a fit has no option {name!r}. {suggestion(name, known)}")
-    check_model(model)
+    definition_of(model)
     optimizer = options.optimizer
     if options.batch_size is not None and not isinstance(model, Story):
         raise ModelError(
@@ -174,56 +145,58 @@ def check_options(model: Any, options: Options, misplaced: Iterable[str]) -> Non
             raise ModelError(f"{name} must be a whole number from {least}, not {count!r}")
 
 
-def solve(
-    bound: Bound,
-    init: Any,
+def fit_problem(
+    model: Model,
+    data: object,
+    problem: Problem,
+    init: Init,
     options: Options,
-    progress: Progress,
-    data: Any,
-    journal: Journal | None = None,
-    noted: Iterable[Finding] = (),
+    progress: Progress | None,
+    checkpoint: Checkpoint | None,
+    noted: Iterable[Finding],
 ) -> Fit:
-    """Search a bound model and record the result, with the remarks already `noted`."""
-    newton, layout = isinstance(options.optimizer, TrustRegion), bound.layout
-    if newton:
-        options = dataclasses.replace(options, optimizer=None)
+    """Solve the problem that a model and data make, and record it with the remarks `noted`."""
+    layout = problem.layout
     if options.stepper is not None and layout.size:
-        options.stepper.traced(layout.size)
-    (z,), (given,) = first_points(layout, init, bound.suggestion())
-    bound.check_early(layout.tree(layout.values(first := z)))
-    dense, outcomes = newton or layout.size <= LARGEST_DENSE, []
-    points = bound.first_points(layout.tree(layout.values(z)))
-    while points:
-        objective = Objective(bound := bound.with_points(points))
-        search = Search(Driver(objective, progress, journal), options)
-        outcomes.append(search.run(z, given, dense=dense))
-        verdict = outcomes[-1].verdict
-        review = bound.review(layout.tree(layout.values(verdict.z)))
-        points = review.more_points
-        if verdict.status in CONVERGED:
-            z, given = layout.from_edge(verdict.z, NEAR_EDGE), np.ones(len(z), bool)
-            options = dataclasses.replace(options, starts=1)
+        traced_step(options.stepper, layout.size)  # which refuses an unsuitable optimiser at once
+    (start,), (given,) = first_points(layout, init, problem.rows.suggestion())
+    problem.rows.check_early(problem.params(start))
+    solution = solve(problem, start, given, options, progress, checkpoint)
+    objective, verdict = solution.objective, solution.verdict
+    problem, integral = objective.problem, objective.problem.rows.integral
     if verdict.status != "regular":
         _check_generic_point(objective, verdict.z)
-        verdict = sign.checked(objective, first, verdict) if dense else verdict
-    names = tuple(name for own in review.parameters for name in layout.blocks[own].names())
-    doubts = (Finding("quadrature", names, doubt) for doubt in review.doubts)
-    noted = [*noted, *remarks.about_constants(bound, verdict)]
-    verdict = dataclasses.replace(verdict, findings=(*verdict.findings, *doubts, *noted))
-    log_prior = objective.log_prior(verdict.z)
-    trace = frozen(-np.concatenate([outcome.trace for outcome in outcomes]))
-    result = Fit(
-        bound.model, data, -verdict.value - log_prior, log_prior, bound.n_obs, trace,
-        outcomes[0].tried, outcomes[0].agreed, verdict, bound.binding, bound, review.notes,
-    )  # fmt: skip
+        if problem.program.by_hand and options.is_dense(layout.size):
+            verdict = sign.checked(objective, start, verdict)
+    verdict = verdict.with_findings([*noted, *remarks.about_constants(problem, verdict)])
+    estimation = Estimation(
+        problem.model,
+        data,
+        problem.binding,
+        verdict,
+        Computed(),
+        solution.notes,
+        has_effects=integral is not None and integral.has_effects,
+        solved=problem,
+    )
     if verdict.root is not None:
-        result._score_root  # noqa: B018 - which needs the rows, and all the processes, as they are now
-    return result
+        estimation.score_root()  # This needs the rows, and all the processes, as they are now.
+    log_prior = objective.log_prior(verdict.z)
+    return Fit(
+        redefined(model, problem.model),
+        data,
+        -verdict.value - log_prior,
+        log_prior,
+        problem.n_obs,
+        frozen(-np.array(solution.losses)),
+        solution.tried,
+        solution.agreed,
+        estimation,
+    )
 
 
-def _check_generic_point(objective: Objective, z: np.ndarray) -> None:
+def _check_generic_point(objective: ModelObjective, z: np.ndarray) -> None:
     """Refuse data on an open end of a support, whose density is finite only at special values."""
-    layout = objective.layout
-    nearby = z + 1e-3 * np.where(layout.curved, 1.0, np.abs(z))
-    if objective.value(nearby) == np.inf and objective.value(2 * z - nearby) == np.inf:
-        objective.bound.explain(layout.tree(layout.values(nearby)), edges_only=True)
+    move = _NEARBY * np.where(objective.layout.curved, 1.0, np.abs(z))
+    if objective.value(z + move) == np.inf and objective.value(z - move) == np.inf:
+        objective.problem.rows.explain(objective.problem.params(z + move), edges_only=True)

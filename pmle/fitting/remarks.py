@@ -5,14 +5,15 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from pmle.data.column import Column
 from pmle.data.labels import are_numbers, describe_lookalikes
 from pmle.errors import listing
-from pmle.fitting.objective import Objective
-from pmle.fitting.verdict import Finding, Verdict
-from pmle.models.bound import Bound
+from pmle.fitting.evaluate.objective import ModelObjective
+from pmle.models.problem import Problem
 from pmle.models.tracing import graph
+from pmle.verdict.findings import Finding, Verdict
 
 _NOTICEABLE = 0.01
 """In standard errors, or in nats where there are none: a move that rounding must not cause."""
@@ -21,7 +22,7 @@ _COARSE = 1e-3
 _MOST_CONSTANTS = 8
 _SAMPLE = 10_000
 
-DOUBTFUL_WEIGHTS = Finding(
+_DOUBTFUL_WEIGHTS = Finding(
     "weights",
     (),
     "Some weights are not whole numbers, yet all were read as counts of rows, so the standard "
@@ -31,16 +32,24 @@ DOUBTFUL_WEIGHTS = Finding(
 )
 
 
-def about_labels(levels: Mapping[Any, Sequence[Any]]) -> Iterator[Finding]:
+def about_data(
+    levels: Mapping[Any, Sequence[Any]], columns: Iterable[Column], *, doubtful_weights: bool
+) -> list[Finding]:
+    """The remarks on the levels that were found in the data, on the columns, and on the weights."""
+    remarks = [*_about_labels(levels), *_about_columns(columns)]
+    return [*remarks, _DOUBTFUL_WEIGHTS] if doubtful_weights else remarks
+
+
+def _about_labels(levels: Mapping[Any, Sequence[Any]]) -> Iterator[Finding]:
     """A remark for each column that has levels which differ only in case or spaces."""
     for name, labels in levels.items():
         if labels and not are_numbers(labels) and (told := describe_lookalikes(name, labels)):
             yield Finding("labels", (), told)
 
 
-def about_columns(columns: Iterable[Column]) -> Iterator[Finding]:
+def _about_columns(columns: Iterable[Column]) -> Iterator[Finding]:
     """A remark if some columns came in too few digits."""
-    if names := [repr(own.name) for own in columns if own.single and _is_coarse(own.values)]:
+    if names := [repr(c.name) for c in columns if c.single and _is_coarse(c.values)]:
         yield Finding(
             "precision",
             (),
@@ -49,9 +58,9 @@ def about_columns(columns: Iterable[Column]) -> Iterator[Finding]:
         )
 
 
-def about_constants(bound: Bound, verdict: Verdict) -> Iterator[Finding]:
+def about_constants(problem: Problem, verdict: Verdict) -> Iterator[Finding]:
     """A remark if the rounding of a float32 constant could move the estimates."""
-    if _rounding_matters(bound, verdict) or any(map(_is_coarse, _inner_constants(bound))):
+    if _rounding_matters(problem, verdict) or any(map(_is_coarse, _inner_constants(problem))):
         yield Finding(
             "precision",
             (),
@@ -61,7 +70,7 @@ def about_constants(bound: Bound, verdict: Verdict) -> Iterator[Finding]:
         )
 
 
-def _may_be_rounded(values: Any) -> bool:
+def _may_be_rounded(values: ArrayLike) -> bool:
     """Whether these are float32, other than small counts and quarters, which it holds exactly."""
     if getattr(values, "dtype", None) != np.float32:
         return False
@@ -69,43 +78,44 @@ def _may_be_rounded(values: Any) -> bool:
     return bool(((np.abs(values) > 2**16) | (values % 0.25 != 0)).any())
 
 
-def _is_coarse(values: Any) -> bool:
+def _is_coarse(values: ArrayLike) -> bool:
+    """Whether float32 can barely tell the values of some variable apart."""
     values = np.atleast_1d(values)
     values = values[:: 1 + len(values) // _SAMPLE].astype(np.float32).reshape(-1, values[0].size)
-    for own in values.T:
-        own = own[np.isfinite(own)]
-        exact = (np.abs(own) < 2**24).all() and not (own % 1).any()
-        if not exact and 0 < _COARSE * own.astype(float).std() < np.spacing(np.abs(own).max()):
+    for x in values.T:
+        x = x[np.isfinite(x)]
+        exact = (np.abs(x) < 2**24).all() and not (x % 1).any()
+        if not exact and 0 < _COARSE * x.astype(float).std() < np.spacing(np.abs(x).max()):
             return True
     return False
 
 
-def _inner_constants(bound: Bound) -> Iterator[Any]:
+def _inner_constants(problem: Problem) -> Iterator[ArrayLike]:
     """The float32 constants of a user's compiled helpers, which are not inputs of the graph."""
-    structure = bound.program.graphs.function.structure
+    structure = problem.program.graphs.function.structure
     for inner in graph.inner_graphs(structure.jaxpr) if structure.digest.nests_user_code else ():
         yield from filter(_may_be_rounded, getattr(inner, "consts", ()))
 
 
-def _rounding_matters(bound: Bound, verdict: Verdict) -> bool:
+def _rounding_matters(problem: Problem, verdict: Verdict) -> bool:
     """Move each float32 constant by its last bit, and see what that does to the fit."""
-    some = bound.at_hand()
+    some = problem.rows.in_memory(problem)
     constants, tree = jax.tree.flatten(some.program.graphs)
-    if not (places := [k for k, own in enumerate(constants) if _may_be_rounded(own)]):
+    if not (places := [k for k, constant in enumerate(constants) if _may_be_rounded(constant)]):
         return False
-    share, rng = np.nan_to_num(bound.n_obs / some.n_obs, nan=1.0), np.random.default_rng(0)
-    level, grad = Objective(some).slope(verdict.z)
+    share, rng = np.nan_to_num(problem.n_obs / some.n_obs, nan=1.0), np.random.default_rng(0)
+    loss, grad = ModelObjective(some).slope(verdict.z)
     for k in sorted(places, key=lambda k: -np.nanmax(np.abs(constants[k])))[:_MOST_CONSTANTS]:
         values = np.asarray(constants[k])
         for signs in (1, rng.choice([-1, 1], values.shape)):
             moved = [*constants]
             moved[k] = np.nextafter(values, np.float32(signs * np.inf))
             program = some.program.using(jax.tree.unflatten(tree, moved))
-            other_level, other_grad = Objective(some, program=program).slope(verdict.z)
+            other_loss, other_grad = ModelObjective(some.replace(program=program)).slope(verdict.z)
             if verdict.status == "regular" and verdict.root is not None:
                 change = float(np.linalg.norm((other_grad - grad) @ verdict.root))
             else:
-                change = abs(other_level - level)
+                change = abs(other_loss - loss)
             if share * change / 2 > _NOTICEABLE:  # rounding errs by half of the last bit
                 return True
     return False

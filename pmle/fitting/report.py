@@ -6,14 +6,20 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from tabulate import tabulate
 
 from pmle.params.transforms import link, link_slope, unlink
 
+if TYPE_CHECKING:
+    from pmle.fitting.estimation import Estimation
+    from pmle.fitting.record import Fit
+
 MOST_ROWS = 100
+_ZERO = 1e-7
+"""In standard errors. An estimate nearer to 0 than this is what the optimiser left of 0."""
 _HUGE = 1e11
 """From here on, the decimals of a log-likelihood are rounding error."""
 
@@ -65,7 +71,7 @@ def number(value: float, error: float = math.nan) -> str:
         return "-"
     digits = 5
     if error > 0 and 0 < abs(value) < math.inf and error < math.inf:
-        if abs(value) < 1e-7 * error:
+        if abs(value) < _ZERO * error:
             return "0"
         digits = min(max(digits, math.ceil(math.log10(abs(value) / error)) + 2), 16)
     return f"{value:.{digits}g}"
@@ -76,17 +82,19 @@ def fixed(value: float, decimals: int) -> str:
     return f"{value:.{decimals}f}" if not abs(value) >= _HUGE else f"{value:.6e}"
 
 
-def wald_ends(values: Any, errors: Any, low: Any, high: Any, level: float) -> tuple[Any, Any]:
+def wald_ends(
+    values: np.ndarray, errors: np.ndarray, low: np.ndarray, high: np.ndarray, level: float
+) -> list[np.ndarray]:
     """A normal interval on each value's log or logit scale, so that it stays within the range."""
     with np.errstate(all="ignore"):
         half = NormalDist().inv_cdf(0.5 + level / 2) * errors * link_slope(values, low, high)
         centre = link(values, low, high)
-    return tuple(
-        np.where(errors == 0, values, unlink(centre + s * half, low, high)) for s in (-1, 1)
-    )  # type: ignore[return-value]
+    return [np.where(errors == 0, values, unlink(centre + s * half, low, high)) for s in (-1, 1)]
 
 
-def estimate_rows(names: Sequence[str], values: Any, errors: Any, *ends: Any) -> list[list[str]]:
+def estimate_rows(
+    names: Sequence[str], values: np.ndarray, errors: np.ndarray, *ends: np.ndarray
+) -> list[list[str]]:
     """A row for each of the first `MOST_ROWS` estimates."""
     return [
         [name, number(value, error), number(error), *(number(end, error) for end in rest)]
@@ -94,36 +102,44 @@ def estimate_rows(names: Sequence[str], values: Any, errors: Any, *ends: Any) ->
     ]
 
 
-def describe(fit: Any) -> Report:
-    """The summary of a `Fit`."""
-    layout, values = fit._layout, fit._values
-    on_demand = fit._verdict.root is None
-    errors = np.full(len(values), np.nan) if on_demand else fit._errors
+def counted(count: float, noun: str) -> str:
+    """A count with its noun, in the plural unless it is 1."""
+    return f"{count:,.10g} {noun}{'' if count == 1 else 's'}"
+
+
+def left_out(count: int, shown: int, where: str) -> list[str]:
+    """A line on the rows that a table does not show, if there are any."""
+    return [f"... and {count - shown:,} more: see {where}."] if count > shown else []
+
+
+def describe(fit: "Fit", estimation: "Estimation") -> Report:
+    """The summary of a fit."""
+    layout, values = estimation.layout, estimation.values
+    on_demand = estimation.verdict.root is None
+    errors = np.full(len(values), np.nan) if on_demand else estimation.errors
     ends = wald_ends(values, errors, layout.low, layout.high, 0.95)
     rows = estimate_rows(layout.names, values, errors, *ends)
     for row, free in zip(rows, layout.free, strict=False):
         if not free:
             row[2:] = ["fixed", "", ""]
 
-    count = (
-        "" if math.isnan(fit.n_obs) else f"{fit.n_obs:,.10g} observation{'s' * (fit.n_obs != 1)}, "
-    )
     measures = [f"Log-likelihood {fixed(fit.log_likelihood, 4)}"]
-    measures += [f"log-prior {fixed(fit.log_prior, 4)}"] * (fit.log_prior != 0)
+    if fit.log_prior:
+        measures.append(f"log-prior {fixed(fit.log_prior, 4)}")
     criteria = {"AIC": fit.aic, "BIC": fit.bic}
-    measures += [f"{name} {fixed(own, 2)}" for name, own in criteria.items() if not math.isnan(own)]
+    measures += [f"{name} {fixed(x, 2)}" for name, x in criteria.items() if not math.isnan(x)]
+    counts = [] if math.isnan(fit.n_obs) else [counted(fit.n_obs, "observation")]
     starts = f"; {fit.n_agreed} of {fit.n_starts} starts agreed" if fit.n_starts > 1 else ""
-    lines = [f"... and {len(values) - MOST_ROWS:,} more: see fit.params."] * (
-        len(values) > MOST_ROWS
-    )
-    lines += ["Standard errors of a large model are computed on demand: fit.stderr."] * on_demand
+    lines = left_out(len(values), MOST_ROWS, "fit.params")
+    if on_demand:
+        lines.append("Standard errors of a large model are computed on demand: fit.stderr.")
+    lines += [", ".join(measures), ", ".join([*counts, counted(fit.n_params, "free parameter")])]
+    if estimation.binding.sampling:
+        lines.append("Sampling weights: the standard errors are the sandwich's.")
     lines += [
-        ", ".join(measures),
-        f"{count}{fit.n_params:,} free parameter{'s' * (fit.n_params != 1)}",
-        *["Sampling weights: the standard errors are the sandwich's."] * fit._binding.sampling,
-        *fit._notes,
+        *estimation.notes,
         f"Status: {fit.status}, {'converged' if fit.converged else 'NOT CONVERGED'} "
-        f"({fit.steps} step{'s' * (fit.steps != 1)}{starts})",
+        f"({counted(fit.steps, 'step')}{starts})",
         *(f"{found.kind.capitalize()}: {found.message}" for found in fit.findings),
     ]
     kind = "maximum a posteriori" if fit.log_prior else "maximum likelihood"

@@ -1,7 +1,6 @@
 """The middle of the sandwich covariance: the spread of the units' or the clusters' scores."""
 
 import itertools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,26 +8,27 @@ import numpy as np
 from jax import Array
 
 from pmle.errors import DataError
-from pmle.models.bound import Bound, Part
 from pmle.models.pieces import gather
+from pmle.models.problem import Part, Problem
 from pmle.models.program import Program
+from pmle.numerics.arrays import PyTree
 
 
 def score_root(
-    bound: Bound, z: np.ndarray, root: np.ndarray, cluster: Any = None
+    problem: Problem, z: np.ndarray, root: np.ndarray, cluster: object = None
 ) -> tuple[np.ndarray, int]:
     """M such that `root @ M` is a root of the sandwich, and the count of units or clusters.
 
     The columns of `root` have the inverse Hessian as their outer product.
     """
     if cluster is not None:
-        bound.require_at_hand()
+        problem.rows.require_in_memory()
     root = np.hstack([np.nan_to_num(root), np.zeros((len(root), 1))])
     local = []
-    for block in bound.blocks():
+    for block in problem.blocks():
         sums = _score_sums(block, z, root, cluster)
         local.append((np.linalg.qr(sums, mode="r"), len(sums)))
-    factors, counts = zip(*itertools.chain(*bound.hosts.share(local)), strict=True)
+    factors, counts = zip(*itertools.chain(*problem.hosts.share(local)), strict=True)
     if sum(counts) < 2:
         raise DataError("robust errors need at least two independent units or clusters")
     return np.transpose(np.linalg.qr(np.vstack(factors), mode="r")), sum(counts)
@@ -37,7 +37,7 @@ def score_root(
 def _scores(program: Program, z: Array, directions: Array, part: Part) -> Array:
     """Each unit's slope along each direction."""
 
-    def chunk(arrays: Any) -> Array:
+    def chunk(arrays: PyTree) -> Array:
         def along(direction: Array) -> Array:
             return jax.jvp(
                 lambda z: program.terms(program.constrain(z), arrays), (z,), (direction,)
@@ -50,14 +50,14 @@ def _scores(program: Program, z: Array, directions: Array, part: Part) -> Array:
     return jnp.concatenate(jax.lax.map(chunk, part.arrays))
 
 
-def _score_sums(bound: Bound, z: np.ndarray, root: np.ndarray, cluster: Any) -> np.ndarray:
+def _score_sums(problem: Problem, z: np.ndarray, root: np.ndarray, cluster: object) -> np.ndarray:
     """Each unit's or cluster's score, scaled so that their outer products add up."""
-    units, compiled = bound.units(), bound.program.compiled(_scores)
+    units, compiled = problem.rows.units(), problem.program.compiled(_scores)
     weights, counted = units.weights[:, None], units.weights != 0
     scores = np.where(weights != 0, gather(units.pieces, lambda part: compiled(z, root, part)), 0.0)
     if cluster is None:
         # A frequency of 3 is three independent rows. A sampling weight of 3 is one row, tripled.
-        return (weights if bound.binding.sampling else np.sqrt(weights)) * scores
+        return (weights if problem.binding.sampling else np.sqrt(weights)) * scores
     groups = units.labels(cluster, "cluster")
     sums = np.zeros((groups.max() + 1, root.shape[1]))
     np.add.at(sums, groups, weights * scores)

@@ -1,39 +1,28 @@
-"""The bootstrap: by unit, by cluster, or from the fitted story."""
+"""The percentile bootstrap: by unit, by cluster, or from the fitted story."""
 
 import collections
-import dataclasses
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from pmle.errors import DataError, FitWarning, ModelError
-from pmle.fitting import batch
-from pmle.fitting.driver import Driver
-from pmle.fitting.mixtures import is_mixture
-from pmle.fitting.objective import Objective
-from pmle.fitting.options import NEWTON_STEPS, Options
-from pmle.fitting.result import Fit
-from pmle.fitting.search import Search
-from pmle.fitting.verdict import CONVERGED
-from pmle.inference import labels
-from pmle.inference.estimates import (
-    Estimates,
-    Quantity,
+from pmle.errors import FitWarning, ModelError
+from pmle.fitting.record import Fit, estimation_of
+from pmle.fitting.search.mixtures import is_mixture
+from pmle.inference import label_switching
+from pmle.inference.estimates import Estimates, cluster_notes
+from pmle.inference.quantity import Of, Quantity
+from pmle.inference.replicates import Resampling, Scheme, Simulation, fit_replicates
+from pmle.inference.requirements import (
     check_level,
-    cluster_notes,
+    require_estimates,
     require_likelihood,
     require_maximum,
 )
-from pmle.inference.profile import inner_point
-from pmle.models.bound import Part
-from pmle.models.hosts import Hosts
-from pmle.models.story.story import Story
-from pmle.numerics.settings import in_threads, pmle_settings
-
-Parts = tuple[Part, ...]
+from pmle.models.story.sources import StoryRows
+from pmle.numerics.arrays import PyTree
+from pmle.numerics.settings import pmle_settings
+from pmle.verdict.findings import CONVERGED
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -45,7 +34,7 @@ class Bootstrap(Estimates):
     _draws: np.ndarray
 
     @property
-    def draws(self) -> Any:
+    def draws(self) -> PyTree:
         """Every replicate's estimate, shaped like `value` with the replicates on a first axis."""
         return self._shaped(self._draws)
 
@@ -57,164 +46,83 @@ class Bootstrap(Estimates):
 
 def bootstrap(
     fit: Fit,
-    of: Any = None,
+    of: Of = None,
     *,
     level: float = 0.95,
     n: int = 1000,
     parametric: bool = False,
-    cluster: Any = None,
+    cluster: object = None,
     seed: int = 0,
 ) -> Bootstrap:
-    """Refit to `n` resampled data sets, as a batch, and read off percentile intervals.
+    """Refit to `n` resampled data sets, and read off percentile intervals.
 
-    It resamples units, or whole clusters (a column's name or an array; a log_joint needs one), or
-    with `parametric` draws new data from the fitted story. Each replicate starts at the fit, and
-    a mixture's components are matched to the fit's. Replicates that do not converge are counted
-    and warned of: the errors leave them out, and so do the intervals, except for those that
-    diverged, which lie beyond one end.
+    Each replicate starts at the fit, and a mixture's components are matched to the fit's.
+    Replicates that do not converge are counted and warned of. The errors leave them out. So do the
+    intervals, except for those that diverged, which lie beyond one end.
+
+    Args:
+        fit: the result of `pmle.fit`.
+        of: a parameter's name, a JAX function of `p`, or None for all.
+        level: the intervals' coverage.
+        n: how many replicates to fit.
+        parametric: whether to draw new data from the fitted story, in place of resampling units.
+        cluster: a column's name or an array, to resample whole clusters. A log_joint needs one.
+        seed: the same seed gives the same replicates.
+
+    Returns:
+        `Estimates` that also have each replicate's `draws` and `status`.
+
+    >>> import pmle
+    >>> fit = pmle.fit(pmle.iid(pmle.dist.Poisson), [1, 2, 6, 7, 3, 5])
+    >>> pmle.bootstrap(fit, "rate", n=200).draws.shape
+    (200,)
     """
     check_level(level)
     if not isinstance(n, int | np.integer) or n < 2:
         raise ModelError(f"n must be a whole number of replicates from 2, not {n!r}")
+    estimation = require_estimates(fit)
     with pmle_settings():
-        quantity = Quantity(fit, of)
+        quantity = Quantity(estimation, of)
         require_maximum(fit, "the bootstrap")
-        values, status = _Replicates(fit, parametric, cluster, seed).solve(n)
-        driver, z = Driver(Objective(fit._problem)), inner_point(fit)
-        if is_mixture(driver):
-            swaps = labels.symmetries(driver, z)
-            values = labels.align(values, fit._values, fit._errors, swaps)
-        draws, value = quantity.at(values), quantity.value
+        scheme, kind = _scheme(fit, parametric, cluster)
+        values, status = fit_replicates(estimation, scheme, n, seed)
+        if is_mixture(problem := estimation.problem()):
+            swaps = label_switching.symmetries(problem, estimation.inner_point)
+            values = label_switching.align(values, estimation.values, estimation.errors, swaps)
+        draws = quantity.at(values)
+        errors = np.full_like(quantity.value, np.nan)
 
-    converged, notes = np.isin(status, CONVERGED), []
-    ranked = converged | (status == "diverged")
-    errors = (
-        draws[converged].std(axis=0, ddof=1) if converged.sum() > 1 else np.full_like(value, np.nan)
-    )
-    ends = (
-        np.quantile(draws[ranked], [0.5 - level / 2, 0.5 + level / 2], axis=0)
-        if converged.sum() > 1
-        else (errors, errors)
-    )
+    converged, ends, notes = np.isin(status, CONVERGED), [errors, errors], []
+    if converged.sum() > 1:
+        errors, ranked = draws[converged].std(axis=0, ddof=1), converged | (status == "diverged")
+        ends = list(np.quantile(draws[ranked], [0.5 - level / 2, 0.5 + level / 2], axis=0))
     if not converged.all():
-        told = ", ".join(
-            f"{count} {own}"
-            for own, count in collections.Counter(status[~converged].tolist()).items()
-        )
+        counts = collections.Counter(status[~converged].tolist())
+        listed = ", ".join(f"{count} {name}" for name, count in counts.items())
         notes.append(
-            f"{n - converged.sum()} of {n} replicates did not converge ({told}): see .status."
+            f"{counts.total()} of {n} replicates did not converge ({listed}): see .status."
         )
         warnings.warn(notes[0], FitWarning, 2)
-    kind = (
-        "parametric"
-        if parametric
-        else "resampling units"
-        if cluster is None
-        else "resampling clusters"
-    )
-    return Bootstrap(
-        **quantity.columns(stderr=errors, lower=ends[0], upper=ends[1]),
+    return Bootstrap._of(
+        quantity,
+        errors,
+        ends,
         level=level,
         method=f"Bootstrap percentile intervals ({kind}, {n:,} replicates)",
-        notes=notes + cluster_notes(fit, cluster),
+        notes=notes + cluster_notes(estimation, cluster),
         status=status,
         _draws=draws,
     )
 
 
-class _Replicates:
-    """Makes and fits the data sets of a bootstrap, a block at a time."""
-
-    def __init__(self, fit: Fit, parametric: bool, cluster: Any, seed: int) -> None:
-        fit._problem.require_at_hand()
-        self.fit, self.bound, self.seed = (
-            fit,
-            dataclasses.replace(fit._problem, hosts=Hosts()),
-            seed,
-        )
-        self.z = inner_point(fit)
-        self.simulate: Callable[[np.ndarray], list[Parts]] | None = None
-        if parametric:
-            if cluster is not None or not isinstance(fit.model, Story):
-                raise ModelError("a parametric bootstrap draws from a story, and takes no cluster")
-            require_likelihood(fit, "a parametric bootstrap")
-            self.simulate = self.bound.simulator(fit.params)  # type: ignore[attr-defined]
-            self.terms = round(fit.n_obs)
-            return
-        if cluster is None and not isinstance(fit.model, Story):
-            raise ModelError(
-                "a log_joint's terms need not be independent, so resampling needs cluster=: the "
-                "group of each term, such as np.arange(n) if each stands alone"
-            )
-        self.units = self.bound.units().trimmed()
-        self.terms = len(self.units.weights)
-        self.groups = (
-            None
-            if cluster is None
-            else np.unique(self.units.labels(cluster, "cluster"), return_inverse=True)[1]
-        )
-        if (
-            self.groups is None and fit._binding.sampling
-        ):  # each unit is drawn whole, with its weight
-            self.groups = np.cumsum(self.units.weights != 0).clip(1) - 1
-        if (self.units.weights.sum() if self.groups is None else self.groups.max() + 1) < 2:
-            raise DataError("resampling needs at least two independent units or clusters")
-
-    def _weights(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        weights = self.units.weights
-        if self.groups is None and (weights != 1).any():
-            total = round(weights.sum())
-            return rng.multinomial(total, weights / weights.sum(), count) * (weights.sum() / total)
-        size = len(weights) if self.groups is None else self.groups.max() + 1
-        picks = rng.integers(0, size, (count, size)) + size * np.arange(count)[:, None]
-        counts = np.bincount(picks.ravel(), minlength=count * size).reshape(count, size)
-        return weights * (counts if self.groups is None else counts[:, self.groups])
-
-    def _block(self, number: int, count: int) -> tuple[np.ndarray, np.ndarray, list[Any]]:
-        """One block's coordinates, which of them are final, and the data of the others."""
-        rng, fit = np.random.default_rng([self.seed, number]), self.fit
-        if self.simulate is None:
-            weights = self._weights(rng, count)
-            parts: Parts | None = self.units.reweighted(weights)
-
-            def member(k: int) -> Parts:
-                return self.units.reweighted(weights[k])
-        else:
-            members = self.simulate(rng.integers(2**62, size=count))
-            member = members.__getitem__  # type: ignore[assignment]
-            parts = (
-                batch.stack(members, count) if len(set(map(batch.shape_of, members))) == 1 else None
-            )
-        z, regular = np.tile(self.z, (count, 1)), np.zeros(count, bool)
-        if parts is not None and len(parts) <= 4 and len(self.z):
-            block = batch.Block(self.bound.program, parts, count, shared=self.simulate is None)
-            solved = block.solve(
-                self.z, NEWTON_STEPS, fit._root if fit.status == "regular" else None
-            )
-            z, regular = solved.z, solved.regular
-        return z, regular, [None if regular[k] else member(k) for k in range(count)]
-
-    def solve(self, n: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each replicate's flat scalars and status."""
-        count = batch.block_size(self.terms, 2, n)
-
-        def run(number: int) -> tuple[np.ndarray, np.ndarray]:
-            z, regular, members = self._block(number, count)
-            status = np.full(count, "regular", "U16")
-            for k in np.flatnonzero(~regular[: n - number * count]):
-                z[k], status[k] = self._alone(
-                    members[k], z[k] if self.fit.status == "regular" else self.z
-                )
-            return z, status
-
-        blocks = [run(0), *in_threads(run, range(1, -(-n // count)))]  # the first one compiles
-        z, status = (np.concatenate(own)[:n] for own in zip(*blocks, strict=True))
-        return np.where((status == "failed")[:, None], np.nan, self.fit._layout.values(z)), status
-
-    def _alone(self, parts: Parts, z: np.ndarray) -> tuple[np.ndarray, str]:
-        search = Search(Driver(Objective(self.bound, parts)), Options(starts=1))
-        try:
-            verdict = search.run(z, np.ones(len(z), bool), dense=True).verdict
-        except (DataError, ModelError):
-            return z, "failed"
-        return verdict.z, verdict.status
+def _scheme(fit: Fit, parametric: bool, cluster: object) -> tuple[Scheme, str]:
+    """The way to make replicates, and what the table's title calls it."""
+    problem = estimation_of(fit).problem()
+    problem.rows.require_in_memory()
+    if not parametric:
+        kind = "resampling units" if cluster is None else "resampling clusters"
+        return Resampling(problem, cluster), kind
+    if cluster is not None or not isinstance(problem.rows, StoryRows):
+        raise ModelError("a parametric bootstrap draws from a story, and takes no cluster")
+    require_likelihood(fit, "a parametric bootstrap")
+    return Simulation(problem.rows, fit.params, fit.n_obs), "parametric"

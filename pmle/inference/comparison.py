@@ -9,68 +9,39 @@ from typing import Any
 import numpy as np
 from scipy.special import chdtrc, softmax
 
-from pmle.data import digest
-from pmle.errors import DataError, FitWarning, ModelError, listing
-from pmle.fitting.objective import Objective
+from pmle.errors import FitWarning, ModelError, listing
+from pmle.fitting.estimation import Estimation
+from pmle.fitting.evaluate.objective import ModelObjective
+from pmle.fitting.record import Fit, estimation_of
 from pmle.fitting.report import Report, Reported, fixed
-from pmle.fitting.result import Fit
-from pmle.inference.estimates import require_fit, require_likelihood
+from pmle.inference.requirements import require_likelihood
+from pmle.inference.same_data import require_same_data
 from pmle.models.program import Program
 from pmle.numerics.settings import pmle_settings
 
-_NEARBY = 0.01
-"""How far from the estimates two priors are compared, relative to each coordinate."""
+_WORSE = 1e-5
+"""A statistic more than this below 0 is no rounding error."""
+_NEARBY, _NEAR_ZERO = 0.01, 1e-3
+"""Two priors are compared this far from the estimates, as a share of each value plus this floor."""
+_INSIDE = 5.0
+"""A log or logit within this is far enough from its edge for a prior to be evaluated."""
+_SAME_PRIOR = 1e-10
+"""In nats, and as a share. Log-priors that differ by less are the same function."""
+_LIMIT, _MOST_LIMITS = 25.0, 20
+"""A log or logit that stands for its limit, and for how many parameters that is tried."""
+_SAME_IN_LIMIT = 1e-3
+"""In nats. A larger model that comes this near to the smaller in a limit has it on an edge."""
 
 
-def _digests(fit: Fit) -> dict[Any, list[float]]:
-    """The fingerprints of each column that a fit read, over all its blocks and processes."""
-    bound, local = fit._problem, []
-    for block in bound.blocks():
-        weights = block.row_weights() if fit._binding.weights is not None else None
-        local.append({own.name: digest.digests(own, weights) for own in block.columns()})
-    blocks = [own for some in bound.hosts.share(local) for own in some]
-    return {
-        name: list(map(sum, itertools.zip_longest(*(own[name] for own in blocks), fillvalue=0.0)))
-        for name in blocks[0]
-    }
-
-
-def _require_same_data(fits: Mapping[str, Fit]) -> None:
-    with pmle_settings():
-        found = {name: _digests(fit) for name, fit in fits.items()}
-    kinds = digest.kinds(d for own in found.values() for some in own.values() for d in some)
-
-    def read(name: str) -> tuple[dict[Any, list[int]], list[int]]:
-        own = {column: [kinds[d] for d in some] for column, some in found[name].items()}
-        return own, sorted(d for column in fits[name]._joined.outcomes() for d in own[column.name])
-
-    (first, fit, (columns, outcomes)), *others = [(n, fit, read(n)) for n, fit in fits.items()]
-    for name, other, (own, drawn) in others:
-        everything = [{d for digests in side.values() for d in digests} for side in (columns, own)]
-        if outcomes and drawn:
-            same = outcomes == drawn
-        elif outcomes or drawn:
-            same = set(outcomes or drawn) <= everything[0] & everything[1]
-        else:
-            shared = [n for n in columns.keys() & own.keys() if len(columns[n]) == len(own[n]) == 1]
-            same = bool(everything[0] & everything[1]) and all(columns[n] == own[n] for n in shared)
-        counts = (
-            ""
-            if not abs(fit.n_obs - other.n_obs) > 1e-9 * fit.n_obs
-            else f" ({fit.n_obs:g} and {other.n_obs:g} observations)"
-        )
-        if counts or not same:
-            raise DataError(
-                f"{first} and {name} were fitted to different data{counts}, so their likelihoods "
-                "cannot be compared. Fit both to the same rows, outcomes and weights."
-            )
+def _program(fit: Fit) -> Program:
+    return estimation_of(fit).joined().program
 
 
 def _doubts(fits: Mapping[str, Fit], *, priors_matter: bool = True) -> list[str]:
     doubts = []
     if short := [name for name, fit in fits.items() if fit.status in ("unfinished", "unbounded")]:
         doubts.append(f"The log-likelihood of {listing(short)} is not a maximum.")
-    smoothed = [name for name, fit in fits.items() if fit._joined.program.has_prior]
+    smoothed = [name for name, fit in fits.items() if _program(fit).has_prior]
     if smoothed and priors_matter:
         doubts.append(
             f"{listing(smoothed)} was fitted with a prior, which the usual theory does "
@@ -107,12 +78,24 @@ def lr_test(smaller: Fit, larger: Fit) -> LikelihoodRatio:
 
     Where both have the same priors, those count as constraint terms, as they do in `profile`. It
     refuses fits to different data, and warns where the approximation fails.
+
+    Args:
+        smaller: the fit of the null model.
+        larger: the fit of a model that contains it, to the same data.
+
+    Returns:
+        The `statistic`, its `df` and the `p_value`.
+
+    >>> import pmle
+    >>> counts, poisson = [1, 2, 6, 7], pmle.iid(pmle.dist.Poisson)
+    >>> test = pmle.lr_test(pmle.fit(poisson.fix({"rate": 2.0}), counts), pmle.fit(poisson, counts))
+    >>> test.df, round(test.p_value, 4)
+    (1, 0.0129)
     """
     fits = {"the smaller model": smaller, "the larger model": larger}
     for fit in fits.values():
-        require_fit(fit)
         require_likelihood(fit, "lr_test")
-    _require_same_data(fits)
+    require_same_data(fits)
     df, constrained = larger.n_params - smaller.n_params, _same_priors(smaller, larger)
     statistic = 2 * (larger.log_likelihood - smaller.log_likelihood)
     if constrained:
@@ -123,7 +106,7 @@ def lr_test(smaller: Fit, larger: Fit) -> LikelihoodRatio:
             f"{smaller.n_params} and {larger.n_params}"
         )
     doubts = _doubts(fits, priors_matter=not constrained)
-    if statistic < -1e-5:
+    if statistic < -_WORSE:
         doubts.append(
             "The larger model fits worse: it does not contain the smaller, or missed its "
             "best optimum."
@@ -133,7 +116,7 @@ def lr_test(smaller: Fit, larger: Fit) -> LikelihoodRatio:
             f"The null is on the edge of the range of {listing(edges)}, where the chi-squared "
             "approximation fails. For a single such parameter the p-value is about twice too large."
         )
-    elif larger._joined.program.mixes and _more_components(smaller, larger):
+    elif _program(larger).mixes and _more_components(smaller, larger):
         doubts.append(
             "The chi-squared approximation fails for the number of a mixture's components."
         )
@@ -148,67 +131,67 @@ def lr_test(smaller: Fit, larger: Fit) -> LikelihoodRatio:
 
 def _same_priors(smaller: Fit, larger: Fit) -> bool:
     """Whether the larger model's prior is the smaller's, whatever its further parameters are."""
-    small, large = smaller._joined.program, larger._joined.program
-    if not (small.has_prior and large.has_prior):
+    if not (_program(smaller).has_prior and _program(larger).has_prior):
         return False
     rng = np.random.default_rng(0)
 
     def near(fit: Fit) -> np.ndarray:
-        layout, z = fit._layout, fit._layout.from_edge(fit._verdict.z, 5.0)
-        return layout.values(
-            z
-            + _NEARBY * np.where(layout.curved, 1.0, np.abs(z) + 1e-3) * rng.standard_normal(len(z))
-        )
+        estimation = estimation_of(fit)
+        layout, z = estimation.layout, estimation.layout.from_edge(estimation.verdict.z, _INSIDE)
+        scale = _NEARBY * np.where(layout.curved, 1.0, np.abs(z) + _NEAR_ZERO)
+        return layout.values(z + scale * rng.standard_normal(len(z)))
+
+    def log_prior(fit: Fit, values: np.ndarray) -> float:
+        program = _program(fit)
+        return float(program.compiled(Program.log_prior)(program.layout.tree(values)))
 
     with pmle_settings():
-        for values in (smaller._values, near(smaller), near(smaller)):
+        for values in (estimation_of(smaller).values, near(smaller), near(smaller)):
             shared = dict(zip(smaller.names, values, strict=True))
-            filled = [
-                shared.get(name, own) for name, own in zip(larger.names, near(larger), strict=True)
-            ]
-            priors = [
-                program.compiled(Program.log_prior)(program.layout.tree(np.array(own)))
-                for program, own in ((small, values), (large, filled))
-            ]
-            if not np.isclose(priors[0], priors[1], rtol=1e-10, atol=1e-10):
+            filled = np.array(list(map(shared.get, larger.names, near(larger))))
+            priors = log_prior(smaller, values), log_prior(larger, filled)
+            if not np.isclose(*priors, rtol=_SAME_PRIOR, atol=_SAME_PRIOR):
                 return False
     return True
 
 
 def _more_components(smaller: Fit, larger: Fit) -> bool:
     def weights(fit: Fit) -> int:
-        blocks = fit._layout.blocks.values()
-        return sum(b.shape[-1] for b in blocks if b.declaration.kind == "simplex")
+        blocks = estimation_of(fit).layout.blocks.values()
+        return sum(block.shape[-1] for block in blocks if block.declaration.kind == "simplex")
 
-    return not smaller._joined.program.mixes or weights(larger) > weights(smaller)
+    return not _program(smaller).mixes or weights(larger) > weights(smaller)
 
 
 def _null_edges(smaller: Fit, larger: Fit) -> list[str]:
     """The larger model's parameters that the smaller holds on an edge, openly or in effect."""
-    layout, small = larger._layout, smaller._layout
-    known = dict(zip(small.names, smaller._values, strict=True))
-    held = {name for name, free in zip(small.names, small.free, strict=True) if not free}
+    small, layout = estimation_of(smaller), estimation_of(larger).layout
+    known = dict(zip(smaller.names, small.values, strict=True))
+    held = {name for name, free in zip(smaller.names, small.layout.free, strict=True) if not free}
     values = np.array([known.get(name, np.nan) for name in layout.names])
     on_edge = layout.free & ((values == layout.low) | (values == layout.high))
-    if edges := [layout.names[i] for i in np.flatnonzero(on_edge) if layout.names[i] in held]:
-        return edges
-    # A parameter that the smaller model lacks may give it in the limit, as size does the Poisson.
+    edges = [layout.names[i] for i in np.flatnonzero(on_edge) if layout.names[i] in held]
+    return edges or _limits(estimation_of(larger), values, smaller.log_likelihood)
+
+
+def _limits(larger: Estimation, values: np.ndarray, log_likelihood: float) -> list[str]:
+    """A parameter that gives the smaller model in its limit, as a negative binomial's size does.
+
+    `values` are the smaller model's estimates, with NaN for the parameters that it lacks.
+    """
+    layout = larger.layout
     try:
-        z, _ = layout.start(np.where(np.isnan(values), larger._values, values))
+        z, _ = layout.start(np.where(np.isnan(values), larger.values, values))
     except ModelError:
-        z = larger._verdict.z
+        z = larger.verdict.z
+    lacking = np.flatnonzero(layout.curved & np.isnan(values[layout.owners]))
     with pmle_settings():
-        objective = Objective(larger._problem)
-        for i in np.flatnonzero(layout.curved & np.isnan(values[layout.owners]))[:20]:
-            for limit in (-25.0, 25.0):
-                moved = np.where(np.arange(len(z)) == i, limit, z)
-                if (
-                    abs(
-                        objective.value(moved) + objective.log_prior(moved) + smaller.log_likelihood
-                    )
-                    < 1e-3
-                ):
-                    return [layout.names[layout.owners[i]]]
+        objective = ModelObjective(larger.problem())
+        for i, limit in itertools.product(lacking[:_MOST_LIMITS], (-_LIMIT, _LIMIT)):
+            moved = np.where(np.arange(len(z)) == i, limit, z)
+            reached = -objective.value(moved) - objective.log_prior(moved)
+            if abs(reached - log_likelihood) < _SAME_IN_LIMIT:
+                return [layout.names[layout.owners[i]]]
     return []
 
 
@@ -230,8 +213,8 @@ class Comparison(Reported):
         decimals = [None, 3, None, 2, 2, 3, 2, 2, None]
         rows = [
             [
-                str(cell) if own is None else fixed(cell, own)
-                for cell, own in zip(row, decimals, strict=True)
+                str(cell) if places is None else fixed(cell, places)
+                for cell, places in zip(row, decimals, strict=True)
             ]
             for row in zip(*self._columns.values(), strict=True)
         ]
@@ -240,16 +223,29 @@ class Comparison(Reported):
 
 
 def compare(fits: Mapping[str, Fit]) -> Comparison:
-    """A table of named fits to the same data, with their differences and Akaike weights."""
+    """A table of named fits to the same data, with their differences and Akaike weights.
+
+    Args:
+        fits: the fits, by the names that the table is to show.
+
+    Returns:
+        A table with a row for each fit, best AIC first. Index it by a column's name.
+
+    >>> import pmle
+    >>> from pmle.dist import Exponential, Normal
+    >>> waits = [0.1, 0.2, 0.4, 0.9, 1.5, 4.0]
+    >>> fits = {f.__name__: pmle.fit(pmle.iid(f), waits) for f in (Normal, Exponential)}
+    >>> pmle.compare(fits)["model"]
+    ['Exponential', 'Normal']
+    """
     if not isinstance(fits, Mapping) or not fits:
         raise ModelError('compare takes a dict of fits by name, such as {"gamma": a, "normal": b}')
     for fit in fits.values():
-        require_fit(fit)
         require_likelihood(fit, "compare")
     fits = dict(
         sorted(((str(name), fit) for name, fit in fits.items()), key=lambda item: item[1].aic)
     )
-    _require_same_data(fits)
+    require_same_data(fits)
     _warn(doubts := _doubts(fits))
 
     def each(field: str) -> list[Any]:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from pmle import dist
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset
 from pmle.data.text import check_outcomes
+from pmle.dist import Distribution
 from pmle.dist.categorical import DirichletMultinomial
 from pmle.errors import DataError, ModelError
 from pmle.fitting.report import Report, Reported, fixed
@@ -21,11 +23,11 @@ from pmle.numerics.settings import pmle_settings
 class Conjugate(Reported):
     """The result of `conjugate`."""
 
-    posterior: Any
+    posterior: Distribution
     """The parameter's distribution given the data, in the prior's family."""
     log_evidence: float
     """The log probability of the data in the order given, with the parameter integrated out."""
-    predictive: Any
+    predictive: Distribution
     """The distribution of one more observation."""
 
     def to_dict(self) -> dict[str, list[Any]]:
@@ -34,47 +36,53 @@ class Conjugate(Reported):
         return arguments | {"log_evidence": [self.log_evidence]}
 
     def _report(self) -> Report:
-        rows = [["posterior", repr(self.posterior)], ["predictive", repr(self.predictive)]]
+        lines = [f"Posterior: {self.posterior}", f"Predictive: {self.predictive}"]
         return Report(
-            "Conjugate update", ["", ""], [*rows, ["log evidence", fixed(self.log_evidence, 6)]]
+            "Conjugate update", [], [], [*lines, f"Log evidence: {fixed(self.log_evidence, 6)}"]
         )
 
 
-def _coin(prior: Any, x: np.ndarray, n: Any = 1) -> tuple[Any, Any]:
+Update = tuple[Distribution, Distribution]
+"""The posterior and the predictive."""
+
+
+def _coin(
+    prior: dist.Beta, x: np.ndarray, n: np.ndarray | int = 1
+) -> tuple[dist.Beta, dist.Bernoulli]:
     a, b = float(prior.a + x.sum()), float(prior.b + (n - x).sum())
     return dist.Beta(a, b), dist.Bernoulli(a / (a + b))
 
 
-def _binomial(prior: Any, x: np.ndarray, n: Any) -> tuple[Any, Any]:
+def _binomial(prior: dist.Beta, x: np.ndarray, n: np.ndarray) -> Update:
     posterior, _ = _coin(prior, x, n)
     return posterior, dist.BetaBinomial(n, posterior.a, posterior.b)
 
 
-def _die(prior: Any, x: np.ndarray) -> tuple[Any, Any]:
+def _die(prior: dist.Dirichlet, x: np.ndarray) -> Update:
     alpha = np.asarray(prior.alpha, float) + np.bincount(x.astype(int), minlength=len(prior.alpha))
     return dist.Dirichlet(alpha), dist.Categorical(alpha / alpha.sum())
 
 
-def _multinomial(prior: Any, x: np.ndarray, n: Any = None) -> tuple[Any, Any]:
+def _multinomial(prior: dist.Dirichlet, x: np.ndarray, n: ArrayLike | None = None) -> Update:
     alpha = np.asarray(prior.alpha, float) + x.sum(axis=0)
     return dist.Dirichlet(alpha), DirichletMultinomial(alpha, n)
 
 
-def _gamma(prior: Any, events: float, exposure: float) -> Any:
+def _gamma(prior: dist.Gamma, events: float, exposure: float) -> dist.Gamma:
     return dist.Gamma(float(prior.shape + events), float(1 / (1 / prior.scale + exposure)))
 
 
-def _poisson(prior: Any, x: np.ndarray) -> tuple[Any, Any]:
+def _poisson(prior: dist.Gamma, x: np.ndarray) -> Update:
     rate = _gamma(prior, x.sum(), len(x))
     return rate, dist.NegativeBinomial(rate.shape * rate.scale, rate.shape)
 
 
-def _exponential(prior: Any, x: np.ndarray) -> tuple[Any, Any]:
+def _exponential(prior: dist.Gamma, x: np.ndarray) -> Update:
     rate = _gamma(prior, len(x), x.sum())
     return rate, dist.GeneralizedPareto(0.0, 1 / (rate.shape * rate.scale), 1 / rate.shape)
 
 
-def _normal(prior: Any, x: np.ndarray, scale: Any) -> tuple[Any, Any]:
+def _normal(prior: dist.Normal, x: np.ndarray, scale: np.ndarray) -> Update:
     weights = np.broadcast_to(1 / np.square(scale), x.shape)
     variance = 1 / (1 / prior.scale**2 + weights.sum())
     loc = float(prior.loc + variance * weights @ (x - prior.loc))
@@ -84,7 +92,7 @@ def _normal(prior: Any, x: np.ndarray, scale: Any) -> tuple[Any, Any]:
 
 
 # (prior, family) -> the update, the family's unknown argument, and those that must be known
-_PAIRS: dict[tuple[type, type], tuple[Callable[..., Any], str, set[str]]] = {
+_PAIRS: dict[tuple[type, type], tuple[Callable[..., Update], str, set[str]]] = {
     (dist.Beta, dist.Bernoulli): (_coin, "prob", set()),
     (dist.Beta, dist.Binomial): (_binomial, "prob", {"n"}),
     (dist.Dirichlet, dist.Categorical): (_die, "probs", set()),
@@ -95,12 +103,20 @@ _PAIRS: dict[tuple[type, type], tuple[Callable[..., Any], str, set[str]]] = {
 }
 
 
-def conjugate(prior: Any, family: type, data: Any, **known: Any) -> Conjugate:
+def conjugate(prior: Distribution, family: type, data: object, **known: ArrayLike) -> Conjugate:
     """The exact posterior, evidence and predictive for independent draws from `family`.
 
     The pairs are Beta with Bernoulli or Binomial (`n=`), Dirichlet with Categorical or
     Multinomial, Gamma with Poisson or Exponential (on the rate), and Normal with Normal (`scale=`).
-    A known argument is one number, or one a row. Missing values are left out.
+
+    Args:
+        prior: the distribution of the family's unknown argument.
+        family: a class of `pmle.dist`.
+        data: one column. Missing values are left out.
+        known: the family's other arguments, each one number or one for each row.
+
+    Returns:
+        The `posterior`, the `predictive` and the `log_evidence`.
 
     >>> conjugate(dist.Beta(2, 2), dist.Bernoulli, [1, 0, 0]).posterior
     Beta(a=3.0, b=4.0)
@@ -130,7 +146,7 @@ def conjugate(prior: Any, family: type, data: Any, **known: Any) -> Conjugate:
         )
 
 
-def _observations(data: Any, family: Any) -> tuple[np.ndarray, np.ndarray]:
+def _observations(data: object, family: Distribution) -> tuple[np.ndarray, np.ndarray]:
     """The checked values that are not missing, and which rows those are."""
     table = Dataset(data)
     if len(table.names) != 1:

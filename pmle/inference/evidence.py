@@ -7,9 +7,11 @@ import numpy as np
 
 from pmle.dist import Distribution, traits
 from pmle.errors import ModelError, listing
-from pmle.fitting.result import Fit
-from pmle.inference.estimates import require_fit, require_likelihood
+from pmle.fitting.estimation import Estimation
+from pmle.fitting.record import Fit, estimation_of
+from pmle.inference.requirements import require_likelihood
 from pmle.models.tracing import graph
+from pmle.numerics.arrays import Params
 from pmle.numerics.settings import pmle_settings
 from pmle.params.declarations import map_named
 from pmle.params.layout import Block
@@ -21,16 +23,26 @@ def log_evidence(fit: Fit) -> float:
     It needs a regular fit and a proper prior for every free parameter. A declared prior that
     reaches beyond its parameter's range is renormalised to that range; a `log_prior` must be
     normalised already. The error falls like 1 / n.
+
+    Args:
+        fit: the result of `pmle.fit`.
+
+    >>> import pmle
+    >>> @pmle.story({"mean": pmle.real(prior=pmle.dist.Normal(0.0, 1.0))})
+    ... def noisy(p, row):
+    ...     row.draw("x", pmle.dist.Normal(p["mean"], 1.0))
+    >>> round(pmle.log_evidence(pmle.fit(noisy, [0.0])), 4)  # the density of Normal(0, sqrt 2) at 0
+    -1.2655
     """
-    require_fit(fit)
     require_likelihood(fit, "log_evidence")
     if fit.status != "regular":
         raise ModelError(
             f"Laplace's approximation needs a regular fit, but this one is {fit.status}"
         )
-    layout = fit._layout
+    estimation = estimation_of(fit)
+    layout = estimation.layout
     with pmle_settings():
-        covered = _covered(fit)
+        covered = _covered(estimation, fit.params)
         blocks = [block for block in layout.blocks.values() if layout.free[block.scalars].any()]
         if bare := [
             b.name for b in blocks if b.declaration.prior is None and b.name not in covered
@@ -41,21 +53,17 @@ def log_evidence(fit: Fit) -> float:
             )
         log_mass = sum(_log_mass(block, layout.free[block.scalars]) for block in blocks)
     # The priors are densities over the scalars that the coordinates own, so measure volume there.
-    _, log_volume = np.linalg.slogdet(fit._spread[layout.owners, : layout.size])
-    return float(
-        fit.log_likelihood
-        + fit.log_prior
-        - log_mass
-        + log_volume
-        + layout.size * math.log(2 * math.pi) / 2
-    )
+    _, log_volume = np.linalg.slogdet(estimation.spread[layout.owners, : layout.size])
+    log_peak = fit.log_likelihood + fit.log_prior - log_mass
+    return float(log_peak + log_volume + layout.size * math.log(2 * math.pi) / 2)
 
 
-def _covered(fit: Fit) -> graph.Tags:
+def _covered(estimation: Estimation, params: Params) -> graph.Tags:
     """The parameters that the model's `log_prior` depends on."""
-    if fit.model._log_prior is None:
+    if estimation.model.log_prior is None:
         return graph.NOTHING
-    names, prior = jax.tree.leaves(map_named(lambda name, _: name, fit.params)), fit.model._prior()
+    names = jax.tree.leaves(map_named(lambda name, _: name, params))
+    prior = estimation.model.prior()
     assert prior is not None
     tags = prior.tags([frozenset({name}) for name in names])
     return graph.NOTHING.union(*graph.propagate(prior.structure.jaxpr, tags))
@@ -67,7 +75,7 @@ def _log_mass(block: Block, free: np.ndarray) -> float:
     prior, kind = declaration.prior, declaration.kind
     if prior is None:
         return 0.0
-    scalar = isinstance(prior, Distribution) and not prior._support_ndim
+    scalar = isinstance(prior, Distribution) and not traits.event_ndim(prior)
     if kind == "interval" and scalar and np.isfinite([declaration.low, declaration.high]).any():
         mass = prior.log_prob_between(declaration.low, declaration.high)
         return float(np.broadcast_to(mass, block.shape).ravel()[free].sum())

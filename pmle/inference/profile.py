@@ -1,29 +1,42 @@
 """Profile-likelihood intervals."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Any
 
 import numpy as np
 from scipy.optimize import brentq
 
 from pmle.errors import FitWarning, listing
-from pmle.fitting.objective import Objective
-from pmle.fitting.result import Fit
-from pmle.inference.estimates import (
-    Estimates,
-    Quantity,
+from pmle.fitting.record import Fit
+from pmle.inference.estimates import Estimates
+from pmle.inference.penalised import ProfilePoint, Profiler
+from pmle.inference.quantity import Of, Quantity
+from pmle.inference.requirements import (
     check_level,
+    require_estimates,
     require_likelihood,
     require_maximum,
 )
-from pmle.inference.pinning import Pinner, Settled
 from pmle.numerics.settings import pmle_settings
 from pmle.params.transforms import link_slope, unlink
 
+BETTER = 1e-4
+"""In nats. A profile that rises this far above the fit has found a better optimum."""
 _MOST_STRIDES = 60
-_BETTER = 1e-4
+_LONGEST_FIRST, _LONGEST_STRIDE = 2.0, 3.0
+"""On a log or logit scale, where a longer stride could jump over the whole range."""
+_SLOW_RISE = 0.25
+"""In standard errors. A stride that raises the signed root by less than this is doubled."""
+_LEVEL = 1e-5
+"""In nats. A profile that changes less than this over a stride has levelled off."""
+_FAR_OUT, _MOST_LEVEL_STRIDES = 12.0, 12
+"""A level profile is open after this many strides, or after two beyond this log or logit."""
+_END_OF_FLOATS = 36.0
+"""A log or logit that has moved this far has changed its value by more than float64's 16 digits."""
+_PRECISION = 1e-7
+"""In standard errors, or in the penalty's width. A smaller move is no move."""
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -34,138 +47,141 @@ class Profile(Estimates):
     """For each name: its values, and how far the maximised objective is below the fit's there."""
 
 
-def profile(fit: Fit, of: Any = None, *, level: float = 0.95) -> Profile:
+def profile(fit: Fit, of: Of = None, *, level: float = 0.95) -> Profile:
     """The values at which the best objective is within half a chi-squared quantile of the fit's.
 
-    `of` is a parameter's name, a JAX function of `p`, or None for all. Where the objective never
-    falls that far, the interval runs to the end of the range. It warns if it finds a better
-    optimum than the fit's. A prior counts as part of the objective.
+    Where the objective never falls that far, the interval runs to the end of the range. A prior
+    counts as part of the objective. It warns if it finds a better optimum than the fit's.
+
+    Args:
+        fit: the result of `pmle.fit`.
+        of: a parameter's name, a JAX function of `p`, or None for all.
+        level: the intervals' coverage.
+
+    Returns:
+        `Estimates` that also have the `curves`.
+
+    >>> import pmle
+    >>> rate = pmle.profile(pmle.fit(pmle.iid(pmle.dist.Poisson), [1, 2, 6, 7]), "rate")
+    >>> print(rate.lower.round(3), rate.upper.round(3))
+    2.346 6.292
     """
     check_level(level)
+    estimation = require_estimates(fit)
     with pmle_settings():
-        quantity = Quantity(fit, of)
+        quantity = Quantity(estimation, of)
         require_likelihood(fit, "a profile")
         require_maximum(fit, "a profile")
-        pinner, errors = Pinner(fit, quantity), quantity.errors(fit._spread)
-        walks = [
-            _Walk(pinner, k, errors[k], NormalDist().inv_cdf(0.5 + level / 2))
-            for k in range(len(errors))
-        ]
-        ends = np.array([[walk.end(side) for side in (-1, 1)] for walk in walks]).reshape(-1, 2)
+        profiler, errors = Profiler(quantity), quantity.errors(estimation.spread)
+        critical = NormalDist().inv_cdf(0.5 + level / 2)
+        walks = [_Walk(profiler, entry, error, critical) for entry, error in enumerate(errors)]
+        ends = [np.array([walk.end(side) for walk in walks], float) for side in (-1, 1)]
+    by_name = dict(zip(quantity.names, walks, strict=True))
 
-    def those(test: Any) -> str:
-        return listing(name for name, walk in zip(quantity.names, walks, strict=True) if test(walk))
+    def those(test: Callable[[_Walk], bool]) -> str:
+        return listing(name for name, walk in by_name.items() if test(walk))
 
-    warned = []
-    if better := those(lambda walk: walk.best < -_BETTER):
+    notes = []
+    if better := those(lambda walk: walk.best < -BETTER):
         gain = -min(walk.best for walk in walks)
-        warned.append(
+        notes.append(
             f"Profiling {better} found a better optimum than the fit's, by {gain:.4g}: refit with "
             "more starts, and profile again."
         )
     if doubtful := those(lambda walk: not walk.trusted):
-        warned.append(
+        notes.append(
             f"Some refits for {doubtful} did not reach a maximum, so the interval may be too short."
         )
-    for message in warned:
+    for message in notes:
         warnings.warn(message, FitWarning, 2)
     if open_ended := those(lambda walk: walk.open):
-        warned.append(f"The interval of {open_ended} runs to the end of its range.")
-    curves = {name: walk.curve() for name, walk in zip(quantity.names, walks, strict=True)}
-    columns = quantity.columns(stderr=errors, lower=ends[:, 0], upper=ends[:, 1])
-    return Profile(
-        **columns, level=level, method="Profile-likelihood intervals", notes=warned, curves=curves
+        notes.append(f"The interval of {open_ended} runs to the end of its range.")
+    curves = {name: walk.curve() for name, walk in by_name.items()}
+    method = "Profile-likelihood intervals"
+    return Profile._of(
+        quantity, errors, ends, level=level, method=method, notes=notes, curves=curves
     )
 
 
-def inner_point(fit: Fit) -> np.ndarray:
-    """The fit's coordinates, with those on an edge brought back to where they have a slope."""
-    layout, z = fit._layout, fit._verdict.z
-    ran = {
-        name for f in fit.findings if f.kind in ("boundary", "diverged") for name in f.parameters
-    }
-    moved, inner = z.copy(), layout.from_edge(z, 16.0)
-    for block, transform, span in layout.parts():
-        named = np.array(
-            [layout.names[i] in ran for i in range(block.scalars.start, block.scalars.stop)]
-        )
-        own = named[transform.owners] | (named.any() and block.declaration.kind == "simplex")
-        moved[span] = np.where(own, inner[span], z[span])
-    return moved if Objective(fit._problem).value(moved) < fit._verdict.value + 0.01 else z
-
-
 class _Walk:
-    """The profile of one entry, traced outwards from the estimate on its log or logit scale."""
+    """The profile of one entry, followed outwards from the estimate on its log or logit scale."""
 
-    def __init__(self, pinner: Pinner, entry: int, error: float, critical: float) -> None:
-        quantity, z = pinner.quantity, inner_point(pinner.fit)
-        self.pinner, self.entry, self.critical = pinner, entry, critical
+    def __init__(self, profiler: Profiler, entry: int, error: float, critical: float) -> None:
+        quantity, z = profiler.quantity, profiler.estimation.inner_point
+        self.profiler, self.entry, self.critical = profiler, entry, critical
         self.value, self.range = quantity.value[entry], (quantity.low[entry], quantity.high[entry])
         self.bounded, self.fixed = np.isfinite(self.range).any(), error == 0
-        self.start = Settled(z, pinner.links(z)[[entry]], 0.0, True)
-        scale = error * link_slope(self.value, *self.range)
-        guess = 1.0 if self.bounded else 0.01 * abs(self.value) or 0.01
-        self.scale = min(scale, 2.0 if self.bounded else np.inf) if 0 < scale < np.inf else guess
-        self.points: list[Settled] = []
+        self.start = ProfilePoint(z, profiler.links(z)[[entry]], 0.0, trusted=True)
+        self.scale = error * link_slope(self.value, *self.range)
+        if not 0 < self.scale < np.inf:  # There is no standard error, so begin with short strides.
+            self.scale = 1.0 if self.bounded else 0.01 * abs(self.value) or 0.01
+        elif self.bounded:
+            self.scale = min(self.scale, _LONGEST_FIRST)
+        self.points: list[ProfilePoint] = []
         self.open, self.trusted, self.best = False, True, 0.0
 
-    def _settle(self, near: Settled, target: float, width: float) -> Settled:
-        point = self.pinner.settle(near.z, [self.entry], [target], [width])
+    def _visit(self, start: ProfilePoint, target: float, width: float) -> ProfilePoint:
+        point = self.profiler.near(start.z, [self.entry], [target], [width])
         self.points.append(point)
         self.best = min(self.best, point.drop)
+        # A refit that fell short but is inside the interval would be inside at its maximum too.
         self.trusted &= point.trusted or point.drop < self.critical**2 / 2
         return point
 
-    def _excess(self, point: Settled) -> float:
+    def _excess(self, point: ProfilePoint) -> float:
+        """How far the root of the likelihood-ratio statistic is beyond the critical value."""
         return np.sqrt(2 * max(point.drop, 0.0)) - self.critical
 
+    def _value_at(self, point: ProfilePoint) -> float:
+        return float(unlink(point.links, *self.range)[0])
+
     def end(self, side: int) -> float:
-        """The interval's end on one side."""
+        """The interval's end on one side: -1 for the lower, 1 for the upper."""
         limit = self.range[side > 0]
         if self.fixed or self.value == limit:
             return self.value
-        last, stride, level = self.start, self.scale / 2, 0
+        last, stride, level_strides = self.start, self.scale / 2, 0
         for _ in range(_MOST_STRIDES):
             here, width = last.links[0], stride / 10
-            point = self._settle(last, here + side * stride, width)
+            point = self._visit(last, target := here + side * stride, width)
             if np.isnan(point.drop):
-                self.trusted = False
                 return np.nan
             if self._excess(point) >= 0:
-                return self._solve(last, point, here + side * stride, side, width)
+                return self._crossing(last, point, target, width)
             moved, rise = abs(point.links[0] - here), abs(point.drop - last.drop)
-            if moved < 1e-7 * self.scale and stride > self.scale:
-                return float(
-                    unlink(point.links, *self.range)[0]
-                )  # a wall, or the quantity's own limit
-            level = level + 1 if rise < 1e-5 and side * here > 0 and moved > stride / 2 else 0
-            if level > (1 if self.bounded and abs(here) > 12 else 12) or (
-                self.bounded and side * here > 36 + abs(self.start.links[0])
+            if moved < _PRECISION * self.scale and stride > self.scale:
+                return self._value_at(point)  # The data or the quantity allow no further value.
+            is_level = rise < _LEVEL and side * here > 0 and moved > stride / 2
+            level_strides = level_strides + 1 if is_level else 0
+            if level_strides > (
+                1 if self.bounded and abs(here) > _FAR_OUT else _MOST_LEVEL_STRIDES
             ):
                 break
-            stride *= 2 if self._excess(point) - self._excess(last) < 0.25 else 1
-            last, stride = point, min(stride, 3.0 if self.bounded else np.inf)
+            if self.bounded and side * here > _END_OF_FLOATS + abs(self.start.links[0]):
+                break
+            stride *= 2 if self._excess(point) - self._excess(last) < _SLOW_RISE else 1
+            last, stride = point, min(stride, _LONGEST_STRIDE if self.bounded else np.inf)
         self.open = True
         return limit
 
-    def _solve(
-        self, inside: Settled, outside: Settled, far: float, side: int, width: float
+    def _crossing(
+        self, inside: ProfilePoint, outside: ProfilePoint, far: float, width: float
     ) -> float:
-        """Find the target at which the spring settles on the critical level."""
-        near = inside.links[0]
-        known = {far: outside}
+        """The value at which the profile is at the critical level. `far` was the outer target."""
+        near, known = inside.links[0], {far: outside}
 
         def excess(target: float) -> float:
             if target not in known:
-                known[target] = self._settle(inside, target, width)
+                known[target] = self._visit(inside, target, width)
             return self._excess(known[target])
 
-        root = brentq(excess, near, far, xtol=1e-7 * width) if excess(near) < 0 else near
+        root = brentq(excess, near, far, xtol=_PRECISION * width) if excess(near) < 0 else near
         excess(root)
-        return float(unlink(known[root].links, *self.range)[0])
+        return self._value_at(known[root])
 
     def curve(self) -> tuple[np.ndarray, np.ndarray]:
         """The values that were visited, in order, and the drop at each."""
-        values = unlink(np.array([point.links[0] for point in self.points]), *self.range)
-        values, first = np.unique(np.append(self.value, values), return_index=True)
+        values, first = np.unique(
+            [self.value, *map(self._value_at, self.points)], return_index=True
+        )
         return values, np.array([0.0, *(point.drop for point in self.points)])[first]

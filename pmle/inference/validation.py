@@ -9,18 +9,14 @@ import numpy as np
 from pmle.data.binding import Binding
 from pmle.data.dataset import as_dataset
 from pmle.errors import DataError, FitWarning, ModelError
-from pmle.fitting.driver import Driver
-from pmle.fitting.first_point import first_points
-from pmle.fitting.fit import solve
-from pmle.fitting.large import LARGEST_DENSE
-from pmle.fitting.objective import Objective
-from pmle.fitting.options import Options
-from pmle.fitting.progress import Progress
 from pmle.fitting.report import Report, Reported, number
-from pmle.fitting.search import Search
-from pmle.fitting.verdict import CONVERGED
+from pmle.fitting.search.first_point import first_points
+from pmle.fitting.search.options import Options
+from pmle.fitting.solve import solve
+from pmle.models.model import definition_of
 from pmle.models.story.story import Story
 from pmle.numerics.settings import pmle_settings
+from pmle.verdict.findings import CONVERGED
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -65,44 +61,55 @@ class CrossValidation(Reported):
         )
 
 
-def cross_validate(story: Story, data: Any, *, folds: int = 5, seed: int = 0) -> CrossValidation:
+def cross_validate(story: Story, data: object, *, folds: int = 5, seed: int = 0) -> CrossValidation:
     """The log-likelihood of each unit under a fit to the other folds.
 
-    The same seed gives the same folds, so two stories can be compared unit by unit.
+    Args:
+        story: made by `story` or `iid`.
+        data: anything that `pmle.fit` takes.
+        folds: how many parts to split the units into.
+        seed: the same seed gives the same folds, so two stories can be compared unit by unit.
+
+    Returns:
+        Each unit's `log_prob` and `fold`, with their `mean` and its `stderr`.
+
+    >>> import pmle
+    >>> held_out = pmle.cross_validate(pmle.iid(pmle.dist.Exponential), [1.0, 1.0, 1.0], folds=3)
+    >>> round(held_out.mean, 6)
+    -1.0
     """
     if not isinstance(story, Story):
         raise ModelError(
             "cross_validate needs a story, whose units are independent by construction"
         )
     with pmle_settings():
-        bound = story._afresh()._bind(as_dataset(data), Binding())
-        if bound.program.effort > 1:  # a fit to all the data settles how to integrate
-            bound = solve(bound, None, Options(seed=seed), Progress(show=False), data)._problem
-        units, layout = bound.units(), bound.layout
-        count = len(units.weights)
-        if count < 2:
-            raise DataError(
-                "cross-validation holds out whole units, and these data are only one: rows that "
-                "share a latent, directly or through crossed groupings, cannot be parted"
-            )
-        if not isinstance(folds, int | np.integer) or not 2 <= folds <= count:
-            raise ModelError(
-                f"folds must be a whole number from 2 to the {count} units, not {folds!r}"
-            )
-        fold = np.random.default_rng(seed).permutation(count) % folds
-        (z,), (given,) = first_points(layout, None, bound.suggestion())
-        held_out, status = np.zeros(count), []
+        whole = definition_of(story).afresh().bind(as_dataset(data), Binding())
+        units = whole.rows.units()
+        fold = _assign(len(units.weights), folds, seed)
+        (start,), (given,) = first_points(whole.layout, None, whole.rows.suggestion())
+        whole.rows.check_early(whole.params(start))
+        held_out, status = np.zeros(len(fold)), []
         for k in range(folds):
-            driver = Driver(Objective(bound, units.reweighted(units.weights * (fold != k))))
-            verdict = (
-                Search(driver, Options(seed=seed))
-                .run(z, given, dense=layout.size <= LARGEST_DENSE)
-                .verdict
-            )
-            held_out[fold == k] = bound.terms(layout.tree(layout.values(verdict.z)))[fold == k]
-            status.append(verdict.status)
-    if failed := [own for own in status if own not in CONVERGED]:
+            weights = units.weights * (fold != k)
+            rows = whole.rows.with_parts(units.reweighted(weights), weights)
+            solution = solve(whole.replace(rows=rows), start, given, Options(seed=seed))
+            solved = solution.objective.problem
+            held_out[fold == k] = solved.terms(solved.params(solution.verdict.z))[fold == k]
+            status.append(solution.verdict.status)
+    if failed := [name for name in status if name not in CONVERGED]:
         warnings.warn(
             f"{len(failed)} of {folds} folds did not converge ({', '.join(failed)})", FitWarning, 2
         )
     return CrossValidation(held_out, fold, tuple(status))
+
+
+def _assign(count: int, folds: int, seed: int) -> np.ndarray:
+    """A random fold for each of `count` units."""
+    if count < 2:
+        raise DataError(
+            "cross-validation holds out whole units, and these data are only one: rows that "
+            "share a latent, directly or through crossed groupings, cannot be parted"
+        )
+    if not isinstance(folds, int | np.integer) or not 2 <= folds <= count:
+        raise ModelError(f"folds must be a whole number from 2 to the {count} units, not {folds!r}")
+    return np.random.default_rng(seed).permutation(count) % folds

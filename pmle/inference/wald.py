@@ -1,66 +1,71 @@
 """Normal-theory intervals: the delta method, and sandwich and cluster errors."""
 
-from typing import Any
-
 import numpy as np
 
 from pmle.errors import ModelError
 from pmle.fitting import sandwich
+from pmle.fitting.record import Fit
 from pmle.fitting.report import wald_ends
-from pmle.fitting.result import Fit
-from pmle.inference.estimates import Estimates, Quantity, check_level, cluster_notes
+from pmle.inference.estimates import Estimates, cluster_notes
+from pmle.inference.quantity import Of, Quantity
+from pmle.inference.requirements import check_level, require_estimates
 from pmle.numerics.settings import pmle_settings
 from pmle.params.declarations import Declaration
 
 
 def wald(
     fit: Fit,
-    of: Any = None,
+    of: Of = None,
     *,
     level: float = 0.95,
     robust: bool = False,
-    cluster: Any = None,
+    cluster: object = None,
     within: Declaration | None = None,
 ) -> Estimates:
-    """Estimate +- z standard errors, on each parameter's log or logit scale.
+    """Intervals of estimate +- z standard errors, on each parameter's log or logit scale.
 
-    `of` is a parameter's name, a JAX function of `p` (by the delta method), or None for all.
-    `within=pmle.unit_interval()` keeps a derived quantity's interval in that range. `robust` gives
-    sandwich errors, and `cluster` (a column's name or an array) sums the scores by cluster first.
-    Neither has a small-sample factor.
+    Args:
+        fit: the result of `pmle.fit`.
+        of: a parameter's name, a JAX function of `p` (by the delta method), or None for all.
+        level: the intervals' coverage.
+        robust: whether to use sandwich errors. They have no small-sample factor.
+        cluster: a column's name or an array. The sandwich then sums the scores by cluster first.
+        within: a range, such as `pmle.unit_interval()`, for a derived quantity's interval.
+
+    Returns:
+        `Estimates`, shaped like what was asked for.
+
+    >>> import pmle
+    >>> fit = pmle.fit(pmle.iid(pmle.dist.Exponential), [1.0, 2.0, 2.0, 3.0])
+    >>> mean = pmle.wald(fit, lambda p: 1 / p["rate"])
+    >>> print(mean.value.round(6), mean.stderr.round(6))
+    2.0 1.0
     """
     check_level(level)
+    estimation = require_estimates(fit)
     with pmle_settings():
-        quantity = Quantity(fit, of)
-        method, notes, spread = "Wald intervals", [], fit._spread
+        quantity = Quantity(estimation, of)
+        method, notes, spread = "Wald intervals", [], estimation.spread
         if robust or cluster is not None:
-            scores, count = sandwich.score_root(fit._problem, fit._verdict.z, fit._root, cluster)
-            spread = fit._curvature_spread @ scores
-            method += (
-                " with sandwich errors"
-                if cluster is None
-                else f" with errors from {count:,} clusters"
-            )
-            notes.append("No small-sample factor is applied.")
-            notes += cluster_notes(fit, cluster)
-        elif fit._binding.sampling:
+            problem, z = estimation.problem(), estimation.verdict.z
+            scores, count = sandwich.score_root(problem, z, estimation.root(), cluster)
+            spread = estimation.curvature_spread @ scores
+            notes += ["No small-sample factor is applied.", *cluster_notes(estimation, cluster)]
+        if cluster is not None:
+            method += f" with errors from {count:,} clusters"
+        elif robust or estimation.binding.sampling:
             method += " with sandwich errors"
         errors, values = quantity.errors(spread), quantity.value
     low, high = (quantity.low, quantity.high) if within is None else _range(within, quantity)
-    lower, upper = wald_ends(values, errors, low, high, level)
     if np.isnan(errors).any():
         notes.append(
             f"The fit's status is {fit.status}, so some errors do not exist: see its findings."
         )
-    return Estimates(
-        **quantity.columns(stderr=errors, lower=lower, upper=upper),
-        level=level,
-        method=method,
-        notes=notes,
-    )
+    ends = wald_ends(values, errors, low, high, level)
+    return Estimates._of(quantity, errors, ends, level=level, method=method, notes=notes)
 
 
-def _range(within: Any, quantity: Quantity) -> tuple[np.ndarray, np.ndarray]:
+def _range(within: object, quantity: Quantity) -> tuple[np.ndarray, np.ndarray]:
     if not isinstance(within, Declaration) or within.kind != "interval":
         raise ModelError(
             "within must be pmle.positive(), pmle.unit_interval() or pmle.interval(...)"

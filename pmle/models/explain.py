@@ -34,7 +34,9 @@ def replay(function: Callable[..., Any], *arguments: Any) -> list[Use]:
             function(*arguments)
         # A call inside the user's own scan or vmap has values that cannot leave it.
         here = get_opaque_trace_state()
-        return [(family._as_arrays(), x) for family, x, trace in uses if trace == here]
+        return [
+            (traits.with_array_arguments(family), x) for family, x, trace in uses if trace == here
+        ]
 
     return [Use(family, np.asarray(x)) for family, x in jax.jit(run)(*arguments)]
 
@@ -56,7 +58,7 @@ def blame_uses(
     """Raise for a value outside a family's support, in a row whose term is `bad`."""
     for use in uses:
         family, x = use.family, use.x
-        if family._guards_itself and family._support_ndim:
+        if traits.guards_itself(family) and traits.event_ndim(family):
             family = getattr(family, "emission", family)
         outside = ~np.asarray(family.support.contains(x))
         if edges_only:

@@ -27,7 +27,7 @@ class Hosts:
     All processes run the same search in step, so each exchange is called by all, in one order.
     """
 
-    devices: tuple[Any, ...] = ()
+    devices: tuple[jax.Device, ...] = ()
     several: bool = False
 
     @staticmethod

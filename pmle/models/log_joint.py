@@ -18,26 +18,36 @@ from pmle.dist import traits
 from pmle.dist.guards import recording_uses
 from pmle.errors import DataError, ModelError
 from pmle.models import explain
-from pmle.models.bound import Bound, Part, Units
-from pmle.models.model import Levels, Model
+from pmle.models.definition import Definition, Levels
+from pmle.models.model import Model
+from pmle.models.priors import LogPrior
+from pmle.models.problem import Part, Problem, RowSource, Units
 from pmle.models.program import Graphs, Program
 from pmle.models.tracing import checks, graph
 from pmle.models.tracing.operators import careful_operators
 from pmle.models.tracing.overflow import Span, span_of
 from pmle.models.tracing.reading import Input, Inputs, Reader, Reading
 from pmle.models.tracing.traced import Traced
+from pmle.numerics.arrays import Params
 
 
 def log_joint(
     params: Mapping[str, Any],
     *,
-    log_prior: Callable[[Any], Any] | None = None,
+    log_prior: LogPrior | None = None,
     levels: Levels | None = None,
 ) -> Callable[[Callable[..., Any]], Model]:
     """Make a model of a JAX function `f(p, data)` that returns a scalar or a vector of terms.
 
-    The function always gets the whole data, never cut, padded or reordered. `log_prior(p)` is for
-    priors that tie parameters together. `levels` gives the order of a column's labels.
+    The function always gets the whole data, never cut, padded or reordered.
+
+    Args:
+        params: each parameter's declaration, such as `pmle.positive()`, by name. It may be nested.
+        log_prior: a function of `p`, for priors that tie parameters together.
+        levels: for some columns, their labels in order.
+
+    Returns:
+        A decorator that turns the function into a `Model`.
 
     >>> import pmle
     >>> @pmle.log_joint({"rate": pmle.positive()})
@@ -48,7 +58,7 @@ def log_joint(
     """
     if callable(params):
         raise ModelError('log_joint needs the parameters: @pmle.log_joint({"mu": pmle.real()})')
-    return lambda function: LogJoint(function, params, log_prior, levels)
+    return lambda function: Model(LogJoint.of(function, params, log_prior, levels))
 
 
 class DataView:
@@ -93,7 +103,9 @@ class _Script:
         """The shapes and types of the arrays, as the data have them."""
         self.mixes = False
 
-    def call(self, params: Any, array: Callable[[Input], Any], data: Dataset | None) -> jax.Array:
+    def call(
+        self, params: Params, array: Callable[[Input], Any], data: Dataset | None
+    ) -> jax.Array:
         """The user's function, given the array for each thing that it reads."""
 
         def read(name: Any, coded: bool) -> Any:
@@ -101,10 +113,10 @@ class _Script:
             if coded or name not in self.texts:
                 return values
             column = None if data is None else data[name]
-            return Text(name, values, model._levels[name], name not in model._unordered, column)
+            return Text(name, values, model.levels[name], name not in model.unordered, column)
 
         view = read(BARE, False) if self.bare else DataView(self.names, read)
-        result = self.model._function(params, view)
+        result = self.model.function(params, view)
         if not isinstance(result, jax.Array | np.ndarray | int | float):
             raise ModelError(
                 f"{self.model.name} must return log-density terms, not {type(result).__name__}"
@@ -117,7 +129,7 @@ class _Script:
         if column.text:
             self.texts.add(name)
         if wanted.part == "code" or column.text:
-            self.coded[name], self.model = None, self.model._with_levels(data, [name])
+            self.coded[name], self.model = None, self.model.with_levels(data, [name])
         self.forms[name], array = _form(column), self.model._array(column, wanted)
         self.likes[wanted] = jax.tree.map(
             lambda own: jax.ShapeDtypeStruct(own.shape, own.dtype), array
@@ -126,7 +138,7 @@ class _Script:
     def span(self, data: Dataset, wanted: Input) -> Span | None:
         """The range of an input's values in these data."""
         if wanted.part == "code" or wanted.column in self.texts:
-            return 0, len(self.model._levels[wanted.column])
+            return 0, len(self.model.levels[wanted.column])
         column = data[wanted.column]
         return None if column.sparse else span_of(column.values)
 
@@ -135,16 +147,18 @@ class _Script:
         if (data.names, data.bare) != (self.names, self.bare):
             return False
         same = all(_form(data[name]) == form for name, form in self.forms.items())
-        return same and self.model._coding(self.forms) == model._with_levels(
-            data, self.coded
-        )._coding(self.forms)
+        return same and self.model.coding(self.forms) == model.with_levels(data, self.coded).coding(
+            self.forms
+        )
 
 
-class LogJoint(Model):
+class LogJoint(Definition):
     """A model made by `log_joint`."""
 
+    kind = "LogJoint"
+
     def _trace(self, script: Callable[[], _Script], data: Dataset | None) -> Reader[_Script]:
-        def run(params: Any, inputs: Inputs) -> tuple[jax.Array, _Script]:
+        def run(params: Params, inputs: Inputs) -> tuple[jax.Array, _Script]:
             def array(wanted: Input) -> Any:
                 if data is not None and wanted not in notes.likes:
                     notes.meet(wanted, data)
@@ -166,7 +180,7 @@ class LogJoint(Model):
             notes.mixes = any(traits.is_mixture(family) for family, *_ in uses)
             return terms, notes
 
-        return self._reader(run)
+        return self.reader(run)
 
     def _settings_of(self, reading: Reading[_Script]) -> Any:
         return vars(reading.notes) | {"model": None}, reading.floats
@@ -177,7 +191,7 @@ class LogJoint(Model):
         return self._trace(lambda: script, None).exactly(settings[1]).traced
 
     def _program(self, data: Dataset) -> "_Program":
-        model = self._with_axes(data)
+        model = self.with_axes(data)
 
         def suits(reading: Reading[_Script]) -> bool:
             script = reading.notes
@@ -190,13 +204,13 @@ class LogJoint(Model):
             reader = model._trace(lambda: _Script(model, data.names, data.bare), data)
             return reader.read(lambda script, own: script.span(data, own))
 
-        reading = model._reading(suits, read)
-        model = model._with_levels(data, reading.notes.coded)
-        return _Program(model._with_elements(data, reading.notes.forms), reading)
+        reading = model.reading(suits, read)
+        model = model.with_levels(data, reading.notes.coded)
+        return _Program(model.with_elements(data, reading.notes.forms), reading)
 
-    def _bind(self, data: Dataset, binding: Binding) -> Bound:
+    def bind(self, data: Dataset, binding: Binding) -> Problem:
         _check_missing(binding.missing)
-        given, data = data, self._conformed(data)
+        given, data = data, self.conformed(data)
         program = self._program(data)
         arrays = [program.model._array(data[own.column], own) for own in program.inputs]
         if program.index_sources:
@@ -209,26 +223,17 @@ class LogJoint(Model):
         n_obs = program.shape[0] if program.shape else math.nan
         if (weights := binding.read_weights(given, math.prod(program.shape), "term")) is not None:
             n_obs = float(binding.count(weights).sum())
-        parts, doubtful = (Part(arrays, weights),), binding.is_doubtful(weights)
-        return _Bound(
-            program.model,
-            program,
-            data,
-            parts,
-            n_obs,
-            given,
-            binding=binding,
-            doubtful_weights=doubtful,
-        )
+        rows = WholeData(data=data, given=given, parts=(Part(arrays, weights),), program=program)
+        return Problem(program.model, program, rows, n_obs, binding, binding.is_doubtful(weights))
 
-    def _resolved(
+    def resolved(
         self, data: Dataset, some: Dataset, missing: str
     ) -> tuple["LogJoint", list[Column]]:
         """The model with the levels of the whole data, and the columns that `some` rows read."""
         _check_missing(missing)
-        model = self._with_axes(data)
-        script = model._afresh()._program(some).script
-        model = model._with_levels(data, script.coded)._with_elements(data, script.forms)
+        model = self.with_axes(data)
+        script = model.afresh()._program(some).script
+        model = model.with_levels(data, script.coded).with_elements(data, script.forms)
         return model, [data[name] for name in script.forms]
 
     def _array(self, column: Column, wanted: Input) -> Any:
@@ -236,7 +241,7 @@ class LogJoint(Model):
             if column.missing is not None:
                 where = column.describe(tuple(np.argwhere(column.missing)[0]))
                 raise DataError(f"{where}, so it has no level: drop or fill such rows")
-            return column.codes(self._levels[column.name])
+            return column.codes(self.levels[column.name])
         if column.ragged:
             raise DataError(
                 f"the rows of {column.name!r} differ in length, and a log_joint's data are never "
@@ -266,8 +271,8 @@ class _Program(Program):
     by_hand = True
 
     def __init__(self, model: LogJoint, reading: Reading[_Script]) -> None:
-        graphs, self.inputs = model._graphs(reading.traced), list(reading.inputs)
-        super().__init__(model._layout(), graphs, (jax.tree.structure(graphs), *self.inputs))
+        graphs, self.inputs = model.graphs(reading.traced), list(reading.inputs)
+        super().__init__(model.layout(), graphs, (jax.tree.structure(graphs), *self.inputs))
         self.model: Any = model
         self.script: Any = reading.notes
         self.floats, self.mixes = reading.floats, reading.notes.mixes
@@ -301,7 +306,7 @@ class _Program(Program):
             sources,
         )
 
-    def call(self, params: Any, arrays: list[Any]) -> jax.Array:
+    def call(self, params: Params, arrays: list[Any]) -> jax.Array:
         """The user's function itself, for a look at the families that it uses."""
 
         def array(wanted: Input) -> Any:
@@ -312,7 +317,7 @@ class _Program(Program):
                 else own
             )
 
-        self.model._require_unchanged()
+        self.model.require_unchanged()
         with careful_operators():
             return self.script.call(params, array, None)
 
@@ -327,10 +332,10 @@ class _Program(Program):
             )
         return (math.prod(shape),) if shape else ()
 
-    def terms(self, params: Any, arrays: Any) -> jax.Array:
+    def terms(self, params: Params, arrays: Any) -> jax.Array:
         return self.traced_once(_Program._terms)(params, arrays)
 
-    def _terms(self, params: Any, arrays: Any) -> jax.Array:
+    def _terms(self, params: Params, arrays: Any) -> jax.Array:
         return self.graphs.function(params, arrays).reshape(-1)
 
     def indices(self, arrays: Any) -> list[graph.Site]:
@@ -344,15 +349,17 @@ class _Program(Program):
         return reader.run(function.structure.jaxpr, inputs, self._tags(arrays))[1], reader.sources
 
 
-@dataclass(frozen=True, eq=False)
-class _Bound(Bound):
-    given: Dataset
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WholeData(RowSource):
+    """A log_joint's data, which are always one part."""
+
+    program: _Program
 
     def units(self) -> Units:
         if not self.program.shape:
             raise ModelError(
-                f"this needs a term for each unit, but {self.model.name} returns one total: "
-                "leave out the sum"
+                f"this needs a term for each unit, but {self.program.model.name} returns one "
+                "total: leave out the sum"
             )
         (count,), (part,) = self.program.shape, self.parts
 
@@ -363,24 +370,25 @@ class _Bound(Bound):
             [(range(count), part)], np.ones(count) if part.weights is None else part.weights, labels
         )
 
-    def outcomes(self) -> list[Column]:
-        return []
-
     def columns(self) -> list[Column]:
         return [self.data[name] for name in self.program.script.forms]
 
-    def terms(self, params: Any) -> np.ndarray:
+    def terms(self, params: Params, points: int = 1) -> np.ndarray:
         terms = self.program.compiled(_Program.terms)(params, self.parts[0].arrays)
         return np.array(terms).reshape(self.program.shape)
 
-    def explain(self, params: Any, *, edges_only: bool = False) -> None:
-        arrays, weights, _ = self.parts[0]
+    def uses(self, params: Params) -> list[explain.Use]:
+        """Each family whose `log_prob` the function calls, with the values that it is given."""
+        return explain.replay(self.program.call, params, self.parts[0].arrays)
+
+    def explain(self, params: Params, *, edges_only: bool = False) -> None:
+        weights = self.parts[0].weights
         terms, columns = self.terms(params), self.columns()
         bad = ~np.isfinite(terms) & (True if weights is None else weights != 0)
-        uses = explain.replay(self.program.call, params, arrays) if bad.any() else []
+        uses = self.uses(params) if bad.any() else []
         explain.blame_uses(uses, columns, bad, edges_only=edges_only)
         if edges_only:
             return
         explain.blame_cells(columns, bad)
         explain.blame_arguments(uses)
-        explain.blame_terms(self.model.name, terms, bad, columns)
+        explain.blame_terms(self.program.model.name, terms, bad, columns)

@@ -1,12 +1,12 @@
 """Standard sizes for padded pieces of data, and the way back from pieces to one array."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
-from pmle.models.bound import Part
+from pmle.models.problem import Part, Piece
+from pmle.numerics.arrays import PyTree
 
 
 def bucket(count: int, least: int = 1) -> int:
@@ -14,26 +14,26 @@ def bucket(count: int, least: int = 1) -> int:
     return max(least, 1 << max(int(count) - 1, 0).bit_length())
 
 
-def over_chunks(function: Callable[[Any], Any], part: Part) -> Any:
+def over_chunks(function: Callable[[PyTree], PyTree], part: Part) -> PyTree:
     """`function(arrays of a chunk)` for all of a piece, in JAX, with the chunks end to end."""
     if part.chunks is None:
         return function(part.arrays | {"": part.weights})
     results = jax.lax.map(function, part.arrays | {"": part.weights})
     return jax.tree.map(
-        lambda own: own.reshape((own.shape[0] * own.shape[1], *own.shape[2:])), results
+        lambda array: array.reshape((array.shape[0] * array.shape[1], *array.shape[2:])), results
     )
 
 
-def gather(pieces: list[tuple[Any, Part]], function: Callable[[Part], Any]) -> Any:
+def gather(pieces: list[Piece], function: Callable[[Part], PyTree]) -> PyTree:
     """The results of `function` for each piece, put in order. A place of -1 is padding."""
 
-    def unpadded(places: Any, part: Part) -> Any:
+    def unpadded(places: range | np.ndarray, part: Part) -> PyTree:
         return jax.tree.map(lambda result: np.asarray(result)[: len(places)], function(part))
 
     results = [unpadded(*piece) for piece in pieces]
     joined = jax.tree.map(lambda *each: np.concatenate(each), *results)
     if isinstance(pieces[0][0], range):
         return joined
-    places = np.concatenate([own for own, _ in pieces])
+    places = np.concatenate([places for places, _ in pieces])
     order = np.argsort(places)[np.count_nonzero(places < 0) :]
     return jax.tree.map(lambda result: result[order], joined)

@@ -1,26 +1,29 @@
 """A model's priors as one function of its parameters."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from pmle.dist import traits
 from pmle.errors import ModelError
 from pmle.models.tracing import checks
 from pmle.models.tracing.operators import careful_operators
 from pmle.models.tracing.traced import Traced, trace
+from pmle.numerics.arrays import Params
 from pmle.params.layout import Layout, leaves
 
+LogPrior = Callable[[Params], ArrayLike]
 
-def trace_prior(layout: Layout, joint: Callable[[Any], Any] | None) -> Traced | None:
+
+def trace_prior(layout: Layout, joint: LogPrior | None) -> Traced | None:
     """The declared priors plus the model's own `log_prior`; None if it has neither."""
     if joint is None and all(block.declaration.prior is None for block in layout.blocks.values()):
         return None
 
-    def log_prior(params: Any) -> Array:
+    def log_prior(params: Params) -> Array:
         total = _declared(layout, params)
         if joint is None:
             return total
@@ -33,7 +36,7 @@ def trace_prior(layout: Layout, joint: Callable[[Any], Any] | None) -> Traced | 
         return trace(log_prior, layout.tree(np.zeros(layout.count)))
 
 
-def _declared(layout: Layout, params: Any) -> Array:
+def _declared(layout: Layout, params: Params) -> Array:
     """The sum of the declared priors. A fixed entry's own prior is left out."""
     total = jnp.zeros(())
     for name, value in leaves(params).items():

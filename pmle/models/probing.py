@@ -11,8 +11,8 @@ import numpy as np
 
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset
-from pmle.models.model import Model
-from pmle.models.story.story import Story
+from pmle.models.definition import Definition
+from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.variables import key
 from pmle.numerics.compiling import jit
 
@@ -38,11 +38,11 @@ def _rounded_range(values: np.ndarray, *, whole: bool) -> tuple[np.ndarray, np.n
     return np.ceil(low / unit) * unit, np.floor(high / unit) * unit
 
 
-def _made_up(model: Model, column: Column, rows: int, rng: np.random.Generator) -> Any:
+def _made_up(model: Definition, column: Column, rows: int, rng: np.random.Generator) -> Any:
     """Rows across the column's levels or its rough range, which hold nothing else of its own."""
     shape = (rows, *column.values.shape[1:]) if column.values.ndim else ()
     order = rng.permutation(math.prod(shape)).reshape(shape)
-    if levels := model._levels.get(column.name):
+    if levels := model.levels.get(column.name):
         made = np.array(levels)[order % len(levels)]
         return made.tolist() if made.dtype == object else made
     if column.kind in "sUb":
@@ -56,17 +56,17 @@ def _made_up(model: Model, column: Column, rows: int, rng: np.random.Generator) 
     return np.asarray(made.round() if whole else made).astype(int if column.kind == "i" else float)
 
 
-def _story_terms(model: Story, points: list[Any], data: Dataset) -> list[np.ndarray]:
+def _story_terms(model: StoryDefinition, points: list[Any], data: Dataset) -> list[np.ndarray]:
     """Each variable's term in each row, with made-up latents; then a digest of what it reads."""
     count = len(data[data.names[0]].values)
-    sketch, data = model._read(data)
+    sketch, data = model.read(data)
     cells = {cell: np.stack([blank] * count) for cell, blank in sketch.blank_cells().items()}
     for name, variable in sketch.variables.items():
         if variable.role == "latent":
             cells[key(name, "value")] += 1 if variable.discrete else 0.3
     for name in sketch.present:
         column = data[name]
-        codes = column.codes(model._levels[name]) if name in model._levels else None
+        codes = column.codes(model.levels[name]) if name in model.levels else None
         levelled = column.text or (name in sketch.variables and sketch.variables[name].levelled)
         for part, own in (("value", codes if levelled else column.values), ("code", codes)):
             if key(name, part) in cells:
@@ -86,27 +86,29 @@ def _repeated(rows: Any, length: int | None) -> Any:
     return rows if length is None else np.asarray(rows)[np.arange(length) % len(rows)]
 
 
-def _response(model: Model, made: dict[str, Any]) -> np.ndarray:
+def _response(model: Definition, made: dict[str, Any]) -> np.ndarray:
     """At each of the probe's points: the terms for its rows, and the log-prior."""
-    layout, lengths = model._layout(), made.get("lengths", {})
+    layout, lengths = model.layout(), made.get("lengths", {})
     data = Dataset(
         {name: _repeated(own, lengths.get(name)) for name, own in made["columns"].items()}
     )
     points, data.bare = [layout.tree(own) for own in np.atleast_2d(made["values"])], made["bare"]
-    log_prior = jax.jit(prior.__call__) if (prior := model._prior()) else lambda _: 0.0
+    log_prior = jax.jit(prior.__call__) if (prior := model.prior()) else lambda _: 0.0
     if made.get("refused"):
         terms = [np.zeros(0) for _ in points]
-    elif isinstance(model, Story):
+    elif isinstance(model, StoryDefinition):
         terms = _story_terms(model, points, data)
     else:
-        terms = [np.ravel(model._terms(params, data)) for params in points]
+        terms = [np.ravel(model.terms(params, data)) for params in points]
         terms = [own[:: 1 + len(own) // _MOST_TERMS] if lengths else own for own in terms]
     return np.concatenate([np.append(t, log_prior(p)) for t, p in zip(terms, points, strict=True)])
 
 
-def probe(model: Model, z: np.ndarray, columns: Sequence[Column], *, bare: bool) -> dict[str, Any]:
+def probe(
+    model: Definition, z: np.ndarray, columns: Sequence[Column], *, bare: bool
+) -> dict[str, Any]:
     """Made-up rows, a point near the start and one near z, and what the model makes of them."""
-    layout, rng = model._layout(), np.random.default_rng(0)
+    layout, rng = model.layout(), np.random.default_rng(0)
     shift = 0.1 + 0.3 * np.cos(np.arange(layout.size)) ** 2
     near = layout.from_edge(z, 5.0) * (1 + 1e-3 * shift)
     values = np.stack([layout.values(own) for own in (layout.start()[0] + shift, near)])
@@ -134,7 +136,7 @@ def from_format_1(made: dict[str, Any]) -> dict[str, Any]:
     return made | {"values": values[-1:], "response": response, "refused": not made["columns"]}
 
 
-def answers(model: Model, made: dict[str, Any]) -> bool:
+def answers(model: Definition, made: dict[str, Any]) -> bool:
     """Whether the model gives a probe's log-densities."""
     response, expected = _response(model, made), made["response"]
     if response.shape != expected.shape:

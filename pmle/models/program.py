@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from pmle.models.tracing.traced import Memo, Traced
+from pmle.models.tracing.traced import Fingerprint, Memo, Traced
+from pmle.numerics.arrays import Params, PyTree
 from pmle.numerics.compiling import jit
 from pmle.params.layout import Layout
 
@@ -33,9 +34,15 @@ class Graphs(NamedTuple):
     log_prior: Traced | None
     function: Traced
 
+    def fingerprints(self) -> list[Fingerprint]:
+        """What tells the user's own two functions from any others."""
+        return [
+            traced.fingerprint for traced in (self.log_prior, self.function) if traced is not None
+        ]
+
 
 class Program(ABC):
-    """The part of a bound model that does not depend on the data's values.
+    """The part of a `Problem` that does not depend on the data's values.
 
     Programs of one class and `key` share their compiled code, and differ only in their constants.
     """
@@ -46,8 +53,12 @@ class Program(ABC):
     """Whether it adds up exponentials, as a mixture written by hand does."""
     by_hand: bool = False
     """Whether the user wrote some of its terms, as opposed to only naming families."""
+    points: int = 1
+    """The quadrature points a dimension in any integral."""
     effort: int = 1
-    """About how many times a row is evaluated for one term. Above 1, it is slow to compile too."""
+    """About how many times a row is evaluated for one term."""
+    slow_to_compile: bool = False
+    """Whether it holds a search for the latents' mode, which takes seconds to compile."""
     wide: bool = False
     """Whether a derivative takes so much memory that they should be taken one at a time."""
 
@@ -60,16 +71,16 @@ class Program(ABC):
         """Whether the model has a prior of any kind."""
         return self.graphs.log_prior is not None
 
-    def constrain(self, z: jax.Array) -> Any:
+    def constrain(self, z: jax.Array) -> Params:
         """The named parameters at the free coordinates z."""
         return self.graphs.constrain(z)
 
-    def log_prior(self, params: Any) -> jax.Array:
+    def log_prior(self, params: Params) -> jax.Array:
         """The declared priors plus the model's own `log_prior`."""
         return jnp.zeros(()) if self.graphs.log_prior is None else self.graphs.log_prior(params)
 
     @abstractmethod
-    def terms(self, params: Any, arrays: Any) -> jax.Array:
+    def terms(self, params: Params, arrays: PyTree) -> jax.Array:
         """The vector of log-likelihood terms."""
 
     def using(self, graphs: Graphs) -> Self:
@@ -86,11 +97,13 @@ class Program(ABC):
         """`function(program, ...)` for use within compiled code, which may call it many times."""
         return self._jitted(jax.jit, function, ())
 
-    def _jitted(self, jit: Any, function: Any, static: tuple[Hashable, ...]) -> Callable[..., Any]:
+    def _jitted(
+        self, jit: Callable[..., Any], function: Callable[..., Any], static: tuple[Hashable, ...]
+    ) -> Callable[..., Any]:
         def make() -> Callable[..., Any]:
             blank = self.using(jax.tree.map(lambda _: 0, self.graphs))
 
-            def run(graphs: Graphs, *arguments: Any) -> Any:
+            def run(graphs: Graphs, *arguments: PyTree) -> PyTree:
                 return function(blank.using(graphs), *static, *arguments)
 
             run.__name__ = function.__name__

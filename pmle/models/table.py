@@ -10,7 +10,7 @@ from tabulate import tabulate
 
 from pmle.data.labels import are_numbers
 from pmle.errors import DataError, ModelError, suggestion
-from pmle.models.model import checked_levels
+from pmle.models.definition import checked_levels
 
 _MOST_ROWS = 60
 

@@ -6,7 +6,7 @@ from matplotlib.ticker import MaxNLocator
 from scipy.special import ndtri
 
 from pmle.errors import ModelError
-from pmle.fitting.result import Fit
+from pmle.fitting.record import Fit
 from pmle.plot.canvas import axes, literal
 from pmle.plot.outcome import Outcome, outcome
 

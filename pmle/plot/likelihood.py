@@ -7,10 +7,12 @@ from matplotlib.axes import Axes
 from scipy.interpolate import PchipInterpolator
 
 from pmle.errors import ModelError, listing
-from pmle.fitting.result import Fit
+from pmle.fitting.record import Fit
 from pmle.inference import profile as profiles
-from pmle.inference.estimates import Estimates, Quantity, require_likelihood, require_maximum
-from pmle.inference.pinning import Pinner
+from pmle.inference.estimates import Estimates
+from pmle.inference.penalised import Profiler
+from pmle.inference.quantity import Quantity
+from pmle.inference.requirements import require_estimates, require_likelihood, require_maximum
 from pmle.inference.wald import wald
 from pmle.numerics.settings import pmle_settings
 from pmle.params.transforms import link, link_slope, unlink
@@ -41,9 +43,9 @@ def profile(
     values, drops = result.curves[name]
     ax = axes(ax, name, "profile log-likelihood, from its maximum")
     # The signed root is nearly a straight line, so it interpolates well.
-    centre = result._flat["value"][result.names.index(name)]
+    centre = result.to_dict()["value"][result.names.index(name)]
     known = np.isfinite(drops) & np.append(True, np.diff(values) > 1e-6 * np.ptp(values))
-    if known.sum() > 2 and drops[known].min() > -1e-4:
+    if known.sum() > 2 and drops[known].min() > -profiles.BETTER:
         roots = np.sign(values - centre) * np.sqrt(np.abs(drops))
         smooth = PchipInterpolator(values[known], roots[known])
         values = np.interp(
@@ -65,29 +67,32 @@ def contour(fit: Fit, x: str, y: str, *, ax: Axes | None = None) -> Axes:
     """Likelihood regions of two scalars, at 50, 90, 95 and 99%, with all others at their best."""
     require_likelihood(fit, "a contour")
     require_maximum(fit, "a contour")
-    places = [fit._layout.locate(name, "contour") for name in (x, y)]
+    estimation = require_estimates(fit)
+    places = [estimation.layout.locate(name, "contour") for name in (x, y)]
     if any(place.size != 1 for place in places) or x == y:
         raise ModelError("a contour needs two different scalars, such as 'beta[0]' and 'beta[1]'")
     entries = [int(place.item()) for place in places]
-    ends = fit._layout.low[entries], fit._layout.high[entries]
-    values = fit._values[entries]
-    scales = fit._errors[entries] * link_slope(values, *ends)
+    ends = estimation.layout.low[entries], estimation.layout.high[entries]
+    values = estimation.values[entries]
+    scales = estimation.errors[entries] * link_slope(values, *ends)
     if not (scales > 0).all():
         raise ModelError(
             f"a contour needs standard errors for {x} and {y}, but see the fit's findings"
         )
     # The grid is sheared along the estimates' correlation, so that a narrow ridge is resolved.
-    root = np.linalg.qr((fit._spread[entries] * link_slope(values, *ends)[:, None]).T, mode="r")
+    root = np.linalg.qr(
+        (estimation.spread[entries] * link_slope(values, *ends)[:, None]).T, mode="r"
+    )
     steps = np.linspace(-4.5, 4.5, _GRID)
     grid = link(values, *ends) + np.stack(np.meshgrid(steps, steps), axis=-1) @ root
     width = 0.01 * abs(np.linalg.det(root)) / scales[::-1]
     with pmle_settings():
-        pinner = Pinner(fit, Quantity(fit, None))
-        points = [pinner.settle(fit._verdict.z, entries, at, width) for at in grid.reshape(-1, 2)]
+        profiler, z = Profiler(Quantity(estimation, None)), estimation.verdict.z
+        points = [profiler.near(z, entries, at, width) for at in grid.reshape(-1, 2)]
     places_x, places_y = unlink(np.array([point.links for point in points]), *ends).T
     heights = np.sqrt(np.abs([point.drop for point in points]))
     ax, levels = axes(ax, x, y), np.array([0.5, 0.9, 0.95, 0.99])
-    mesh = (own.reshape(_GRID, _GRID) for own in (places_x, places_y, heights))
+    mesh = (flat.reshape(_GRID, _GRID) for flat in (places_x, places_y, heights))
     colours = ["navy", "royalblue", "cornflowerblue", "lightsteelblue"]
     lines = ax.contour(*mesh, np.sqrt(-np.log1p(-levels)), colors=colours, linewidths=1.2)
     ax.legend(lines.legend_elements()[0], [f"{level:.0%}" for level in levels], frameon=False)
@@ -102,7 +107,7 @@ def contour(fit: Fit, x: str, y: str, *, ax: Axes | None = None) -> Axes:
 def estimates(result: Fit | Estimates, *, ax: Axes | None = None) -> Axes:
     """Estimates with their intervals; Wald's, if given a fit. An arrow marks an open end."""
     result = wald(result) if isinstance(result, Fit) else result
-    value, lower, upper = (result._flat[name] for name in ("value", "lower", "upper"))
+    value, lower, upper = (np.array(result.to_dict()[name]) for name in ("value", "lower", "upper"))
     ax, rows = axes(ax, f"estimate and {100 * result.level:g}% interval", ""), np.arange(len(value))
     finite = np.concatenate([value, lower, upper])
     finite = finite[np.isfinite(finite)]

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from pmle.dist import traits
 from pmle.errors import ModelError, listing
-from pmle.fitting.result import Fit
+from pmle.fitting.record import Fit, estimation_of
 from pmle.models import explain
-from pmle.models.story import sampling
-from pmle.models.story.story import Story
+from pmle.models.definition import Labels
+from pmle.models.log_joint import WholeData
+from pmle.models.story.queries import sampling
+from pmle.models.story.sources import StoryRows
 from pmle.models.story.variables import key
+from pmle.numerics.arrays import Params
 from pmle.numerics.settings import pmle_settings
 
 
@@ -25,7 +28,7 @@ class Outcome:
     weights: np.ndarray
     discrete: bool
     cdf: Callable[[np.ndarray], np.ndarray]
-    labels: tuple[Any, ...] | None = None
+    labels: Labels | None = None
 
 
 def _choose(name: str | None, names: list[str]) -> str:
@@ -41,13 +44,16 @@ def _choose(name: str | None, names: list[str]) -> str:
 def outcome(fit: Fit, name: str | None) -> Outcome:
     """The variable of that name, or the only one."""
     with pmle_settings():
-        return (_of_story if isinstance(fit.model, Story) else _of_log_joint)(fit, name)
+        source = estimation_of(fit).problem().rows
+        source.require_in_memory()
+        if isinstance(source, StoryRows):
+            return _of_story(source, fit.params, name)
+        assert isinstance(source, WholeData)
+        return _of_log_joint(source, fit.params, name)
 
 
-def _of_story(fit: Fit, name: str | None) -> Outcome:
-    bound: Any = fit._problem
-    bound.require_at_hand()
-    sketch, rows, order = bound.sketch, bound.rows, list(bound.sketch.variables)
+def _of_story(source: StoryRows, params: Params, name: str | None) -> Outcome:
+    sketch, rows, order = source.sketch, source.rows, list(source.sketch.variables)
     name = _choose(
         name, [v.name for v in sketch.variables.values() if v.role == "draw" and not v.shape]
     )
@@ -55,17 +61,19 @@ def _of_story(fit: Fit, name: str | None) -> Outcome:
     low = arrays[key(name, "value")]
     high = arrays.get(key(name, "upper"), low)
     if variable.censored and variable.upper is None:
-        flags = sampling.flags(rows, fit.params)[name]
+        flags = sampling.flags(rows, params)[name]
         low, high = np.where(flags, low + variable.discrete, low), np.where(flags, np.inf, low)
-    missing = bound.data[name].missing if variable.upper is None else np.isinf(low) & np.isinf(high)
+    missing = (
+        source.data[name].missing if variable.upper is None else np.isinf(low) & np.isinf(high)
+    )
     seen = np.arange(rows.count) if missing is None else np.flatnonzero(~missing)
     # Each variable is judged given those that come before it in the story.
     hidden = {*order[order.index(name) + 1 :]}
-    if any(own.per for own in sketch.variables.values()):
+    if any(other.per for other in sketch.variables.values()):
         # A group's effect would be drawn towards the very value that is being judged.
         hidden |= {name, variable.upper or name}
-    data = bound.data.take([own for own in sketch.present if own not in hidden], seen)
-    posterior = bound.model._posterior(fit.params, name, data, None)
+    data = source.data.take([column for column in sketch.present if column not in hidden], seen)
+    posterior = sketch.model.posterior(params, name, data, None)
 
     def by_code(x: np.ndarray) -> np.ndarray:
         return (posterior.probs * (np.arange(len(posterior.labels)) <= x[..., None])).sum(axis=-1)
@@ -74,27 +82,23 @@ def _of_story(fit: Fit, name: str | None) -> Outcome:
         name,
         low[seen],
         high[seen],
-        bound.row_weights()[seen],
+        source.row_weights()[seen],
         variable.discrete,
         by_code if variable.levelled else posterior.cdf,
         sketch.labels(name) if variable.levelled else None,
     )
 
 
-def _of_log_joint(fit: Fit, name: str | None) -> Outcome:
-    bound = fit._problem
-    arrays, weights, _ = bound.parts[0]
+def _of_log_joint(source: WholeData, params: Params, name: str | None) -> Outcome:
     found: dict[str, list[explain.Use]] = {}
-    for use in explain.replay(bound.program.call, fit.params, arrays):
-        for column in bound.columns():
-            if (
-                use.x.ndim == 1
-                and not use.family._support_ndim
-                and np.array_equal(column.values, use.x)
-            ):
+    for use in source.uses(params):
+        single = use.x.ndim == 1 and not traits.event_ndim(use.family)
+        for column in source.columns():
+            if single and np.array_equal(column.values, use.x):
                 found.setdefault(column.name, []).append(use)
     # A column with several densities is mixed or censored by hand, so none of them is its own.
-    name = _choose(name, [own for own, uses in found.items() if len(uses) == 1])
+    name = _choose(name, [column for column, uses in found.items() if len(uses) == 1])
+    weights = source.parts[0].weights
     family, x = found[name][0].family, found[name][0].x
 
     def cdf(points: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import pmle
 from pmle import dist
-from pmle.fitting import archive
+from pmle.fitting.storage import archive
 from tests.helpers import quiet_fit
 
 Y = np.linspace(0.5, 1.5, 10)

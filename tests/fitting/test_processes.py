@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import pmle
 from pmle import dist
-from pmle.fitting import archive
+from pmle.fitting.storage import archive
 from tests.helpers import quiet_fit
 from tests.pipeline_models import litter_rows, litters, summary, trial, trial_rows
 
@@ -56,7 +56,7 @@ def printed(process):
 
 
 SLOW_FIT = """
-from pmle.fitting.progress import Progress
+from pmle.optimize.progress import Progress
 Progress.update = lambda *_: time.sleep(0.3)
 pmle.fit(trial, trial_rows(300), checkpoint=sys.argv[1], optimizer=optax.adam(0.003))
 """
@@ -74,7 +74,7 @@ def test_a_killed_fit_resumes(start, tmp_path, monkeypatch):
     process.wait()
 
     steps, data, adam = [], trial_rows(300), optax.adam(0.003)
-    monkeypatch.setattr("pmle.fitting.progress.Progress.update", lambda _, n, *__: steps.append(n))
+    monkeypatch.setattr("pmle.optimize.progress.Progress.update", lambda _, n, *__: steps.append(n))
     whole = pmle.fit(trial, data, optimizer=adam)
     needed, steps[:] = sum(steps), []
     resumed = pmle.fit(trial, data, optimizer=adam, checkpoint=path)
@@ -163,7 +163,7 @@ try:
 except pmle.DataError as error:
     say(str(error))
 if rank:
-    from pmle.fitting.progress import Progress
+    from pmle.optimize.progress import Progress
     Progress.update = lambda *_: os._exit(1)
 try:
     pmle.fit(trial, data, devices=jax.devices())

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import pmle
-from pmle.fitting import archive
+from pmle.fitting.storage import archive
 from tests.fitting.released_models import CHECKPOINTS, STEPS_DONE, cases
 
 FOLDER = Path(__file__).parent / "format_1"

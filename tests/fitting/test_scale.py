@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 import pmle
 from pmle import dist
-from tests.helpers import named, quiet_fit
+from tests.helpers import named, numbers, problem_of, quiet_fit
 
 NORMAL = {"loc": pmle.real(), "scale": pmle.positive()}
 normal = pmle.story(NORMAL)(lambda p, row: row.draw("y", dist.Normal(**p)))
@@ -68,7 +68,7 @@ def test_equal_rows_fold():
     y = np.random.default_rng(0).poisson(3, 50_000).astype(float)
     y[::7] = np.nan
     fit = pmle.fit(pmle.iid(dist.Poisson), y)
-    assert fit._bound.parts[0].weights.size == 32 and fit.n_obs == np.isfinite(y).sum()
+    assert problem_of(fit).rows.parts[0].weights.size == 32 and fit.n_obs == np.isfinite(y).sum()
     assert_allclose(
         [fit.params["rate"], fit.log_likelihood], [np.nanmean(y), fit.log_prob(y).sum()]
     )
@@ -82,12 +82,13 @@ def test_sufficient_statistics(family):
     x, weights = rng.gamma(3, 2e5, 3000), rng.integers(1, 4, 3000)
     x[5] = np.nan
     fit = pmle.fit(pmle.iid(family), x, weights=weights)
-    plain = pmle.log_joint(fit.model._declarations)(lambda p, x: family(**p).log_prob(x))
+    declared = {name: pmle.real() if name == "loc" else pmle.positive() for name in fit.params}
+    plain = pmle.log_joint(declared)(lambda p, x: family(**p).log_prob(x))
     plain = pmle.fit(plain, np.delete(x, 5), weights=np.delete(weights, 5), init=fit)
-    assert fit._bound.parts[0].weights.size <= 2 and fit.n_obs == plain.n_obs
+    assert problem_of(fit).rows.parts[0].weights.size <= 2 and fit.n_obs == plain.n_obs
     assert_allclose(
-        [fit.log_likelihood, *fit._values, *fit._errors],
-        [plain.log_likelihood, *plain._values, *plain._errors],
+        [fit.log_likelihood, *numbers(fit)],
+        [plain.log_likelihood, *numbers(plain)],
         rtol=1e-10,
     )
 
@@ -164,7 +165,7 @@ def test_a_log_joint_is_never_padded():
 
 def test_a_model_takes_its_compiled_code_with_it():
     model = pmle.story(NORMAL)(lambda p, row: row.draw("y", dist.Logistic(**p)))
-    program = weakref.ref(pmle.fit(model, [1.0, 2, 4])._bound.program)
+    program = weakref.ref(problem_of(pmle.fit(model, [1.0, 2, 4])).program)
     del model
     gc.collect()
     assert program() is None
@@ -174,9 +175,7 @@ def test_the_compiled_loop_of_an_accelerator_gives_the_same_fit(monkeypatch):
     y = np.random.default_rng(0).logistic(50, 3, 140_000)
     model = pmle.story(NORMAL)(lambda p, row: row.draw("y", dist.Logistic(**p)))
     on_host = pmle.fit(model, y)
-    monkeypatch.setattr("pmle.fitting.objective.on_cpu", lambda: False)
+    monkeypatch.setattr("pmle.fitting.evaluate.objective.on_cpu", lambda: False)
     compiled = pmle.fit(model, y)
     assert compiled.status == "regular"
-    assert_allclose(
-        [*compiled._values, *compiled._errors], [*on_host._values, *on_host._errors], rtol=1e-7
-    )
+    assert_allclose([*numbers(compiled)], [*numbers(on_host)], rtol=1e-7)

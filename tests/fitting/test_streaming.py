@@ -10,16 +10,16 @@ from numpy.testing import assert_allclose
 import pmle
 from pmle import dist
 from pmle.data import stream
-from pmle.models.story import scattered
-from tests.helpers import named, quiet_fit
+from pmle.models.story.stream import source
+from tests.helpers import named, problem_of, quiet_fit
 from tests.pipeline_models import litter_rows, litters, summary, trial, trial_rows
 
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr(stream, "BLOCK_CELLS", 1500)
-    monkeypatch.setattr(scattered, "_SAMPLE", 400)
-    monkeypatch.setattr(scattered, "_GLIMPSE", 100)
+    monkeypatch.setattr(source, "_SAMPLE_ROWS", 400)
+    monkeypatch.setattr(source, "_PREVIEW_ROWS", 100)
 
 
 def parquet(columns, folder):
@@ -31,7 +31,7 @@ def parquet(columns, folder):
 def test_parquet_gives_the_same_fit(tmp_path):
     data = trial_rows(2000)
     plain, fit = (pmle.fit(trial, own, weights="w") for own in (data, parquet(data, tmp_path)))
-    assert fit._problem.scattered and fit.status == "regular" and fit.names == plain.names
+    assert problem_of(fit).rows.streamed and fit.status == "regular" and fit.names == plain.names
     assert_allclose(summary(fit), summary(plain), rtol=1e-5)
     assert_allclose(*(pmle.wald(own, "slope", robust=True).stderr for own in (fit, plain)), 1e-5)
     assert_allclose(*(pmle.profile(own, "slope").upper for own in (fit, plain)), 1e-6)
@@ -87,14 +87,14 @@ def test_streamed_faults_and_verdicts(tmp_path):
 def test_mapped_arrays(tmp_path):
     np.save(tmp_path / "x.npy", x := np.random.default_rng(0).normal(3, 2, 5000).astype("f4"))
     fit = pmle.fit(pmle.iid(dist.Normal), np.load(tmp_path / "x.npy", mmap_mode="r"))
-    assert fit._problem.scattered and fit.n_obs == 5000
+    assert problem_of(fit).rows.streamed and fit.n_obs == 5000
     assert_allclose(list(fit.params.values()), [x.mean(dtype=float), x.std(dtype=float)])
 
 
 def test_streamed_groups(tmp_path):
     data = litter_rows(2400)
     plain, fit = (pmle.fit(litters, own) for own in (data, parquet(data, tmp_path / "sorted")))
-    assert fit._problem.scattered
+    assert problem_of(fit).rows.streamed
     assert_allclose(summary(fit), summary(plain), rtol=1e-6)
     rows = {"litter": ["L1", "L470", "new"]}
     assert_allclose(fit.predict("y", rows), plain.predict("y", rows), rtol=1e-6)

@@ -11,6 +11,8 @@ from scipy import optimize, stats
 
 import pmle
 from pmle import dist
+from pmle.fitting.record import estimation_of
+from pmle.inference import label_switching
 from tests.helpers import quiet_fit, reference
 from tests.reference_models import INDEPENDENT
 
@@ -207,10 +209,6 @@ def test_bootstrap_with_frequencies_and_failures():
 
 
 def test_label_switching():
-    from pmle.fitting.driver import Driver
-    from pmle.fitting.objective import Objective
-    from pmle.inference import labels
-
     @pmle.story({"w": pmle.unit_interval(), "mu": pmle.real(2), "sd": pmle.positive()})
     def mixture(p, row):
         row.draw("x", dist.Normal(p["mu"][row.latent("z", dist.Bernoulli(p["w"]))], p["sd"]))
@@ -218,10 +216,11 @@ def test_label_switching():
     fit = pmle.fit(mixture, [-1, -0.5, 0, 0.5, 1, 4, 4.5, 5, 5.5, 6])
     with pytest.warns(pmle.FitWarning, match="unidentified"):  # a resample from one component
         assert pmle.bootstrap(fit, "mu", n=100).stderr.max() < 0.6
+    estimation, (first, second) = estimation_of(fit), fit.params["mu"]
     with jax.enable_x64():
-        swaps = labels.symmetries(Driver(Objective(fit._problem)), fit._verdict.z)
-    first, second = fit.params["mu"]
-    aligned = labels.align(np.array([[0.3, second, first, 1]]), fit._values, fit._errors, swaps)
+        swaps = label_switching.symmetries(estimation.problem(), estimation.verdict.z)
+    swapped = np.array([[0.3, second, first, 1]])
+    aligned = label_switching.align(swapped, estimation.values, estimation.errors, swaps)
     assert_allclose(aligned, [[0.7, first, second, 1]])
 
 

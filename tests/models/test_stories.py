@@ -11,7 +11,7 @@ from scipy import optimize, stats
 
 import pmle
 from pmle import DataError, ModelError, dist
-from tests.helpers import named, quiet_fit
+from tests.helpers import named, problem_of, quiet_fit
 
 COUNTS = np.array([[4, 2, 2, 1, 2, 1], [1, 1, 1, 1, 1, 3]])
 ROLLS = {"coin": ["T"] * 12 + ["H"] * 8, "roll": np.repeat(np.tile(range(1, 7), 2), COUNTS.ravel())}
@@ -230,7 +230,8 @@ def test_new_lengths_rarely_recompile():
         pmle.story(NORMAL)(lambda p, row: row.draw("x", dist.Logistic(**p))),
     )
     shapes = {
-        pmle.fit(model, rng.logistic(size=n))._bound.parts[0].weights.shape for n in range(50, 251)
+        problem_of(pmle.fit(model, rng.logistic(size=n))).rows.parts[0].weights.shape
+        for n in range(50, 251)
     }
     assert len(shapes) == 3
 

@@ -1,7 +1,7 @@
 """Check the rows that a story is to be fitted to, and pack those that count."""
 
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,12 +9,19 @@ from pmle.data.binding import Binding
 from pmle.data.dataset import Dataset, absent_error
 from pmle.data.folding import fold
 from pmle.errors import DataError, EmptyError
+from pmle.models.problem import Problem
 from pmle.models.story import sufficient
-from pmle.models.story.bounds import GroupedBound, StoryBound
 from pmle.models.story.cells import Cells, row_count
+from pmle.models.story.integral.accuracy import Quadrature
 from pmle.models.story.integral.grouped import Grouped
 from pmle.models.story.rows import Rows
 from pmle.models.story.sketch import Sketch
+from pmle.models.story.sources import GroupedRows, StoryRows
+
+if TYPE_CHECKING:
+    from pmle.models.story.definition import StoryDefinition
+
+_WEIGHTED_UNITS = "Each weight counts a whole unit, with latents of its own each time."
 
 
 def require_columns(sketch: Sketch, data: Dataset) -> None:
@@ -32,9 +39,9 @@ def require_columns(sketch: Sketch, data: Dataset) -> None:
         raise DataError(f"{sketch.model.name} reads no column, so there is nothing to fit it to")
 
 
-def bind(story: Any, given: Dataset, binding: Binding) -> StoryBound:
+def bind(story: "StoryDefinition", given: Dataset, binding: Binding) -> Problem:
     """Check the data, leave out the rows that do not count, and pack the others."""
-    sketch, data = story._read(given)
+    sketch, data = story.read(given)
     require_columns(sketch, data)
     count = given_rows = row_count(data, sketch.present)
     weights, drop = binding.read_weights(given, count, "row"), binding.missing == "drop"
@@ -45,7 +52,7 @@ def bind(story: Any, given: Dataset, binding: Binding) -> StoryBound:
     if (drop or shared) and len(kept := _kept(sketch, data, count, drop, shared)) < count:
         columns = {name: data[name].take(kept) for name in sketch.present}
         data = Dataset({name: own.compact() if drop else own for name, own in columns.items()})
-        sketch, count = story._sketch(data), len(kept)
+        sketch, count = story.sketch(data), len(kept)
         weights = None if weights is None else weights[kept]
 
     rows, counts = None, weights
@@ -61,17 +68,20 @@ def bind(story: Any, given: Dataset, binding: Binding) -> StoryBound:
     if not seen.any():
         raise EmptyError(f"the data are empty: nothing that {story.name} draws is seen in any row")
     n_obs = float(np.count_nonzero(seen) if counts is None else binding.count(counts) @ seen)
-    model, source = sketch.model, (sketch, weights, given, given_rows, rows)
-    options: Any = {"binding": binding, "doubtful_weights": binding.is_doubtful(weights)}
-    if rows.cells.plan.held:
-        packed = Grouped(rows, story._quadrature, counts)
-        program = packed.program(story._quadrature or (story._points if packed.ladder else 1))
-        return GroupedBound(
-            model, program, data, tuple(packed.parts), n_obs, *source, packed, **options
-        )
-    short_part = sufficient.summary(sketch, rows.cells, counts)
-    parts = tuple(part for _, part in rows.pieces) if short_part is None else (short_part,)
-    return StoryBound(model, rows.program, data, parts, n_obs, *source, **options)
+    doubtful = binding.is_doubtful(weights)
+    common: dict[str, Any] = {"data": data, "given": given, "given_rows": given_rows}
+    common |= {"sketch": sketch, "weights": weights, "packed_rows": rows}
+    if not rows.cells.plan.held:
+        summary = sufficient.summary(sketch, rows.cells, counts)
+        parts = tuple(part for _, part in rows.pieces) if summary is None else (summary,)
+        source = StoryRows(parts=parts, **common)
+        return Problem(sketch.model, rows.program, source, n_obs, binding, doubtful)
+    grouped = Grouped(rows, counts)
+    counts_units = weights is not None and rows.cells.groups and not binding.sampling
+    integral = Quadrature(grouped, story.quadrature, (_WEIGHTED_UNITS,) if counts_units else ())
+    program = integral.program(story.quadrature or (story.points if integral.choices else 1))
+    source = GroupedRows(parts=tuple(grouped.parts), integral=integral, **common)
+    return Problem(sketch.model, program, source, n_obs, binding, doubtful)
 
 
 def _kept(sketch: Sketch, data: Dataset, count: int, drop: bool, shared: bool) -> np.ndarray:

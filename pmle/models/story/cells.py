@@ -250,7 +250,7 @@ class Cells:
         if variable.upper is not None:
             return self._interval(column, variable.upper)
         values = (
-            column.codes(self.sketch.model._levels[name]) if variable.levelled else column.values
+            column.codes(self.sketch.model.levels[name]) if variable.levelled else column.values
         )
         return _filled(values, column.missing).astype(float, copy=False), column.missing
 
@@ -280,7 +280,7 @@ class Cells:
         if column.missing is not None and (rows := needed & _by_row(column.missing, np.any)).any():
             self._refuse(name, column.missing, rows, "it is a covariate of something that is seen")
         values = (
-            column.codes(self.sketch.model._levels[name]) if coded or column.text else column.values
+            column.codes(self.sketch.model.levels[name]) if coded or column.text else column.values
         )
         self.arrays[cell] = _filled(values, column.missing)
 

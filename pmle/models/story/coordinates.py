@@ -83,13 +83,13 @@ def place(family: Any, z: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
         return jnp.exp(logs), traits.log_prob(family, jnp.exp(logs)).sum() + logs.sum()
     z = z.reshape(shape)
     if kind is dist.MultivariateNormal:
-        family = family._as_arrays()
+        family = traits.with_array_arguments(family)
         return family.loc + (_root(family.cov) * z[..., None, :]).sum(-1), standard_density(z)
     if kind not in (*_SHIFTED, dist.LogNormal, dist.Laplace):
         value, slope = _ranged(z, *traits.bounds(family))
         return value, traits.log_prob(family, value).sum() + slope.sum()
 
-    family = family._as_arrays()
+    family = traits.with_array_arguments(family)
     if is_normal(family):
         density = standard_density(z)
     else:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,11 @@ import numpy as np
 from pmle import dist
 from pmle.data.binding import Binding
 from pmle.data.dataset import Dataset, Selection
-from pmle.dist import support
+from pmle.dist import support, traits
 from pmle.errors import DataError, ModelError, suggestion
-from pmle.models.bound import Bound
+from pmle.models.problem import Problem
 from pmle.models.story import first_guesses
+from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.row import Row
 from pmle.models.story.sketch import Sketch
 from pmle.models.story.story import Story
@@ -33,16 +35,18 @@ class _Draw:
         row.draw(NAME, self.family(**p, **known))
 
 
-class Iid(Story):
+@dataclass(frozen=True, eq=False, repr=False)
+class Iid(StoryDefinition):
     """The story of `iid`, whose one column may have any name."""
 
-    _function: _Draw
+    function: _Draw
+    kind = "Iid"
 
-    def _read(
+    def read(
         self, data: Dataset, skipped: Collection[str] = (), methods: tuple[str, ...] = ()
     ) -> tuple[Sketch, Dataset]:
         """A table's one column is the draw, whatever its name."""
-        covariates = [name for name in self._function.known.values() if isinstance(name, str)]
+        covariates = [name for name in self.function.known.values() if isinstance(name, str)]
         others = [name for name in data.names if name not in covariates]
         if NAME not in data and not data.bare and others:
             if len(others) > 1:
@@ -51,19 +55,19 @@ class Iid(Story):
                     "or a 2-D array for a family of vectors"
                 )
             data = Dataset({NAME: data[others[0]], **{name: data[name] for name in covariates}})
-        return super()._read(data, skipped, methods)
+        return super().read(data, skipped, methods)
 
-    def _without(self, data: Dataset, names: Sequence[str]) -> Dataset:
-        others = [n for n in data.names if n not in names or n in self._function.known.values()]
+    def without(self, data: Dataset, names: Sequence[str]) -> Dataset:
+        others = [n for n in data.names if n not in names or n in self.function.known.values()]
         return data if data.bare or NAME in data else Selection(data, others)
 
-    def _bind(self, data: Dataset, binding: Binding) -> Bound:
-        return super()._bind(self._without(data, binding.columns), binding)
+    def bind(self, data: Dataset, binding: Binding) -> Problem:
+        return super().bind(self.without(data, binding.columns), binding)
 
-    def _suggestion(
+    def suggestion(
         self, data: Dataset, rows: np.ndarray | None, weights: np.ndarray | None
     ) -> dict[str, np.ndarray]:
-        column, family = data[NAME], self._function.family
+        column, family = data[NAME], self.function.family
         if family not in first_guesses.RULES or column.text or column.sparse:
             return {}
         if rows is None:
@@ -73,11 +77,11 @@ class Iid(Story):
             rows, weights = rows[None], None if weights is None else weights[rows[None]]
         weights = np.ones(rows.shape) if weights is None else weights
         values = column.values[rows]
-        if not family._support_ndim:  # a row of several values is several draws
+        if not traits.event_ndim(family):  # a row of several values is several draws
             weights = np.repeat(weights, values[0, 0].size, axis=1)
             values = values.reshape(weights.shape)
         guess = first_guesses.guess(family, values, weights)
-        return {name: own for name, own in guess.items() if name in self._declarations}
+        return {name: own for name, own in guess.items() if name in self.declarations}
 
 
 def _declaration(family: type, name: str, allowed: Any) -> Any:
@@ -90,7 +94,7 @@ def _declaration(family: type, name: str, allowed: Any) -> Any:
             f"iid cannot estimate {family.__name__}'s {name}: pass {name}=, or write a story"
         )
     low = 0.0 if 0 < allowed.low < 1e-30 else allowed.low
-    return declarations.interval(low, allowed.high, NAME if family._support_ndim else ())  # type: ignore[attr-defined]
+    return declarations.interval(low, allowed.high, NAME if traits.event_ndim(family) else ())
 
 
 def _make(family: Any, known: dict[str, Any]) -> Story:
@@ -108,14 +112,19 @@ def _make(family: Any, known: dict[str, Any]) -> Story:
     )
     free = [name for name in family.ranges if name not in {*known, *optional, *replaced}]
     params = {name: _declaration(family, name, family.ranges[name]) for name in free}
-    return Iid(_Draw(family, known), params, None, None)
+    return Story(Iid.of(_Draw(family, known), params))
 
 
 def iid(family: Any, **known: Any) -> Story:
     """The story "each value is one draw from this family", its parameters named as the family's.
 
-    The draw is called "x"; give it a bare array or a table of one column. A known argument is a
-    value, or the name of a column. Starts come from the data.
+    Args:
+        family: a class of `pmle.dist`, such as `dist.Gamma`.
+        known: any of its arguments that are not to be fitted, each a value or a column's name.
+
+    Returns:
+        A `Story` whose draw is called "x". Fit it to a bare array or a table of one column. Its
+        start values come from the data.
 
     >>> import pmle
     >>> print(pmle.fit(iid(dist.Binomial, n=10), [2, 3, 4]).params["prob"].round(9))

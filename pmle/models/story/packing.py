@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from pmle.models.bound import Part
+from pmle.dist.observed import SparseRow
 from pmle.models.pieces import bucket
-from pmle.models.story.families import SparseRow
+from pmle.models.problem import Part
 from pmle.numerics.compiling import on_cpu
 
 _FEWEST_ROWS = 32

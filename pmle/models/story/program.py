@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pmle.models.bound import Part
+from pmle.dist.observed import SparseRow
 from pmle.models.pieces import over_chunks
+from pmle.models.problem import Part
 from pmle.models.program import Graphs, Program
 from pmle.models.story import elimination
 from pmle.models.story.cells import Plan
 from pmle.models.story.elimination import Factor, Scope
-from pmle.models.story.families import SparseRow
 from pmle.models.story.replay import Replay
 from pmle.models.story.sketch import Sketch
 from pmle.models.story.variables import column_of, key

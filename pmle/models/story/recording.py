@@ -16,9 +16,9 @@ from jax import Array
 from pmle.data.dataset import Dataset, absent_error
 from pmle.data.labels import are_numbers
 from pmle.data.text import Text, check_outcomes
-from pmle.dist import Distribution, traits
+from pmle.dist import Distribution, observed, traits
 from pmle.errors import DataError, ModelError
-from pmle.models.story import coordinates, families
+from pmle.models.story import coordinates
 from pmle.models.story.row import Declared, Row
 from pmle.models.story.variables import Form, Variable
 from pmle.models.tracing import checks
@@ -66,7 +66,7 @@ class Script:
         if variable is not None and variable.outcomes is not None:
             return variable.outcomes[0], variable.outcomes[-1]
         if wanted.part == "code" or self.forms.get(name, Form((), "f")).kind == "U":
-            return 0, len(self.model._levels.get(name, ()))
+            return 0, len(self.model.levels.get(name, ()))
         known = name in self.looked_for and name in data and not data[name].sparse
         return span_of(data[name].values) if known else None
 
@@ -75,7 +75,7 @@ def form_met(model: Any, data: Dataset, name: str) -> Form | None:
     """The form of a column in these data, or else in those that the model was fitted to."""
     if name in data:
         return Form.of(data[name])
-    known = model._forms.get(name)
+    known = model.forms.get(name)
     return known and Form(known.shape, known.kind.replace("s", "f"))
 
 
@@ -102,24 +102,24 @@ class _Recorder:
 
     def _levels(self, name: str) -> tuple[Any, ...]:
         script = self.script
-        if name not in script.model._levels and name not in self.data:
+        if name not in script.model.levels and name not in self.data:
             raise absent_error(name, self.data.names)
-        script.coded[name], script.model = None, script.model._with_levels(self.data, [name])
-        return script.model._levels[name]
+        script.coded[name], script.model = None, script.model.with_levels(self.data, [name])
+        return script.model.levels[name]
 
     def _text(self, name: str, codes: Array) -> Text:
         model, column = (
             self.script.model,
             self.data[name] if name in self.script.looked_for and name in self.data else None,
         )
-        if name not in model._levels:
+        if name not in model.levels:
             return _AnyText(name, codes, (), True)
-        return Text(name, codes, model._levels[name], name not in model._unordered, column)
+        return Text(name, codes, model.levels[name], name not in model.unordered, column)
 
     def _covariate(self, name: str, coded: bool) -> Any:
         script = self.script
         if (form := self._look_for(name)) is None:
-            labels, elements = script.model._levels.get(name), script.model._elements.get(name)
+            labels, elements = script.model.levels.get(name), script.model.elements.get(name)
             text = name in self.as_text or (labels and not are_numbers(labels))
             form = Form((len(elements),) if elements else (), "U" if text else "f")
         script.forms[name], script.reads[name, coded] = form, None
@@ -138,7 +138,7 @@ class _Recorder:
             return self._covariate(name, coded=False)
         variable, value = self.script.variables[name], self.outcomes[name]
         if variable.levelled:
-            levels, codes = self.script.model._levels[name], value.astype(int)
+            levels, codes = self.script.model.levels[name], value.astype(int)
             if not are_numbers(levels):
                 return self._text(name, codes)
             value = jnp.take(np.array(levels) * 1, codes, mode="clip")
@@ -151,7 +151,7 @@ class _Recorder:
         if name not in self.outcomes:
             return self._covariate(name, coded=True)
         variable, outcome = self.script.variables[name], self.outcomes[name]
-        if variable.levelled or (variable.outcomes and name not in self.script.model._levels):
+        if variable.levelled or (variable.outcomes and name not in self.script.model.levels):
             return outcome.astype(int) - (variable.outcomes or range(1)).start
         matches = outcome[..., None] == jnp.asarray(self._levels(name), float)
         return jnp.where(matches.any(axis=-1), matches.argmax(axis=-1), -1)
@@ -170,22 +170,24 @@ class _Recorder:
         variable = script.variables[name] = self._variable(declared)
         script.mixes |= traits.is_mixture(family)
         self.outcomes[name] = self._input(name, "value", variable.shape)
-        arguments = family._as_arrays() if isinstance(family, Distribution) else None
+        arguments = (
+            traits.with_array_arguments(family) if isinstance(family, Distribution) else None
+        )
         self.results[name] = {"declared": (arguments, declared.flag)}
         if not variable.own_family:
             self.results[name] |= self._methods(variable, family)
 
     def _variable(self, declared: Declared) -> Variable:
         name, family, script = declared.name, declared.family, self.script
-        latent = declared.latent or name in script.model._hidden
+        latent = declared.latent or name in script.model.hidden
         if latent:
-            form = script.met[name] = script.model._forms.get(name)
+            form = script.met[name] = script.model.forms.get(name)
         else:
             form = self._look_for(name)
         for column in (declared.per, None if latent else declared.upper):
             if column is not None:
                 self._look_for(column)
-        shape = families.value_shape(name, family, form.shape if form else None)
+        shape = observed.value_shape(name, family, form.shape if form else None)
         if form and form.kind == "U" and not latent:
             self._levels(name)
         variable = Variable(
@@ -196,13 +198,13 @@ class _Recorder:
             outcomes=traits.outcomes(family),
             categories=traits.has_categories(family),
             levelled=self._stands_for_levels(name, family),
-            partial=families.allows_partial(family),
+            partial=observed.allows_partial(family),
             sparse=not latent and form is not None and form.kind == "s",
             censored=not latent and (declared.flag is not None or declared.upper is not None),
             upper=None if latent else declared.upper,
             per=declared.per,
             family=type(family).__name__,
-            own_family=isinstance(family, Distribution) and family._builtin,
+            own_family=traits.is_builtin(family),
             event_ndim=traits.event_ndim(family),
             on_simplex=traits.on_simplex(family),
             coordinates=coordinates.count(family, shape),
@@ -215,14 +217,14 @@ class _Recorder:
     def _stands_for_levels(self, name: str, family: Any) -> bool:
         """Whether the family's outcome k stands for level k of the variable."""
         model = self.script.model
-        if (levels := model._levels.get(name)) is None:
+        if (levels := model.levels.get(name)) is None:
             return False
         numeric = are_numbers(levels)
         one_outcome_seen = traits.outcomes(family) == range(2) and set(levels) < {0, 1}
         if numeric and (one_outcome_seen or not traits.has_categories(family)):
             return False
         column = self.data[name] if name in self.script.looked_for and name in self.data else None
-        check_outcomes(name, family, levels, numeric or name not in model._unordered, column)
+        check_outcomes(name, family, levels, numeric or name not in model.unordered, column)
         return True
 
     def _methods(self, variable: Variable, family: Any) -> dict[str, Any]:
@@ -236,16 +238,16 @@ class _Recorder:
 
         def sample() -> Array:
             key = jax.random.wrap_key_data(self._input(name, "key", (2,), np.uint32))
-            return families.sample(name, family, key, shape).reshape(shape)
+            return observed.sample(name, family, key, shape).reshape(shape)
 
         methods: dict[str, Callable[[], Any]] = {
             "bounds": lambda: tuple(jnp.asarray(end, float) for end in traits.bounds(family)),
-            "log_sf": lambda: families.method(family, "log_sf")(x),
-            "log_prob_between": lambda: families.method(family, "log_prob_between")(
+            "log_sf": lambda: observed.method(family, "log_sf")(x),
+            "log_prob_between": lambda: observed.method(family, "log_prob_between")(
                 x, self._input(name, "upper", shape)
             ),
-            "_log_prob_partial": lambda: family._log_prob_partial(
-                x, self._input(name, "seen", shape, bool)
+            "_log_prob_partial": lambda: traits.log_prob_partial(
+                family, x, self._input(name, "seen", shape, bool)
             ),
             "sample": sample,
             "mean": lambda: summary("mean"),
@@ -280,7 +282,7 @@ def reader(
         recorder = _Recorder(script := Script(model, methods), data, as_text, inputs)
         try:
             with checks.tracing(model.name):
-                model._function(params, Row(recorder))
+                model.function(params, Row(recorder))
         except ModelError as error:
             # The stand-in for an absent covariate may be what failed.
             absent = [name for name, _ in script.reads if script.met[name] is None]
@@ -290,11 +292,11 @@ def reader(
             raise
         if not script.variables:
             raise ModelError(f"the story {model.name} draws nothing: use row.draw, not return")
-        if unknown := model._hidden - script.variables.keys():
+        if unknown := model.hidden - script.variables.keys():
             raise ModelError(f"hide names {min(unknown)!r}, which the story does not draw")
         return recorder.results, script
 
-    return model._reader(run)
+    return model.reader(run)
 
 
 def suits(recording: Recording, model: Any, data: Dataset, methods: tuple[str, ...]) -> bool:
@@ -303,11 +305,11 @@ def suits(recording: Recording, model: Any, data: Dataset, methods: tuple[str, .
     if not (set(methods) <= set(script.methods) or all_builtin(script)):
         return False
     for name, form in script.met.items():
-        now = form_met(model, data, name) if name in script.looked_for else model._forms.get(name)
+        now = form_met(model, data, name) if name in script.looked_for else model.forms.get(name)
         if now != form and not (now and form and _casts(recording, name, now, form)):
             return False
-    model = model._with_levels(data, [name for name in script.coded if name in data])
-    same_coding = model._coding(script.met) == script.model._coding(script.met)
+    model = model.with_levels(data, [name for name in script.coded if name in data])
+    same_coding = model.coding(script.met) == script.model.coding(script.met)
     return same_coding and recording.wraps(lambda own: script.span(data, own)) is None
 
 

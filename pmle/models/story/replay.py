@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pmle.dist import Distribution
+from pmle.dist import Distribution, observed
+from pmle.dist.observed import SparseRow
 from pmle.dist.support import SIMPLEX, Support
 from pmle.errors import ModelError
-from pmle.models.story import coordinates, families
-from pmle.models.story.families import SparseRow
+from pmle.models.story import coordinates
 from pmle.models.story.variables import Variable, key
 from pmle.models.tracing.reading import Input
 from pmle.models.tracing.traced import Traced
@@ -125,9 +125,9 @@ class Replay:
             self.cells.get(key(name, part)) for part in ("value", "seen", "upper")
         )
         if isinstance(value, SparseRow):
-            return families.sparse_term(family, value, variable.shape[0])
+            return observed.sparse_term(family, value, variable.shape[0])
         flag = self.flags[name] if variable.censored else None
-        return families.term(family, self.outcomes[name], seen, flag, upper)
+        return observed.term(family, self.outcomes[name], seen, flag, upper)
 
 
 def _dense(cell: Any, like: jax.ShapeDtypeStruct) -> Any:

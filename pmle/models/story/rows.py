@@ -9,8 +9,8 @@ import numpy as np
 from pmle.dist import Support
 from pmle.errors import DataError, ModelError, listing
 from pmle.models import explain
-from pmle.models.bound import Part
 from pmle.models.pieces import gather
+from pmle.models.problem import Part
 from pmle.models.story import packing
 from pmle.models.story.cells import Cells
 from pmle.models.story.program import RowProgram

@@ -48,14 +48,14 @@ class Sketch:
         self.looked_for = list(script.looked_for)
         self.present = {name: Form.of(data[name]) for name in self.looked_for if name in data}
         self.forms = script.forms | self.present
-        model = model._with_levels(data, [name for name in script.coded if name in data])
-        self.model = model._with_elements(data, self.present)._replace(
-            _forms=model._forms | self.present
+        model = model.with_levels(data, [name for name in script.coded if name in data])
+        self.model = model.with_elements(data, self.present).replace(
+            forms=model.forms | self.present
         )
         """The model that knows the levels and forms found in these data."""
-        self.layout: Layout = model._layout()
+        self.layout: Layout = model.layout()
         self.params = self.layout.tree(np.zeros(self.layout.count))
-        self.graphs: Graphs = model._graphs(recording.traced)
+        self.graphs: Graphs = model.graphs(recording.traced)
         self.key = (
             jax.tree.structure(self.graphs),
             *map(tuple, (self.variables.values(), self.inputs, self.reads, self.looked_for)),
@@ -75,7 +75,7 @@ class Sketch:
     def labels(self, name: str) -> tuple[Any, ...]:
         """The labels of a finite variable's outcomes."""
         variable = self.variables[name]
-        return self.model._levels[name] if variable.levelled else tuple(variable.outcomes or ())
+        return self.model.levels[name] if variable.levelled else tuple(variable.outcomes or ())
 
     def blank_cells(self) -> dict[str, Any]:
         """Dense cells of the right types for one row."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pmle.models.bound import Part
+from pmle.models.problem import Part
 from pmle.models.story.cells import Cells
 from pmle.models.story.sketch import Sketch
 from pmle.models.story.variables import key

@@ -11,8 +11,8 @@ import numpy as np
 
 from pmle.latents.design import Design
 from pmle.latents.groups import ROW, firsts
-from pmle.models.bound import Part
 from pmle.models.pieces import bucket
+from pmle.models.problem import Part
 from pmle.models.story import packing
 
 _FEW_CROSSED = 64

@@ -24,8 +24,8 @@ from pmle.latents.groups import ROW, firsts
 from pmle.latents.integrate import integrals
 from pmle.latents.joint import START
 from pmle.latents.tree import Tree
-from pmle.models.bound import Part
 from pmle.models.pieces import gather, over_chunks
+from pmle.models.problem import Part
 from pmle.models.story.integral.effects import Effects, labels_of
 from pmle.models.story.integral.grouped import Grouped
 from pmle.models.story.integral.program import UnitProgram, joint_of, names_of, over, split

@@ -15,8 +15,8 @@ from pmle.latents.joint import START, Joint, sum_out
 from pmle.latents.kinks import kinked
 from pmle.latents.rules import MOST_POINTS, Rule, hermite
 from pmle.latents.tree import Tree, select
-from pmle.models.bound import Part
 from pmle.models.pieces import over_chunks
+from pmle.models.problem import Part
 from pmle.models.program import Graphs, Program
 from pmle.models.story.program import RowProgram
 from pmle.models.story.variables import key
@@ -71,6 +71,7 @@ class UnitProgram(Program):
         self.row, self.design, self.points = row, design, points
         self.mixes, self.may_mix = row.mixes or bool(design.inside or design.outside), row.may_mix
         self.effort = 10 + points**design.dimensions if design.dimensions else 1
+        self.slow_to_compile = design.dimensions > 0
         self.wide = bool(design.crossed) or points**design.dimensions > MOST_POINTS
 
     def using(self, graphs: Graphs) -> Self:

@@ -1,0 +1,199 @@
+"""What lies behind a `Fit`: its point, its covariance, and the way back to its rows."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pmle.data.binding import Binding
+from pmle.errors import DataError
+from pmle.fitting import sandwich
+from pmle.fitting.evaluate.objective import ModelObjective
+from pmle.models.bind import bind
+from pmle.models.definition import Definition
+from pmle.models.hosts import Hosts
+from pmle.models.problem import Problem
+from pmle.models.story.integral.effects import Effects
+from pmle.numerics.settings import pmle_settings
+from pmle.params.layout import Layout
+from pmle.verdict import large
+from pmle.verdict.findings import STATUSES, Verdict
+
+NEAR_EDGE = 16.0
+"""A log or logit this far out is at its edge for all purposes, yet still has a slope."""
+_SAME_OBJECTIVE, _SAME_SHARE = 1e-5, 1e-10
+"""In nats, and as a share. Rows whose objective is within their sum of the fit's are the fit's."""
+_INSIDE_COST = 0.01
+"""In nats. The most that it may cost to bring estimates back from an edge."""
+
+
+def frozen(array: np.ndarray) -> np.ndarray:
+    """The array, made read-only."""
+    array.flags.writeable = False
+    return array
+
+
+class Saved(NamedTuple):
+    """Where a fit was loaded from, and what it needs to be saved again."""
+
+    path: str
+    probe: dict[str, Any]
+    weighted: bool
+    """Whether it had an array of weights, which a file does not keep."""
+
+
+@dataclass
+class Computed:
+    """Results that need the rows. Each is None until it is first asked for, or read from a file."""
+
+    effects: Effects | None = None
+    root: np.ndarray | None = None
+    score_root: np.ndarray | None = None
+
+
+@dataclass(eq=False)
+class Estimation:
+    """The part of a fit that inference works with. All that derives from it is computed once."""
+
+    model: Definition
+    data: object
+    binding: Binding
+    verdict: Verdict
+    computed: Computed
+    notes: tuple[str, ...] = ()
+    """Lines of the summary that say how latents were taken out, if any are shared or continuous."""
+    has_effects: bool = False
+    saved: Saved | None = None
+    solved: Problem | None = None
+    """The problem as it was solved. A file or a pickle does not keep it."""
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__} | {"solved": None}
+
+    @property
+    def source(self) -> str:
+        """What a message calls this fit."""
+        return "this fit" if self.saved is None else self.saved.path
+
+    def joined(self) -> Problem:
+        """The model joined to its data. After loading or unpickling they are joined and checked."""
+        if self.solved is not None:
+            return self.solved
+        if self.saved is not None and (self.data is None or self.saved.weighted):
+            raise DataError(
+                f"{self.source} holds no training rows, which this needs: give them to pmle.load, "
+                "with any weights in the column that the fit named. Arrays of weights are not kept."
+            )
+        with pmle_settings():
+            try:
+                problem = bind(self.model, self.data, self.binding, Hosts())
+            except DataError as error:
+                raise DataError(f"these are not the data of {self.source}: {error}") from error
+        self._require_same_objective(problem)
+        self.solved = problem
+        return problem
+
+    def problem(self) -> Problem:
+        """The same for work on the rows, which are refused if they have been edited since."""
+        problem = self.joined()
+        if problem.rows.streamed and not problem.hosts.several:
+            self._require_same_objective(problem)
+        if problem.checksums is not None:
+            problem.checksums.require_unchanged()
+        return problem
+
+    def _require_same_objective(self, problem: Problem) -> None:
+        with pmle_settings():
+            value, expected = ModelObjective(problem).value(self.verdict.z), self.verdict.value
+        differs = abs(value - expected) > _SAME_OBJECTIVE + _SAME_SHARE * abs(expected)
+        if differs and self.verdict.status != "unbounded":
+            raise DataError(
+                f"these are not the data of {self.source}: they give the objective {-value:.6f} "
+                f"at its estimates, not {-expected:.6f}"
+            )
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        """The model's parameters."""
+        return self.model.layout()
+
+    @functools.cached_property
+    def values(self) -> np.ndarray:
+        """The estimate of each scalar."""
+        return frozen(self.layout.values(self.verdict.z))
+
+    @functools.cached_property
+    def flagged(self) -> np.ndarray:
+        """Which scalars a status finding names."""
+        return self.verdict.named(self.layout, *STATUSES)
+
+    @functools.cached_property
+    def inner_point(self) -> np.ndarray:
+        """The coordinates, with those on an edge brought back to where they have a slope."""
+        layout, z = self.layout, self.verdict.z
+        at_edge, moved = self.verdict.named(layout, "boundary", "diverged"), z.copy()
+        inside = layout.from_edge(z, NEAR_EDGE)
+        for block, transform, span in layout.parts():
+            named = at_edge[block.scalars]
+            moves = named[transform.owners] | (named.any() and block.declaration.kind == "simplex")
+            moved[span] = np.where(moves, inside[span], z[span])
+        loss = ModelObjective(self.problem()).value(moved)
+        return frozen(moved) if loss < self.verdict.value + _INSIDE_COST else z
+
+    def effects(self) -> Effects | None:
+        """The posterior of any shared latents, given the training rows."""
+        if self.has_effects and self.computed.effects is None:
+            with pmle_settings():
+                problem = self.problem()
+                assert problem.rows.integral is not None
+                self.computed.effects = problem.rows.integral.effects(
+                    problem.params(self.verdict.z)
+                )
+        return self.computed.effects
+
+    def root(self) -> np.ndarray:
+        """Columns whose outer product is the inverse Hessian in the free coordinates."""
+        if self.verdict.root is not None:
+            return self.verdict.root
+        if self.computed.root is None:
+            if self.saved is not None and self.data is None:
+                raise DataError(
+                    f"{self.source} holds no standard errors, since a large model computes them on "
+                    "demand: read fit.stderr before saving, or give the training data to pmle.load"
+                )
+            held = self.verdict.named(self.layout, "boundary", "diverged")[self.layout.owners]
+            with pmle_settings():
+                objective = ModelObjective(self.problem())
+                self.computed.root = large.covariance_root(objective, self.verdict.z, held)
+        return self.computed.root
+
+    def score_root(self) -> np.ndarray | None:
+        """Under sampling weights, what turns `curvature_spread` into the sandwich's."""
+        needed = self.binding.sampling and self.verdict.status != "failed"
+        if needed and self.computed.score_root is None:
+            with pmle_settings():
+                found = sandwich.score_root(self.problem(), self.verdict.z, self.root())
+            self.computed.score_root = found[0]
+        return self.computed.score_root
+
+    @functools.cached_property
+    def curvature_spread(self) -> np.ndarray:
+        """Columns whose outer product is the inverse Hessian, on the scale of the parameters."""
+        layout, root = self.layout, self.root()
+        # The column of zeros is there to hold the NaNs, in case there is no other.
+        columns = np.hstack([np.nan_to_num(root), np.zeros((len(root), 1))])
+        spread = layout.derivatives(self.verdict.z, columns)
+        spread[self.flagged] = spread[layout.owners[np.isnan(root).any(axis=1)]] = np.nan
+        return spread
+
+    @functools.cached_property
+    def spread(self) -> np.ndarray:
+        """Columns whose outer product is the covariance of the estimates."""
+        spread, scores = self.curvature_spread, self.score_root()
+        return spread if scores is None else spread @ scores
+
+    @functools.cached_property
+    def errors(self) -> np.ndarray:
+        """The standard error of each scalar."""
+        return frozen(np.linalg.norm(self.spread, axis=1))

@@ -1,0 +1,5 @@
+"""Turn a `Problem` into the `Objective` that the optimiser and the verdict see.
+
+`losses` has the loss and its derivatives as JAX code. `objective` calls that code from the host,
+wherever the rows are, and `sharding` spreads it over devices.
+"""

@@ -1,0 +1,102 @@
+"""The loss, minus the log-joint, and its derivatives, as JAX functions of the free coordinates."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pmle.models.problem import Part, Parts, Penalty
+from pmle.models.program import Program
+from pmle.numerics.arrays import EitherArray, PyTree
+from pmle.optimize.objective import Function, with_gradient
+
+Operator = Callable[[Function], PyTree]
+"""Something linear that is done to a loss, such as evaluating or differentiating it at a point."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Summands:
+    """What one evaluation adds up. Where the rows are shared out, the prior counts only once."""
+
+    parts: Parts
+    penalty: Penalty | None = None
+    with_prior: bool = field(default=True, metadata={"static": True})
+
+
+@dataclass(frozen=True)
+class ModelLoss:
+    """A model's `Loss`, for use within compiled code."""
+
+    program: Program
+    summands: Summands
+
+    def _of_part(self, part: Part) -> Function:
+        def loss(z: Array) -> Array:
+            terms = self.program.terms(self.program.constrain(z), part.arrays)
+            if part.weights is not None:
+                terms = part.weights * jnp.where(part.weights != 0, terms, 0.0)
+            return -terms.sum()
+
+        return loss
+
+    def _total(self, operator: Operator) -> PyTree:
+        """`operator(loss)`, added up chunk by chunk so that memory does not grow with the data."""
+        program, parts, penalty = self.program, self.summands.parts, self.summands.penalty
+        losses = [self._of_part(part) for part in parts if part.chunks is None]
+        if penalty is not None:
+            losses.append(lambda z: -penalty.log_density(program.layout, program.constrain(z)))
+        if program.has_prior and self.summands.with_prior:
+            losses.append(lambda z: -program.log_prior(program.constrain(z)))
+        results = [operator(lambda z: sum(loss(z) for loss in losses))] if losses else []  # type: ignore[arg-type, return-value]
+        results += [self._over_chunks(part, operator) for part in parts if part.chunks is not None]
+        return jax.tree.map(lambda first, *rest: sum(rest, first), *results)
+
+    def _over_chunks(self, part: Part, operator: Operator) -> PyTree:
+        @jax.jit
+        def of_chunk(chunk: Part) -> PyTree:
+            return operator(self._of_part(chunk))
+
+        def chunk(index: int | Array) -> Part:
+            stacked = Part(part.arrays, part.weights)
+            return jax.tree.map(lambda array: jnp.asarray(array)[index], stacked)
+
+        def add(index: Array, sums: PyTree) -> PyTree:
+            return jax.tree.map(jnp.add, sums, of_chunk(chunk(index)))
+
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_chunk, chunk(0)))
+        return jax.lax.fori_loop(0, part.chunks, add, zeros)
+
+    def value(self, z: EitherArray) -> Array:
+        """The loss."""
+        return self._total(lambda loss: loss(jnp.asarray(z)))
+
+    def derivatives(self, z: EitherArray, basis: EitherArray | None = None) -> tuple[Array, ...]:
+        """The loss, its gradient and, given a basis, the Hessian times each of its columns.
+
+        Differentiating along well-scaled directions keeps digits that the plain Hessian loses.
+        """
+        if basis is None:
+            return self._total(lambda loss: jax.value_and_grad(loss)(z))
+
+        def in_turn(loss: Function) -> tuple[Array, ...]:
+            (value, grad), linear = jax.linearize(jax.value_and_grad(loss), z)
+            return value, grad, jax.lax.map(lambda direction: linear(direction)[1], basis.T).T
+
+        def at_once(loss: Function) -> tuple[Array, ...]:
+            def along(direction: EitherArray) -> tuple[Array, ...]:
+                (value, grad), (_, product) = jax.jvp(jax.value_and_grad(loss), (z,), (direction,))
+                return value, grad, product
+
+            return jax.vmap(along, in_axes=1, out_axes=(None, None, 1))(basis)
+
+        return self._total(in_turn if self.program.wide else at_once)
+
+    def as_function(self) -> Function:
+        """The loss as a function that a line search can differentiate."""
+        if all(part.chunks is None for part in self.summands.parts):
+            return self.value
+        # JAX cannot differentiate a loop of unknown length backwards, so it gives the gradient.
+        return with_gradient(self.derivatives, self.value)

@@ -1,0 +1,180 @@
+"""Evaluate a problem's loss from the host, be its rows in memory, on devices, or streamed."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from pmle.fitting.evaluate import sharding
+from pmle.fitting.evaluate.losses import ModelLoss, Summands
+from pmle.models.problem import Part, Parts, Problem
+from pmle.models.program import Program
+from pmle.numerics.arrays import EitherArray, PyTree
+from pmle.numerics.compiling import on_cpu
+from pmle.numerics.settings import in_threads
+from pmle.optimize.objective import Objective
+
+_RESIDENT_BYTES = 192 * 2**20
+"""Data up to this size are copied into XLA's memory once. Larger data are copied at each pass."""
+_RESIDENT_CELLS = 20_000
+"""Fewer numbers than this reach compiled code faster as plain arguments than from the device."""
+_CHEAP_WORK = 1e5
+"""In operations. A Hessian below this takes no longer than the call itself."""
+_CHEAP_BESIDE_COMPILING = 1e8
+"""In operations. Below this, all of a fit's Hessians cost less than compiling an integral again."""
+
+Kernel = Callable[..., Array]
+"""A function of a `ModelLoss` and some arrays, whose results add up over shares of the rows."""
+
+
+def _packed(loss: ModelLoss, z: Array, basis: Array | None) -> Array:
+    """The derivatives as one vector, since each array that comes back costs a transfer."""
+    return jnp.concatenate([part.ravel() for part in loss.derivatives(z, basis)])
+
+
+def _products(loss: ModelLoss, z: Array, directions: Array) -> Array:
+    return loss.derivatives(z, directions)[2]
+
+
+def _log_prior(program: Program, z: Array) -> Array:
+    return program.log_prior(program.constrain(z))
+
+
+def _with_loss(
+    program: Program,
+    function: Callable[..., PyTree],
+    static: tuple[Hashable, ...],
+    summands: Summands,
+    *arguments: PyTree,
+) -> PyTree:
+    return function(ModelLoss(program, summands), *static, *arguments)
+
+
+def _on_mesh(loss: ModelLoss, kernel: Kernel, mesh: Mesh, *arguments: Array) -> Array:
+    """The sum of a kernel over the devices, where the parts have those on a first axis."""
+
+    def local(shares: Parts, arguments: tuple[Array, ...]) -> Array:
+        summands = Summands(jax.tree.map(lambda array: array[0], shares), with_prior=False)
+        return jax.lax.psum(kernel(ModelLoss(loss.program, summands), *arguments), sharding.AXIS)
+
+    on_each = sharding.on_each(local, mesh, (sharding.SPLIT, sharding.WHOLE), sharding.WHOLE)
+    return on_each(loss.summands.parts, arguments)
+
+
+def _joined(parts: Parts) -> Parts:
+    """The same data with the chunked parts of each shape end to end, for one compiled loop."""
+    by_shape: dict[Hashable, list[Part]] = {}
+    for k, part in enumerate(parts):
+        shapes = tuple(np.shape(leaf) for leaf in jax.tree.leaves(part))
+        by_shape.setdefault(k if part.chunks is None else shapes, []).append(part)
+
+    def join(alike: list[Part]) -> Part:
+        def end_to_end(*arrays: np.ndarray) -> np.ndarray:
+            halves = [np.split(a, [part.chunks]) for a, part in zip(arrays, alike, strict=True)]
+            return np.concatenate([half[k] for k in (0, 1) for half in halves])  # padding last
+
+        arrays, weights = jax.tree.map(end_to_end, *(part[:2] for part in alike))
+        return Part(arrays, weights, sum(part.chunks for part in alike))
+
+    return tuple(join(alike) if len(alike) > 1 else alike[0] for alike in by_shape.values())
+
+
+class ModelObjective(Objective):
+    """The loss of one problem.
+
+    On a CPU, data in several parts are evaluated in threads, straight from the user's arrays.
+    Otherwise the data move to the device, or are dealt out to the devices, once. Streamed rows add
+    up their blocks, and then the other processes' sums.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.layout = problem, problem.layout
+        program, rows, devices = problem.program, problem.rows, problem.hosts.devices
+        self.cost, self.traceable = rows.count_cells(), not (devices or rows.streamed)
+        self.on_host = on_cpu() or not self.traceable
+        # A small model's gradient comes from its Hessian's program, which saves compiling another.
+        work = (self.cost + self.size) * self.size
+        dwarfed = program.slow_to_compile and work * program.effort < _CHEAP_BESIDE_COMPILING
+        cheap = work < _CHEAP_WORK or (dwarfed and not program.wide)
+        self.cheap_hessian = on_cpu() and self.size > 0 and cheap
+        self._threaded = self.on_host and sum(part.chunks is not None for part in rows.parts) > 1
+        self._mesh = sharding.mesh_of(devices) if devices and not rows.streamed else None
+        self._last_block: ModelObjective | None = None
+
+    @functools.cached_property
+    def _whole(self) -> Summands:
+        """All of the loss, for one compiled call."""
+        parts = self.problem.rows.parts
+        if self.cost > _RESIDENT_CELLS:
+            parts = jax.device_put(_joined(parts))
+        return Summands(parts, self.problem.penalty)
+
+    @functools.cached_property
+    def _shares(self) -> list[Summands]:
+        """The rows' share of the loss, in as many calls as it takes."""
+        parts = self.problem.rows.parts
+        if self._mesh is not None:
+            calls = [tuple(sharding.dealt(part, self._mesh) for part in _joined(parts))]
+        elif self._threaded:
+            size = sum(leaf.nbytes for leaf in jax.tree.leaves(parts))
+            calls = [(jax.device_put(part) if size < _RESIDENT_BYTES else part,) for part in parts]
+        else:
+            calls = [self._whole.parts] if parts else []
+        return [Summands(call, with_prior=False) for call in calls]
+
+    def compiled(self, function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
+        return functools.partial(self._compiled(function, *static), self._whole)
+
+    def _compiled(self, function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
+        return self.problem.program.compiled(_with_loss, function, static)
+
+    def _of_rows(self, kernel: Kernel, *arguments: EitherArray | None) -> list[np.ndarray]:
+        """Results that add up to the kernel's on the rows that are in memory."""
+        static = (kernel,) if self._mesh is None else (_on_mesh, kernel, self._mesh)
+        compiled = self._compiled(*static)
+        if self._threaded and self._mesh is None:
+            return in_threads(lambda share: compiled(share, *arguments), self._shares)
+        return [np.asarray(compiled(share, *arguments)) for share in self._shares]
+
+    def _evaluate(
+        self, kernel: Kernel, shape: tuple[int, ...], z: EitherArray, columns: EitherArray | None
+    ) -> np.ndarray:
+        """A kernel's result, of this shape, for the whole loss."""
+        problem, compiled = self.problem, self._compiled(kernel)
+        if self.traceable and not self._threaded:
+            return np.asarray(compiled(self._whole, z, columns))
+        with np.errstate(all="ignore"), jax.disable_jit(False):
+            results = self._of_rows(kernel, z, columns)
+            if problem.program.has_prior or problem.penalty is not None:
+                results.append(np.asarray(compiled(Summands((), problem.penalty), z, columns)))
+            if problem.rows.streamed:
+                local = np.zeros(shape)
+                for block in problem.blocks():
+                    if self._last_block is None or self._last_block.problem is not block:
+                        self._last_block = ModelObjective(block)
+                    local += np.sum(self._last_block._of_rows(kernel, z, columns), axis=0)
+                results.append(problem.hosts.add(local, np.asarray(z)))
+            return np.sum(results, axis=0)
+
+    def derivatives(
+        self, z: EitherArray, basis: EitherArray | None = None
+    ) -> tuple[np.ndarray, ...]:
+        size = len(z)
+        columns = np.eye(size) if basis is None and self.cheap_hessian else basis
+        length = 1 + size + (0 if columns is None else size**2)
+        packed = self._evaluate(_packed, (length,), z, columns)
+        products = () if basis is None else (packed[size + 1 :].reshape(size, size),)
+        return packed[0], packed[1 : size + 1], *products
+
+    def hessian_times(self, z: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        return self._evaluate(_products, directions.shape, z, directions)
+
+    def log_prior(self, z: np.ndarray) -> float:
+        """The prior's share of the log-joint."""
+        program = self.problem.program
+        return float(program.compiled(_log_prior)(z)) if program.has_prior else 0.0

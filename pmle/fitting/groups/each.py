@@ -1,0 +1,217 @@
+"""`pmle.fit_each`: one fit a group."""
+
+import collections
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Never
+
+import jax
+import numpy as np
+import optax
+
+from pmle.data.binding import Binding
+from pmle.data.column import Column
+from pmle.data.dataset import Dataset
+from pmle.errors import DataError, FitWarning, ModelError, listing
+from pmle.fitting import batch, remarks
+from pmle.fitting.fit import check_options, fit_problem
+from pmle.fitting.groups import grouping
+from pmle.fitting.groups.fits import Fits
+from pmle.fitting.groups.grouping import Grouping, Stack, Subset
+from pmle.fitting.groups.results import Results
+from pmle.fitting.search.first_point import Init, first_points
+from pmle.fitting.search.mixtures import is_mixture
+from pmle.fitting.search.options import LARGEST_DENSE, NEWTON_STEPS, Options
+from pmle.fitting.storage.checkpoint import Checkpoint
+from pmle.fitting.storage.subject import open_checkpoint
+from pmle.models.definition import Definition
+from pmle.models.hosts import Hosts
+from pmle.models.log_joint import LogJoint
+from pmle.models.model import Model, definition_of, redefined
+from pmle.models.story.binding import require_columns
+from pmle.models.story.definition import StoryDefinition
+from pmle.models.story.stream.blocks import Blocks
+from pmle.numerics.settings import in_threads, pmle_settings
+from pmle.optimize.progress import Progress
+
+
+def fit_each(
+    model: Model,
+    data: object,
+    by: object,
+    *,
+    weights: object = None,
+    weighting: str | None = None,
+    init: Init = None,
+    optimizer: optax.GradientTransformation | None = None,
+    max_steps: int | None = None,
+    starts: int | None = None,
+    seed: int = 0,
+    missing: str = "error",
+    batch_size: int | None = None,
+    devices: int | Sequence[jax.Device] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+    **misplaced: Never,
+) -> Fits:
+    """Fit the model to each group of rows, all at once.
+
+    A story's groups are padded into a few batches. A log_joint is never padded, so its groups
+    batch by equal size and each size compiles. Groups that need several starts, another
+    optimiser or sampling weights, or that prove irregular, are fitted one by one.
+
+    Args:
+        by: a column's name, an array of labels, or a list of names.
+        devices: those that share out each batch. If they span several processes, each passes its
+            own whole groups and gets their fits, with the levels of all.
+        checkpoint: records the groups that are fitted one by one. Batches are made again.
+
+    The other arguments are those of `fit`.
+
+    Returns:
+        `Fits`, whose groups all share the levels found in the whole data. A group that cannot be
+        fitted has status "failed", and the others go on.
+
+    >>> import pmle
+    >>> data = {"site": ["a", "a", "b", "b"], "count": [1, 3, 5, 9]}
+    >>> pmle.fit_each(pmle.iid(pmle.dist.Poisson), data, by="site").params["rate"].round(6)
+    array([2., 7.])
+    """
+    options, hosts = Options(optimizer, max_steps, starts, seed, batch_size), Hosts.of(devices)
+    check_options(model, options, misplaced)
+    binding, definition = Binding(weights, weighting, missing), definition_of(model).afresh()
+    with pmle_settings(), Progress(progress, "groups") as bar:
+        with hosts.together():
+            groups = Grouping(whole := Dataset(data), by)
+            row_weights = binding.read_weights(whole, len(groups.order), "row")
+            table = definition.without(whole, [*(groups.names or ()), *binding.columns])
+            if hosts.several:
+                definition = _across_processes(definition, table, groups, missing, hosts)
+        definition, table, columns, stacks = _read(definition, table, groups, row_weights, missing)
+        results = Results(redefined(model, definition), whole, groups, binding)
+        results.data = table  # under the names that the model reads
+        levels = {c.name: c.labels or () for c in columns if c.name not in model.levels}
+        levels[", ".join(groups.names or ["by"])] = tuple(groups.labels)
+        noted = remarks.about_data(
+            levels, columns, doubtful_weights=binding.is_doubtful(row_weights)
+        )
+        recorder = (
+            None if checkpoint is None else _open(checkpoint, results, table, groups, options)
+        )
+        first_points(results.layout, init, {})  # which refuses a bad init once, not for each group
+
+        plain = optimizer is None and (starts or 1) == 1 and not (batch_size or binding.sampling)
+        if plain and 0 < results.layout.size <= LARGEST_DENSE:
+            batched = list(stacks) if starts else _without_mixtures(list(stacks), results)
+            _solve_stacks(batched, init, max_steps, results, bar, hosts.devices)
+        results.remarks = tuple(noted)
+        for group in np.flatnonzero(results.regular)[:1].tolist():
+            results.remarks += (
+                *remarks.about_constants(results.problem(group), results.verdict(group)),
+            )
+        for group in np.flatnonzero(~results.regular).tolist():
+            try:
+                problem = results.problem(group).replace(hosts=Hosts(hosts.devices[:1]))
+                results.others[group] = fit_problem(
+                    model, problem.rows.given, problem, init, options, None, recorder, noted
+                )
+            except (DataError, ModelError) as error:
+                results.fail(group, str(error))
+            bar.update(1)
+        if recorder is not None:
+            recorder.write()
+        definition.freeze()
+    fits = Fits(results)
+    if not fits.converged.all():
+        counts = collections.Counter(fits.status[~fits.converged].tolist())
+        names = listing(repr(fits.groups[k]) for k in np.flatnonzero(~fits.converged))
+        told = ", ".join(f"{count} {status}" for status, count in counts.items())
+        message = f"{counts.total()} of {len(fits)} groups did not converge ({told}): {names}"
+        warnings.warn(message, FitWarning, 2)
+    return fits
+
+
+def _read(
+    model: Definition, table: Dataset, groups: Grouping, weights: np.ndarray | None, missing: str
+) -> tuple[Definition, Dataset, list[Column], Iterator[Stack]]:
+    """The model with the whole data's levels, the data and columns as it reads them, and stacks."""
+    count = len(groups.order)
+    if isinstance(model, LogJoint):
+        largest = Subset(table, groups.rows(int(groups.sizes.argmax())), count)
+        model, columns = model.resolved(table, largest, missing)
+        return model, table, columns, grouping.log_joint_stacks(model, table, weights, groups)
+    assert isinstance(model, StoryDefinition)
+    sketch, table = model.read(table)
+    require_columns(sketch, table)
+    for name in sketch.present:
+        Subset(table, groups.order[:1], count)[name]  # which refuses a column of another length
+    weights, every = np.ones(count) if weights is None else weights, np.arange(len(groups.labels))
+    stacks = grouping.story_stacks(sketch, table, weights, groups, every, missing == "drop")
+    return sketch.model, table, [table[name] for name in sketch.present], stacks
+
+
+def _open(
+    path: str | os.PathLike[str],
+    results: Results,
+    table: Dataset,
+    groups: Grouping,
+    options: Options,
+) -> Checkpoint | None:
+    """The checkpoint, recognised by the first group that can be fitted and by all the rows."""
+    for group in range(len(groups.labels)):
+        with contextlib.suppress(DataError):
+            problem = results.problem(group)
+            columns = [table[c.name] for c in problem.rows.columns() if c.name in table]
+            return open_checkpoint(path, problem, options, [*columns, Column("by", groups.order)])
+    return None
+
+
+def _across_processes(
+    model: Definition, table: Dataset, groups: Grouping, missing: str, hosts: Hosts
+) -> StoryDefinition:
+    """The story with the levels of every process's rows."""
+    if not isinstance(model, StoryDefinition):
+        raise ModelError("fitting across processes needs a story")
+    story = Blocks(model, table, Binding(missing=missing), hosts).story
+    counts = collections.Counter(label for some in hosts.share(groups.labels) for label in some)
+    for label in (label for label, count in counts.items() if count > 1):
+        raise DataError(f"the rows of the group {label!r} must all be in one process")
+    return story
+
+
+def _without_mixtures(stacks: list[Stack], results: Results) -> list[Stack]:
+    """The stacks whose groups need only one start each, as judged by one group of each program."""
+    samples = {stack.program: stack.groups[0] for stack in stacks}
+    mixtures = {
+        program
+        for program, group in samples.items()
+        if program.mixes or (program.may_mix and is_mixture(results.problem(group)))
+    }
+    return [stack for stack in stacks if stack.program not in mixtures]
+
+
+def _solve_stacks(
+    stacks: list[Stack],
+    init: Init,
+    max_steps: int | None,
+    results: Results,
+    bar: Progress,
+    devices: tuple[jax.Device, ...],
+) -> None:
+    def run(stack: Stack) -> None:
+        block = batch.Block(stack.program, stack.parts, stack.count, shared=False, devices=devices)
+        z, given = first_points(results.layout, init, stack.suggested, stack.count)
+        if max_steps is None:
+            z = block.settle(z, ~given & given.any(axis=1, keepdims=True))
+        solved = block.solve(z, NEWTON_STEPS if max_steps is None else max_steps)
+        bar.update(results.keep(stack.groups, solved, stack.n_obs))
+
+    # One stack of each shape runs first, since threads would each compile it. Devices need none.
+    firsts = {(stack.program.shared, batch.shape_of(stack.parts)): stack for stack in stacks}
+    in_turn = stacks if devices else list(firsts.values())
+    for stack in in_turn:
+        run(stack)
+    done = set(map(id, in_turn))
+    in_threads(run, [stack for stack in stacks if id(stack) not in done])

@@ -1,0 +1,200 @@
+"""The record of one fit a group."""
+
+import collections
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pmle.data.dataset import Dataset
+from pmle.data.labels import lookup_key, positions
+from pmle.errors import DataError, ModelError, suggestion
+from pmle.fitting.groups.grouping import Grouping, Subset
+from pmle.fitting.groups.results import Results
+from pmle.fitting.record import Fit, estimation_of
+from pmle.fitting.report import Report, Reported, left_out, number
+from pmle.fitting.storage import saving
+from pmle.models.model import Model
+from pmle.models.story.queries.posterior import Posterior, in_order, interleaved
+from pmle.numerics.arrays import Params
+from pmle.verdict.findings import CONVERGED
+
+_SHOWN_GROUPS = 20
+_SHOWN_PARAMETERS = 6
+
+Answer = TypeVar("Answer")
+
+
+class Fits(Reported, Mapping[Any, Fit]):
+    """Maps each group to its `Fit`, and stacks their results in the order of `groups`.
+
+    `pmle.fit_each` makes it. The methods that take data send each row to its own group's fit. They
+    find the group in the columns that were fitted by, or else in `by`.
+    """
+
+    def __init__(self, results: Results) -> None:
+        self._results = results
+
+    @functools.cached_property
+    def _positions(self) -> dict[Any, int]:
+        return positions(self._results.groups.labels)
+
+    def __getitem__(self, group: Any) -> Fit:
+        return self._results.fit(self._positions[lookup_key(group)])
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._results.groups.labels)
+
+    def __len__(self) -> int:
+        return len(self._results.groups.labels)
+
+    @property
+    def model(self) -> Model:
+        """The model, with the levels found in the whole data."""
+        return self._results.model
+
+    @property
+    def groups(self) -> list[Any]:
+        """The groups' labels, sorted; tuples if `by` was a list of names."""
+        return list(self)
+
+    @functools.cached_property
+    def _values(self) -> np.ndarray:
+        results = self._results
+        return results.stacked(
+            results.layout.values(results.z), lambda fit: estimation_of(fit).values
+        )
+
+    @functools.cached_property
+    def _errors(self) -> np.ndarray:
+        results = self._results
+        errors = np.linalg.norm(results.layout.derivatives(results.z, results.root), axis=-1)
+        return results.stacked(errors, lambda fit: estimation_of(fit).errors)
+
+    @property
+    def params(self) -> Params:
+        """The estimates, shaped like the declarations with the groups on a first axis."""
+        return self._results.layout.tree(self._values.copy())
+
+    @property
+    def stderr(self) -> Params:
+        """The standard errors, shaped like `params`."""
+        return self._results.layout.tree(self._errors.copy())
+
+    @functools.cached_property
+    def log_likelihood(self) -> np.ndarray:
+        """Each group's log-likelihood."""
+        results = self._results
+        return results.stacked(-results.value - results.log_priors, lambda fit: fit.log_likelihood)
+
+    @functools.cached_property
+    def status(self) -> np.ndarray:
+        """Each group's status, which is "failed" if it could not be fitted."""
+        return self._results.stacked(np.full(len(self), "regular", "U16"), lambda fit: fit.status)
+
+    @property
+    def converged(self) -> np.ndarray:
+        """Whether each group's estimates are a maximum."""
+        return np.isin(self.status, CONVERGED)
+
+    def to_dict(self) -> dict[str, list[Any]]:
+        """One row a group: its labels, status and log-likelihood, and each estimate and error."""
+        groups = self._results.groups
+        labels = (
+            zip(*groups.labels, strict=True)
+            if isinstance(groups.by, list) and groups.names
+            else [groups.labels]
+        )
+        columns = [*zip(groups.names or ["group"], map(list, labels), strict=True)]
+        columns += [
+            ("status", self.status.tolist()),
+            ("log_likelihood", self.log_likelihood.tolist()),
+        ]
+        for k, name in enumerate(self._results.layout.names):
+            columns += [
+                (name, self._values[:, k].tolist()),
+                (f"{name}_stderr", self._errors[:, k].tolist()),
+            ]
+        table: dict[str, list[Any]] = {}
+        for name, column in columns:
+            while name in table:
+                name += "_"
+            table[name] = column
+        return table
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for `pmle.load`, with all that prediction needs and no training row."""
+        results = self._results
+        if (some := next((fit for fit in self.values() if fit.status != "failed"), None)) is None:
+            raise DataError("every group failed, so there is nothing to save")
+        saving.write(
+            path, "fits", estimation_of(some), results.binding, saving.groups_record(results)
+        )
+
+    def _routed(
+        self, data: object, by: object, ask: Callable[[Fit, Dataset], Answer]
+    ) -> list[tuple[np.ndarray, Answer]]:
+        """The rows of each group in these data, and its fit's answer for them."""
+        known = self._results.groups
+        if by is None and known.names is None:
+            raise ModelError("these groups came from an array, so pass by= for the new rows too")
+        table = Dataset(data)
+        groups = Grouping(table, known.by if by is None else by)
+        table = self._results.definition.without(table, groups.names or ())
+        answers = []
+        for k, label in enumerate(groups.labels):
+            if lookup_key(label) not in self._positions:
+                raise DataError(
+                    f"row {groups.rows(k)[0]} is in the group {label!r}, which was not fitted. "
+                    f"{suggestion(label, self)}"
+                )
+            if (fit := self[label]).status == "failed":
+                raise DataError(
+                    f"row {groups.rows(k)[0]} is in the group {label!r}, whose fit failed: "
+                    f"{fit.findings[0].message}"
+                )
+            answers.append(
+                (groups.rows(k), ask(fit, Subset(table, groups.rows(k), len(groups.order))))
+            )
+        return answers
+
+    def log_prob(self, data: object, *, by: object = None) -> np.ndarray:
+        """Each row's log-likelihood under its own group's fit."""
+        answers = self._routed(data, by, lambda fit, rows: fit.log_prob(rows))
+        if any(np.shape(terms) != rows.shape for rows, terms in answers):
+            raise ModelError(
+                "the model does not give one term a row: use each group's own log_prob"
+            )
+        return in_order(answers)
+
+    def posterior(self, name: str, data: object, *, by: object = None) -> Posterior:
+        """`Fit.posterior` for each row, under its own group's fit."""
+        return interleaved(self._routed(data, by, lambda fit, rows: fit.posterior(name, rows)))
+
+    def predict(self, name: str, data: object, *, by: object = None) -> np.ndarray:
+        """`Fit.predict` for each row, under its own group's fit."""
+        return in_order(self._routed(data, by, lambda fit, rows: fit.predict(name, rows)))
+
+    def _report(self) -> Report:
+        names = self._results.layout.names[:_SHOWN_PARAMETERS]
+        rows = [
+            [
+                str(label),
+                *(
+                    f"{number(v, e)} ({number(e)})"
+                    for v, e, _ in zip(self._values[k], self._errors[k], names, strict=False)
+                ),
+                number(self.log_likelihood[k]),
+                self.status[k],
+            ]
+            for k, label in enumerate(self.groups[:_SHOWN_GROUPS])
+        ]
+        counts = ", ".join(
+            f"{n:,} {status}" for status, n in collections.Counter(self.status.tolist()).items()
+        )
+        lines = [*left_out(len(self), _SHOWN_GROUPS, "to_dict()"), f"Status: {counts}"]
+        lines += [f"{found.kind.capitalize()}: {found.message}" for found in self._results.remarks]
+        title = f"{self.model.name}: {len(self):,} fits, with standard errors in brackets"
+        return Report(title, ["group", *names, "log-likelihood", "status"], rows, lines)

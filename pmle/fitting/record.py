@@ -1,0 +1,173 @@
+"""The record of a fit."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pmle.data.dataset import as_dataset
+from pmle.errors import ModelError
+from pmle.fitting.estimation import Estimation
+from pmle.fitting.report import Report, Reported, describe
+from pmle.fitting.storage import saving
+from pmle.models.model import Model
+from pmle.models.story.definition import StoryDefinition
+from pmle.models.story.queries.posterior import Posterior, prediction
+from pmle.models.table import Table
+from pmle.numerics.arrays import Params
+from pmle.numerics.settings import pmle_settings
+from pmle.verdict.findings import CONVERGED, Finding
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit(Reported):
+    """Estimates, their uncertainty and the verdict, with the model and data that gave them.
+
+    `print(fit)` shows the summary. Check `converged` before trusting the numbers.
+
+    >>> import pmle
+    >>> fit = pmle.fit(pmle.iid(pmle.dist.Poisson), [1, 2, 6, 7])
+    >>> fit.status, float(fit.params["rate"].round(6)), float(fit.stderr["rate"].round(6))
+    ('regular', 4.0, 1.0)
+    """
+
+    model: Model
+    """The model, with the levels found in the data."""
+    data: Any
+    """The data, as they were given; None if the fit was loaded without them."""
+    log_likelihood: float
+    log_prior: float
+    n_obs: float
+    """Rows or terms, counted with any frequency weights; NaN if a log_joint returns one total."""
+    trace: np.ndarray
+    """The objective (log-likelihood plus log-prior) at the start and after each step."""
+    n_starts: int
+    n_agreed: int
+    """How many of the starts reached this objective."""
+    _estimation: Estimation
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for `pmle.load`, with all that prediction needs and no training row."""
+        saving.write(
+            path, "fit", self._estimation, self._estimation.binding, saving.fit_record(self)
+        )
+
+    @property
+    def params(self) -> Params:
+        """The estimates, nested and shaped like the declarations."""
+        return self._estimation.layout.tree(self._estimation.values.copy())
+
+    @property
+    def stderr(self) -> Params:
+        """Standard errors, shaped like `params`: 0 if fixed, NaN if a status finding names it."""
+        return self._estimation.layout.tree(self._estimation.errors.copy())
+
+    @property
+    def names(self) -> list[str]:
+        """The flat name of every scalar, in the order of `cov`."""
+        return list(self._estimation.layout.names)
+
+    @property
+    def cov(self) -> np.ndarray:
+        """The covariance of the estimates, from the objective's curvature or else the sandwich."""
+        return self._estimation.spread @ self._estimation.spread.T
+
+    @property
+    def status(self) -> str:
+        """The verdict: "regular", "nonsmooth" or "boundary" if converged, else what went wrong."""
+        return self._estimation.verdict.status
+
+    @property
+    def converged(self) -> bool:
+        """Whether the estimates are a maximum."""
+        return self.status in CONVERGED
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """What there is to know about this fit, each with its parameters and remedy."""
+        return self._estimation.verdict.findings
+
+    @property
+    def steps(self) -> int:
+        """The steps that the reported start took."""
+        return len(self.trace) - 1
+
+    @property
+    def n_params(self) -> int:
+        """Free parameters: those on an edge count, flat directions do not."""
+        return self._estimation.layout.size - self._estimation.verdict.flat
+
+    @property
+    def aic(self) -> float:
+        """2 n_params - 2 log_likelihood; NaN under sampling weights."""
+        return (
+            math.nan
+            if self._estimation.binding.sampling
+            else 2 * self.n_params - 2 * self.log_likelihood
+        )
+
+    @property
+    def bic(self) -> float:
+        """n_params log(n_obs) - 2 log_likelihood; NaN under sampling weights."""
+        if self._estimation.binding.sampling:
+            return math.nan
+        return self.n_params * math.log(self.n_obs) - 2 * self.log_likelihood
+
+    def log_prob(self, data: object) -> np.ndarray:
+        """The log-likelihood terms of any data, at the estimates."""
+        with pmle_settings():
+            return self._estimation.model.terms(self.params, as_dataset(data))
+
+    def _story(self, method: str) -> StoryDefinition:
+        if not isinstance(model := self._estimation.model, StoryDefinition):
+            raise ModelError(f"{method} needs a story; {model.name} is a log_joint")
+        return model
+
+    def sample(self, n_or_covariates: object, *, seed: int = 0) -> dict[str, Any]:
+        """`Story.sample` at the estimates."""
+        return self._story("sample").sample(self.params, n_or_covariates, seed)
+
+    def posterior(self, name: str, data: object) -> Posterior:
+        """`Story.posterior` at the estimates.
+
+        A group that the fit has seen takes its shared latents from the training rows alone. A new
+        one takes them from its rows in `data`, and so from the prior if those show no outcome.
+        """
+        return self._story("posterior").posterior(
+            self.params, name, data, self._estimation.effects()
+        )
+
+    def predict(self, name: str, data: object) -> np.ndarray:
+        """`Story.predict` at the estimates."""
+        return prediction(self.posterior(name, data))
+
+    def joint(self, *names: str, given: Mapping[str, object] | None = None) -> Table:
+        """`Story.joint` at the estimates."""
+        return self._story("joint").joint(
+            self.params, names, dict(given or {}), self._estimation.effects()
+        )
+
+    def to_dict(self) -> dict[str, list[Any]]:
+        """The columns `name`, `value` and `stderr`, ready for pandas or Polars."""
+        return {
+            "name": self.names,
+            "value": self._estimation.values.tolist(),
+            "stderr": self._estimation.errors.tolist(),
+        }
+
+    def summary(self) -> str:
+        """The table that `print(fit)` shows."""
+        return self._report().text()
+
+    def _report(self) -> Report:
+        return describe(self, self._estimation)
+
+
+def estimation_of(fit: object) -> Estimation:
+    """What lies behind a fit. Anything else is refused."""
+    if not isinstance(fit, Fit):
+        raise ModelError(f"expected the result of pmle.fit, not {type(fit).__name__}")
+    return fit._estimation

@@ -1,0 +1,56 @@
+"""Expectation-maximisation steps for thousands of simplex entries, from one gradient each.
+
+A probability times the objective's derivative in it is its expected count, so the counts,
+normalised, are the EM update. A step is kept only if it helps, so any objective may try them.
+"""
+
+import numpy as np
+
+from pmle.fitting.evaluate.objective import ModelObjective
+from pmle.models.tracing.traced import trace
+from pmle.optimize.objective import TINY
+from pmle.optimize.progress import Progress
+
+_MOST_STEPS = 300
+_ENOUGH_GAIN = 1e-3
+"""In nats. Once a step gains less, L-BFGS is the faster way on."""
+_LEAST_SHARE = 1e-12
+"""No probability is set below this, since one of exactly 0 could never come back."""
+
+
+def _on_values(objective: ModelObjective) -> ModelObjective:
+    """The same loss, as a function of the flat values themselves and not of their coordinates."""
+    program, layout = objective.problem.program, objective.layout
+    graphs = program.graphs._replace(constrain=trace(layout.tree, np.zeros(layout.count)))
+    return ModelObjective(objective.problem.replace(program=program.using(graphs)))
+
+
+def improve(
+    objective: ModelObjective, z: np.ndarray, steps: int, progress: Progress
+) -> tuple[np.ndarray, list[float]]:
+    """A better z, and the losses on the way to it."""
+    layout = objective.layout
+    simplices = [
+        (block, transform, span)
+        for block, transform, span in layout.parts()
+        if block.declaration.kind == "simplex" and layout.free[block.scalars].all()
+    ]
+    if not simplices or objective.problem.rows.streamed:
+        return z, [objective.value(z)]
+    direct = _on_values(objective)
+    loss, grad = direct.slope(values := layout.values(z))
+    losses = [loss]
+    while len(losses) <= min(steps, _MOST_STEPS):
+        moved = z.copy()
+        for block, transform, span in simplices:
+            counts = (-grad * values)[block.scalars].reshape(block.shape)
+            floor = _LEAST_SHARE * np.abs(counts).sum(axis=-1, keepdims=True) + TINY
+            moved[span] = transform.unconstrain(np.fmax(counts, floor).ravel())
+        loss, grad = direct.slope(values := layout.values(moved))
+        if not loss < losses[-1]:
+            break
+        z, losses = moved, [*losses, loss]
+        progress.update(1, -loss)
+        if losses[-2] - loss < _ENOUGH_GAIN:
+            break
+    return z, losses

@@ -1,0 +1,177 @@
+"""Recognise a mixture by its interchangeable parameters, and make starts that draw them apart."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pmle.fitting.evaluate.objective import ModelObjective
+from pmle.fitting.search.starts import StartSampler, samples
+from pmle.models.problem import Problem
+from pmle.optimize.driver import Driver, Point
+from pmle.optimize.objective import TINY
+from pmle.params.layout import Layout
+from pmle.params.transforms import link
+
+_CLOSED_GAP = -60.0
+"""The log of a gap between ordered entries that makes them equal to the last digit."""
+_ALIKE = 1e-9
+"""The relative difference within which two coordinates have the same value, slope and curvature."""
+_ROUNDING = 1e-12
+"""A slope or curvature below this share of the largest counts as none."""
+_CUT_SLOPE = 1e-3
+"""In nats. Closing a gap costs cut points about 1 for each factor e, and components nothing."""
+_AT_MEAN = 0.1
+"""In standard deviations. A tied coordinate this near to a column's mean is its location."""
+_TIED_STEPS = 300
+
+
+class Components(NamedTuple):
+    """A point where the components coincide, and the coordinates that would tell them apart."""
+
+    origin: np.ndarray
+    twins: list[np.ndarray]
+    """Groups of coordinates that the objective treats alike there."""
+    ordered: list[np.ndarray]
+    """The coordinates of each ordered vector whose entries may coincide."""
+
+
+def _twins(point: Point, among: np.ndarray) -> list[np.ndarray]:
+    keys = np.stack([point.z, point.grad, np.diagonal(point.hessian)], axis=1)
+    slack = _ALIKE * np.abs(keys) + _ROUNDING * np.abs(keys[:, 2:])
+    firsts = (np.abs(keys[:, None] - keys) <= slack).all(axis=-1).argmax(axis=0)
+    active = among & (np.abs(keys[:, 1:]).max(axis=1) > 0)
+    groups = (np.flatnonzero(active & (firsts == first)) for first in np.unique(firsts))
+    return [group for group in groups if len(group) > 1]
+
+
+def _ordered(layout: Layout) -> list[np.ndarray]:
+    return [
+        row
+        for block, _, span in layout.parts()
+        if block.declaration.kind == "ordered" and layout.free[block.scalars].all()
+        for row in np.arange(span.start, span.stop).reshape(-1, block.shape[-1])
+    ]
+
+
+def _symmetric_point(driver: Driver, problem: Problem, gaps: np.ndarray) -> Point:
+    """The default start; or, if the objective underflows there, its like on a column's scale."""
+    layout = driver.layout
+    point = driver.evaluate(np.where(gaps, _CLOSED_GAP, 0.0))
+    if point.value < np.inf:
+        return point
+    scales = (layout.low[layout.owners] == 0) & np.isinf(layout.high[layout.owners])
+    for x in samples(problem)[:20]:
+        z = np.where(layout.curved, scales * np.log(2 * np.nanstd(x) + TINY), np.nanmin(x))
+        if (point := driver.evaluate(np.where(gaps, _CLOSED_GAP, z))).value < np.inf:
+            break
+    return point
+
+
+def components(driver: Driver, problem: Problem) -> Components | None:
+    """A mixture's interchangeable parts, or None if the model has none."""
+    program, layout = problem.program, driver.layout
+    if driver.size < 2 or not (program.mixes or program.may_mix):
+        return None
+    ordered, inside = _ordered(layout), np.zeros(driver.size, bool)
+    for row in ordered:
+        inside[row] = True
+    point = _symmetric_point(driver, problem, inside & layout.curved)
+    curvatures = np.linalg.eigvalsh(point.hessian)
+    # Twins can be a coincidence of the data. Components that coincide are never a clear peak, and
+    # unlike cut points they lose nothing by it.
+    peak = curvatures[0] > _ROUNDING * curvatures[-1] and not program.mixes
+    cuts = np.any(np.abs(point.grad[inside & layout.curved]) > _CUT_SLOPE)
+    if point.value == np.inf or peak or cuts:
+        return None
+    twins = _twins(point, ~inside)
+    return Components(point.z, twins, ordered) if twins or ordered else None
+
+
+def is_mixture(problem: Problem) -> bool:
+    """Whether the model has finite latents or interchangeable components."""
+    return problem.program.mixes or components(Driver(ModelObjective(problem)), problem) is not None
+
+
+class MixtureStarts:
+    """Starts for a mixture: fit it with its components tied, then draw them apart.
+
+    The tied fit puts every parameter on the data's scale, whatever the units. A coordinate that
+    ends at a column's mean is a location, and takes values from that column's rows. The others
+    move by about the error that a single observation would leave.
+    """
+
+    def __init__(self, driver: Driver, components: Components, sampler: StartSampler) -> None:
+        self.layout, self.sampler, self.rng = driver.layout, sampler, sampler.rng
+        self.ordered, problem = components.ordered, sampler.objective.problem
+        tied = np.eye(driver.size)
+        for group in components.twins:
+            tied[:, group[0]] = tied[:, group].sum(axis=1)
+            tied[:, group[1:]] = 0.0
+        # Mixing weights do nothing while the components coincide, so they stay where they are.
+        first = driver.evaluate(components.origin)
+        idle = self.layout.curved & (np.abs(first.grad) < _ROUNDING * (1 + abs(first.value)))
+        self.centre = driver.climb(
+            components.origin, _TIED_STEPS, tied[:, tied.any(axis=0) & ~idle]
+        ).z
+
+        lengths = [(*column.values.shape, 1)[0] for column in problem.rows.columns()]
+        rows = max(1, *lengths, np.nan_to_num(problem.n_obs) / driver.objective.unit)
+        curvatures = np.abs(driver.evaluate(self.centre, tied).hessian.diagonal()) @ tied.T
+        spread = np.sqrt(rows / np.where(curvatures > TINY, curvatures, rows))
+        self.spread = np.where(self.layout.curved, np.minimum(spread, 1.0), spread)
+        # From here on, an ordered vector's coordinates stand for its entries, in any order.
+        for row in components.ordered:
+            self.centre[row], self.spread[row] = self.centre[row[0]], self.spread[row[0]]
+        values = self.layout.values(self._sorted(self.centre))[self.layout.owners]
+        sources = [
+            (g, self._source(values[g[0]], g[0])) for g in (*components.twins, *components.ordered)
+        ]
+        found = [(group, x) for group, x in sources if x is not None]
+        self.locations = [(group, x) for group, x in found if len(x) == len(found[0][1])]
+
+    def _sorted(self, z: np.ndarray) -> np.ndarray:
+        """True coordinates, with each ordered vector's entries put in order."""
+        z = z.copy()
+        for row in self.ordered:
+            values = np.sort(z[row])
+            z[row] = [values[0], *np.log(np.diff(values) + TINY)]
+        return z
+
+    def _source(self, value: float, i: int) -> np.ndarray | None:
+        """The column whose mean this coordinate has found, if it has no upper bound."""
+        block = next(b for b, _, span in self.layout.parts() if span.start <= i < span.stop)
+        columns, declaration = self.sampler.samples, block.declaration
+        if declaration.kind not in ("interval", "ordered") or np.isfinite(declaration.high):
+            return None
+        gaps = [abs(value - np.nanmean(x)) / (np.nanstd(x) or np.nan) for x in columns]
+        near = [k for k, gap in enumerate(gaps) if gap < _AT_MEAN]
+        return columns[min(near, key=gaps.__getitem__)] if near else None
+
+    def _rows(self, count: int) -> np.ndarray:
+        """Rows that lie far apart, as k-means++ picks them."""
+        points = np.nan_to_num([(x - np.nanmean(x)) / np.nanstd(x) for _, x in self.locations]).T
+        rows: list[int] = []
+        distances = np.full(len(points), 1e6)
+        for _ in range(count):
+            chances = (distances + _ROUNDING) / (distances + _ROUNDING).sum()
+            options = self.rng.choice(len(points), 3, p=chances)
+            after = np.minimum(distances, ((points - points[options, None]) ** 2).sum(axis=-1))
+            best = after.sum(axis=1).argmin() if rows else 0
+            rows.append(options[best])
+            distances = after[best]
+        return np.array(rows)
+
+    def draw(self, attempt: int) -> np.ndarray:
+        """A start. Two in three place the locations on rows of the data; the third is blind."""
+        layout, rng = self.layout, self.rng
+        noise = self.spread * rng.standard_normal(len(self.centre))
+        if not self.locations or attempt % 3 == 2:
+            return self._sorted(self.centre + noise * rng.choice([0.5, 1.0]))
+        z = self.centre + 0.3 * noise
+        rows = self._rows(max(len(group) for group, _ in self.locations))
+        for group, x in self.locations:
+            owners = layout.owners[group]
+            values = 0.9 * x[rows[: len(group)]] + 0.1 * np.nanmean(x)
+            drawn = link(values, layout.low[owners], layout.high[owners])
+            z[group] = np.where(np.isfinite(drawn), drawn + 0.03 * noise[group], z[group])
+        return self._sorted(z)

@@ -1,0 +1,73 @@
+"""Solve one problem. Fits, groups, replicates, folds and profile points all come through here."""
+
+import dataclasses
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from pmle.fitting.estimation import NEAR_EDGE
+from pmle.fitting.evaluate.objective import ModelObjective
+from pmle.fitting.search.climbs import Search
+from pmle.fitting.search.options import REFIT, Options
+from pmle.models.problem import Problem, Review
+from pmle.optimize.driver import Recorder
+from pmle.optimize.progress import Progress
+from pmle.verdict.findings import CONVERGED, Finding, Verdict
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The best maximum that was found, and how."""
+
+    objective: ModelObjective
+    """Its problem has the quadrature points that proved to be enough."""
+    verdict: Verdict
+    losses: tuple[float, ...]
+    """At the start and after each step."""
+    tried: int
+    agreed: int
+    notes: tuple[str, ...]
+    """Lines for the summary that say how any latents were integrated out."""
+
+
+def solve(
+    problem: Problem,
+    z: np.ndarray,
+    given: np.ndarray,
+    options: Options,
+    progress: Progress | None = None,
+    checkpoint: Recorder | None = None,
+) -> Solution:
+    """Search from z, of which `given` marks the coordinates that are more than a default.
+
+    If the integrals over the problem's own rows prove inexact at the end, the search goes on with
+    more points. A refit begins with its fit's points, and adds to them if they are far too few.
+    """
+    integral, outcomes, review = problem.rows.integral, [], Review()
+    if integral is not None and not options.refit:
+        problem = problem.with_points(integral.first_points(problem.params(z)))
+    while True:
+        objective = ModelObjective(problem)
+        outcomes.append(Search(objective, options, progress, checkpoint).run(z, given))
+        verdict = outcomes[-1].verdict
+        converged = verdict.status in CONVERGED
+        if integral is None or (options.refit and converged):
+            break
+        review = integral.review(problem.params(verdict.z), problem.program.points)
+        if review.points <= problem.program.points:
+            break
+        problem = problem.with_points(review.points)
+        if converged:
+            z, given = problem.layout.from_edge(verdict.z, NEAR_EDGE), np.ones(len(z), bool)
+            options = dataclasses.replace(options, starts=1)
+    blocks = [problem.layout.blocks[name] for name in review.parameters]
+    names = tuple(name for block in blocks for name in block.names())
+    verdict = verdict.with_findings(Finding("quadrature", names, doubt) for doubt in review.doubts)
+    losses = tuple(itertools.chain(*(outcome.trace for outcome in outcomes)))
+    return Solution(objective, verdict, losses, outcomes[0].tried, outcomes[0].agreed, review.notes)
+
+
+def refit(problem: Problem, z: np.ndarray) -> Verdict:
+    """One climb from z, the estimates of a fit to nearly the same problem."""
+    return solve(problem, z, np.ones(len(z), bool), REFIT).verdict

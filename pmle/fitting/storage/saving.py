@@ -1,0 +1,122 @@
+"""What the file of a `Fit` or a `Fits` holds. `loading` reads it back.
+
+Every key is written out here, so that renaming a field in the code cannot change the format.
+"""
+
+import os
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pmle.data.binding import Binding
+from pmle.data.dataset import as_dataset
+from pmle.errors import DataError
+from pmle.fitting.estimation import Estimation, Saved
+from pmle.fitting.storage import archive
+from pmle.models import identity, probing
+from pmle.models.story.integral.effects import Effects
+from pmle.numerics.settings import pmle_settings
+from pmle.verdict.findings import Finding
+
+if TYPE_CHECKING:
+    from pmle.fitting.groups.results import Results
+    from pmle.fitting.record import Fit
+
+_LARGEST_SAVED = 1000
+"""Beyond this many parameters, a file has standard errors only if they were asked for."""
+
+Record = dict[str, object]
+
+
+def _column_name(given: object, data: object) -> str | None:
+    """The column that an option is, if it was given by its name or as that column itself."""
+    if given is None or isinstance(given, str):
+        return given
+    if not isinstance(name := getattr(given, "name", None), str):
+        return None
+    try:
+        same = np.array_equal(as_dataset(data)[name].as_given(), np.asarray(given))
+    except DataError:  # such as a year that was taken from a column of dates, and kept its name
+        return None
+    return name if same else None
+
+
+def write(
+    path: str | os.PathLike[str], kind: str, fit: Estimation, binding: Binding, record: Record
+) -> None:
+    """Write a record, with the model of this fit and the way in which data were joined to it."""
+    weights, saved = binding.weights, fit.saved
+    if saved is None:
+        with pmle_settings():
+            rows = fit.joined().rows
+            probe = probing.probe(fit.model, fit.verdict.z, rows.columns(), bare=rows.data.bare)
+        saved = Saved("", probe, False)
+    header = {
+        "model": identity.describe(fit.model),
+        "probe": saved.probe,
+        "weights": _column_name(weights, fit.data) or weights is not None or saved.weighted,
+        "missing": binding.missing,
+        "weighting": binding.weighting,
+    }
+    archive.write(path, kind, header | {kind: record})
+
+
+def _findings(findings: tuple[Finding, ...]) -> list[tuple[object, ...]]:
+    return [(found.kind, found.parameters, found.message) for found in findings]
+
+
+def _effects_record(effects: Effects) -> Record:
+    return {
+        "labels": effects.labels,
+        "within": sorted(effects.within),
+        "held": effects.held,
+        "places": effects.places,
+        "means": effects.means,
+        "roots": effects.roots,
+        "frame": effects.frame,
+        "tables": effects.tables,
+    }
+
+
+def fit_record(fit: "Fit") -> Record:
+    """What a file says of one fit. `values` repeats `z` on the user's scale, for a migration."""
+    estimation = fit._estimation
+    verdict, effects = estimation.verdict, estimation.effects()
+    affordable = estimation.saved is None and estimation.layout.size <= _LARGEST_SAVED
+    has_root = affordable or verdict.root is not None or estimation.computed.root is not None
+    return {
+        "log_likelihood": fit.log_likelihood,
+        "log_prior": fit.log_prior,
+        "n_obs": fit.n_obs,
+        "trace": fit.trace,
+        "n_starts": fit.n_starts,
+        "n_agreed": fit.n_agreed,
+        "notes": estimation.notes,
+        "values": estimation.values,
+        "z": verdict.z,
+        "loss": verdict.value,
+        "findings": _findings(verdict.findings),
+        "root": estimation.root() if has_root else None,
+        "score_root": estimation.score_root() if has_root else None,
+        "flat": verdict.flat,
+        "effects": effects and _effects_record(effects),
+    }
+
+
+def groups_record(results: "Results") -> Record:
+    """What a file says of the fits of all groups."""
+    traces, groups = [trace[~np.isnan(trace)] for trace in results.traces], results.groups
+    return {
+        "regular": results.regular,
+        "z": results.z,
+        "root": results.root,
+        "value": results.value,
+        "n_obs": results.n_obs,
+        "values": results.layout.values(results.z),
+        "labels": groups.labels,
+        "remarks": _findings(results.remarks),
+        "by": groups.by if groups.names else _column_name(groups.by, results.data),
+        "traces": np.concatenate(traces),
+        "lengths": np.array([len(trace) for trace in traces]),
+        "others": {group: fit_record(fit) for group, fit in results.others.items()},
+    }

@@ -1,0 +1,129 @@
+"""Make the data sets of a bootstrap, and fit them a block at a time."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from pmle.errors import DataError, ModelError
+from pmle.fitting import batch
+from pmle.fitting.estimation import Estimation
+from pmle.fitting.search.options import NEWTON_STEPS
+from pmle.fitting.solve import refit
+from pmle.models.hosts import Hosts
+from pmle.models.problem import Parts, Problem, RowSource
+from pmle.models.story.sources import StoryRows
+from pmle.numerics.arrays import Params
+from pmle.numerics.settings import in_threads
+
+_MOST_PARTS = 4
+"""Data in more parts than this take too long to compile as a block."""
+
+
+class Drawn(NamedTuple):
+    """A block of replicates."""
+
+    rows: Callable[[int], RowSource]
+    """The rows of the replicate with this number."""
+    stacked: Parts | None
+    """All their parts on a leading axis; None if they differ in shape."""
+
+
+class Scheme(Protocol):
+    """A way to make replicates."""
+
+    terms: int
+    """About how many terms a replicate has."""
+    weights_only: bool
+    """Whether the replicates differ in nothing but their weights."""
+
+    def draw(self, rng: np.random.Generator, count: int) -> Drawn:
+        """So many new data sets."""
+
+
+class Resampling:
+    """Draws units or whole clusters with replacement, which gives each unit a new weight."""
+
+    weights_only = True
+
+    def __init__(self, problem: Problem, cluster: object) -> None:
+        if cluster is None and not isinstance(problem.rows, StoryRows):
+            raise ModelError(
+                "a log_joint's terms need not be independent, so resampling needs cluster=: the "
+                "group of each term, such as np.arange(n) if each stands alone"
+            )
+        self._rows, self._units = problem.rows, problem.rows.units().trimmed()
+        weights, self._clusters = self._units.weights, None
+        if cluster is not None:
+            labels = self._units.labels(cluster, "cluster")
+            self._clusters = np.unique(labels, return_inverse=True)[1]
+        elif problem.binding.sampling:  # Each unit is drawn whole, with its weight.
+            self._clusters = np.cumsum(weights != 0).clip(1) - 1
+        if (weights.sum() if self._clusters is None else self._clusters.max() + 1) < 2:
+            raise DataError("resampling needs at least two independent units or clusters")
+        self.terms = len(weights)
+
+    def _weights(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        weights, clusters = self._units.weights, self._clusters
+        if clusters is None and (weights != 1).any():
+            total = round(weights.sum())
+            return rng.multinomial(total, weights / weights.sum(), count) * (weights.sum() / total)
+        size = len(weights) if clusters is None else clusters.max() + 1
+        picks = rng.integers(0, size, (count, size)) + size * np.arange(count)[:, None]
+        times = np.bincount(picks.ravel(), minlength=count * size).reshape(count, size)
+        return weights * (times if clusters is None else times[:, clusters])
+
+    def draw(self, rng: np.random.Generator, count: int) -> Drawn:
+        weights = self._weights(rng, count)
+
+        def rows(k: int) -> RowSource:
+            return self._rows.with_parts(self._units.reweighted(weights[k]), weights[k])
+
+        return Drawn(rows, self._units.reweighted(weights))
+
+
+class Simulation:
+    """Draws new outcomes from the fitted story."""
+
+    weights_only = False
+
+    def __init__(self, rows: StoryRows, params: Params, n_obs: float) -> None:
+        self._simulate, self.terms = rows.simulator(params), round(n_obs)
+
+    def draw(self, rng: np.random.Generator, count: int) -> Drawn:
+        members = self._simulate(rng.integers(2**62, size=count))
+        parts = [rows.parts for rows in members]
+        alike = len(set(map(batch.shape_of, parts))) == 1
+        return Drawn(members.__getitem__, batch.stack(parts, count) if alike else None)
+
+
+def fit_replicates(
+    estimation: Estimation, scheme: Scheme, n: int, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The flat scalars and the status of each of n replicates, which start at the fit."""
+    problem, start = estimation.problem().replace(hosts=Hosts()), estimation.inner_point
+    root = estimation.root() if estimation.verdict.status == "regular" else None
+    count = batch.block_size(scheme.terms, 2, n)
+
+    def fit_block(number: int) -> tuple[np.ndarray, np.ndarray]:
+        drawn = scheme.draw(np.random.default_rng([seed, number]), count)
+        z, regular = np.tile(start, (count, 1)), np.zeros(count, bool)
+        if drawn.stacked is not None and len(drawn.stacked) <= _MOST_PARTS and len(start):
+            block = batch.Block(problem.program, drawn.stacked, count, shared=scheme.weights_only)
+            solved = block.solve(start, NEWTON_STEPS, root)
+            z, regular = solved.z, solved.regular
+        status, unchecked = np.full(count, "regular", "U16"), problem.rows.integral is not None
+        for k in np.flatnonzero((~regular | unchecked)[: n - number * count]).tolist():
+            replicate = problem.replace(rows=drawn.rows(k))
+            if regular[k] and not replicate.is_rough(z[k]):
+                continue
+            try:
+                verdict = refit(replicate, start if root is None else z[k])
+                z[k], status[k] = verdict.z, verdict.status
+            except (DataError, ModelError):
+                status[k] = "failed"
+        return z, status
+
+    blocks = [fit_block(0), *in_threads(fit_block, range(1, -(-n // count)))]  # The first compiles.
+    z, status = (np.concatenate(results)[:n] for results in zip(*blocks, strict=True))
+    return np.where((status == "failed")[:, None], np.nan, problem.layout.values(z)), status

@@ -1,0 +1,36 @@
+"""Refuse a fit or an option that a method cannot work with."""
+
+from pmle.errors import ModelError
+from pmle.fitting.estimation import Estimation
+from pmle.fitting.record import Fit, estimation_of
+
+
+def require_estimates(fit: Fit) -> Estimation:
+    """What lies behind a fit. Anything but a fit that has estimates is refused."""
+    estimation = estimation_of(fit)
+    if fit.status == "failed":
+        raise ModelError(f"this fit failed: {fit.findings[0].message}")
+    return estimation
+
+
+def require_maximum(fit: Fit, what: str) -> None:
+    """Refuse a fit that has no highest value to measure from, or too many parameters."""
+    if require_estimates(fit).verdict.status in ("unfinished", "unbounded"):
+        raise ModelError(f"{what} needs a maximum to start from, but the fit is {fit.status}")
+    if estimation_of(fit).verdict.root is None:
+        raise ModelError(f"{what} refits with the Hessian, which this large model does not form")
+
+
+def require_likelihood(fit: Fit, what: str) -> None:
+    """Refuse a fit whose objective is only a pseudo-likelihood."""
+    if require_estimates(fit).binding.sampling:
+        raise ModelError(
+            f'{what} needs a true likelihood, and a fit with weighting="sampling" has none. Use '
+            "pmle.wald, or pmle.bootstrap with resampling."
+        )
+
+
+def check_level(level: float) -> None:
+    """Refuse a level that is not a probability."""
+    if not 0 < level < 1:
+        raise ModelError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
