@@ -1,4 +1,4 @@
-"""The options that say how data are joined to a model: the weights, and what is done with gaps."""
+"""The options that say how data are joined to a model: weights and missing values."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +7,9 @@ import numpy as np
 
 from pmle.data.dataset import Dataset
 from pmle.errors import DataError, EmptyError, ModelError
+
+_WHOLE_TOLERANCE = 1e-12
+"""A weight within this relative distance of a whole number is a count, up to rounding."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,11 +64,11 @@ class Binding:
         return weights
 
     def count(self, weights: np.ndarray) -> np.ndarray:
-        """How many observations each of these weights makes."""
+        """The number of observations that each weight stands for. A sampling weight counts once."""
         return 1.0 * (weights != 0) if self.sampling else weights
 
     def is_doubtful(self, weights: np.ndarray | None) -> bool:
-        """Whether weights that cannot be counts are read as counts only by default."""
+        """Whether fractional weights are being read as counts because `weighting` was not given."""
         if weights is None or self.weighting is not None:
             return False
-        return not np.allclose(weights, np.rint(weights), rtol=1e-12, atol=0)
+        return not np.allclose(weights, np.rint(weights), rtol=_WHOLE_TOLERANCE, atol=0)

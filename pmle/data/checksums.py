@@ -8,6 +8,7 @@ from pmle.data.dataset import Dataset
 from pmle.errors import DataError
 
 _BLOCK_BYTES = 1 << 22
+"""An array is hashed in blocks of about this size, so that a strided one is never copied whole."""
 
 
 def _checksum(array: np.ndarray) -> int:
@@ -18,14 +19,14 @@ def _checksum(array: np.ndarray) -> int:
 
 
 class Checksums:
-    """The state of the large arrays that a data set shares with its user."""
+    """Checksums of the large arrays that a data set shares with its user."""
 
     def __init__(self, data: Dataset) -> None:
         arrays = data.borrowed(LARGEST_COPY)
         self._known = {name: (array, _checksum(array)) for name, array in arrays.items()}
 
     def require_unchanged(self) -> None:
-        """Raise if one of the arrays has been edited since."""
+        """Raise if one of the arrays has been edited since its checksum was taken."""
         for name, (array, checksum) in self._known.items():
             if _checksum(array) != checksum:
                 raise DataError(

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import narwhals as nw
 import numpy as np
@@ -13,24 +13,28 @@ from pmle.data.column import LARGEST_COPY, Column, to_column
 from pmle.data.stream import is_arrow_dataset
 from pmle.errors import DataError, listing, nearest
 
+if TYPE_CHECKING:
+    import pandas as pd
+    import pyarrow.dataset
+
 BARE = "data"
 """The name of the only column of a bare array."""
 
 
 class Dataset:
-    """A dict of columns, a table, or one bare array, as it was when this was made.
+    """A snapshot of a dict of columns, a table, or one bare array (an array with no name).
 
-    Only large arrays are not protected from later edits: see `Checksums`.
+    Large arrays are not copied, so later edits do reach them. `Checksums` detects such edits.
     """
 
     bare = False
     rows_if_empty = 1
-    """How many rows it has if it has no column."""
+    """The number of rows to assume if there are no columns."""
 
     def __init__(self, data: Any) -> None:
-        self._columns: dict[Any, Column] = {}
+        self._columns: dict[Hashable, Column] = {}
         self._read: Callable[[Any], Any]
-        self.sources: list[Any] = []
+        self.sources: list[object] = []
         """The arrays or the table that the columns come from."""
         if isinstance(data, np.ndarray) and data.dtype.names:
             data = {name: data[name] for name in data.dtype.names}
@@ -46,7 +50,7 @@ class Dataset:
             columns = {name: _snapshot(given[name]) for name in given}
             self._names, self.sources = tuple(columns), list(columns.values())
             self._read = columns.__getitem__
-        self._indexes: dict[Any, Any] = {}
+        self._indexes: dict[Hashable, pd.Index] = {}
 
     @property
     def names(self) -> tuple[Any, ...]:
@@ -56,12 +60,12 @@ class Dataset:
     def __contains__(self, name: object) -> bool:
         return name in self.names
 
-    def __getitem__(self, name: Any) -> Column:
+    def __getitem__(self, name: Hashable) -> Column:
         if name not in self._columns:
             self._columns[name] = self._convert(name)
         return self._columns[name]
 
-    def _convert(self, name: Any) -> Column:
+    def _convert(self, name: Hashable) -> Column:
         if name not in self:
             raise absent_error(name, self.names)
         if self.names.count(name) > 1:
@@ -73,42 +77,44 @@ class Dataset:
             self._indexes[name] = index
         return to_column(name, source)
 
-    def borrowed(self, least_bytes: int) -> dict[Any, np.ndarray]:
-        """The large arrays that may share memory with the user's: read so far, or given as such."""
-        arrays = {name: own.values for name, own in self._columns.items() if not own.text}
+    def borrowed(self, least_bytes: int) -> dict[Hashable, np.ndarray]:
+        """The large arrays, given or converted so far, that may share memory with the user's."""
+        arrays = {name: column.values for name, column in self._columns.items() if not column.text}
         for name, source in zip(self.names, self.sources, strict=False):
             if type(source) is np.ndarray and not source.dtype.hasobject:
                 arrays[name] = source
         return {
-            name: own
-            for name, own in arrays.items()
-            if isinstance(own, np.ndarray) and own.nbytes >= least_bytes
+            name: array
+            for name, array in arrays.items()
+            if isinstance(array, np.ndarray) and array.nbytes >= least_bytes
         }
 
-    def as_given(self, name: Any) -> Any:
+    def as_given(self, name: Hashable) -> np.ndarray:
         """A column as NumPy in the user's own labels, even one that a model could not read."""
         try:
             return self[name].as_given()
         except DataError:
             return np.asarray(self._read(name), object)
 
-    def take(self, names: Iterable[Any], rows: np.ndarray) -> "Dataset":
+    def take(self, names: Iterable[Hashable], rows: np.ndarray) -> "Dataset":
         """These columns, with only these rows."""
         return Dataset({name: self[name].take(rows) for name in names})
 
-    def option(self, given: Any, what: str) -> Column:
+    def option(self, given: object, what: str) -> Column:
         """An option that is a column's name or an array. A Series is aligned by its index."""
         if isinstance(given, str):
             return self[given]
         column, index = to_column(what, given), pairing.index_of(given)
-        for known in map(pairing.index_of, self.sources if index is not None else ()):
+        if index is None:
+            return column
+        for known in map(pairing.index_of, self.sources):
             if known is not None and len(known) == len(index):
                 order = pairing.alignment("the data", known, what, index)
                 return dataclasses.replace(column, values=column.values[order])
         return column
 
-    def per_row(self, given: Any, what: str, count: int, counted: str) -> Column:
-        """An `option` with one entry for each row or term."""
+    def per_row(self, given: object, what: str, count: int, counted: str) -> Column:
+        """Like `option`, but it must have one entry for each of `count` rows or terms."""
         column = self.option(given, what)
         if column.values.shape != (count,):
             raise DataError(
@@ -119,7 +125,7 @@ class Dataset:
 
 
 class View(Dataset):
-    """Another data set's columns, as `read(name)` gives them."""
+    """Another data set's columns, each converted by `read(name)`."""
 
     def __init__(self, whole: Dataset, read: Callable[[Any], Column]) -> None:
         self.bare, self.sources, self._columns = whole.bare, whole.sources, {}
@@ -132,10 +138,10 @@ class View(Dataset):
     def __contains__(self, name: object) -> bool:
         return name in self._whole
 
-    def _convert(self, name: Any) -> Column:
+    def _convert(self, name: Hashable) -> Column:
         return self._read(name)
 
-    def as_given(self, name: Any) -> Any:
+    def as_given(self, name: Hashable) -> np.ndarray:
         try:
             return self[name].as_given()
         except DataError:
@@ -145,7 +151,7 @@ class View(Dataset):
 class Selection(View):
     """A data set that lists only some of its columns. The others can still be asked for."""
 
-    def __init__(self, whole: Dataset, names: Iterable[Any]) -> None:
+    def __init__(self, whole: Dataset, names: Iterable[Hashable]) -> None:
         super().__init__(whole, whole.__getitem__)
         self._names = tuple(names)
 
@@ -169,18 +175,18 @@ class Unnamed(Dataset):
             self._names = (name,)
         return name in self._names
 
-    def _convert(self, name: Any) -> Column:
+    def _convert(self, name: Hashable) -> Column:
         if name not in self:
             raise absent_error(name, self.names)
         return to_column(name, self._bare[BARE])
 
 
-def as_dataset(data: Any) -> Dataset:
+def as_dataset(data: object) -> Dataset:
     """The data as a `Dataset`, which they may be already."""
     return data if isinstance(data, Dataset) else Dataset(data)
 
 
-def _read_arrow_dataset(dataset: Any, name: str) -> Any:
+def _read_arrow_dataset(dataset: "pyarrow.dataset.Dataset", name: str) -> "pyarrow.ChunkedArray":
     return dataset.to_table(columns=[name])[name]
 
 
@@ -211,23 +217,23 @@ def _as_table(data: Any) -> Any:
     return _snapshot(data)
 
 
-def _column_names(table: Any) -> tuple[Any, ...]:
+def _column_names(table: Any) -> tuple[Hashable, ...]:
     return tuple(table.columns if hasattr(table, "dtypes") else table.column_names)
 
 
-def describe_columns(wanted: object, names: Collection[Any]) -> str:
+def describe_columns(wanted: object, names: Collection[Hashable]) -> str:
     """Sentences that list the columns, and point to the one that may have been meant."""
     if not names:
         return "They have no columns."
-    told = f"The columns are {listing(map(repr, names), 20)}."
+    known = f"The columns are {listing(map(repr, names), 20)}."
     for name in (name for name in names if isinstance(name, str)):
-        for separator in (own for own in ";,\t| " if own in name.strip()):
+        for separator in (mark for mark in ";,\t| " if mark in name.strip()):
             if nearest(wanted, name.split(separator)) and name.count(separator) >= len(names):
-                return f"{told} Was the file read with the wrong separator? It uses {separator!r}."
+                return f"{known} Was the file read with the wrong separator? It uses {separator!r}."
     near = nearest(wanted, names)
-    return told if near is None else f"Did you mean {near!r}? {told}"
+    return known if near is None else f"Did you mean {near!r}? {known}"
 
 
-def absent_error(name: object, names: Collection[Any]) -> DataError:
+def absent_error(name: object, names: Collection[Hashable]) -> DataError:
     """The error for a column that is needed and that the data lack."""
     return DataError(f"the data have no column {name!r}. {describe_columns(name, names)}")

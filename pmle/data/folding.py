@@ -1,4 +1,8 @@
-"""Fold equal rows into one row with a weight."""
+"""Merge equal rows into one row with a frequency weight.
+
+Each row of whole numbers is read as the digits of one integer key, so that `np.bincount` finds the
+distinct rows without sorting.
+"""
 
 import dataclasses
 import math
@@ -10,18 +14,30 @@ import numpy as np
 from pmle.data.column import Column
 
 _FEWEST_ROWS = 1025
-_GLANCE = 256
+"""With fewer rows than this, merging saves too little to be worth the work."""
+_SAMPLE_ROWS = 256
+"""This many rows are checked first, which rules out most continuous columns cheaply."""
 _SMALL_COUNTS = 16
+"""For values from 0 to below this, 0 serves as the lower bound and the minimum is not needed."""
+_WIDEST_ROW = 24
+"""A column with more cells than this in each row has too many possible rows to count."""
+_LARGEST_VALUE = 2**31
+"""Floats beyond this size, infinite ones among them, are not converted to integers."""
+_MOST_KEYS_PER_ROW = 4
+"""The table of counts may have this many entries for each row of data, to bound its memory."""
 
 
 def _whole_numbers(column: Column) -> tuple[np.ndarray, int, int] | None:
-    """The cells as integers, with bounds below and above them; a missing cell is one above all."""
+    """The cells as integers with a lower and an upper bound, or None if they are unsuitable.
+
+    A missing float becomes an integer above all the others.
+    """
     values = column.values
-    if column.sparse or values.dtype.kind == "u" or values[0].size > 24:
+    if column.sparse or values.dtype.kind == "u" or values[0].size > _WIDEST_ROW:
         return None
     if values.dtype.kind == "f":
-        for sample in (values[:_GLANCE], values):
-            if np.any(np.floor(sample) < sample) or np.any(np.abs(sample) > 2**31):
+        for sample in (values[:_SAMPLE_ROWS], values):
+            if np.any(np.floor(sample) < sample) or np.any(np.abs(sample) > _LARGEST_VALUE):
                 return None
         top = np.fmax.reduce(values, axis=None, initial=0)
         values = (
@@ -37,7 +53,7 @@ def _whole_numbers(column: Column) -> tuple[np.ndarray, int, int] | None:
 def fold(
     columns: Sequence[Column], weights: np.ndarray | None
 ) -> tuple[list[Column], np.ndarray] | None:
-    """The distinct rows and their total weights, if all cells are whole numbers and many repeat."""
+    """The distinct rows and their total weights, if that at least halves the number of rows."""
     count = columns[0].values.shape[0]
     if count < _FEWEST_ROWS:
         return None
@@ -48,10 +64,11 @@ def fold(
         if (whole := _whole_numbers(column)) is None:
             return None
         values, low, high = whole
-        low = 0 if 0 <= low <= 1 else low  # which spares a pass over the usual counts and codes
+        # Starting from 0 saves a subtraction for the usual counts and codes.
+        low = 0 if 0 <= low <= 1 else low
         for cells in values.T:
             starts, sizes = [*starts, low], [*sizes, high - low + 1]
-            if math.prod(sizes) > 4 * count:
+            if math.prod(sizes) > _MOST_KEYS_PER_ROW * count:
                 return None
             cells = cells - low if low else cells
             keys = cells if keys is None else keys * sizes[-1] + cells
@@ -63,9 +80,9 @@ def fold(
     folded = []
     for column in columns:
         width = column.values[0].size
-        own, cells = cells[:, :width], cells[:, width:]
-        own = own.reshape((-1, *column.values.shape[1:])).astype(column.values.dtype)
+        merged, cells = cells[:, :width], cells[:, width:]
+        merged = merged.reshape((-1, *column.values.shape[1:])).astype(column.values.dtype)
         if column.missing is not None and not column.text:
-            own[own == own.max()] = np.nan
-        folded.append(dataclasses.replace(column, values=own, origin=None))
+            merged[merged == merged.max()] = np.nan
+        folded.append(dataclasses.replace(column, values=merged, origin=None))
     return folded, totals[distinct].astype(float)

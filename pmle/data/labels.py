@@ -28,7 +28,7 @@ def as_label(value: object) -> Label:
 
 
 def lookup_key(label: object) -> object:
-    """What labels are matched by. Libraries differ on whether a day is a date or its midnight."""
+    """The key by which a label is matched. A date becomes its midnight, as in some libraries."""
     if isinstance(label, tuple):
         return tuple(map(lookup_key, label))
     label = as_label(label)
@@ -39,7 +39,10 @@ def lookup_key(label: object) -> object:
 
 def positions(labels: Iterable[object]) -> dict[object, int]:
     """The position of each label, by its `lookup_key`."""
-    return {own if type(own) in (str, int) else lookup_key(own): k for k, own in enumerate(labels)}
+    return {
+        label if type(label) in (str, int) else lookup_key(label): k
+        for k, label in enumerate(labels)
+    }
 
 
 def are_numbers(labels: Sequence[object]) -> bool:
@@ -66,7 +69,7 @@ def describe_lookalikes(name: object, labels: Iterable[object]) -> str:
     alike = collections.defaultdict(list)
     for label in labels:
         alike[spelling(label)].append(label)
-    sets = [" and ".join(map(repr, own)) for own in alike.values() if len(own) > 1]
+    sets = [" and ".join(map(repr, variants)) for variants in alike.values() if len(variants) > 1]
     if not sets:
         return ""
     return (

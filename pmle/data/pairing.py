@@ -1,21 +1,24 @@
-"""Pair the rows of pandas objects, whose indexes may say that position is not enough."""
+"""Check and align the indexes of pandas objects, whose rows may be in different orders."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pmle.errors import DataError
 
+if TYPE_CHECKING:
+    import pandas as pd
 
-def index_of(source: object) -> Any:
+
+def index_of(source: object) -> "pd.Index | None":
     """The index of a pandas Series or DataFrame, and None for anything else."""
     return source.index if hasattr(source, "iloc") else None  # type: ignore[attr-defined]
 
 
-def require_same_order(name: str, index: Any, other_name: str, other: Any) -> None:
+def require_same_order(name: str, index: "pd.Index", other_name: str, other: "pd.Index") -> None:
     """Refuse indexes of one length that share labels, but hold them in different rows.
 
-    Indexes that share no label belong to separate samples, and say nothing against the order.
+    Indexes that share no label belong to separate samples, so they are paired by position.
     """
     if len(index) != len(other) or index.equals(other):
         return
@@ -30,7 +33,9 @@ def require_same_order(name: str, index: Any, other_name: str, other: Any) -> No
         )
 
 
-def alignment(name: str, index: Any, other_name: str, other: Any) -> np.ndarray | slice:
+def alignment(
+    name: str, index: "pd.Index", other_name: str, other: "pd.Index"
+) -> np.ndarray | slice:
     """The rows of `other` in the order of `index`."""
     if not index.equals(other) and index.is_unique and other.is_unique:
         order = other.to_flat_index().get_indexer(index.to_flat_index())

@@ -1,10 +1,15 @@
-"""Text inside a traced model. JAX cannot hold it, and would call every comparison False."""
+"""A stand-in for a text column inside a traced model.
+
+JAX arrays cannot hold text, and comparing one with a string is always False. `Text` holds integer
+codes, and turns a comparison with a label into a comparison with that label's code.
+"""
 
 import datetime
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from pmle.data.column import Column
@@ -22,8 +27,8 @@ class Text:
     def __init__(
         self,
         name: str,
-        codes: Any,
-        levels: tuple[Any, ...],
+        codes: Array | np.ndarray,
+        levels: tuple[Hashable, ...],
         ordered: bool,
         column: Column | None = None,
     ) -> None:
@@ -43,8 +48,9 @@ class Text:
 
     def __eq__(self, other: object) -> Array:  # type: ignore[override]
         if isinstance(other, Text):
-            own = {label: k for k, label in enumerate(self._levels)}
-            return self._codes == jnp.array([own.get(v, -1) for v in other._levels])[other._codes]
+            code_of = {label: k for k, label in enumerate(self._levels)}
+            recoded = jnp.array([code_of.get(label, -1) for label in other._levels])
+            return self._codes == recoded[other._codes]
         if not isinstance(other := lookup_key(other), str | datetime.date):
             self._refuse()
         if other not in (known := positions(self._levels)):
@@ -61,12 +67,12 @@ class Text:
         """Whether each value is one of these labels."""
         return jnp.any(jnp.stack([self == label for label in labels]), axis=0)
 
-    def as_outcome(self, family: Any) -> Any:
+    def as_outcome(self, family: object) -> Array | np.ndarray:
         """The codes, for a family whose outcomes are these levels."""
         check_outcomes(self._name, family, self._levels, self._ordered, self._column)
         return self._codes
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         first = (*self._levels, "...")[0]
         if not isinstance(first, str):
             raise TypeMismatch(
@@ -89,7 +95,7 @@ def _why_text(column: Column | None) -> str:
 
 
 def check_outcomes(
-    name: str, family: Any, levels: tuple[Any, ...], ordered: bool, column: Column | None = None
+    name: str, family: object, levels: Sequence[object], ordered: bool, column: Column | None = None
 ) -> None:
     """Refuse levels that cannot stand for the family's outcomes 0..K-1."""
     kind, called = traits.label_order(family), type(family).__name__

@@ -14,7 +14,7 @@ import numpy as np
 import scipy.sparse
 
 from pmle.data.column.record import Column
-from pmle.data.labels import as_label, lookup_key
+from pmle.data.labels import Label, as_label, lookup_key
 from pmle.errors import DataError
 
 LARGEST_COPY = 1 << 20
@@ -29,7 +29,7 @@ _SORTS = {
 }
 
 
-def to_column(name: str, source: Any) -> Column:
+def to_column(name: Any, source: Any) -> Column:
     """Convert an array, list, series, table or sparse matrix."""
     if isinstance(source, Column):
         return dataclasses.replace(source, name=name)
@@ -55,9 +55,8 @@ def to_column(name: str, source: Any) -> Column:
     if isinstance(wrapped, nw.Series):
         return _from_series(name, wrapped)
     if isinstance(wrapped, nw.DataFrame):
-        return _side_by_side(
-            name, [to_column(own, wrapped.get_column(own).to_native()) for own in wrapped.columns]
-        )
+        columns = [to_column(key, wrapped.get_column(key).to_native()) for key in wrapped.columns]
+        return _side_by_side(name, columns)
     return _from_array(name, np.asarray(source))
 
 
@@ -105,7 +104,7 @@ def _dated(name: str, codes: np.ndarray, dates: Sequence[object] | np.ndarray) -
     return Column(name, codes, labels, text=True)
 
 
-def _from_list(name: str, items: Any) -> Column:
+def _from_list(name: str, items: Sequence[object]) -> Column:
     try:
         array = np.array(items)
     except ValueError:
@@ -146,9 +145,9 @@ def _from_sequences(name: str, rows: Any) -> Column:
 def _from_objects(name: str, cells: np.ndarray) -> Column:
     items = [None if _is_missing(item) else item for item in cells.ravel().tolist()]
     types = set(map(type, items)) - {type(None)}
-    if cells.ndim == 1 and any(issubclass(own, list | tuple | np.ndarray) for own in types):
+    if cells.ndim == 1 and any(issubclass(cls, list | tuple | np.ndarray) for cls in types):
         return _from_sequences(name, items)
-    if not all(issubclass(own, _SORTS["numbers"] | str) for own in types):
+    if not all(issubclass(cls, _SORTS["numbers"] | str) for cls in types):
         items = list(map(as_label, items))
     if _sort_of(name, items, cells.shape) == "numbers":
         return _from_numbers(name, items, cells.shape)
@@ -158,11 +157,11 @@ def _from_objects(name: str, cells: np.ndarray) -> Column:
     return Column(name, codes.reshape(cells.shape), labels, text=True)
 
 
-def _sort_of(name: str, items: list[Any], shape: tuple[int, ...]) -> str:
-    """What most cells are. Raises for the first cell that is something else."""
+def _sort_of(name: str, items: Sequence[object], shape: tuple[int, ...]) -> str:
+    """Whether most cells are "numbers", "text" or "dates". Raises for a cell of another sort."""
     types = collections.Counter(type(item) for item in items if item is not None)
     counts = {
-        sort: sum(count for own, count in types.items() if issubclass(own, allowed))
+        sort: sum(count for cls, count in types.items() if issubclass(cls, allowed))
         for sort, allowed in _SORTS.items()
     }
     sort = max(counts, key=counts.__getitem__)
@@ -175,20 +174,20 @@ def _sort_of(name: str, items: list[Any], shape: tuple[int, ...]) -> str:
     return sort
 
 
-def _from_numbers(name: str, items: list[Any], shape: tuple[int, ...]) -> Column:
+def _from_numbers(name: str, items: Sequence[object], shape: tuple[int, ...]) -> Column:
     array = np.array([np.nan if item is None else item for item in items])
     array = (array.astype(float) if array.dtype == object else array).reshape(shape)
     types = set(map(type, items)) - {type(None)}
     if array.dtype.kind != "f" or not types:
         return _from_array(name, array)
-    if all(issubclass(own, bool | np.bool_) for own in types):
+    if all(issubclass(cls, bool | np.bool_) for cls in types):
         return _as_floats(name, array, "b")
-    whole = all(issubclass(own, numbers.Integral) for own in types)
+    whole = all(issubclass(cls, numbers.Integral) for cls in types)
     return _as_floats(name, array, "i") if whole else _from_array(name, array)
 
 
 def _as_floats(name: str, array: np.ndarray, kind: str) -> Column:
-    """Whole numbers ("i") or booleans ("b") that became floats, as to make room for NaN."""
+    """Whole numbers ("i") or booleans ("b") that are held as floats, usually because of NaN."""
     column = _from_array(name, array)
     if _beyond_floats(array):
         return dataclasses.replace(column, rounded=True)
@@ -242,11 +241,11 @@ def _from_arrow(name: str, series: nw.Series) -> Column | None:
     return Column(name, codes, tuple(labels), text=True)
 
 
-def _categories(series: nw.Series) -> tuple[Any, ...] | None:
+def _categories(series: nw.Series) -> tuple[Label, ...] | None:
     """All of a categorical's levels in their order, those that do not occur too.
 
     A Polars Categorical and an unordered Arrow dictionary have none: they list their values as
-    they happened to meet them.
+    they first occur.
     """
     native, library = series.to_native(), series.implementation
     if isinstance(series.dtype, nw.Enum):

@@ -1,11 +1,11 @@
-"""One column of data as NumPy."""
+"""`Column`, which holds one column's values and can describe a cell in an error message."""
 
 import dataclasses
 import datetime
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,10 @@ from pmle.data.labels import lookup_key, positions
 from pmle.errors import DataError, listing
 
 _WRITTEN_AS_NUMBER = re.compile(r"[\s$€£<>+-]*[.,]?\d")
+_UNKNOWN = -2
+"""The code of a label that is not among the levels. A missing cell has -1."""
+_MOST_SORTED = 4096
+"""Up to this many values, sorting finds the distinct ones about as fast as counting does."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,15 +28,17 @@ class Column:
 
     name: str
     values: Any
+    """A NumPy array with the rows on its first axis, or a SciPy CSR array."""
     labels: tuple[Any, ...] | None = None
     text: bool = False
     ordered: bool = False
     """Whether the order of `labels` was chosen by the user."""
-    elements: tuple[Any, ...] | None = None
-    """The names of a 2-D column's own columns."""
+    elements: tuple[Hashable, ...] | None = None
+    """For a 2-D column that was made from a table, the names of the table's columns."""
     ragged: bool = False
+    """Whether the rows had different lengths, and were padded with missing cells."""
     rounded: bool = False
-    """Whether whole numbers lost digits, in becoming floats to make room for missing cells."""
+    """Whether whole numbers lost digits when they were converted to floats to allow for NaN."""
     given_kind: str | None = None
     """"i" or "b" for whole numbers or booleans that are held as floats, to make room for NaN."""
     single: bool = False
@@ -64,7 +70,7 @@ class Column:
 
     @functools.cached_property
     def levels(self) -> tuple[Any, ...]:
-        """A categorical's own levels, else the sorted values."""
+        """The labels of a text or categorical column, or else the sorted distinct values."""
         if self.labels is not None:
             return self.labels
         if self.sparse:
@@ -79,20 +85,20 @@ class Column:
         seen = _distinct(self.values if self.missing is None else self.values[~self.missing])
         return tuple(int(v) if float(v).is_integer() else v for v in seen.tolist())
 
-    def codes(self, levels: Sequence[Any]) -> np.ndarray:
+    def codes(self, levels: Sequence[object]) -> np.ndarray:
         """Each cell's position among `levels`, and -1 where it is missing."""
-        own = self.levels
+        labels = self.levels
         if self.text:
             index = self.values
         else:
-            index = np.searchsorted(np.sort(np.array(own, self.values.dtype)), self.values)
-            own = tuple(sorted(own))
+            index = np.searchsorted(np.sort(np.array(labels, self.values.dtype)), self.values)
+            labels = tuple(sorted(labels))
         position = positions(levels)
-        if self.text and own and not isinstance(own[0], str):
-            own = tuple(map(lookup_key, own))
-        codes = np.array([*(position.get(label, -2) for label in own), -1])[index]
-        if codes.size and codes.min() == -2:
-            cell = tuple(np.argwhere(codes == -2)[0])
+        if self.text and labels and not isinstance(labels[0], str):
+            labels = tuple(map(lookup_key, labels))
+        codes = np.array([*(position.get(label, _UNKNOWN) for label in labels), -1])[index]
+        if codes.size and codes.min() == _UNKNOWN:
+            cell = tuple(np.argwhere(codes == _UNKNOWN)[0])
             raise DataError(
                 f"{self.describe(cell)}, which is not among its levels: "
                 f"{listing(map(repr, levels))}"
@@ -137,7 +143,7 @@ class Column:
         return dataclasses.replace(self, values=self.values[rows], origin=origin)
 
     def widened(self, shape: tuple[int, ...]) -> "Column":
-        """A block of vectors that are all missing, or all short, padded to rows of this shape."""
+        """The column with its rows padded to this shape with missing cells, if they are shorter."""
         values = self.values
         if values.shape[1:2] >= shape[:1]:
             return self
@@ -161,7 +167,7 @@ class Column:
         position = np.append(np.cumsum(used) - 1, -1)
         return dataclasses.replace(self, values=position[self.values], labels=labels)
 
-    def groups(self, levels: Sequence[Any] | None = None) -> np.ndarray:
+    def groups(self, levels: Sequence[object] | None = None) -> np.ndarray:
         """Each row's group, counted from 0 in the order of the levels."""
         if self.sparse or self.values.ndim != 1:
             raise DataError(f"column {self.name!r} must hold one label a row to form groups")
@@ -169,7 +175,7 @@ class Column:
             raise DataError(f"{self.describe((int(self.missing.argmax()),))}, so it is in no group")
         return self.codes(self.levels if levels is None else levels)
 
-    def as_given(self) -> Any:
+    def as_given(self) -> np.ndarray:
         """The values as the user would write them."""
         if not self.text:
             return self.values.copy()
@@ -193,7 +199,7 @@ def _distinct(values: np.ndarray) -> np.ndarray:
     """The sorted distinct values. Counting is much faster than sorting, where it applies."""
     if (
         values.dtype.kind == "i"
-        and values.size > 4096
+        and values.size > _MOST_SORTED
         and values.min() >= 0
         and values.max() < values.size
     ):
@@ -201,29 +207,29 @@ def _distinct(values: np.ndarray) -> np.ndarray:
     return np.unique(values)
 
 
-def shared_length(lengths: dict[Any, int]) -> int:
-    """The one length of a story's columns, given each one's."""
+def shared_length(lengths: Mapping[Any, int]) -> int:
+    """The length that a story's columns share. Raises if they differ or are empty."""
     if len(set(lengths.values())) > 1:
-        told = ", ".join(f"{name!r} has {length}" for name, length in lengths.items())
-        raise DataError(f"a story needs columns of one length, but {told} rows")
+        listed = ", ".join(f"{name!r} has {length}" for name, length in lengths.items())
+        raise DataError(f"a story needs columns of one length, but {listed} rows")
     if 0 in lengths.values():
         raise DataError(f"the data are empty: column {next(iter(lengths))!r} has no rows")
     return next(iter(lengths.values()))
 
 
 def end_to_end(columns: list[Column]) -> Column:
-    """The rows of several blocks of one column."""
-    first = next((own for own in columns if own.text), columns[0])
-    origin = np.concatenate([own.origin for own in columns])  # type: ignore[misc]
+    """Concatenate several blocks of rows of one column."""
+    first = next((block for block in columns if block.text), columns[0])
+    origin = np.concatenate([block.origin for block in columns])  # type: ignore[misc]
     if first.sparse:
-        values = scipy.sparse.vstack([own.values for own in columns], "csr")
+        values = scipy.sparse.vstack([block.values for block in columns], "csr")
         return Column(first.name, values, origin=origin)
-    widest = max(own.values.shape[1:] for own in columns)
-    columns = [own.widened(widest) for own in columns]
-    labels, arrays = None, [own.values for own in columns]
+    widest = max(block.values.shape[1:] for block in columns)
+    columns = [block.widened(widest) for block in columns]
+    labels, arrays = None, [block.values for block in columns]
     if first.text:
-        labels = tuple(dict.fromkeys(label for own in columns for label in own.levels))
-        arrays = [own.codes(labels) for own in columns]
-    values, kinds = np.concatenate(arrays), {own.kind for own in columns}
+        labels = tuple(dict.fromkeys(label for block in columns for label in block.levels))
+        arrays = [block.codes(labels) for block in columns]
+    values, kinds = np.concatenate(arrays), {block.kind for block in columns}
     kind = first.kind if len(kinds) == 1 and values.dtype == float else None
     return dataclasses.replace(first, values=values, labels=labels, given_kind=kind, origin=origin)
