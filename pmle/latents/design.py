@@ -1,9 +1,8 @@
-"""How the groupings of some latents lie within one another, and so the order of the work."""
+"""Which groupings are nested and which are crossed, and so the order of elimination."""
 
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -12,18 +11,19 @@ from scipy.sparse.csgraph import connected_components
 from pmle.latents.groups import ROW, firsts, lies_within
 
 BLOCK = "block"
-"""The grouping into sets of rows that crossed latents join."""
+"""The key of the grouping into blocks, in a crossed design."""
 Relation = frozenset[tuple[str, str]]
+"""The pairs of keys (a, b) for which grouping a is nested in grouping b."""
 
 
 @dataclass(frozen=True)
 class LatentGroup:
-    """The continuous latents of one grouping, or its finite ones."""
+    """A level: either the continuous latents of one grouping, or its finite latents."""
 
     key: str
     names: tuple[str, ...]
     size: int
-    """Their coordinates, or their joint values."""
+    """The number of coordinates in one group or, for finite latents, the number of joint values."""
     normal: tuple[bool, ...]
     """Whether each coordinate's prior is normal."""
 
@@ -33,17 +33,17 @@ class Design:
     """The levels in the order in which they are summed or integrated out, finest first."""
 
     inside: tuple[LatentGroup, ...]
-    """Finite, each within all that follow."""
+    """The finite levels that are summed out inside the integral, each nested in all later ones."""
     nested: tuple[LatentGroup, ...]
-    """Continuous, each within all that follow."""
+    """The continuous levels that are nested in all later ones."""
     crossed: tuple[LatentGroup, ...]
-    """Continuous, the one with the most latents first."""
+    """The other continuous levels, starting with the one that has the most latents."""
     outside: tuple[LatentGroup, ...]
-    """Finite, each around all that came before."""
+    """The finite levels that are summed out after the integral. Each contains all earlier ones."""
 
     @property
     def continuous(self) -> tuple[LatentGroup, ...]:
-        """The levels whose coordinates a row has, in their order."""
+        """The continuous levels, in the order in which a row holds their coordinates."""
         return self.nested + self.crossed
 
     @property
@@ -53,24 +53,24 @@ class Design:
 
     @property
     def atom(self) -> str:
-        """The finest grouping whose terms are independent, given the continuous latents."""
+        """The key of the grouping into atoms, which are independent given continuous latents."""
         return self.inside[-1].key if self.inside else ROW
 
     @property
     def block(self) -> str:
-        """The grouping that has one integral a group."""
+        """The key of the grouping into blocks, each of which has one integral."""
         return BLOCK if self.crossed else self.nested[-1].key if self.nested else ROW
 
     @property
     def unit(self) -> str:
-        """The grouping into independent units."""
+        """The key of the grouping into units, which are independent of one another."""
         return self.outside[-1].key if self.outside else self.block
 
 
 def joined(groups: Sequence[np.ndarray]) -> np.ndarray:
-    """Each row's set, where rows that share a group of any grouping are in one set."""
-    starts = np.cumsum([0, *(own.max() + 1 for own in groups)])
-    ends = np.concatenate([own + start for own, start in zip(groups, starts, strict=False)])
+    """Each row's connected component, where rows that share any group are connected."""
+    starts = np.cumsum([0, *(codes.max() + 1 for codes in groups)])
+    ends = np.concatenate([codes + start for codes, start in zip(groups, starts, strict=False)])
     links = np.ones(len(ends), bool), (np.tile(groups[0], len(groups)), ends)
     graph = scipy.sparse.coo_array(links, shape=(starts[-1], starts[-1]))
     return connected_components(graph, directed=False)[1][groups[0]]
@@ -84,8 +84,8 @@ def relation(groups: Mapping[str, np.ndarray]) -> Relation:
 
 def latents_in_blocks(
     levels: Sequence[LatentGroup], block: str, groups: Mapping[str, np.ndarray]
-) -> Any:
+) -> np.ndarray:
     """How many coordinates these levels have in each block."""
-    return sum(
-        level.size * np.bincount(groups[block][firsts(groups[level.key])]) for level in levels
+    return np.sum(
+        [level.size * np.bincount(groups[block][firsts(groups[level.key])]) for level in levels], 0
     )

@@ -1,9 +1,14 @@
-"""Factorise the curvature of a chunk's joint density in all its latents, grouping by grouping.
+"""The block Cholesky factorisation of H, the negative Hessian in a chunk's latents.
 
-The curvature comes as one small matrix an atom, over that atom's own coordinates. A grouping that
-lies within all the remaining ones is eliminated group by group, so nested designs cost time in
-proportion to their groups. Of crossed groupings, the largest goes the same way, and only the
-others form a dense matrix.
+H is a sum of small matrices, one for each atom, over the coordinates that the atom depends on. The
+levels are eliminated from the finest to the coarsest. With the finest level first,
+
+    H = [[A, B], [B', D]],   root root' = inverse(A),   cross = root' B,
+
+and the Schur complement D - cross' cross is left for the later levels. A is block-diagonal with one
+small matrix for each group, so a nested design takes time in proportion to its groups. In a crossed
+design the largest level is eliminated in the same way, and the Schur complement of the others is
+factorised as one dense matrix.
 """
 
 from typing import NamedTuple
@@ -17,16 +22,16 @@ from pmle.latents.design import Design, LatentGroup
 from pmle.latents.tree import Tree
 
 _SMALL = 4
-"""Matrices up to this size are worked by elementwise code, which fuses and calls no library."""
+"""Matrices up to this order use elementwise code, which XLA fuses, and not BLAS or LAPACK."""
 
 
 def times(a: Array, b: Array) -> Array:
-    """The matrix product of two batches."""
+    """The matrix product of two batches of matrices."""
     return a @ b if a.shape[-1] > _SMALL else (a[..., None] * b[..., None, :, :]).sum(axis=-2)
 
 
 def inverse_root(matrix: Array) -> Array:
-    """The upper triangular R for which R R' is the inverse; NaN if the matrix is not definite."""
+    """The upper triangular R with R R' = inverse(matrix), or NaN if that is not definite."""
     size = matrix.shape[-1]
     if size > _SMALL:
         identity = jnp.broadcast_to(jnp.eye(size), matrix.shape)
@@ -40,7 +45,11 @@ def inverse_root(matrix: Array) -> Array:
 
 
 class Step(NamedTuple):
-    """One level given the later ones: its coordinates are root (noise - cross @ theirs)."""
+    """The elimination of one level, with one `root` and one `cross` for each of its groups.
+
+    Under the normal approximation, the level's deviation from the mode is root (z - cross v), where
+    z is standard normal and v is the deviation of the later levels.
+    """
 
     level: LatentGroup
     root: Array
@@ -48,87 +57,88 @@ class Step(NamedTuple):
 
 
 class Factors:
-    """The factors of one chunk's curvature."""
+    """The factorisation of one chunk's H, from the negative Hessian of each atom."""
 
-    def __init__(self, tree: Tree, design: Design, local: Array) -> None:
-        self.tree, self.design, at = tree, design, design.atom
+    def __init__(self, tree: Tree, design: Design, hessians: Array) -> None:
+        self.tree, self.design, key = tree, design, design.atom
         self.steps: list[Step] = []
         for level in design.nested:
-            local, at, size = tree.up(local, at, level.key), level.key, level.size
-            step = self._step(level, local[:, :size, :size], local[:, :size, size:])
-            local = local[:, size:, size:] - times(step.cross.mT, step.cross)
+            hessians, key, size = tree.up(hessians, key, level.key), level.key, level.size
+            step = self._step(level, hessians[:, :size, :size], hessians[:, :size, size:])
+            hessians = hessians[:, size:, size:] - times(step.cross.mT, step.cross)
             self.steps.append(step)
-        self._last = at
+        self._last_nested = key
         if design.crossed:
-            self._factor_crossed(tree.masked(local, at))
+            self._factor_crossed(tree.masked(hessians, key))
 
-    def _step(self, level: LatentGroup, own: Array, cross: Array) -> Step:
-        root = inverse_root(self.tree.masked(own, level.key, jnp.eye(level.size)))
-        return Step(level, root, times(root.mT, cross))
+    def _step(self, level: LatentGroup, diagonal: Array, off_diagonal: Array) -> Step:
+        root = inverse_root(self.tree.masked(diagonal, level.key, jnp.eye(level.size)))
+        return Step(level, root, times(root.mT, off_diagonal))
 
-    def _factor_crossed(self, local: Array) -> None:
-        tree, at, (large, *others) = self.tree, self._last, self.design.crossed
+    def _factor_crossed(self, hessians: Array) -> None:
+        """Eliminate the largest crossed level, and factorise the dense Schur complement."""
+        tree, key, (large, *others) = self.tree, self._last_nested, self.design.crossed
         used = [jnp.repeat(tree.used[level.key], level.size) for level in others]
         starts, size = np.cumsum([0, *map(len, used)]), large.size
-        self._starts, self._index = (
-            starts,
-            jnp.hstack(
-                [
-                    start
-                    + level.size * tree.parents(at, level.key)[:, None]
-                    + np.arange(level.size)
-                    for level, start in zip(others, starts, strict=False)
-                ]
-            ),
-        )
-        index, group = self._index[:, None, :], tree.parents(at, large.key)[:, None, None]
+        positions = [
+            start + level.size * tree.parents(key, level.key)[:, None] + np.arange(level.size)
+            for level, start in zip(others, starts, strict=False)
+        ]
+        # Where each level starts in the dense matrix, and where each group's coordinates lie in it.
+        self._starts, self._index = starts, jnp.hstack(positions)
+        index, group = self._index[:, None, :], tree.parents(key, large.key)[:, None, None]
         cross = jnp.zeros((len(tree.used[large.key]), size, starts[-1]))
-        cross = cross.at[group, np.arange(size)[:, None], index].add(local[:, :size, size:])
-        self._large = self._step(large, tree.up(local[:, :size, :size], at, large.key), cross)
+        cross = cross.at[group, np.arange(size)[:, None], index].add(hessians[:, :size, size:])
+        self._large = self._step(large, tree.up(hessians[:, :size, :size], key, large.key), cross)
+        # Padding gets a 1 on the diagonal, which keeps the matrix positive definite.
         dense = jnp.diag(1.0 - jnp.concatenate(used))
-        dense = dense.at[index.mT, index].add(local[:, size:, size:])
+        dense = dense.at[index.mT, index].add(hessians[:, size:, size:])
         flat = self._large.cross.reshape(-1, starts[-1])
         self._dense = jnp.linalg.cholesky(dense - flat.T @ flat)
 
     def log_volume(self) -> Array:
-        """Each block's log of the integral of exp(-x' H x / 2)."""
+        """Each block's log of the integral of exp(-x' H x / 2), or -log det(H / 2π) / 2."""
         tree, design = self.tree, self.design
         steps = [*self.steps, self._large] if design.crossed else self.steps
-        roots = [(own.level, jnp.diagonal(own.root, axis1=1, axis2=2)) for own in steps]
+        diagonals = [(step.level, jnp.diagonal(step.root, axis1=1, axis2=2)) for step in steps]
         if design.crossed:
             pieces = jnp.split(1 / jnp.diagonal(self._dense), self._starts[1:-1])
-            roots += [
-                (level, own.reshape(-1, level.size))
-                for level, own in zip(design.crossed[1:], pieces, strict=True)
+            diagonals += [
+                (level, piece.reshape(-1, level.size))
+                for level, piece in zip(design.crossed[1:], pieces, strict=True)
             ]
         return sum(
-            tree.up(jnp.log(np.sqrt(2 * np.pi) * own).sum(axis=1), level.key, design.block)
-            for level, own in roots
+            tree.up(jnp.log(np.sqrt(2 * np.pi) * diagonal).sum(axis=1), level.key, design.block)
+            for level, diagonal in diagonals
         )  # type: ignore[return-value]
 
     def solve(self, slopes: Array) -> Array:
-        """The Newton step for a gradient, both given as each atom's own coordinates."""
-        tree, at, rest = self.tree, self.design.atom, slopes[..., None]
-        noises = []
+        """The Newton step inverse(H) g, by forward and then back substitution.
+
+        `slopes` holds each atom's contribution to the gradient g. The result holds the step in each
+        atom's coordinates.
+        """
+        tree, key, rest = self.tree, self.design.atom, slopes[..., None]
+        forward = []
         for level, root, cross in self.steps:
-            rest = tree.up(rest, at, level.key)
-            noises.append((at, times(root.mT, rest[:, : level.size])))
-            rest, at = rest[:, level.size :] - times(cross.mT, noises[-1][1]), level.key
-        later = self._solve_crossed(tree.masked(rest, at)) if self.design.crossed else rest
-        for step, (finer, noise) in zip(self.steps[::-1], noises[::-1], strict=True):
-            later = tree.down(given(step, noise, later), step.level.key, finer)
+            rest = tree.up(rest, key, level.key)
+            forward.append((key, times(root.mT, rest[:, : level.size])))
+            rest, key = rest[:, level.size :] - times(cross.mT, forward[-1][1]), level.key
+        later = self._solve_crossed(tree.masked(rest, key)) if self.design.crossed else rest
+        for step, (finer, whitened) in zip(self.steps[::-1], forward[::-1], strict=True):
+            later = tree.down(given(step, whitened, later), step.level.key, finer)
         return later[..., 0]
 
     def _solve_crossed(self, slopes: Array) -> Array:
-        tree, at, (level, root, cross) = self.tree, self._last, self._large
-        noise = times(root.mT, tree.up(slopes[:, : level.size], at, level.key))
+        tree, key, (level, root, cross) = self.tree, self._last_nested, self._large
+        whitened = times(root.mT, tree.up(slopes[:, : level.size], key, level.key))
         rest = jnp.zeros(len(self._dense)).at[self._index].add(slopes[:, level.size :, 0])
-        rest = rest - jnp.tensordot(noise[..., 0], cross, 2)
+        rest = rest - jnp.tensordot(whitened[..., 0], cross, 2)
         others = jax.scipy.linalg.cho_solve((self._dense, True), rest)
-        own = times(root, noise - (cross @ others)[..., None])
-        return jnp.hstack([tree.down(own, level.key, at), others[self._index][..., None]])
+        largest = times(root, whitened - (cross @ others)[..., None])
+        return jnp.hstack([tree.down(largest, level.key, key), others[self._index][..., None]])
 
 
-def given(step: Step, noise: Array, later: Array) -> Array:
-    """A level's coordinates and then the later ones, as columns."""
-    return jnp.hstack([times(step.root, noise - times(step.cross, later)), later])
+def given(step: Step, whitened: Array, later: Array) -> Array:
+    """One back substitution: a level's coordinates above the later ones, as column vectors."""
+    return jnp.hstack([times(step.root, whitened - times(step.cross, later)), later])

@@ -1,15 +1,15 @@
-"""The groups of rows that share a latent."""
+"""Groupings of rows, each held as an array that gives every row's group number."""
 
 import numpy as np
 
 from pmle.data.column import Column
 
 ROW = "row"
-"""The grouping in which each row is alone."""
+"""The key of the grouping in which each row is its own group."""
 
 
 def counted(column: Column) -> np.ndarray:
-    """Each row's group, counting only those that occur, in the order of the levels."""
+    """Each row's group number, in the order of the column's labels and skipping unused ones."""
     codes = column.groups()
     return (np.cumsum(np.bincount(codes) > 0) - 1)[codes]
 

@@ -1,12 +1,16 @@
-"""Laplace's approximation and adaptive Gauss-Hermite quadrature, around the latents' mode."""
+"""Laplace's approximation and adaptive Gauss-Hermite quadrature, around the latents' mode.
+
+Laplace's approximation to a block's log-integral is f(mode) - log det(H / 2π) / 2. Adaptive
+quadrature replaces f(mode) by the log of a weighted sum of exp(f) over nodes that are centred on
+the mode and scaled by the Cholesky factor of H. With one node the two agree, as for lme4's nAGQ=1.
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pmle.latents import factors as algebra
-from pmle.latents.factors import Factors
+from pmle.latents.factors import Factors, given
 from pmle.latents.groups import ROW
 from pmle.latents.joint import Joint, Local
 from pmle.latents.rules import Rule
@@ -14,53 +18,61 @@ from pmle.latents.tree import select
 from pmle.numerics.logspace import log_sum_exp
 
 _NEGLIGIBLE = 1e4
-"""A node this many nats below the mode adds nothing, and its derivatives may overflow."""
+"""A node whose log-density is this far below the mode's adds nothing, and may overflow."""
 _MOST_AT_ONCE = 2**22
 """The most pairs of a node and a row that are held in memory together."""
+_LOG_ZERO = -1e300
+"""The log of an empty sum. It is finite so that its derivatives are not NaN."""
 
 
-def quadrature(joint: Joint, point: Array, factors: Factors, top: Array, rule: Rule) -> Array:
-    """Each block's log of the rule's sum, around a peak where the atoms have the values `top`.
+def quadrature(joint: Joint, point: Array, factors: Factors, at_mode: Array, rule: Rule) -> Array:
+    """Each block's log of the quadrature sum. The mode is `point`, with log-densities `at_mode`.
 
-    Given the coarser levels, a level's groups are independent. So the product rule over all of a
-    block's latents costs only the nodes of one row's own.
+    Given the coarser levels, a level's groups are independent, so the sums can be nested. The
+    product rule over all of a block's latents then costs only points ** dimensions evaluations of
+    each row, where `dimensions` counts the coordinates of one row.
     """
     tree, design = joint.tree, joint.design
-    floor = jax.lax.stop_gradient(jnp.where(jnp.isfinite(top), top, 0.0)) - _NEGLIGIBLE
-    # All nodes at once, if they fit: in a loop, jax 0.10 takes second derivatives without the
-    # families' own rules, which keep more digits.
+    floor = jax.lax.stop_gradient(jnp.where(jnp.isfinite(at_mode), at_mode, 0.0)) - _NEGLIGIBLE
+    # The nodes are evaluated at once if they fit in memory. In a loop, JAX 0.10 takes second
+    # derivatives without the families' custom rules, which are more accurate.
     at_once = isinstance(rule.points, int) and (
         rule.points**design.dimensions * len(tree.used[ROW]) <= _MOST_AT_ONCE
     )
 
-    def atoms(move: Array) -> Array:
-        # Far out, a value or its slope may overflow. Such a node is never differentiated.
-        matters = joint.frozen().value(jax.lax.stop_gradient(point + move))
+    def atom_values(offset: Array) -> Array:
+        # Far from the mode a value or its gradient may overflow, so such a node is masked first.
+        matters = joint.frozen().value(jax.lax.stop_gradient(point + offset))
         matters = (matters > floor) & (matters < jnp.inf)
-        return jnp.where(matters, joint.value(point + select(matters, move, 0.0)), floor)
+        return jnp.where(matters, joint.value(point + select(matters, offset, 0.0)), floor)
 
     def level_sum(depth: int, later: Array) -> Array:
+        """Sum over the nodes of this level and the finer ones, at the coarser offsets `later`."""
         step = factors.steps[depth]
-        own, finer = step.level, design.nested[depth - 1].key if depth else design.atom
-        kinds = np.where(own.normal, 0, 1)
+        level, finer = step.level, design.nested[depth - 1].key if depth else design.atom
+        rule_rows = np.where(level.normal, 0, 1)
 
         def term(node: Array) -> Array:
-            at = kinds, node // rule.points ** jnp.arange(own.size) % rule.points
-            move = algebra.given(step, jnp.asarray(rule.nodes)[at][:, None], later)
-            move = tree.down(move, own.key, finer)
-            below = level_sum(depth - 1, move) if depth else atoms(move[..., 0])
-            return tree.up(below, finer, own.key) + jnp.asarray(rule.weights)[at].sum()
+            # The digits of `node` in base `points` pick a node for each coordinate.
+            index = rule_rows, node // rule.points ** jnp.arange(level.size) % rule.points
+            offset = given(step, jnp.asarray(rule.nodes)[index][:, None], later)
+            offset = tree.down(offset, level.key, finer)
+            below = level_sum(depth - 1, offset) if depth else atom_values(offset[..., 0])
+            return tree.up(below, finer, level.key) + jnp.asarray(rule.weights)[index].sum()
 
         if at_once:
-            return log_sum_exp(jax.vmap(term)(jnp.arange(rule.points**own.size)), 0)
+            return log_sum_exp(jax.vmap(term)(jnp.arange(rule.points**level.size)), 0)
         add = jax.checkpoint(lambda node, total: log_sum_exp(jnp.stack([total, term(node)]), 0))
-        return jax.lax.fori_loop(0, rule.points**own.size, add, jnp.full(len(later), -1e300))
+        return jax.lax.fori_loop(0, rule.points**level.size, add, jnp.full(len(later), _LOG_ZERO))
 
     return level_sum(len(design.nested) - 1, jnp.zeros((len(tree.used[design.block]), 0, 1)))
 
 
 def integrals(joint: Joint, point: Array, local: Local, outcome: Array, rule: Rule | None) -> Array:
-    """Each block's log-integral, by a rule or else by Laplace's approximation."""
+    """Each block's log-integral, by quadrature, or by Laplace's approximation if `rule` is None.
+
+    A block whose mode was not found gets its `outcome`, which is -inf or NaN.
+    """
     found = outcome == 0
     factors = joint.factors(local.bend, found)
     if rule is None:

@@ -1,4 +1,9 @@
-"""A chunk's joint density in its continuous latents, and the search for its peak."""
+"""A chunk's joint log-density in its continuous latents, and the search for its mode.
+
+This is what TMB calls the inner problem. `Joint.peak` finds the mode by Newton's method with
+Levenberg-Marquardt damping. `Joint.follow` gives the mode its derivatives in the parameters by
+implicit differentiation, so JAX never differentiates through the search.
+"""
 
 import dataclasses
 import functools
@@ -17,16 +22,40 @@ from pmle.latents.tree import Tree, select
 from pmle.numerics.logspace import log_sum_exp
 
 START = 1e-3
-"""Where the search for a peak begins: beside 0, where symmetry may leave no slope."""
+"""Where each coordinate starts. At exactly 0, symmetry may make the gradient vanish."""
 _MOST_STEPS = 150
+"""After this many Newton steps, accepted or not, the search has failed."""
+
+# These tolerances are on the squared Newton decrement g' inverse(H) g, which is twice the gain in
+# log-density that a step predicts. A relative one is a fraction of the block's |log-density|.
+_CONVERGED = 1e-14
+"""Below this, the mode is within 1e-7 conditional standard deviations."""
+_STALLED, _STALLED_RELATIVE = 1e-6, 1e-20
+"""Below this, a decrement that has stopped shrinking is rounding error, and the search ends."""
+_LEAST_SHRINKAGE = 4
+"""A decrement has stopped shrinking if a step divides it by less than this."""
+_TRUSTED, _TRUSTED_RELATIVE = 1e-4, 1e-12
+"""Below this, a step is accepted even if the density falls, since rounding could hide its gain."""
+
+# Damping adds `damping * (|H| + _DIAGONAL_FLOOR)` to the diagonal of each atom's part of H.
+_FIRST_DAMPING = 0.3
+"""The least damping after a rejected step."""
+_DAMPING_FACTOR = 10
+"""A rejected step multiplies the damping by this, and an accepted one divides it."""
+_LEAST_DAMPING = 0.005
+"""From this damping or less, an accepted step returns to the plain Newton method."""
+_DIAGONAL_FLOOR = 0.01
+"""This curvature lets the damping act on a coordinate in which the log-density is linear."""
 
 
 def sum_out(
     tree: Tree, table: Array, at: str, levels: Sequence[LatentGroup]
 ) -> tuple[Array, list[Array]]:
-    """Sum a table over finite levels. It has an axis for each, and the groups of `at` last.
+    """Sum finite levels out of a table of log-densities, from the finest to the coarsest.
 
-    Also gives each level's log-probabilities given the coarser ones, with its groups first.
+    The table has an axis for each level, and a last axis for the groups of the grouping `at`. The
+    second result holds each level's log-probabilities given the coarser levels, with its groups on
+    the first axis.
     """
     table, conditionals = jnp.moveaxis(table, -1, 0), []
     for level in levels:
@@ -37,7 +66,7 @@ def sum_out(
 
 
 class Local(NamedTuple):
-    """Each atom's log-density, with its slope and minus its Hessian in its own coordinates."""
+    """Each atom's log-density, gradient (`slope`) and negative Hessian (`bend`) at a point."""
 
     value: Array
     slope: Array
@@ -45,39 +74,41 @@ class Local(NamedTuple):
 
 
 class Peak(NamedTuple):
-    """Where the joint density is highest, and each block's outcome."""
+    """The mode of the joint density, and how the search ended in each block."""
 
     point: Array
     local: Local
     outcome: Array
-    """0 if the peak was found, -inf if the block is impossible, and NaN if the search failed."""
+    """0 if the mode was found, -inf if the density is 0 at the start, and otherwise NaN."""
 
 
 class _Search(NamedTuple):
+    """The state of the Newton search: the last accepted point, and the step to try from it."""
+
     point: Array
     local: Local
     step: Array
-    gain: Array
+    decrement: Array
     damping: Array
     done: Array
     outcome: Array
-    count: Any
+    iteration: Array | int
 
 
 @dataclass(frozen=True, eq=False)
 class Joint:
     """The joint log-density of a chunk's rows and continuous latents.
 
-    An atom is a smallest set of rows that is independent of the others given those latents. A point
-    holds each atom's own coordinates.
+    A *point* is a value of the latents, held as a matrix with one row of coordinates for each atom.
+    Atoms that share a latent each hold a copy of it, so a point is like Z u in lme4 rather than u.
     """
 
     design: Design
     tree: Tree
     params: Any
     of_rows: Callable[[Any, Array], Array]
-    """From the parameters and each row's coordinates to its log-density, with the rows on the last
-    axis and an axis for each of the design's inside groups before it."""
+    """Maps the parameters and each row's coordinates to each row's log-density. The result has an
+    axis for each of the design's `inside` levels, and then one for the rows."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -106,28 +137,32 @@ class Joint:
         return self.summed(point)[0]
 
     def slope(self, point: Array) -> tuple[Array, Array]:
-        """Each atom's slope, and its log-density."""
-        value, back = jax.vjp(self.value, point)
-        return back(jnp.ones_like(value))[0], value
+        """Each atom's gradient in its coordinates, and its log-density."""
+        value, pullback = jax.vjp(self.value, point)
+        return pullback(jnp.ones_like(value))[0], value
 
     def local(self, point: Array) -> Local:
-        """The atoms are independent, so one derivative a coordinate gives all their Hessians."""
+        """Each atom's log-density, gradient and negative Hessian.
 
-        def along(unit: Array) -> tuple[Array, Array, Array]:
-            tangent = jnp.broadcast_to(unit, point.shape)
+        An atom depends only on its row of the point, so one Hessian-vector product for each
+        coordinate gives the Hessians of all the atoms.
+        """
+
+        def derivatives_along(direction: Array) -> tuple[Array, Array, Array]:
+            tangent = jnp.broadcast_to(direction, point.shape)
             slope, bend, value = jax.jvp(self.slope, (point,), (tangent,), has_aux=True)
             return value, slope, -bend
 
-        return Local(*jax.vmap(along, out_axes=(None, None, 1))(jnp.eye(self.shape[1])))
+        return Local(*jax.vmap(derivatives_along, out_axes=(None, None, 1))(jnp.eye(self.shape[1])))
 
-    def factors(self, bend: Array, usable: Any = None) -> Factors:
-        """The curvature's factors, with a harmless one for the blocks that are not `usable`."""
+    def factors(self, bend: Array, usable: Array | None = None) -> Factors:
+        """Factorise H. In the blocks that are not `usable`, identity matrices replace `bend`."""
         if usable is not None:
             bend = select(self.by_atom(usable), bend, jnp.eye(self.shape[1]))
         return Factors(self.tree, self.design, bend)
 
     def peak(self, start: Array, free: Array | None = None) -> Peak:
-        """Newton's method with Marquardt's damping, each block at its own pace.
+        """Find the mode by Newton's method. Each block is damped and stopped separately.
 
         Only the coordinates that are `free` move. The result has no derivative in the parameters.
         """
@@ -136,7 +171,7 @@ class Joint:
         blank = Local(jnp.full(atoms, -jnp.inf), zeros, jnp.tile(jnp.eye(size), (atoms, 1, 1)))
         unused, outcome = ~self.tree.used[self.design.block], jnp.full(count, jnp.nan)
         state = jax.lax.while_loop(
-            lambda state: (state.count < _MOST_STEPS) & ~state.done.all(),
+            lambda state: (state.iteration < _MOST_STEPS) & ~state.done.all(),
             functools.partial(self.frozen()._advance, free),
             _Search(start, blank, zeros, outcome, jnp.zeros(count), unused, outcome, 0),
         )
@@ -144,40 +179,44 @@ class Joint:
         return Peak(state.point + select(found, state.step, 0.0), state.local, state.outcome)
 
     def _advance(self, free: Array | None, old: _Search) -> _Search:
+        """Try the pending step, adjust the damping, find the next step and test convergence."""
         trial, identity = old.point + old.step, jnp.eye(self.shape[1])
         new = self.local(trial)
+        # This sum is finite only if all the derivatives are.
         size = jnp.abs(new.slope).sum(axis=1) + jnp.abs(new.bend).sum(axis=(1, 2))
-        level, before, size = self.by_block(jnp.stack([new.value, old.local.value, size], 1)).T
-        # A step that promises very little is taken on trust, since rounding could hide its gain.
-        better = (level >= before) | (old.gain < 1e-4 + 1e-12 * jnp.abs(before))
-        taken = jnp.isfinite(level + size) & better & ~old.done
-        choose = functools.partial(select, self.by_atom(taken))
+        value, before, size = self.by_block(jnp.stack([new.value, old.local.value, size], 1)).T
+        trusted = old.decrement < _TRUSTED + _TRUSTED_RELATIVE * jnp.abs(before)
+        accepted = jnp.isfinite(value + size) & ((value >= before) | trusted) & ~old.done
+        choose = functools.partial(select, self.by_atom(accepted))
         point, local = jax.tree.map(choose, (trial, new), (old.point, old.local))
 
-        eased = jnp.where(old.damping > 0.005, old.damping / 10, 0.0)
-        damping = jnp.where(taken | old.done, eased, jnp.maximum(10 * old.damping, 0.3))
+        lowered = jnp.where(old.damping > _LEAST_DAMPING, old.damping / _DAMPING_FACTOR, 0.0)
+        raised = jnp.maximum(_DAMPING_FACTOR * old.damping, _FIRST_DAMPING)
+        damping = jnp.where(accepted | old.done, lowered, raised)
         slope, bend = local.slope, local.bend
-        bend += self.by_atom(damping)[:, None, None] * (jnp.abs(bend) + 0.01) * identity
+        bend += self.by_atom(damping)[:, None, None] * (jnp.abs(bend) + _DIAGONAL_FLOOR) * identity
         if free is not None:
             slope, bend = slope * free, jnp.where(free[:, None] & free[..., None], bend, identity)
         step = self.factors(bend).solve(slope)
-        gain = self.by_block((slope * step).sum(axis=1))
+        decrement = self.by_block((slope * step).sum(axis=1))
 
-        noise = (gain < 1e-6 + 1e-20 * jnp.abs(level)) & (gain > old.gain / 4)
-        found = taken & (damping == 0) & ((gain < 1e-14) | noise)
-        hopeless = (old.count == 0) & ~taken
+        small = decrement < _STALLED + _STALLED_RELATIVE * jnp.abs(value)
+        stalled = small & (decrement > old.decrement / _LEAST_SHRINKAGE)
+        found = accepted & (damping == 0) & ((decrement < _CONVERGED) | stalled)
+        bad_start = (old.iteration == 0) & ~accepted
         outcome = jnp.where(
-            found, 0.0, jnp.where(hopeless & (level < 0) & jnp.isinf(level), level, old.outcome)
+            found, 0.0, jnp.where(bad_start & (value < 0) & jnp.isinf(value), value, old.outcome)
         )
         step = select(self.by_atom(old.done), old.step, step)
-        done = old.done | found | hopeless
-        return _Search(point, local, step, gain, damping, done, outcome, old.count + 1)
+        done = old.done | found | bad_start
+        return _Search(point, local, step, decrement, damping, done, outcome, old.iteration + 1)
 
     def follow(self, peak: Peak) -> Array:
-        """The mode u(params), in a form that JAX can differentiate.
+        """The mode u(θ), in a form that JAX can differentiate.
 
-        The search ran under `stop_gradient`. A Newton step with the curvature held constant leaves
-        the value as it is and makes du/dparams exact, and a second does so for the next derivative.
+        The search ran under `stop_gradient`. One Newton step with H held constant leaves the value
+        as it is and makes du/dθ exact, by the implicit function theorem. A second step makes the
+        second derivative exact too.
         """
         found = peak.outcome == 0
         factors, point = self.factors(peak.local.bend, found), peak.point

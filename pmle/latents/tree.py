@@ -1,32 +1,39 @@
-"""Move values among the groupings of one chunk of rows."""
+"""Sum and broadcast values between the nested groupings of one chunk.
+
+For a random intercept with the indicator matrix Z, `down` multiplies by Z and `up` by Z'.
+"""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from pmle.latents.groups import ROW
 
 
 class Tree:
-    """One chunk's groupings, in JAX. Values have the groups on axis 0."""
+    """One chunk's groupings, as JAX arrays. All values have the groups on their first axis.
 
-    def __init__(self, chunk: Mapping[str, Any]) -> None:
+    By each grouping's key, `chunk["used"]` says which groups are real and not padding,
+    `chunk["group"]` gives each row's group, and `chunk["first"]` gives each group's first row.
+    """
+
+    def __init__(self, chunk: Mapping[str, Mapping[str, Array]]) -> None:
         self.used, self._group, self._first = chunk["used"], chunk["group"], chunk["first"]
 
     def parents(self, finer: str, coarser: str) -> Array:
         """The group of the coarser grouping that each group of the finer lies in."""
-        own = self._group[coarser]
-        return own if finer == ROW else self.first(own, finer)
+        of_rows = self._group[coarser]
+        return of_rows if finer == ROW else self.first(of_rows, finer)
 
     def first(self, values: Array, key: str) -> Array:
-        """Values a row, at each group's first row."""
+        """From one value for each row, the value at each group's first row."""
         return values if key == ROW else _take(values, self._first[key])
 
-    def masked(self, values: Array, key: str, other: Any = 0.0) -> Array:
-        """The values, with another in each place that is padding."""
+    def masked(self, values: Array, key: str, other: ArrayLike = 0.0) -> Array:
+        """The values, with `other` in place of those of the padding."""
         return select(self.used[key], values, other)
 
     def up(self, values: Array, finer: str, coarser: str) -> Array:
@@ -46,6 +53,6 @@ def _take(values: Array, index: Array) -> Array:
     return jnp.asarray(values).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def select(which: Array, chosen: Any, other: Any) -> Array:
-    """`where`, with the condition on the leading axes."""
+def select(which: Array, chosen: Array, other: ArrayLike) -> Array:
+    """Like `jnp.where`, but the condition is aligned with the leading axes."""
     return jnp.where(which.reshape(which.shape + (1,) * (chosen.ndim - which.ndim)), chosen, other)
