@@ -1,6 +1,11 @@
-"""From a user's Python function to a graph that no later change to that function can reach.
+"""Trace a user's Python function to a JAX graph (a jaxpr), and inspect that graph.
 
-`traced` makes the graph, with its constants apart, and `digest` tells equal graphs. `reading`
-finds which columns the function reads. `operators` and `overflow` keep a column's type from
-changing the answer. `graph` finds what depends on what, and `checks` words the errors.
+Once it is traced, later changes to the function or to its globals cannot affect a fit.
+
+- `traced` makes the graph and separates its constants, so that compiled code can be reused.
+- `digest` hashes a graph, to recognise equal ones.
+- `reading` finds which columns the function reads, and in which types it should get them.
+- `operators` and `overflow` keep boolean and integer columns from giving wrong answers silently.
+- `graph` finds which outputs depend on which inputs, and where the function indexes an array.
+- `checks` turns mistakes into errors that name a remedy.
 """

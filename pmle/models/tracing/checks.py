@@ -2,11 +2,10 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from pmle.errors import DataError, ModelError, listing
 from pmle.models.tracing import graph
@@ -44,12 +43,15 @@ def tracing(name: str) -> Iterator[None]:
         raise ModelError(f"{name} failed with {type(error).__name__}: {error}{hint}") from error
 
 
-def reject_stray_axes(jaxpr: Any, tags: Sequence[graph.Tags], tall: set[str]) -> None:
-    """Refuse a column of shape (n, 1) that meets a vector of shape (n,) to give n * n values."""
+def reject_stray_axes(jaxpr: graph.Graph, tags: Sequence[graph.Tags], tall: set[str]) -> None:
+    """Refuse a column of shape (n, 1) that is broadcast against a vector to give n * n values.
 
-    def visit(owner: Any, equation: Any, read: Callable[[Any], graph.Tags]) -> None:
+    `tall` names the columns that have that shape.
+    """
+
+    def visit(owner: Jaxpr, equation: JaxprEqn, read: Callable[[graph.Atom], graph.Tags]) -> None:
         atoms = [atom for atom in equation.invars if not isinstance(atom, Literal)]
-        shapes = {atom.aval.shape: atom for atom in atoms}
+        shapes = {graph.array_type(atom).shape: atom for atom in atoms}
         for shape, atom in shapes.items():
             crossed = len(shape) == 2 and shape[0] > shape[1] == 1 and shape[::-1] in shapes
             if crossed and read(atom) & tall and equation.primitive.name != "dot_general":
@@ -65,7 +67,7 @@ def reject_stray_axes(jaxpr: Any, tags: Sequence[graph.Tags], tall: set[str]) ->
         graph.propagate(jaxpr, tags, visit)
 
 
-def index_error(index: Any, length: Any, sources: graph.Tags, row: int | None) -> DataError:
+def index_error(index: int, length: int, sources: graph.Tags, row: int | None) -> DataError:
     """The error for an index outside 0..length-1."""
     columns = sorted(map(str, sources))
     place = "" if row is None else f" in row {row}"
@@ -80,8 +82,8 @@ def check_indices(
     sites: Sequence[graph.Site], sources: Sequence[graph.Tags], rows: Sequence[int] | None = None
 ) -> None:
     """Raise for the first index that JAX would clamp or wrap. `rows` numbers the first axis."""
-    for (index, length), tags in zip(sites, sources, strict=True):
-        index, length = np.broadcast_arrays(index, length)
+    for site, tags in zip(sites, sources, strict=True):
+        index, length = np.broadcast_arrays(*site)
         for cell in map(tuple, np.argwhere((index < 0) | (index >= length))[:1]):
             row = None if not cell else cell[0] if rows is None else rows[cell[0]]
             raise index_error(index[cell], length[cell], tags, row)

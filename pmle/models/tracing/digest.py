@@ -1,36 +1,40 @@
-"""A graph as a key: two graphs with equal keys compute the same function, and its derivatives."""
+"""Hash a graph. Two graphs with equal digests compute the same function and derivatives."""
 
 import enum
 import hashlib
 import os
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+
+from pmle.models.tracing.graph import Atom, Graph, array_type, constants_of, opened
 
 _LIBRARIES = tuple(
     folder + os.sep
     for folder in (os.path.dirname(jax.__file__), os.path.abspath(f"{__file__}/../../.."))
 )
+"""The folders of JAX and pmle. Code from anywhere else is the user's."""
 _PLAIN = (type(None), bool, int, float, str, np.dtype, np.number, enum.Enum)
+"""The types whose `repr` identifies a value."""
 
 
 class Digest(NamedTuple):
     """What identifies a graph, with the values of the constants that are inside it."""
 
     text: str
-    """A hash of all that can be written down, which is the same in another process."""
+    """A hash of everything that can be written as text. It is the same in every process."""
     objects: tuple[Hashable, ...]
     """The rest, such as callbacks, which only this process can compare."""
     nests_user_code: bool
     """Whether a user wrote one of its loops, branches or inner functions."""
 
 
-_of_inner_graphs: "weakref.WeakKeyDictionary[Any, Digest]" = weakref.WeakKeyDictionary()
+_of_inner_graphs: "weakref.WeakKeyDictionary[Graph, Digest]" = weakref.WeakKeyDictionary()
 
 
 def is_key(value: object) -> bool:
@@ -43,40 +47,39 @@ def as_numpy(value: Any) -> np.ndarray:
     return np.asarray(jax.random.key_data(value) if is_key(value) else value)
 
 
-def digest(graph: Jaxpr | ClosedJaxpr) -> Digest:
-    """The key of a graph."""
+def digest(graph: Graph) -> Digest:
+    """The digest of a graph, including the user's custom derivative rules."""
     return _Writer(with_rules=True).digest(graph)
 
 
-def _by_user(graph: Any) -> bool:
-    place = getattr(graph, "jaxpr", graph).debug_info.func_filename
+def _by_user(graph: Graph) -> bool:
+    place = opened(graph).debug_info.func_filename
     return not (place or "").startswith(_LIBRARIES)
 
 
 class _Writer:
-    """Writes one graph down. Its variables are numbered in the order in which they appear."""
+    """Writes one graph as text, numbering its variables in the order in which they appear."""
 
     def __init__(self, *, with_rules: bool) -> None:
         self.with_rules, self.nests_user_code = with_rules, False
         self.objects: list[Hashable] = []
-        self.numbers: dict[Any, int] = {}
+        self.numbers: dict[Var, int] = {}
 
-    def digest(self, graph: Any) -> Digest:
-        jaxpr = getattr(graph, "jaxpr", graph)
+    def digest(self, graph: Graph) -> Digest:
+        jaxpr = opened(graph)
         lines = [self.atoms([*jaxpr.constvars, *jaxpr.invars])]
         lines += [self.equation(equation) for equation in jaxpr.eqns]
         lines.append(self.atoms(jaxpr.outvars))
         hashed = hashlib.sha256("\n".join(lines).encode())
-        for constant in getattr(graph, "consts", ()):
+        for constant in constants_of(graph):
             hashed.update(as_numpy(constant).tobytes())
         return Digest(hashed.hexdigest(), tuple(self.objects), self.nests_user_code)
 
-    def atoms(self, atoms: Any) -> str:
+    def atoms(self, atoms: Iterable[Atom]) -> str:
         words = []
         for atom in atoms:
-            aval = atom.aval
             if isinstance(atom, Literal):
-                words.append(f"{aval.dtype}={as_numpy(atom.val).tobytes().hex()}")
+                words.append(f"{array_type(atom).dtype}={as_numpy(atom.val).tobytes().hex()}")
             elif atom in self.numbers:
                 words.append(str(self.numbers[atom]))
             else:
@@ -88,18 +91,21 @@ class _Writer:
         params = equation.params
         if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
             params = self.with_derivative(equation)
-        described = ",".join(f"{name}={self.value(own)}" for name, own in params.items())
+        described = ",".join(f"{name}={self.value(param)}" for name, param in params.items())
         inputs, outputs = self.atoms(equation.invars), self.atoms(equation.outvars)
         return f"{outputs} = {equation.primitive.name}[{described}] {inputs}"
 
     def with_derivative(self, equation: JaxprEqn) -> dict[str, object]:
-        """A custom rule is new Python at each trace, so a user's is known by what it computes."""
+        """The parameters that identify a call with a custom derivative rule.
+
+        The rule is a new Python object in each trace, so a user's rule is identified by its graph.
+        """
         params = {"function": equation.params["call_jaxpr"]}
         if not (self.with_rules and _by_user(params["function"])):
             return params
         try:
             rule = _Writer(with_rules=False).digest(_derivative(equation))
-        except Exception:  # a rule may fail in any way, which matters only if it is ever needed
+        except Exception:  # A rule may fail in any way, which matters only if it is ever used.
             return params
         self.objects += rule.objects
         return params | {"rule": rule.text}
@@ -117,8 +123,8 @@ class _Writer:
         self.objects.append(value if isinstance(value, Hashable) else object())
         return type(value).__name__
 
-    def inner(self, graph: Any) -> Digest:
-        """JAX hands out the same graph for each call of a compiled function: digest it once."""
+    def inner(self, graph: Graph) -> Digest:
+        """An inner graph's digest, which is cached since JAX reuses a jitted function's graph."""
         if (known := _of_inner_graphs.get(graph)) is None:
             known = _Writer(with_rules=self.with_rules).digest(graph)
             known = known._replace(
@@ -130,10 +136,10 @@ class _Writer:
         return known
 
 
-def _derivative(equation: Any) -> ClosedJaxpr:
+def _derivative(equation: JaxprEqn) -> ClosedJaxpr:
     """The graph of one equation's reverse-mode derivative."""
     variables = list({id(v): v for v in equation.invars if not isinstance(v, Literal)}.values())
-    info = getattr(graph := equation.params["call_jaxpr"], "jaxpr", graph).debug_info
+    info = opened(equation.params["call_jaxpr"]).debug_info
     alone = Jaxpr(
         [], variables, equation.outvars, [equation], equation.effects, info.with_unknown_names()
     )
@@ -142,12 +148,12 @@ def _derivative(equation: Any) -> ClosedJaxpr:
     def pulled_back(*values: jax.Array) -> object:
         def evaluate(*moved: jax.Array) -> object:
             given = zip(variables, values, moved, strict=True)
-            inputs = [held if id(own) in closed_over else free for own, held, free in given]
+            inputs = [held if id(var) in closed_over else free for var, held, free in given]
             return jax.core.eval_jaxpr(alone, (), *inputs)
 
-        results, back = jax.vjp(evaluate, *values)
-        return back(results)
+        results, pullback = jax.vjp(evaluate, *values)
+        return pullback(results)
 
     return jax.make_jaxpr(pulled_back)(
-        *(jax.ShapeDtypeStruct(own.aval.shape, own.aval.dtype) for own in variables)
+        *(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in map(array_type, variables))
     )

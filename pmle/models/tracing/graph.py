@@ -1,39 +1,67 @@
-"""Read a traced function's graph: what depends on what, and where it indexes."""
+"""Inspect a traced function's graph: what depends on what, and where it indexes.
+
+In JAX's terms a graph is a list of *equations*, each of which applies one primitive to *atoms*,
+which are variables or literals. A *tag* is a label on an input, such as a column's name, that is
+passed on to everything computed from that input.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.typing import ArrayLike
 
+Graph = Jaxpr | ClosedJaxpr
+Atom = Var | Literal
 Tags = frozenset[Any]
-Visitor = Callable[[Any, Any, Callable[[Any], Tags]], None]
+Visitor = Callable[[Jaxpr, JaxprEqn, Callable[[Atom], Tags]], None]
+"""A callback that takes a graph, one of its equations, and a function that gives an atom's tags."""
+Site = tuple[Array, ...]
+"""An index, and the length of the axis that it indexes."""
 NOTHING: Tags = frozenset()
 _ROLES = {"select_n": (0, 1, 2), "_where": (0, 2, 1)}
 """Where the test, the index and the wrapped index are among a selection's inputs."""
 
 
-def called(equation: Any) -> Any:
+def opened(graph: Graph) -> Jaxpr:
+    """The graph without the values of its constants."""
+    return cast(Jaxpr, getattr(graph, "jaxpr", graph))
+
+
+def constants_of(graph: Graph) -> list[ArrayLike]:
+    """The graph's list of constants, which is empty if it is not closed."""
+    return getattr(graph, "consts", [])
+
+
+def array_type(atom: Atom) -> ShapedArray:
+    """An atom's shape and dtype. JAX declares a more general type, which has neither."""
+    return cast(ShapedArray, atom.aval)
+
+
+def called(equation: JaxprEqn) -> Graph | None:
     """The function that an equation merely calls (jit, custom derivatives, remat), or None."""
     if equation.primitive.name in ("scan", "while", "cond"):
         return None
-    inner = equation.params.get("jaxpr", equation.params.get("call_jaxpr"))
-    fits = inner is not None and len(_open(inner).invars) == len(equation.invars)
-    return inner if fits and len(_open(inner).outvars) == len(equation.outvars) else None
+    if (inner := equation.params.get("jaxpr", equation.params.get("call_jaxpr"))) is None:
+        return None
+    fits = len(opened(inner).invars) == len(equation.invars)
+    return inner if fits and len(opened(inner).outvars) == len(equation.outvars) else None
 
 
-def _open(jaxpr: Any) -> Any:
-    return getattr(jaxpr, "jaxpr", jaxpr)
+def propagate(jaxpr: Graph, inputs: Sequence[Tags], visit: Visitor | None = None) -> list[Tags]:
+    """For each output, the tags of the inputs that it depends on.
 
-
-def propagate(jaxpr: Any, inputs: Sequence[Tags], visit: Visitor | None = None) -> list[Tags]:
-    """The tags of the inputs that each output depends on. Loops and branches mix all of theirs."""
-    jaxpr = _open(jaxpr)
+    Every output of a loop or a branch is taken to depend on all of its inputs.
+    """
+    jaxpr = opened(jaxpr)
     tags = dict(zip(jaxpr.invars, inputs, strict=True))
 
-    def read(atom: Any) -> Tags:
+    def read(atom: Atom) -> Tags:
         return NOTHING if isinstance(atom, Literal) else tags.get(atom, NOTHING)
 
     for equation in jaxpr.eqns:
@@ -48,7 +76,7 @@ def propagate(jaxpr: Any, inputs: Sequence[Tags], visit: Visitor | None = None) 
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def pruned(jaxpr: Any, outputs: Sequence[Any], *, keep_effects: bool = False) -> Any:
+def pruned(jaxpr: Jaxpr, outputs: Sequence[Atom], *, keep_effects: bool = False) -> Jaxpr:
     """The graph with the same inputs that computes these outputs alone."""
     kept, live = [], set(map(id, outputs))
     for equation in reversed(jaxpr.eqns):
@@ -59,62 +87,66 @@ def pruned(jaxpr: Any, outputs: Sequence[Any], *, keep_effects: bool = False) ->
     return jaxpr.replace(eqns=kept[::-1], outvars=list(outputs))
 
 
-def output(closed: Any, k: int) -> Callable[..., Any]:
+def output(closed: ClosedJaxpr, k: int) -> Callable[..., Array]:
     """A function of all the inputs that computes output k alone."""
-    sliced = pruned(_open(closed), [_open(closed).outvars[k]])
+    sliced = pruned(opened(closed), [opened(closed).outvars[k]])
     return lambda *inputs: jax.core.eval_jaxpr(sliced, closed.consts, *jax.tree.leaves(inputs))[0]
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
+def equations(jaxpr: Graph) -> Iterator[JaxprEqn]:
     """Every equation, those inside calls, loops and branches too."""
-    for equation in _open(jaxpr).eqns:
+    for equation in opened(jaxpr).eqns:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from equations(inner)
 
 
-def inner_graphs(jaxpr: Any) -> Iterator[Any]:
-    """The graphs of all its calls, loops and branches, with any constants of their own."""
+def inner_graphs(jaxpr: Graph) -> Iterator[Graph]:
+    """The graphs inside all its calls, loops and branches, with any constants that they hold."""
     for equation in equations(jaxpr):
         for value in equation.params.values():
             values = value if isinstance(value, tuple) else (value,)
-            yield from (own for own in values if isinstance(own, Jaxpr | ClosedJaxpr))
+            yield from (item for item in values if isinstance(item, Jaxpr | ClosedJaxpr))
 
 
-def adds_densities(jaxpr: Any) -> bool:
-    """Whether it takes the log of a sum of exponentials of many values, or a `logaddexp`."""
+def adds_densities(jaxpr: Graph) -> bool:
+    """Whether the function may be a mixture that is written by hand.
+
+    The signs are a log after an exp, both of arrays, a `logaddexp`, or a `scan`.
+    """
     exponentials = False
     for equation in equations(jaxpr):
         name = equation.params.get("name", equation.primitive.name)
-        many = any(math.prod(variable.aval.shape) > 1 for variable in equation.outvars)
+        many = any(math.prod(array_type(variable).shape) > 1 for variable in equation.outvars)
         exponentials |= name == "exp" and many
         if name in ("logaddexp", "scan") or (name == "log" and exponentials and many):
             return True
     return False
 
 
-def makers(jaxpr: Any) -> dict[Any, Any]:
+def makers(jaxpr: Graph) -> dict[Var, JaxprEqn]:
     """The equation that makes each variable."""
-    return {variable: equation for equation in _open(jaxpr).eqns for variable in equation.outvars}
+    return {variable: equation for equation in opened(jaxpr).eqns for variable in equation.outvars}
 
 
-def index_sites(jaxpr: Any) -> dict[int, tuple[Any, Any]]:
+def index_sites(jaxpr: Graph) -> dict[int, tuple[Atom, Atom]]:
     """The (index, axis length) of each equation that prepares an index, by the equation's id.
 
     Before every lookup JAX wraps negative indices with `select(i < 0, i, i + n)`. That is the
     one place where the index as the user wrote it meets the length of its axis.
     """
     made, sites = makers(jaxpr), {}
-    looks_up = any(equation.primitive.name == "gather" for equation in _open(jaxpr).eqns)
+    looks_up = any(equation.primitive.name == "gather" for equation in opened(jaxpr).eqns)
 
-    def source(atom: Any, name: str) -> Any:
+    def source(atom: Atom, name: str) -> JaxprEqn | None:
         equation = None if isinstance(atom, Literal) else made.get(atom)
         return equation if equation is not None and equation.primitive.name == name else None
 
-    for equation in _open(jaxpr).eqns:
+    for equation in opened(jaxpr).eqns:
         name = equation.params.get("name", equation.primitive.name)
         selects = name == "select_n" or (name == "_where" and looks_up)
-        if selects and len(equation.invars) == 3 and equation.outvars[0].aval.dtype.kind == "i":
+        selects = selects and len(equation.invars) == 3
+        if selects and array_type(equation.outvars[0]).dtype.kind == "i":
             test, index, wrapped = (equation.invars[k] for k in _ROLES[name])
             negative, shifted = source(test, "lt"), source(wrapped, "add")
             if negative and shifted and negative.invars[0] is index and shifted.invars[0] is index:
@@ -122,13 +154,10 @@ def index_sites(jaxpr: Any) -> dict[int, tuple[Any, Any]]:
     return sites
 
 
-def has_index_sites(jaxpr: Any) -> bool:
+def has_index_sites(jaxpr: Graph) -> bool:
     """Whether the function indexes by a traced value anywhere."""
-    inner = (j for e in _open(jaxpr).eqns for j in jaxprs_in_params(e.params))
+    inner = (j for e in opened(jaxpr).eqns for j in jaxprs_in_params(e.params))
     return bool(index_sites(jaxpr)) or any(map(has_index_sites, inner))
-
-
-Site = tuple[Any, ...]
 
 
 class IndexReader:
@@ -142,36 +171,36 @@ class IndexReader:
         self.sources: list[Tags] = []
 
     def run(
-        self, closed: Any, values: Sequence[Any], tags: Sequence[Tags]
-    ) -> tuple[list[Any], list[Site]]:
+        self, closed: Graph, values: Sequence[ArrayLike], tags: Sequence[Tags]
+    ) -> tuple[list[ArrayLike], list[Site]]:
         """The function's outputs, and each (index, axis length)."""
-        jaxpr = _open(closed)
-        known = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
+        jaxpr = opened(closed)
+        known = dict(zip(jaxpr.constvars, constants_of(closed), strict=True))
         known.update(zip(jaxpr.invars, values, strict=True))
-        tagged: dict[int, Any] = {}
+        tagged: dict[int, list[Tags]] = {}
 
-        def note(owner: Any, equation: Any, read: Callable[[Any], Tags]) -> None:
+        def note(owner: Jaxpr, equation: JaxprEqn, read: Callable[[Atom], Tags]) -> None:
             if owner is jaxpr:
                 tagged[id(equation)] = [read(atom) for atom in equation.invars]
 
-        def read(atom: Any) -> Any:
+        def read(atom: Atom) -> ArrayLike:
             return atom.val if isinstance(atom, Literal) else known[atom]
 
         propagate(jaxpr, tags, note)
         sites, found = index_sites(jaxpr), []
         for equation in jaxpr.eqns:
-            given, own = [read(atom) for atom in equation.invars], tagged[id(equation)]
-            if id(equation) in sites and self.wanted(own[1] | own[2]):
+            given, input_tags = [read(atom) for atom in equation.invars], tagged[id(equation)]
+            if id(equation) in sites and self.wanted(input_tags[1] | input_tags[2]):
                 found.append(tuple(jnp.asarray(read(atom)) for atom in sites[id(equation)]))
-                self.sources.append(own[1] | own[2])
-            results, inner = self._apply(equation, given, own)
+                self.sources.append(input_tags[1] | input_tags[2])
+            results, inner = self._apply(equation, given, input_tags)
             found.extend(inner)
             known.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars], found
 
     def _apply(
-        self, equation: Any, given: list[Any], tags: list[Tags]
-    ) -> tuple[list[Any], list[Site]]:
+        self, equation: JaxprEqn, given: list[ArrayLike], tags: list[Tags]
+    ) -> tuple[list[ArrayLike], list[Site]]:
         primitive, params = equation.primitive, equation.params
         if (inner := called(equation)) is not None:
             return self.run(inner, given, tags)
@@ -181,16 +210,18 @@ class IndexReader:
             return results, self._scan(equation, given, tags)
         return results, []
 
-    def _scan(self, equation: Any, given: list[Any], tags: list[Tags]) -> list[Site]:
+    def _scan(self, equation: JaxprEqn, given: list[ArrayLike], tags: list[Tags]) -> list[Site]:
         """The indices in a scan's body that do not depend on its carry, step by step."""
         body = equation.params["jaxpr"]
-        inner = _open(body)
+        inner = opened(body)
+        # The inputs are constants, then the carry, then the arrays that lose an axis in the body.
         scanned = [
-            len(v.aval.shape) < jnp.ndim(x) for v, x in zip(inner.invars, given, strict=True)
+            len(array_type(variable).shape) < jnp.ndim(value)
+            for variable, value in zip(inner.invars, given, strict=True)
         ]
         carried = sum(
-            v.aval.shape == out.aval.shape
-            for v, out in zip(inner.outvars, equation.outvars, strict=True)
+            array_type(variable).shape == array_type(out).shape
+            for variable, out in zip(inner.outvars, equation.outvars, strict=True)
         )
         first = scanned.count(False) - carried
         tags = [
@@ -198,6 +229,6 @@ class IndexReader:
         ]
         if not any(scanned):
             return self.run(body, given, tags)[1]
-        axes = [0 if flag else None for flag in scanned]
+        axes = [0 if is_scanned else None for is_scanned in scanned]
         sites = jax.vmap(lambda *step: self.run(body, step, tags)[1], axes)(*given)
         return [(i, n.reshape(n.shape + (1,) * (i.ndim - n.ndim))) for i, n in sites]

@@ -1,9 +1,9 @@
-"""Two of JAX's operators give a silent wrong answer on a column of another type than was meant.
+"""Correct two operators that silently give a wrong answer on a column of an unexpected type.
 
-Booleans add as a logical OR, and a number compared with text is plain False. Neither leaves a mark
-in the graph, and a wrapper around the values could not be used as an index or given to `lax`. So
-the operators of JAX's tracers are wrapped. They act differently only in the thread that traces a
-model, while it does, and never for JAX's own code.
+In JAX, booleans add as a logical OR, and a number compared with text is plain False. Neither
+mistake can be seen in the graph, and a wrapper around the values could not be used as an index or
+given to `lax`. So the operators of JAX's tracers are wrapped. They act differently only in the
+thread that traces a model, while it does, and never for JAX's own code.
 """
 
 import contextlib
@@ -16,19 +16,16 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from pmle.errors import TypeMismatch, listing
 
-Operator = Callable[..., Any]
-
-_ARITHMETIC = ("add", "radd", "sub", "rsub", "matmul", "rmatmul", "neg")
-_PRODUCTS = ("mul", "rmul")
-_LOGICAL = ("and", "rand", "or", "ror", "xor", "rxor", "invert")
+Operator = Callable[..., object]
 
 
 @dataclass
 class Operands:
-    """The values that need care in one trace, by their `id`. Holding them keeps the ids unique."""
+    """The values that the operators treat specially, by `id`. Holding them keeps the ids unique."""
 
     columns: dict[int, tuple[object, object]] = field(default_factory=dict)
     """Numeric columns, with their names."""
@@ -62,27 +59,32 @@ def _is_boolean(value: object) -> bool:
     return isinstance(value, bool) or getattr(value, "dtype", None) == np.bool_
 
 
-def _arithmetic(operands: Operands, operator: Operator, first: Any, *rest: Any) -> Any:
-    logical = all(_is_boolean(own) or id(own) in operands.counts for own in (first, *rest))
+def _are_flags(operands: Operands, *values: object) -> bool:
+    """Whether each value is a boolean or a sum of booleans."""
+    return all(_is_boolean(value) or id(value) in operands.counts for value in values)
+
+
+def _arithmetic(operands: Operands, operator: Operator, first: Array, *rest: object) -> object:
+    logical = _are_flags(operands, first, *rest)
     result = operator(first.astype(int) if logical else first, *rest)
     if logical:
         operands.counts[id(result)] = result
     return result
 
 
-def _product(operands: Operands, operator: Operator, *values: Any) -> Any:
+def _product(operands: Operands, operator: Operator, *values: Array) -> object:
     if all(map(_is_boolean, values)):
         return operator(*values)
     return _arithmetic(operands, operator, *values)
 
 
-def _logical(operands: Operands, operator: Operator, first: Any, *rest: Any) -> Any:
-    if not all(_is_boolean(own) or id(own) in operands.counts for own in (first, *rest)):
+def _logical(operands: Operands, operator: Operator, first: Array, *rest: object) -> object:
+    if not _are_flags(operands, first, *rest):
         return operator(first, *rest)
     return operator(as_flag(first), *map(as_flag, rest))
 
 
-def _comparison(operands: Operands, operator: Operator, value: Any, other: Any) -> Any:
+def _comparison(operands: Operands, operator: Operator, value: Array, other: object) -> object:
     known = [operands.columns[id(value)]] if id(value) in operands.columns else []
     if not (isinstance(other, str) and (known or (operands.columns and not operands.guessing))):
         return operator(value, other)
@@ -99,7 +101,7 @@ def _install() -> None:
     def wrap(name: str, careful: Operator) -> None:
         operator = getattr(jax.core.Tracer, name)
 
-        def method(*values: Any) -> Any:
+        def method(*values: Array) -> object:
             operands = _current.get()
             if operands is None or sys._getframe(1).f_globals.get("__name__", "")[:4] == "jax.":
                 return operator(*values)
@@ -107,11 +109,12 @@ def _install() -> None:
 
         setattr(jax.core.Tracer, name, method)
 
-    for names, careful in [
-        (_ARITHMETIC, _arithmetic),
-        (_PRODUCTS, _product),
-        (_LOGICAL, _logical),
-        (("eq", "ne"), _comparison),
-    ]:
+    replacements: dict[tuple[str, ...], Operator] = {
+        ("add", "radd", "sub", "rsub", "matmul", "rmatmul", "neg"): _arithmetic,
+        ("mul", "rmul"): _product,
+        ("and", "rand", "or", "ror", "xor", "rxor", "invert"): _logical,
+        ("eq", "ne"): _comparison,
+    }
+    for names, careful in replacements.items():
         for name in names:
             wrap(f"__{name}__", careful)

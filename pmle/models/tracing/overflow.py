@@ -1,7 +1,7 @@
-"""Find whole-number arithmetic that could wrap around, by interval arithmetic over a graph.
+"""Find integer arithmetic that could overflow, by interval arithmetic over a graph.
 
-Each value carries the range that it can take and the columns that it comes from. A value that
-could leave its type's range has wrapped, and so has all that is computed from it.
+Each value carries the range that it can take and the columns that it comes from. A value that could
+leave its type's range counts as *wrapped* around, and so does all that is computed from it.
 """
 
 import itertools
@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.typing import ArrayLike
 
 from pmle.models.tracing import graph
-from pmle.models.tracing.graph import NOTHING, Tags
+from pmle.models.tracing.graph import NOTHING, Atom, Graph, Tags, array_type
 
 Span = tuple[int, int]
 """The least and the greatest value."""
@@ -27,10 +28,12 @@ _REARRANGING = {
     "gather", "reduce_max", "reduce_min", "reshape", "rev", "slice", "sort", "split", "squeeze",
     "stop_gradient", "transpose",
 }  # fmt: skip
+"""The primitives whose result lies in the range of their first input."""
 _ARITHMETIC = {
     "add", "cumprod", "cumsum", "dot_general", "integer_pow", "mul", "reduce_prod", "reduce_sum",
     "shift_left", "square", "sub",
 }  # fmt: skip
+"""The primitives that can overflow."""
 
 
 class Bounded(NamedTuple):
@@ -42,35 +45,35 @@ class Bounded(NamedTuple):
     """If it may have wrapped, the sources of the arithmetic that did."""
 
 
-def span_of(values: Any) -> Span | None:
+def span_of(values: ArrayLike) -> Span | None:
     """The range of an array's finite values, if it has any."""
     values = np.asarray(values)
     values = values[np.isfinite(values)] if values.dtype.kind == "f" else values
     return (int(values.min()), int(values.max())) if values.size else None
 
 
-def whole_inputs(jaxpr: Any) -> set[int] | None:
+def whole_inputs(jaxpr: Jaxpr) -> set[int] | None:
     """The inputs that are used as whole numbers; None if the graph has no such arithmetic."""
     if not any(
-        own.primitive.name in _ARITHMETIC and _limits(own.outvars[0].aval.dtype)
-        for own in graph.equations(jaxpr)
+        equation.primitive.name in _ARITHMETIC and _is_whole(equation.outvars[0])
+        for equation in graph.equations(jaxpr)
     ):
         return None
     cast = {
-        id(own.invars[0])
-        for own in jaxpr.eqns
-        if own.primitive.name == "convert_element_type" and _limits(own.outvars[0].aval.dtype)
+        id(equation.invars[0])
+        for equation in jaxpr.eqns
+        if equation.primitive.name == "convert_element_type" and _is_whole(equation.outvars[0])
     }
-    return {k for k, own in enumerate(jaxpr.invars) if _limits(own.aval.dtype) or id(own) in cast}
+    return {k for k, atom in enumerate(jaxpr.invars) if _is_whole(atom) or id(atom) in cast}
 
 
-def constant(value: Any) -> Bounded:
+def constant(value: ArrayLike) -> Bounded:
     """What is known of a constant."""
     whole = isinstance(value, int) or _limits(getattr(value, "dtype", None))
     return Bounded(span_of(value) if whole else None)
 
 
-def wrapped_sources(jaxpr: Any, inputs: Sequence[Bounded]) -> Tags | None:
+def wrapped_sources(jaxpr: Jaxpr, inputs: Sequence[Bounded]) -> Tags | None:
     """If a result may have wrapped around: the sources of the arithmetic that did."""
     return _merged(_run(jaxpr, inputs)).wrapped
 
@@ -82,18 +85,22 @@ def _limits(dtype: Any) -> Span | None:
     return (0, 1) if dtype == np.bool_ else None
 
 
+def _is_whole(atom: Atom) -> bool:
+    return _limits(array_type(atom).dtype) is not None
+
+
 def _merged(values: Sequence[Bounded], span: Span | None = None) -> Bounded:
-    wrapped = [own.wrapped for own in values if own.wrapped is not None]
-    sources = NOTHING.union(*(own.sources for own in values))
+    wrapped = [value.wrapped for value in values if value.wrapped is not None]
+    sources = NOTHING.union(*(value.sources for value in values))
     return Bounded(span, sources, NOTHING.union(*wrapped) if wrapped else None)
 
 
-def _run(closed: Any, inputs: Sequence[Bounded]) -> list[Bounded]:
-    jaxpr = getattr(closed, "jaxpr", closed)
-    known = dict(zip(jaxpr.constvars, map(constant, getattr(closed, "consts", ())), strict=False))
+def _run(closed: Graph, inputs: Sequence[Bounded]) -> list[Bounded]:
+    jaxpr = graph.opened(closed)
+    known = dict(zip(jaxpr.constvars, map(constant, graph.constants_of(closed)), strict=False))
     known.update(zip(jaxpr.invars, inputs, strict=True))
 
-    def read(atom: Any) -> Bounded:
+    def read(atom: Atom) -> Bounded:
         return constant(atom.val) if isinstance(atom, Literal) else known.get(atom, Bounded())
 
     for equation in jaxpr.eqns:
@@ -102,22 +109,22 @@ def _run(closed: Any, inputs: Sequence[Bounded]) -> list[Bounded]:
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _apply(equation: Any, given: list[Bounded]) -> list[Bounded]:
+def _apply(equation: JaxprEqn, given: list[Bounded]) -> list[Bounded]:
     name, count = equation.primitive.name, len(equation.outvars)
     if inner := list(jaxprs_in_params(equation.params)):
         if (called := graph.called(equation)) is not None:
-            whole = any(_limits(atom.aval.dtype) for atom in equation.invars)
+            whole = any(map(_is_whole, equation.invars))
             return _run(called, given) if whole else [_merged(given)] * count
-        # A loop is followed for one turn from its start, and a choice through all its branches.
-        fitting = [own for own in inner if len(own.invars) == len(given) - (name == "cond")]
-        results = [_run(own, given[name == "cond" :]) for own in fitting]
+        # Only the first iteration of a loop is checked, and every branch of a conditional.
+        fitting = [body for body in inner if len(body.invars) == len(given) - (name == "cond")]
+        results = [_run(body, given[name == "cond" :]) for body in fitting]
         return [_merged([*given, *itertools.chain(*results)])] * count
     if name == "select_n":
         which, *cases = given
         cases = cases if which.span is None else cases[max(which.span[0], 0) : which.span[1] + 1]
-        return [_merged([which, *cases], _hull([own.span for own in cases]))]
-    result, dtype = _merged(given), equation.outvars[0].aval.dtype if count else None
-    limits, spans = _limits(dtype), [own.span for own in given]
+        return [_merged([which, *cases], _hull([case.span for case in cases]))]
+    result, dtype = _merged(given), array_type(equation.outvars[0]).dtype if count else None
+    limits, spans = _limits(dtype), [value.span for value in given]
     if name == "convert_element_type" and dtype == np.bool_:
         return [result._replace(span=limits)]
     if name in _REARRANGING:
@@ -125,8 +132,8 @@ def _apply(equation: Any, given: list[Bounded]) -> list[Bounded]:
     elif limits is None or None in spans:
         span = None
     else:
-        span = _span(equation, [own for own in spans if own])
-    # JAX takes a whole power bit by bit, which for a negative exponent gives nonsense.
+        span = _span(equation, [known for known in spans if known])
+    # JAX computes an integer power from the exponent's bits, which is wrong if it is negative.
     negative_bits = name == "shift_right_logical" and spans[0] is not None and spans[0][0] < 0
     outside = (
         span
@@ -140,11 +147,13 @@ def _apply(equation: Any, given: list[Bounded]) -> list[Bounded]:
 
 
 def _hull(spans: Sequence[Span | None]) -> Span | None:
+    """The smallest range that contains all of these, or None if one is unknown."""
     ends = [end for span in spans for end in span or ()]
     return (min(ends), max(ends)) if ends and None not in spans else None
 
 
 def _corners(function: Callable[..., int], *spans: Span) -> Span:
+    """The range of a function whose extremes lie at the ends of its arguments' ranges."""
     values = [function(*corner) for corner in itertools.product(*spans)]
     return min(values), max(values)
 

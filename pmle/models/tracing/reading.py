@@ -1,4 +1,8 @@
-"""Trace a function that asks for its inputs by name, with the types that give the right answer."""
+"""Trace a function that asks for its columns by name, and choose the type of each.
+
+Integer and boolean columns keep their type, so that they can serve as indices and flags. They are
+passed as floats only if the function would otherwise fail or could overflow.
+"""
 
 import collections
 import functools
@@ -9,6 +13,7 @@ from typing import Any, Generic, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from pmle.errors import DataError, ModelError, listing
 from pmle.models.tracing import checks, overflow
@@ -17,13 +22,17 @@ from pmle.models.tracing.overflow import Bounded, Span
 from pmle.models.tracing.traced import Memo, Traced, trace
 
 Notes = TypeVar("Notes")
+Value = TypeVar("Value")
 Names = frozenset[Hashable]
 
 _MOST_RETYPINGS = 32
 """How many sets of whole-number columns are tried as floats, for a function that fails."""
 _MOST_PASSES = 4
+"""How many times a function is traced before the inputs that it asks for must have settled."""
+_MOST_REMEMBERED = 256
+"""For how many graphs the integer inputs are cached."""
 
-_whole_inputs = Memo(256)
+_whole_inputs = Memo(_MOST_REMEMBERED)
 
 
 @dataclass(frozen=True)
@@ -40,46 +49,46 @@ class Inputs:
     `floats` are the columns of whole numbers or booleans that the function gets as floats.
     """
 
-    def __init__(self, given: dict[Input, Any], floats: Names, operands: Operands) -> None:
+    def __init__(self, given: dict[Input, object], floats: Names, operands: Operands) -> None:
         self.floats, self._given, self._operands = floats, given, operands
-        self.asked: dict[Input, Any] = {}
+        self.asked: dict[Input, object] = {}
         self.whole: dict[Hashable, None] = {}
         """The columns that the function got as whole numbers or booleans."""
 
-    def get(self, wanted: Input, like: Any) -> Any:
+    def get(self, wanted: Input, like: object) -> Any:
         """An input with the shapes and types of `like`, or zeros if it was not expected."""
         self.asked[wanted] = jax.tree.map(
-            lambda own: jax.ShapeDtypeStruct(own.shape, own.dtype), like
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like
         )
         if wanted in self._given and _types(self._given[wanted]) == _types(like):
             return self._given[wanted]
-        return jax.tree.map(lambda own: jnp.zeros(own.shape, own.dtype), like)
+        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
 
-    def dtype(self, column: Hashable, own: Any) -> np.dtype:
+    def dtype(self, column: Hashable, dtype: DTypeLike) -> np.dtype:
         """The type in which the function gets a column of this type."""
-        if np.dtype(own).kind not in "bi" or column in self.floats:
+        if np.dtype(dtype).kind not in "bi" or column in self.floats:
             return np.dtype(float)
         self.whole[column] = None
-        return np.dtype(own)
+        return np.dtype(dtype)
 
-    def stand_in(self, value: Any) -> Any:
+    def stand_in(self, value: Value) -> Value:
         """Note that a value stands in for a column of which nothing is known."""
         self._operands.guessing = True
         return value
 
-    def numeric(self, column: Hashable, value: Any) -> Any:
+    def numeric(self, column: Hashable, value: Value) -> Value:
         """Note that a value is a column of numbers, which must not be compared with text."""
         self._operands.columns[id(value)] = value, column
         return value
 
 
-def _types(tree: Any) -> object:
-    return jax.tree.structure(tree), [(own.shape, own.dtype) for own in jax.tree.leaves(tree)]
+def _types(tree: object) -> object:
+    return jax.tree.structure(tree), [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(tree)]
 
 
 @dataclass(frozen=True, eq=False)
 class Reading(Generic[Notes]):
-    """A graph of the parameters and a list of inputs, and the notes from the function's run."""
+    """A traced function of the parameters and a list of inputs, with the notes that it returned."""
 
     traced: Traced
     inputs: dict[Input, Any]
@@ -88,17 +97,17 @@ class Reading(Generic[Notes]):
     notes: Notes
 
     def wraps(self, span: Callable[[Input], Span | None]) -> Names | None:
-        """If arithmetic could wrap around on inputs of these ranges, the columns that it is on."""
+        """The columns whose arithmetic could overflow on inputs of these ranges, or None."""
         structure = self.traced.structure
         jaxpr, constants = structure.jaxpr, self.traced.constants
         if (whole := _whole_inputs.get(structure, lambda: overflow.whole_inputs(jaxpr))) is None:
             return None
-        wanted = [own for own, like in self.inputs.items() for _ in jax.tree.leaves(like)]
+        wanted = [key for key, like in self.inputs.items() for _ in jax.tree.leaves(like)]
         first = len(jaxpr.invars) - len(wanted)
         inputs = [*map(overflow.constant, constants), *[Bounded()] * (first - len(constants))]
         inputs += [
-            Bounded(span(own) if k in whole else None, frozenset({own.column}))
-            for k, own in enumerate(wanted, first)
+            Bounded(span(key) if k in whole else None, frozenset({key.column}))
+            for k, key in enumerate(wanted, first)
         ]
         return overflow.wrapped_sources(jaxpr, inputs)
 
@@ -113,8 +122,8 @@ class Reader(Generic[Notes]):
     def __init__(
         self,
         name: str,
-        function: Callable[[Any, Inputs], tuple[Any, Notes]],
-        params: Any,
+        function: Callable[[Any, Inputs], tuple[object, Notes]],
+        params: object,
         expected: dict[Input, Any],
     ) -> None:
         self._name, self._function, self._params, self._expected = name, function, params, expected
@@ -125,16 +134,15 @@ class Reader(Generic[Notes]):
         for _ in range(_MOST_PASSES):
             expected, reading = self._expected, self._once(floats)
             self._expected = reading.inputs
-            if _types(list(expected.values())) == _types(list(reading.inputs.values())) and [
-                *expected
-            ] == [*reading.inputs]:
+            same_types = _types(list(expected.values())) == _types(list(reading.inputs.values()))
+            if same_types and list(expected) == list(reading.inputs):
                 return reading
         raise ModelError(f"{self._name} reads other columns each time that it runs")
 
     def _once(self, floats: Names) -> Reading[Notes]:
-        runs: list[tuple[dict[Input, Any], Notes]] = []
+        runs: list[tuple[dict[Input, object], Notes]] = []
 
-        def run(params: Any, values: list[Any]) -> Any:
+        def run(params: object, values: list[object]) -> object:
             with careful_operators() as operands:
                 inputs = Inputs(dict(zip(self._expected, values, strict=True)), floats, operands)
                 self._whole = inputs.whole
@@ -151,7 +159,7 @@ class Reader(Generic[Notes]):
         reading = self._first_that_runs()
         while (culprits := reading.wraps(functools.partial(span, reading.notes))) is not None:
             error = _wrap_error(self._name, culprits)
-            # An index among the culprits may stay whole, if the others' floats are enough.
+            # An index cannot be a float, so if converting them all fails, try each one alone.
             left = [name for name in self._whole if name in culprits]
             for more in (left, *([name] for name in left)) if left else ():
                 try:
@@ -164,7 +172,10 @@ class Reader(Generic[Notes]):
         return reading
 
     def _first_that_runs(self) -> Reading[Notes]:
-        """JAX refuses some things on whole numbers alone, such as x ** -1."""
+        """The first trace that succeeds, in a breadth-first search over which columns are floats.
+
+        JAX refuses some operations on integers, such as x ** -1.
+        """
         waiting: collections.deque[Names] = collections.deque([frozenset()])
         errors: dict[Names, ModelError] = {}
         while waiting and len(errors) < _MOST_RETYPINGS:

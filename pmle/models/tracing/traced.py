@@ -1,7 +1,7 @@
 """A function as it was when it was traced: the structure of its graph, and its constants.
 
-The constants, numbers written in the source among them, are inputs of the graph. Code that was
-compiled for one structure therefore serves every function that has it.
+The constants, including the numbers written in the source, are *lifted*: they become inputs of the
+graph. Code that was compiled for one structure therefore serves every function that has it.
 """
 
 import collections
@@ -17,24 +17,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprTypeError, Literal, Var, check_jaxpr
+from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
 
 from pmle.errors import ModelError
 from pmle.models.tracing import graph
 from pmle.models.tracing.digest import Digest, as_numpy, digest
 
 Value = TypeVar("Value")
+Constants = tuple[np.ndarray | jax.Array, ...]
 
 _MOST_LIFTED = 256
 """Beyond this many scalars, as in an unrolled loop, passing them costs more than it saves."""
 _LARGEST_ON_HOST = 4096
 """A constant of more elements moves to the device once, and not at every call."""
 _MOST_STRUCTURES = 256
+"""How many of the most recently used structures are kept for reuse."""
+_CONSTANT_TOLERANCE = 1e-14
+"""The relative difference that two processors may show in computing the same constant."""
 
 _trace_context = jax.make_user_context(default_value=None)
 
 
 class Memo:
-    """The values most recently asked for, by key."""
+    """A thread-safe cache that drops the least recently used value beyond `most` entries."""
 
     def __init__(self, most: int) -> None:
         self._most, self._lock = most, threading.Lock()
@@ -59,10 +65,12 @@ class Structure:
     """A graph whose first inputs are its constants. Equal structures are the same object."""
 
     jaxpr: Any
-    results: Any
+    """A `Jaxpr`. Callers read its variables' shapes, which JAX's types do not declare."""
+    results: PyTreeDef
     """The tree structure of its outputs."""
     digest: Digest
     parts: dict[Hashable, "Structure"] = field(default_factory=dict)
+    """A cache of the structures that `Traced.part` has made from this one."""
 
 
 _structures = Memo(_MOST_STRUCTURES)
@@ -72,18 +80,18 @@ class Fingerprint(NamedTuple):
     """What another trace, perhaps in another process, must match to be the same function."""
 
     text: str
-    constants: tuple[Any, ...]
+    constants: Constants
 
     def hexdigest(self) -> str:
         """A hash of the graph, and of its constants to 7 digits."""
         with np.errstate(over="ignore"):
-            numbers = b"".join(as_numpy(own).astype(np.float32).tobytes() for own in self.constants)
-        return hashlib.sha256(self.text.encode() + numbers).hexdigest()
+            rounded = [as_numpy(const).astype(np.float32).tobytes() for const in self.constants]
+        return hashlib.sha256(self.text.encode() + b"".join(rounded)).hexdigest()
 
     def matches(self, other: "Fingerprint") -> bool:
         """Whether they agree, to within how processors differ in computing a constant."""
         return self.text == other.text and all(
-            np.allclose(as_numpy(a), as_numpy(b), rtol=1e-14, atol=0, equal_nan=True)
+            np.allclose(as_numpy(a), as_numpy(b), rtol=_CONSTANT_TOLERANCE, atol=0, equal_nan=True)
             for a, b in zip(self.constants, other.constants, strict=True)
         )
 
@@ -96,16 +104,16 @@ class Traced:
     """A traced function, and a pytree whose leaves are its constants."""
 
     structure: Structure
-    constants: tuple[Any, ...]
+    constants: Constants
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: object) -> Any:
         results = jax.core.eval_jaxpr(self.structure.jaxpr, (), *self.inputs(*arguments))
         return jax.tree.unflatten(self.structure.results, results)
 
-    def inputs(self, *arguments: Any) -> list[Any]:
+    def inputs(self, *arguments: object) -> list[ArrayLike]:
         """All the inputs of the graph, each cast to the type that it was traced with."""
         given = [*self.constants, *jax.tree.leaves(arguments)]
-        dtypes = (variable.aval.dtype for variable in self.structure.jaxpr.invars)
+        dtypes = (graph.array_type(variable).dtype for variable in self.structure.jaxpr.invars)
         return [
             value if getattr(value, "dtype", None) == dtype else jnp.asarray(value, dtype)
             for value, dtype in zip(given, dtypes, strict=True)
@@ -131,18 +139,18 @@ class Traced:
         return Fingerprint(self.structure.digest.text, self.constants)
 
 
-def trace(function: Callable[..., Any], *arguments: Any) -> Traced:
+def trace(function: Callable[..., object], *arguments: object) -> Traced:
     """Run the function, as it is now, on abstract values shaped like these arguments."""
     traced = _trace_once(function, arguments)
     if traced.structure.digest.nests_user_code:
-        # JAX remembers the trace of a compiled helper or of a loop's body, globals and all. It
-        # does not look there under a context that it has never seen.
+        # JAX caches the trace of a jitted helper or a loop's body, with the globals that it read.
+        # The context is part of the cache's key, so a new one forces a fresh trace.
         with _trace_context(object()):
             traced = _trace_once(function, arguments)
     return traced
 
 
-def _trace_once(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Traced:
+def _trace_once(function: Callable[..., object], arguments: tuple[object, ...]) -> Traced:
     if (traced := _well_typed(function, arguments)) is None:
         jax.clear_caches()
         traced = _well_typed(function, arguments)
@@ -154,57 +162,55 @@ def _trace_once(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Tra
     return traced
 
 
-def _well_typed(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Traced | None:
+def _well_typed(function: Callable[..., object], arguments: tuple[object, ...]) -> Traced | None:
     """The trace, or None if a 64-bit NumPy array entered the graph in 32 bits.
 
-    JAX keeps a NumPy array's converted form for as long as any trace holds it, whatever the mode
-    was. A trace in the other mode then gets a constant of another type than it asked for. So this
-    trace must not hold the user's arrays either.
+    JAX caches a NumPy array's converted form for as long as any trace holds it, whether 64-bit mode
+    was on or off. A trace in the other mode then gets a constant of the wrong type. For the same
+    reason, this trace keeps copies and not the user's arrays.
     """
     # JAX caches by the function's identity, so each trace gets a new one.
-    closed, shapes = jax.make_jaxpr(lambda *own: function(*own), return_shape=True)(*arguments)
+    closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*arguments)
     jaxpr, constants = _lifted(closed)
     found = Structure(jaxpr, jax.tree.structure(shapes), digest(jaxpr))
     inner = list(graph.inner_graphs(jaxpr)) if found.digest.nests_user_code else []
-    holders = [own for own in inner if getattr(own, "consts", None)]
-    arrays = [
-        own for each in (closed, *holders) for own in each.consts if isinstance(own, np.ndarray)
-    ]
+    held = [consts for consts in map(graph.constants_of, inner) if consts]
+    arrays = [c for consts in (closed.consts, *held) for c in consts if isinstance(c, np.ndarray)]
     try:
-        for each in (closed, *inner) if any(own.itemsize == 4 for own in arrays) else ():
-            check_jaxpr(each.jaxpr if isinstance(each, ClosedJaxpr) else each)
+        for each in (closed, *inner) if any(array.itemsize == 4 for array in arrays) else ():
+            check_jaxpr(graph.opened(each))
     except (JaxprTypeError, TypeError):
         return None
-    for each in holders:
-        each.consts[:] = [own.copy() if isinstance(own, np.ndarray) else own for own in each.consts]
+    for consts in held:
+        consts[:] = [const.copy() if isinstance(const, np.ndarray) else const for const in consts]
     key = found.digest, found.results, jax.tree.structure(arguments)
     return Traced(_structures.get(key, lambda: found), constants)
 
 
-def _lifted(closed: ClosedJaxpr) -> tuple[Jaxpr, tuple[Any, ...]]:
+def _lifted(closed: ClosedJaxpr) -> tuple[Jaxpr, Constants]:
     """The graph without dead code and with its constants as inputs, and copies of those."""
     jaxpr = graph.pruned(closed.jaxpr, closed.jaxpr.outvars, keep_effects=True)
-    atoms = [*(atom for own in jaxpr.eqns for atom in own.invars), *jaxpr.outvars]
+    atoms = [*(atom for equation in jaxpr.eqns for atom in equation.invars), *jaxpr.outvars]
     used = set(map(id, atoms))
     pairs = zip(closed.jaxpr.constvars, closed.consts, strict=True)
     constants = {variable: _copied(value) for variable, value in pairs if id(variable) in used}
     few = sum(isinstance(atom, Literal) for atom in atoms) <= _MOST_LIFTED
 
-    def lift(atom: Any) -> Any:
-        aval = atom.aval
+    def lift(atom: graph.Atom) -> graph.Atom:
+        aval = graph.array_type(atom)
         if not (isinstance(atom, Literal) and few):
             return atom
         constants[variable := Var(aval)] = np.array(atom.val, aval.dtype)
         return variable
 
-    equations = [own.replace(invars=list(map(lift, own.invars))) for own in jaxpr.eqns]
+    equations = [eqn.replace(invars=list(map(lift, eqn.invars))) for eqn in jaxpr.eqns]
     outputs = list(map(lift, jaxpr.outvars))
     inputs = [*constants, *jaxpr.invars]
     jaxpr = jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, eqns=equations)
     return jaxpr, tuple(constants.values())
 
 
-def _copied(constant: Any) -> Any:
+def _copied(constant: ArrayLike) -> np.ndarray | jax.Array:
     """A constant that later edits cannot reach, and that keeps JAX from holding the original."""
     if isinstance(constant, jax.Array):
         return constant
