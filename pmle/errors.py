@@ -1,23 +1,35 @@
-"""What pmle raises and warns."""
+"""The errors and warnings of pmle, and helpers that word their messages."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class DataError(ValueError):
-    """The data cannot be used. The message names the column, row or value."""
+    """The data cannot be used. The message names the column, row or value.
+
+    >>> import pmle
+    >>> pmle.fit(pmle.iid(pmle.dist.Poisson), [2, 0, -1])
+    Traceback (most recent call last):
+    pmle.errors.DataError: column 'x', row 2 is -1, which is outside the support of Poisson...
+    """
 
 
 class EmptyError(DataError):
-    """No row counts, which is no fault in one block of larger data."""
+    """No row contributes to the likelihood. One block of streamed data may be empty in this way."""
 
 
 class ModelError(ValueError):
-    """The model cannot be used. The message names the parameter or variable."""
+    """The model or an option cannot be used. The message names the parameter, variable or option.
+
+    >>> import pmle
+    >>> pmle.fit(pmle.iid(pmle.dist.Poisson), [2, 0, 1], missing="skip")
+    Traceback (most recent call last):
+    pmle.errors.ModelError: missing must be "error" or "drop", not 'skip'
+    """
 
 
 class TypeMismatch(DataError, ModelError):
-    """A model takes text for numbers, or numbers for text. Either side may be at fault."""
+    """A model uses text as numbers, or numbers as text. The model or the data may be at fault."""
 
 
 class MisplacedOption(ModelError, TypeError):
@@ -25,7 +37,16 @@ class MisplacedOption(ModelError, TypeError):
 
 
 class FitWarning(UserWarning):
-    """A result was returned, but it should not be taken at face value."""
+    """A result was returned, but it is doubtful, as when a fit has not converged.
+
+    To raise it as an exception:
+
+    >>> import warnings, pmle
+    >>> with warnings.catch_warnings(action="error", category=pmle.FitWarning):
+    ...     fit = pmle.fit(pmle.iid(pmle.dist.Normal), [1.0, 1.0, 1.0])
+    Traceback (most recent call last):
+    pmle.errors.FitWarning: Normal did not converge ...
+    """
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:
