@@ -1,11 +1,14 @@
-"""`jax.jit`, with the ways round what older versions of jax do badly on a CPU."""
+"""`jax.jit`, with workarounds for slow compilation and a CPU deadlock in older versions of JAX."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+from pmle.numerics.arrays import PyTree
 
 # jax 0.10's fusion emitters triple the time to compile. Later versions drop the option.
 _OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
@@ -15,19 +18,19 @@ _OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 
 _DEADLOCKS = jax.__version_info__ < (0, 11, 1)
 _LAPACK = {"cholesky", "triangular_solve", "lu", "eigh", "eig", "qr", "geqrf", "svd", "schur"}
 _UNSHARED_WORK = 2**13
-"""A batch for which count x size^3 is within this is worked on the calling thread alone."""
+"""The most work, as count x size^3, that XLA does on the calling thread without sharing it out."""
 
 
 def on_cpu() -> bool:
-    """Whether computations run on the host's processor, as opposed to an accelerator."""
+    """Return whether computations run on the CPU, as opposed to an accelerator."""
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
     return getattr(device, "platform", device or jax.default_backend()) == "cpu"
 
 
-def jit(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The compiled form of a function that is not called from within another."""
+def jit(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Compile a top-level function. The result must not be called inside another compiled one."""
 
-    def guarded(*arguments: Any) -> Any:
+    def guarded(*arguments: PyTree) -> PyTree:
         if not (_DEADLOCKS and on_cpu()):
             return function(*arguments)
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
@@ -41,50 +44,53 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _in_small_batches(item: Any) -> Any:
-    """A graph, or an equation's parameter, with each large LAPACK batch made into a loop.
+    """Rewrite a jaxpr, or an equation's parameter, so that large LAPACK batches become loops.
 
-    What holds no such batch is returned as the same object, which keeps JAX's caches warm.
+    An item with no such batch is returned as the same object, so that JAX's caches still find it.
     """
     if isinstance(item, ClosedJaxpr):
         inner = _in_small_batches(item.jaxpr)
         return item if inner is item.jaxpr else item.replace(jaxpr=inner)
     if isinstance(item, Jaxpr):
-        equations = [_equation(own) for own in item.eqns]
-        return item if _same(equations, item.eqns) else item.replace(eqns=equations)
-    if isinstance(item, tuple) and any(isinstance(own, ClosedJaxpr) for own in item):
-        graphs = jax.tree.map(_in_small_batches, item)  # a choice's branches, or a solve's parts
-        return item if _same(graphs, item) else graphs
+        equations = [_rewrite_equation(equation) for equation in item.eqns]
+        return item if _all_identical(equations, item.eqns) else item.replace(eqns=equations)
+    if isinstance(item, tuple) and any(isinstance(part, ClosedJaxpr) for part in item):
+        # The tuple holds the branches of a `cond` or the parts of a linear solve.
+        graphs = jax.tree.map(_in_small_batches, item)
+        return item if _all_identical(graphs, item) else graphs
     return item
 
 
-def _same(new: Any, old: Any) -> bool:
+def _all_identical(new: Iterable[object], old: Iterable[object]) -> bool:
     return all(a is b for a, b in zip(new, old, strict=True))
 
 
-def _equation(equation: Any) -> Any:
+def _rewrite_equation(equation: JaxprEqn) -> JaxprEqn:
     if equation.primitive.name in _LAPACK:
         return _looped(equation)
-    params = {name: _in_small_batches(own) for name, own in equation.params.items()}
-    unchanged = _same(params.values(), equation.params.values())
+    params = {name: _in_small_batches(param) for name, param in equation.params.items()}
+    unchanged = _all_identical(params.values(), equation.params.values())
     return equation if unchanged else equation.replace(params=params)
 
 
-def _looped(equation: Any) -> Any:
-    given = [jax.ShapeDtypeStruct(own.aval.shape, own.aval.dtype) for own in equation.invars]
-    *batch, rows, columns = given[0].shape
-    work = rows * columns * max(max(own.shape[-2:]) for own in given)
-    count, most = math.prod(batch), max(1, _UNSHARED_WORK // max(work, 1))
-    if count <= most:
+def _looped(equation: JaxprEqn) -> JaxprEqn:
+    """Replace a LAPACK call by a loop over batches that are small enough for one thread."""
+    avals: list[Any] = [variable.aval for variable in equation.invars]
+    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+    *batch, rows, columns = shapes[0].shape
+    work = rows * columns * max(max(operand.shape[-2:]) for operand in shapes)
+    count, batch_size = math.prod(batch), max(1, _UNSHARED_WORK // max(work, 1))
+    if count <= batch_size:
         return equation
 
     @jax.jit
-    def loop(*operands: Any) -> Any:
+    def loop(*operands: Array) -> PyTree:
         results = jax.lax.map(
-            lambda own: equation.primitive.bind(*own, **equation.params),
-            [own.reshape(count, *own.shape[-2:]) for own in operands],
-            batch_size=most,
+            lambda matrices: equation.primitive.bind(*matrices, **equation.params),
+            [operand.reshape(count, *operand.shape[-2:]) for operand in operands],
+            batch_size=batch_size,
         )
-        return jax.tree.map(lambda own: own.reshape(*batch, *own.shape[1:]), results)
+        return jax.tree.map(lambda result: result.reshape(*batch, *result.shape[1:]), results)
 
-    (call,) = jax.make_jaxpr(loop)(*given).eqns
+    (call,) = jax.make_jaxpr(loop)(*shapes).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)

@@ -11,7 +11,7 @@ def by_forward_mode(function: Callable[[Array, Array], Array]) -> Callable[[Arra
     """Make `function(arguments, constants)` differentiable to any order, in either mode.
 
     Both inputs stack their parts on axis 0, and the function is elementwise over the other axes.
-    JAX cannot run a `while_loop` backwards, so the partial derivatives are taken forwards.
+    JAX cannot run a `while_loop` backwards, so the partial derivatives use forward mode.
     """
 
     def partials(arguments: Array, constants: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Invert a monotone function to the last bit, elementwise and inside compiled code."""
+"""Invert a monotone function to the last bit by bisection, elementwise and in compiled code."""
 
 from collections.abc import Callable
 
@@ -8,10 +8,10 @@ from jax import Array
 
 
 def first_true(reached: Callable[[Array], Array], low: Array, high: Array) -> Array:
-    """The smallest float in [low, high] at which the monotone test `reached` holds.
+    """Find the smallest float in [low, high] at which the monotone test `reached` holds.
 
-    Bisects on the floats' bit patterns, so it needs no bracket or scale: the ends may be
-    infinite, and it always takes as many halvings as a float has bits.
+    The bisection runs on the floats' bit patterns, so it needs no finite bracket or scale. The ends
+    may be infinite, and it always takes as many steps as a float has bits.
     """
     bits = low.dtype.itemsize * 8
     integer = jnp.dtype(f"int{bits}")
@@ -27,7 +27,7 @@ def first_true(reached: Callable[[Array], Array], low: Array, high: Array) -> Ar
     def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
         left, right = ends
         middle = (left >> 1) + (right >> 1) + (left & right & 1)
-        there = reached(unrank(middle)) | (left == right)
-        return jnp.where(there, left, middle + 1), jnp.where(there, middle, right)
+        holds = reached(unrank(middle)) | (left == right)
+        return jnp.where(holds, left, middle + 1), jnp.where(holds, middle, right)
 
     return unrank(jax.lax.fori_loop(0, bits, halve, (rank(low), rank(high)))[1])

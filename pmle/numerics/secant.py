@@ -1,42 +1,51 @@
-"""BFGS steps for when the Hessian is about the identity already, and costly to take again."""
+"""BFGS steps with backtracking, for a Hessian that is near the identity and costly to compute."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from pmle.numerics.arrays import choose
+from pmle.numerics.arrays import ArrayT, EitherArray, Scalar, choose
+
+# A rise in the loss below this fraction of its size is rounding error, and the step is accepted.
+_VALUE_ROUNDING = 1e-13
+# A rejected step is shortened to this fraction of its length.
+_BACKTRACK = 0.3
 
 
 class Secant(NamedTuple):
     """The last accepted point, the estimate of the inverse Hessian, and the proposed step."""
 
-    point: Any
-    value: Any
-    grad: Any
-    inverse: Any
-    step: Any
-    predicted: Any
+    point: EitherArray
+    value: Scalar
+    grad: EitherArray
+    inverse: EitherArray
+    step: EitherArray
+    predicted: Scalar
 
 
 def blank(size: int) -> Secant:
-    """A state that accepts any first point whose gradient is finite."""
+    """Return an initial state, which accepts any first point whose gradient is finite."""
     zeros, inf = np.zeros(size), np.float64(np.inf)
     return Secant(zeros, inf, zeros, np.eye(size), zeros, inf)
 
 
-def advance(state: Secant, value: Any, grad: Any, reach: Any) -> Secant:
-    """Accept the proposed step or cut it back, given the slope at its end, and propose the next."""
-    accept = (value <= state.value + 1e-13 * abs(value)) & (abs(value + grad.sum()) < np.inf)
+def advance(state: Secant, value: ArrayT, grad: ArrayT, reach: EitherArray | float) -> Secant:
+    """Accept or shorten the proposed step, given the value and gradient at its end.
+
+    The returned state proposes the next step, which moves no coordinate farther than its `reach`.
+    """
+    finite = abs(value + grad.sum()) < np.inf
+    accept = (value <= state.value + _VALUE_ROUNDING * abs(value)) & finite
     step, change = state.step, grad - state.grad
-    bend = (step * change).sum()
-    pulled = (state.inverse * change).sum(axis=1) / bend
-    weighted = (1 + (change * pulled).sum()) / bend * step - pulled
-    update = step[:, None] * weighted - pulled[:, None] * step
-    inverse = choose(accept & (bend > 0), state.inverse + update, state.inverse)
-    onward = -(inverse * grad).sum(axis=1)
-    excess = (abs(onward) / reach).max()
+    curvature = (step * change).sum()
+    implied_step = (state.inverse * change).sum(axis=1) / curvature
+    weighted = (1 + (change * implied_step).sum()) / curvature * step - implied_step
+    update = step[:, None] * weighted - implied_step[:, None] * step
+    inverse = choose(accept & (curvature > 0), state.inverse + update, state.inverse)
+    next_step = -(inverse * grad).sum(axis=1)
+    excess = (abs(next_step) / reach).max()
     moved = Secant(
-        state.point + step, value, grad, inverse, onward / choose(excess > 1, excess, 1.0), 0.0
+        state.point + step, value, grad, inverse, next_step / choose(excess > 1, excess, 1.0), 0.0
     )
-    state = choose(accept, moved, state._replace(step=0.3 * step))
+    state = choose(accept, moved, state._replace(step=_BACKTRACK * step))
     return state._replace(predicted=-0.5 * (state.grad * state.step).sum())

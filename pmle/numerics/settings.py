@@ -31,10 +31,10 @@ def without_debug_checks() -> Iterator[None]:
 
 @contextlib.contextmanager
 def pmle_settings() -> Iterator[None]:
-    """Compiled float64, in which the same seed always gives the same draws.
+    """Work in compiled float64, with a generator for which a seed always gives the same draws.
 
-    Under `vmap`, only the threefry generator gives equal keys equal draws. Rows that share a
-    latent rely on that.
+    Under `vmap`, only the threefry generator gives equal draws for equal keys. Rows that share a
+    latent variable rely on that.
     """
     with (
         without_debug_checks(),
@@ -47,7 +47,10 @@ def pmle_settings() -> Iterator[None]:
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """The results in order, as NumPy. One XLA loop uses one core, so several run side by side."""
+    """Map a function over the items in a thread pool, and return NumPy results in order.
+
+    A compiled XLA loop uses only one core, so running several at once saves time.
+    """
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
 
     def run(item: Item) -> Result:

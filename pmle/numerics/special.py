@@ -1,4 +1,8 @@
-"""Special functions whose values and first two derivatives hold at ties, limits and tails."""
+"""Special functions whose values and first two derivatives are accurate at ties and in tails.
+
+The gamma and beta functions are built on Stirling's series and its error term, as in Loader's
+saddle-point form of the binomial and Poisson probabilities.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,14 +15,22 @@ from jax.scipy.special import erfc
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
-# B(2k) / (2k (2k - 1)), the coefficients of Stirling's series. From 8 on, these give 1e-16.
+# These are the coefficients B(2k) / (2k (2k - 1)) of Stirling's series. They give an error of 1e-16
+# for arguments from `_SHIFT` on, and smaller arguments are shifted up by the recurrence.
 _STIRLING = (
     1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156, -3617 / 122400,
 )  # fmt: skip
 _SHIFT = 8
 
+# For |x| below this, f(x) / x uses its Taylor series, since the quotient's derivatives cancel.
+_SERIES_RADIUS = 0.02
+# Beyond this many standard deviations, the normal tail's asymptotic series is exact to rounding and
+# replaces `erfc`, which would eventually underflow.
+_ASYMPTOTIC_FROM_FLOAT64, _ASYMPTOTIC_FROM_FLOAT32 = 11.0, 7.0
+
 
 def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
+    """Evaluate a polynomial by Horner's rule. The constant coefficient comes first."""
     total: Any = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
@@ -26,13 +38,13 @@ def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
 
 
 def _shifted(x: Array) -> tuple[Array, Array, Array]:
-    """Which x are too small for the series; those x; and 1 / (x, moved up if small)."""
+    """Return a mask of the x too small for the series, those x, and 1 / x after shifting them."""
     small = x < _SHIFT
     return small, jnp.where(small, x, 1.0), 1 / jnp.where(small, x + _SHIFT, x)
 
 
 def _pairs(x: Array) -> list[Array]:
-    """The factors of x (x + 1) ... (x + 7), multiplied from both ends inwards."""
+    """Return x (x + 7), (x + 1) (x + 6), (x + 2) (x + 5) and (x + 3) (x + 4)."""
     ends = x * (x + 7)
     return [ends, ends + 6, ends + 10, ends + 12]
 
@@ -43,8 +55,8 @@ def stirling_error(x: Array) -> Array:
     small, s, r = _shifted(x)
     a, b, c, d = _pairs(s)
     up = s + _SHIFT
-    back = (s - 0.5) * jnp.log(up / s) - jnp.log(a * b * c * d / up**_SHIFT) - _SHIFT
-    return r * _polynomial(_STIRLING, r * r) + jnp.where(small, back, 0.0)
+    shift_correction = (s - 0.5) * jnp.log(up / s) - jnp.log(a * b * c * d / up**_SHIFT) - _SHIFT
+    return r * _polynomial(_STIRLING, r * r) + jnp.where(small, shift_correction, 0.0)
 
 
 @jax.custom_jvp
@@ -53,16 +65,16 @@ def _stirling_slope(x: Array) -> Array:
     a, b, c, d = _pairs(s)
     series = _polynomial([-(2 * k + 1) * v for k, v in enumerate(_STIRLING)], r * r)
     harmonic = (2 * s + 7) * ((a + b) / (a * b) + (c + d) / (c * d))
-    back = jnp.log1p(_SHIFT / s) + 0.5 / s - 0.5 * r - harmonic
-    return r * r * series + jnp.where(small, back, 0.0)
+    shift_correction = jnp.log1p(_SHIFT / s) + 0.5 / s - 0.5 * r - harmonic
+    return r * r * series + jnp.where(small, shift_correction, 0.0)
 
 
 def _stirling_curvature(x: Array) -> Array:
     small, s, r = _shifted(x)
     series = _polynomial([(2 * k + 1) * (2 * k + 2) * v for k, v in enumerate(_STIRLING)], r * r)
     squares = sum(((2 * s + 7) ** 2 - 2 * pair) / (pair * pair) for pair in _pairs(s))
-    back = r + 0.5 * r * r - 1 / s - 0.5 / (s * s) + squares
-    return r * r * r * series + jnp.where(small, back, 0.0)
+    shift_correction = r + 0.5 * r * r - 1 / s - 0.5 / (s * s) + squares
+    return r * r * r * series + jnp.where(small, shift_correction, 0.0)
 
 
 stirling_error.defjvps(lambda tangent, _, x: tangent * _stirling_slope(x))
@@ -93,7 +105,7 @@ def log_factorial(k: Array) -> Array:
     )
 
 
-def log_rising_excess(r: Array, k: Any) -> Array:
+def log_rising_excess(r: Array, k: Array | float) -> Array:
     """log(Gamma(r + k) / (Gamma(r) r^k)), which falls smoothly to 0 as r grows."""
     return (r + k - 0.5) * jnp.log1p(k / r) - k + (stirling_error(r + k) - stirling_error(r))
 
@@ -113,7 +125,7 @@ def log_choose(n: Array, k: Array) -> Array:
 
 @jax.custom_jvp
 def log_ratio(top: Array, bottom: Array, difference: Array) -> Array:
-    """log(top / bottom) with all its digits near 1, given top - bottom in a form that has them."""
+    """log(top / bottom), accurate near 1 if `difference` is an accurate top - bottom."""
     return jnp.sign(difference) * jnp.log1p(jnp.abs(difference) / jnp.minimum(top, bottom))
 
 
@@ -143,7 +155,7 @@ def log_gamma_kernel(a: Array, x: Array) -> Array:
 
 
 def _with_series(exact: Callable[[Array], Array], series: Sequence[float], x: Array) -> Array:
-    near = jnp.abs(x) < 0.02
+    near = jnp.abs(x) < _SERIES_RADIUS
     close = _polynomial(series, jnp.where(near, x, 0.0))
     return jnp.where(near, close, exact(jnp.where(near, 1.0, x)))
 
@@ -161,26 +173,26 @@ def expm1_ratio(x: Array) -> Array:
 
 def _normal_tail(t: Array) -> tuple[Array, Array]:
     """log P(Z > t) for t >= 0, and by how much the hazard there exceeds t."""
-    far = t > (11.0 if t.dtype == jnp.float64 else 7.0)
+    far = t > (_ASYMPTOTIC_FROM_FLOAT64 if t.dtype == jnp.float64 else _ASYMPTOTIC_FROM_FLOAT32)
     large, small = jnp.where(far, t, 20.0), jnp.where(far, 0.0, t)
-    # The asymptotic series: t P(Z > t) / density = 1 - lack / t^2.
-    lack = _polynomial(
+    # The asymptotic series has the form t P(Z > t) / density = 1 - deficit / t^2.
+    deficit = _polynomial(
         [
             (-1.0) ** k * math.prod(range(1, 2 * k + 2, 2))
             for k in range(20 if t.dtype == jnp.float64 else 8)
         ],
         large**-2,
     )
-    share = 1 - lack / large**2
+    share = 1 - deficit / large**2
     tail = 0.5 * erfc(small / math.sqrt(2))
     log_density = -0.5 * t * t - LOG_SQRT_2PI
     log_tail = jnp.log(jnp.where(far, share / large, tail)) + jnp.where(far, log_density, 0.0)
-    return log_tail, jnp.where(far, lack / (large * share), jnp.exp(log_density) / tail - t)
+    return log_tail, jnp.where(far, deficit / (large * share), jnp.exp(log_density) / tail - t)
 
 
 @jax.custom_jvp
 def log_normal_tail(t: Array) -> Array:
-    """log P(Z > t) for t >= 0, with right derivatives however far out t is."""
+    """log P(Z > t) for a standard normal Z and t >= 0, with accurate derivatives for any t."""
     return _normal_tail(t)[0]
 
 

@@ -17,7 +17,13 @@ from pmle.numerics.logspace import from_tail
 from pmle.numerics.special import log_beta, log_gamma_kernel
 
 _NODES = 64
-_NEGLIGIBLE_DROP = 45.0
+
+NEGLIGIBLE_DROP = 45.0
+"""Once a log density has fallen by this many nats, the mass beyond is below float64's rounding."""
+
+# The upper limit of integration, in units of log(1 + s / unit), is found by bisection from this
+# bound. Eleven steps place it within 1/64, and a slightly long range does no harm.
+_MAX_END, _END_BISECTIONS = 32.0, 11
 
 
 def _log_integral(drop: Callable[[Array], Array], slope: Array, curvature: Array) -> Array:
@@ -26,10 +32,12 @@ def _log_integral(drop: Callable[[Array], Array], slope: Array, curvature: Array
 
     # Nodes are spread evenly in log(1 + s / unit), which serves slow and sudden decay alike.
     def halve(step: Array, end: Array) -> Array:
-        shorter = end - 16.0 * 0.5**step
-        return jnp.where(drop(unit * jnp.expm1(shorter)) < _NEGLIGIBLE_DROP, end, shorter)
+        shorter = end - _MAX_END / 2 * 0.5**step
+        return jnp.where(drop(unit * jnp.expm1(shorter)) < NEGLIGIBLE_DROP, end, shorter)
 
-    end = jax.lax.stop_gradient(jax.lax.fori_loop(0, 11, halve, jnp.full_like(unit, 32.0)))
+    end = jax.lax.stop_gradient(
+        jax.lax.fori_loop(0, _END_BISECTIONS, halve, jnp.full_like(unit, _MAX_END))
+    )
     nodes, weights = (
         jnp.asarray(part, unit.dtype).reshape((-1,) + (1,) * unit.ndim)
         for part in np.polynomial.legendre.leggauss(_NODES)
@@ -61,7 +69,7 @@ def log_beta_tails(a: Array, b: Array, log_x: Array, log_y: Array) -> tuple[Arra
     lower = log_x - log_y < jnp.log(a / b)
     a, b = jnp.where(lower, a, b), jnp.where(lower, b, a)
     x, y = jnp.exp(jnp.where(lower, log_x, log_y)), jnp.exp(jnp.where(lower, log_y, log_x))
-    # The drop has two equal forms. Each cancels where the other does not.
+    # The drop has two equivalent forms, and each is accurate where the other suffers cancellation.
     mirrored = (x > 0.5) & (a > 1)
     sign = jnp.where(mirrored, 1.0, -1.0)
     share, power = jnp.where(mirrored, y, x), jnp.where(mirrored, b, a)
