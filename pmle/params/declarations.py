@@ -4,15 +4,24 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from pmle.errors import ModelError
+from pmle.numerics.arrays import Params, PyTree
 
 Axis = int | str
 Axes = Axis | Sequence[Axis]
+Start = ArrayLike | Sequence["Start"]
+
+
+class Prior(Protocol):
+    """A distribution from pmle or from another library, such as NumPyro."""
+
+    def log_prob(self, x: jax.Array, /) -> ArrayLike: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,8 +30,8 @@ class Declaration:
 
     kind: str
     shape: tuple[Axis, ...]
-    init: Any = None
-    prior: Any = None
+    init: Start | None = None
+    prior: Any = None  # Beyond `log_prob`, its methods depend on the library that it comes from.
     low: float = -math.inf
     high: float = math.inf
 
@@ -34,7 +43,7 @@ class Declaration:
 
 
 def _axes(shape: Axes) -> tuple[Axis, ...]:
-    def axis(given: Any) -> Axis:
+    def axis(given: object) -> Axis:
         if isinstance(given, str):
             return given
         if not isinstance(given, int | np.integer) or isinstance(given, bool) or given < 1:
@@ -48,55 +57,181 @@ def _axes(shape: Axes) -> tuple[Axis, ...]:
 
 
 def interval(
-    low: float, high: float, shape: Axes = (), *, init: Any = None, prior: Any = None
+    low: float,
+    high: float,
+    shape: Axes = (),
+    *,
+    init: Start | None = None,
+    prior: Prior | None = None,
 ) -> Declaration:
-    """Numbers between `low` and `high`, either of which may be infinite.
+    """Declare a parameter whose entries lie between `low` and `high`.
 
-    Each axis of `shape` is a size, or a name that takes its size and labels from `levels` or from
-    the data's column of that name. `init` is where the search starts. `prior` is a distribution
-    over the value as you see it, with no Jacobian added.
+    Args:
+        low: The lower bound, which may be `-math.inf`.
+        high: The upper bound, which may be `math.inf`.
+        shape: One axis or a tuple of axes. Each is a size, or a name that takes its size and labels
+            from `levels` or from the data's column of that name.
+        init: The value at which the search starts.
+        prior: A distribution over the value on its declared scale. No Jacobian is added.
+
+    Returns:
+        A declaration, to be placed in a model's dict of parameters.
+
+    Example:
+        >>> rho = interval(-1, 1, init=0.5)
+        >>> rho.low, rho.high
+        (-1.0, 1.0)
     """
     if np.ndim(low) or np.ndim(high) or not low < high:
         raise ModelError(f"an interval needs two numbers with low < high, not {low} and {high}")
     return Declaration("interval", _axes(shape), init, prior, float(low), float(high))
 
 
-def real(shape: Axes = (), *, init: Any = None, prior: Any = None) -> Declaration:
-    """Any numbers. See `interval` for the arguments."""
+def real(shape: Axes = (), *, init: Start | None = None, prior: Prior | None = None) -> Declaration:
+    """Declare a parameter whose entries may be any real numbers.
+
+    Args:
+        shape: One axis or a tuple of axes, each a size or a name, as in `interval`.
+        init: The value at which the search starts.
+        prior: A distribution over the value on its declared scale. No Jacobian is added.
+
+    Returns:
+        A declaration, to be placed in a model's dict of parameters.
+
+    Example:
+        >>> real((2, 3)).shape
+        (2, 3)
+    """
     return interval(-math.inf, math.inf, shape, init=init, prior=prior)
 
 
-def positive(shape: Axes = (), *, init: Any = None, prior: Any = None) -> Declaration:
-    """Numbers above 0, fitted as logs. See `interval` for the arguments."""
+def positive(
+    shape: Axes = (), *, init: Start | None = None, prior: Prior | None = None
+) -> Declaration:
+    """Declare a parameter whose entries are above 0. They are fitted as logs.
+
+    Args:
+        shape: One axis or a tuple of axes, each a size or a name, as in `interval`.
+        init: The value at which the search starts.
+        prior: A distribution over the value on its declared scale. No Jacobian is added.
+
+    Returns:
+        A declaration, to be placed in a model's dict of parameters.
+
+    Example:
+        >>> positive(init=2.0).low
+        0.0
+    """
     return interval(0.0, math.inf, shape, init=init, prior=prior)
 
 
-def unit_interval(shape: Axes = (), *, init: Any = None, prior: Any = None) -> Declaration:
-    """Numbers between 0 and 1, fitted as logits. See `interval` for the arguments."""
+def unit_interval(
+    shape: Axes = (), *, init: Start | None = None, prior: Prior | None = None
+) -> Declaration:
+    """Declare a parameter whose entries lie between 0 and 1. They are fitted as logits.
+
+    Args:
+        shape: One axis or a tuple of axes, each a size or a name, as in `interval`.
+        init: The value at which the search starts.
+        prior: A distribution over the value on its declared scale. No Jacobian is added.
+
+    Returns:
+        A declaration, to be placed in a model's dict of parameters.
+
+    Example:
+        >>> unit_interval("site").shape  # one probability for each site
+        ('site',)
+    """
     return interval(0.0, 1.0, shape, init=init, prior=prior)
 
 
-def simplex(shape: Axes = (), *, init: Any = None, prior: Any = None) -> Declaration:
-    """Probabilities that sum to 1 along the last axis: a softmax whose last logit is 0."""
+def simplex(
+    shape: Axes = (), *, init: Start | None = None, prior: Prior | None = None
+) -> Declaration:
+    """Declare probabilities that sum to 1 along the last axis.
+
+    They are fitted as a softmax whose last logit is 0.
+
+    Args:
+        shape: One axis or a tuple of axes, each a size or a name, as in `interval`. It is required.
+        init: The value at which the search starts.
+        prior: A distribution over the value on its declared scale. No Jacobian is added.
+
+    Returns:
+        A declaration, to be placed in a model's dict of parameters.
+
+    Example:
+        >>> simplex((3, 3)).shape  # a transition matrix
+        (3, 3)
+    """
     return Declaration("simplex", _axes(shape), init, prior)
 
 
-def ordered(shape: Axes = (), *, init: Any = None, prior: Any = None) -> Declaration:
-    """Numbers that increase along the last axis: the first, and the logs of the gaps."""
+def ordered(
+    shape: Axes = (), *, init: Start | None = None, prior: Prior | None = None
+) -> Declaration:
+    """Declare numbers that increase along the last axis.
+
+    They are fitted as the first number and the logs of the gaps.
+
+    Args:
+        shape: One axis or a tuple of axes, each a size or a name, as in `interval`. It is required.
+        init: The value at which the search starts.
+        prior: A distribution over the value on its declared scale. No Jacobian is added.
+
+    Returns:
+        A declaration, to be placed in a model's dict of parameters.
+
+    Example:
+        >>> ordered(3, init=[-1.0, 0.0, 1.0]).shape  # cutpoints for four categories
+        (3,)
+    """
     return Declaration("ordered", _axes(shape), init, prior)
 
 
-def covariance(dim: Axis, shape: Axes = (), *, init: Any = None, prior: Any = None) -> Declaration:
-    """Positive definite matrices, as full arrays of shape `(*shape, dim, dim)`."""
+def covariance(
+    dim: Axis, shape: Axes = (), *, init: Start | None = None, prior: Prior | None = None
+) -> Declaration:
+    """Declare positive definite matrices, as full arrays of shape `(*shape, dim, dim)`.
+
+    Args:
+        dim: The number of rows and columns, or a name as in `interval`.
+        shape: The leading axes, for an array of matrices.
+        init: The value at which the search starts.
+        prior: A distribution over the value on its declared scale. No Jacobian is added.
+
+    Returns:
+        A declaration, to be placed in a model's dict of parameters.
+
+    Example:
+        >>> covariance(2).shape
+        (2, 2)
+    """
     return Declaration("covariance", _axes(shape) + _axes((dim, dim)), init, prior)
 
 
-def correlation(dim: Axis, shape: Axes = (), *, init: Any = None, prior: Any = None) -> Declaration:
-    """Correlation matrices, as full arrays of shape `(*shape, dim, dim)`."""
+def correlation(
+    dim: Axis, shape: Axes = (), *, init: Start | None = None, prior: Prior | None = None
+) -> Declaration:
+    """Declare correlation matrices, as full arrays of shape `(*shape, dim, dim)`.
+
+    Args:
+        dim: The number of rows and columns, or a name as in `interval`.
+        shape: The leading axes, for an array of matrices.
+        init: The value at which the search starts.
+        prior: A distribution over the value on its declared scale. No Jacobian is added.
+
+    Returns:
+        A declaration, to be placed in a model's dict of parameters.
+
+    Example:
+        >>> correlation(3, shape=4).shape
+        (4, 3, 3)
+    """
     return Declaration("correlation", _axes(shape) + _axes((dim, dim)), init, prior)
 
 
-def map_named(function: Callable[[str, Any], Any], tree: Any, name: str = "") -> Any:
+def map_named(function: Callable[[str, Any], object], tree: PyTree, name: str = "") -> PyTree:
     """Apply `function(dotted name, leaf)` over nested parameters, keeping their order."""
 
     def inside(key: object) -> str:
@@ -115,17 +250,17 @@ def map_named(function: Callable[[str, Any], Any], tree: Any, name: str = "") ->
     )
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     """Whether this is a (nested) list of plain numbers, as opposed to a list of parameters."""
     return (
-        type(value) in (list, tuple)
+        (type(value) is list or type(value) is tuple)
         and len(value) > 0
         and all(isinstance(item, int | float) or _is_array(item) for item in value)
     )
 
 
-def declare(params: Any) -> Any:
-    """The user's parameters with every leaf a `Declaration`."""
+def declare(params: object) -> Params:
+    """Return the user's parameters with every plain array replaced by a `real` declaration."""
     if not isinstance(params, Mapping):
         raise ModelError(
             'parameters are a dict of declarations, such as {"rate": pmle.positive()}, '
@@ -133,7 +268,7 @@ def declare(params: Any) -> Any:
         )
     seen: set[str] = set()
 
-    def one(name: str, leaf: Any) -> Declaration:
+    def declare_leaf(name: str, leaf: object) -> Declaration:
         if name in seen:
             raise ModelError(f"two parameters share the name {name!r}")
         seen.add(name)
@@ -145,4 +280,4 @@ def declare(params: Any) -> Any:
             raise ModelError(f"parameter {name!r} is neither a declaration nor an array{hint}")
         return real(start.shape, init=start.astype(float))
 
-    return map_named(one, params)
+    return map_named(declare_leaf, params)

@@ -1,17 +1,29 @@
-"""All of a model's parameters laid end to end: as flat named scalars, and as free coordinates."""
+"""The layout of a model's parameters in flat vectors.
+
+Parameters have three forms: the nested values that a model receives, a flat vector of all their
+scalars (fixed ones included), and the vector z of free, unconstrained coordinates.
+"""
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from pmle.errors import ModelError, listing, suggestion
+from pmle.numerics.arrays import ArrayT, EitherArray, Params, PyTree
 from pmle.params.declarations import Declaration, map_named
 from pmle.params.transforms import TRANSFORMS, Transform, link
+
+# A value given for a fixed parameter may differ from it by this relative amount, for rounding.
+_FIXED_TOLERANCE = 1e-9
+# Complex-step differentiation subtracts nothing, so its step can be small enough to be exact.
+_COMPLEX_STEP, _INVERSE_COMPLEX_STEP = 1e-30, 1e30
+# A direction is divided by its largest entry. This floor avoids 0 / 0 for a direction of zeros.
+_MIN_DIRECTION = 1e-200
 
 
 @dataclass(frozen=True)
@@ -20,7 +32,7 @@ class Block:
 
     name: str
     declaration: Declaration
-    labels: tuple[Sequence[Any], ...]
+    labels: tuple[Sequence[object], ...]
     scalars: slice
 
     @property
@@ -37,29 +49,33 @@ class Block:
 
     @functools.cached_property
     def unfixed(self) -> Transform:
-        """Its map from coordinates if no entry is fixed."""
+        """The transform that the block would have if none of its entries were fixed."""
         return self.transform(np.full(math.prod(self.shape), np.nan))
 
     def transform(self, fixed: np.ndarray) -> Transform:
-        """Its map from coordinates, given which entries are fixed."""
+        """Build the block's transform, given its fixed values and NaN for each free entry."""
         return TRANSFORMS[self.declaration.kind](self.declaration, self.shape, fixed)
 
 
-def leaves(tree: Any) -> dict[str, Any]:
-    """The leaves of nested parameters by dotted name, in order."""
+def leaves(tree: PyTree) -> dict[str, Any]:
+    """Return the leaves of nested parameters by their dotted names, in order."""
     found: dict[str, Any] = {}
     map_named(found.__setitem__, tree)
     return found
 
 
 class Layout:
-    """Converts between named values, the flat vector of all scalars, and the free coordinates z."""
+    """Converts between named values, the flat vector of all scalars, and the free coordinates z.
+
+    `count` is the number of scalars, and `size` is the length of z. `low`, `high`, `fixed` and
+    `free` describe each scalar. `owners` and `curved` describe each coordinate, as in `Transform`.
+    """
 
     def __init__(
         self,
-        declarations: Any,
-        labels: Callable[[str], Sequence[Any]],
-        fixed: Sequence[Mapping[str, Any]] = (),
+        declarations: Params,
+        labels: Callable[[str], Sequence[object]],
+        fixed: Sequence[Mapping[str, object]] = (),
     ) -> None:
         self.declarations = declarations
         self.blocks: dict[str, Block] = {}
@@ -79,7 +95,7 @@ class Layout:
         self.spans = [slice(int(a), int(b)) for a, b in itertools.pairwise(ends)]
         self.size = int(ends[-1])
 
-        def joined(parts: Any, dtype: type = float) -> np.ndarray:
+        def joined(parts: Iterable[np.ndarray], dtype: type = float) -> np.ndarray:
             return np.concatenate([np.zeros(0, dtype), *parts])
 
         self.low = joined(transform.low for transform in self.transforms)
@@ -92,8 +108,8 @@ class Layout:
         self._declared = self.assign({k: v for k, v in inits.items() if v is not None}, "init")
         self._default = self._start(self._declared)
 
-    def parts(self) -> Any:
-        """Each block, with its transform and its slice of z."""
+    def parts(self) -> Iterator[tuple[Block, Transform, slice]]:
+        """Iterate over the blocks, each with its transform and its slice of z."""
         return zip(self.blocks.values(), self.transforms, self.spans, strict=True)
 
     @functools.cached_property
@@ -106,7 +122,10 @@ class Layout:
         return {name: position for position, name in enumerate(self.names)}
 
     def locate(self, name: str, what: str) -> np.ndarray:
-        """The positions of the scalars that a name means, in the shape of their value."""
+        """Return the positions of a name's scalars, in the shape of its value.
+
+        `what` is the argument in which the user gave the name, for the error message.
+        """
         if name in self.blocks:
             block = self.blocks[name]
             return np.arange(block.scalars.start, block.scalars.stop).reshape(block.shape)
@@ -121,23 +140,23 @@ class Layout:
         raise ModelError(f"{what} names {name!r}, which is not a parameter. {hint}")
 
     def with_mirrors(self, scalars: Iterable[int]) -> list[int]:
-        """These scalars in order, with those that equal them by a matrix's symmetry."""
+        """Return these positions in order, with their mirror images in any symmetric matrix."""
         marked = np.isin(np.arange(self.count), list(scalars))
         for block in self.blocks.values():
             if block.declaration.kind in ("covariance", "correlation"):
-                own = marked[block.scalars].reshape(block.shape)
-                own |= own.mT.copy()
+                matrices = marked[block.scalars].reshape(block.shape)
+                matrices |= matrices.mT.copy()
         return np.flatnonzero(marked).tolist()
 
-    def assign(self, given: Mapping[str, Any], what: str) -> np.ndarray:
-        """The flat vector that holds the given values, and NaN elsewhere."""
+    def assign(self, given: Mapping[str, object], what: str) -> np.ndarray:
+        """Return a flat vector that holds the given values, and NaN elsewhere."""
         if not isinstance(given, Mapping):
             raise ModelError(
                 f"{what} must be a dict of parameter values, not {type(given).__name__}"
             )
         values = np.full(self.count, np.nan)
 
-        def put(name: str, value: Any) -> None:
+        def put(name: str, value: object) -> None:
             nested = any(other.startswith(f"{name}.") for other in self.blocks)
             if isinstance(value, Mapping) or nested:
                 for inner, leaf in leaves({name: value}).items():
@@ -145,7 +164,7 @@ class Layout:
             else:
                 place(name, value)
 
-        def place(name: str, value: Any) -> None:
+        def place(name: str, value: object) -> None:
             where = self.locate(name, what)
             if name in self.blocks:
                 value = _aligned(self.blocks[name], value)
@@ -164,14 +183,16 @@ class Layout:
 
     def _check(self, values: np.ndarray, what: str) -> None:
         for block in self.blocks.values():
-            own, transform = values[block.scalars], block.unfixed
-            if not transform.allows(own):
-                raise ModelError(f"{what} gives {_shown(block, own)}, but it must {transform.rule}")
+            entries, transform = values[block.scalars], block.unfixed
+            if not transform.allows(entries):
+                raise ModelError(
+                    f"{what} gives {_shown(block, entries)}, but it must {transform.rule}"
+                )
 
-    def complete(self, params: Mapping[str, Any]) -> np.ndarray:
-        """The flat vector of a full set of values. Fixed entries may be left out."""
+    def complete(self, params: Mapping[str, object]) -> np.ndarray:
+        """Return the flat vector of a full set of values, in which fixed ones are optional."""
         given = self.assign(params, "params")
-        clash = ~self.free & (np.abs(given - self.fixed) > 1e-9 * np.abs(self.fixed))
+        clash = ~self.free & (np.abs(given - self.fixed) > _FIXED_TOLERANCE * np.abs(self.fixed))
         if clash.any():
             at = int(clash.argmax())
             raise ModelError(f"{self.names[at]} is fixed at {self.fixed[at]:g}, not {given[at]:g}")
@@ -183,47 +204,50 @@ class Layout:
         return values
 
     def start(self, init: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The first z, from flat start values and the declarations; and which of it was given."""
+        """Return the starting z, and a mask of the coordinates whose start was given.
+
+        The flat values in `init` take precedence over those in the declarations.
+        """
         return self._default if init is None else self._start(_override(self._declared, init))
 
     def _start(self, given: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         self._check(given, "init")
         z = np.zeros(self.size)
         for block, transform, span in self.parts():
-            own = given[block.scalars]
-            unset = np.isnan(own)
+            entries = given[block.scalars]
+            unset = np.isnan(entries)
             if unset[self.free[block.scalars]].all():
                 continue
             if unset.any():
-                partial = block.transform(own)
-                own = partial.constrain(np.zeros(len(partial.owners)))
+                partial = block.transform(entries)
+                entries = partial.constrain(np.zeros(len(partial.owners)))
             with np.errstate(all="ignore"):
-                z[span] = transform.unconstrain(own)
+                z[span] = transform.unconstrain(entries)
             if not np.isfinite(z[span]).all():
                 raise ModelError(
-                    f"init gives {_shown(block, own)}, which is on the edge of its range: start "
-                    "strictly inside, hold it there with fix, or pass the earlier Fit itself"
+                    f"init gives {_shown(block, entries)}, which is on the edge of its range: "
+                    "start strictly inside, hold it there with fix, or pass the earlier Fit itself"
                 )
         return z, ~np.isnan(given[self.owners])
 
     def values(self, z: np.ndarray) -> np.ndarray:
-        """All the scalars at z, which may have leading axes."""
+        """Return all the scalars at z, which may have leading axes."""
         with np.errstate(all="ignore"):
             parts = [transform.constrain(z[..., span]) for _, transform, span in self.parts()]
         return np.concatenate([z[..., :0], *parts], axis=-1)
 
     def links(self, z: np.ndarray) -> np.ndarray:
-        """All the scalars at z, each on its own unconstrained scale."""
+        """Return all the scalars at z, each on its own unconstrained scale."""
         return link(self.values(z), self.low, self.high)
 
     def derivatives(self, z: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        """How the scalars (rows) change along each direction (columns) of z."""
-        size = np.abs(directions).max(axis=-2, keepdims=True, initial=1e-200)
-        moved = z[..., None, :] + 1e-30j * (directions / size).swapaxes(-1, -2)
-        return self.values(moved).imag.swapaxes(-1, -2) * 1e30 * size
+        """Differentiate the scalars (rows) along each direction (columns), by a complex step."""
+        size = np.abs(directions).max(axis=-2, keepdims=True, initial=_MIN_DIRECTION)
+        moved = z[..., None, :] + 1j * _COMPLEX_STEP * (directions / size).swapaxes(-1, -2)
+        return self.values(moved).imag.swapaxes(-1, -2) * _INVERSE_COMPLEX_STEP * size
 
     def to_edge(self, z: np.ndarray, side: np.ndarray) -> np.ndarray:
-        """z with the scalars marked -1 or 1 moved onto their lower or upper bound."""
+        """Move z so that the scalars marked -1 or 1 lie on their lower or upper bound."""
         moved = z.copy()
         for block, transform, span in self.parts():
             if side[block.scalars].any():
@@ -231,24 +255,24 @@ class Layout:
         return moved
 
     def from_edge(self, z: np.ndarray, limit: float) -> np.ndarray:
-        """z with every log and logit brought within `limit` of 0, where it has a slope again."""
+        """Bring every log and logit in z within `limit` of 0, where its gradient is not 0."""
         moved = z.copy()
         for _, transform, span in self.parts():
             moved[span] = transform.from_edge(z[span], limit)
         return moved
 
-    def tree(self, values: Any) -> Any:
-        """Flat scalars, perhaps with leading axes, nested and shaped like the declarations."""
+    def tree(self, values: EitherArray) -> Params:
+        """Nest and shape flat scalars like the declarations, keeping any leading axes."""
 
-        def shaped(name: str, _: Declaration) -> Any:
+        def shaped(name: str, _: Declaration) -> EitherArray:
             block = self.blocks[name]
             value = values[..., block.scalars].reshape(values.shape[:-1] + block.shape)
             return value[()] if isinstance(value, np.ndarray) else value
 
         return map_named(shaped, self.declarations)
 
-    def constrain(self, z: Any) -> Any:
-        """The named values at z, for use in JAX code."""
+    def constrain(self, z: ArrayT) -> Params:
+        """Return the named values at z, for use in JAX code."""
         values = {
             block.name: transform.constrain(z[span]).reshape(block.shape)
             for block, transform, span in self.parts()
@@ -257,7 +281,7 @@ class Layout:
 
 
 def _aligned(block: Block, value: Any) -> Any:
-    """A pandas value in the order of the axes' labels, if it has those labels."""
+    """Reorder a pandas value to match the block's labels, if it has the same labels."""
     if not hasattr(value, "iloc") or value.ndim != len(block.labels):
         return value
     for axis, (given, labels) in enumerate(zip(value.axes, block.labels, strict=True)):

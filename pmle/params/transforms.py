@@ -7,22 +7,37 @@ wherever an entry is free.
 
 import itertools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pmle.numerics.arrays import namespace
+from pmle.numerics.arrays import ArrayT, namespace
 from pmle.numerics.logspace import sigmoid
 from pmle.params.declarations import Declaration
 
 EDGE = 800.0
-"""A coordinate so far out that its exponential is exactly 0."""
+"""A log or logit so large that exp(-EDGE) is exactly 0, which puts the value on its bound."""
+
+# If the fixed entries of a simplex leave less probability than this, the rest is rounding error.
+_NO_MASS = 1e-12
+# Given values may have been rounded to float32. Probabilities may miss a sum of 1 by this much, and
+# a matrix may miss symmetry by this relative amount.
+_SUM_TOLERANCE = 1e-6
+_SYMMETRY_TOLERANCE = 1e-6
+
+# These are added to a diagonal, so that a singular matrix still has a Cholesky factor.
+_RELATIVE_JITTER, _ABSOLUTE_JITTER = 1e-12, 1e-300
+# A correlation matrix whose least eigenvalue is below this is singular up to rounding.
+_MIN_EIGENVALUE = 1e-14
+# A given correlation matrix counts as semidefinite if no eigenvalue is further than this below 0.
+_EIGENVALUE_TOLERANCE = 1e-9
+# This is added to standard deviations to avoid 0 / 0. Its square does not underflow.
+_MIN_SD = 1e-150
 
 
-def _spread(z: Any, places: np.ndarray, rest: np.ndarray) -> Any:
-    """`rest`, with the entries at `places` taken from z."""
+def _scatter(z: ArrayT, places: np.ndarray, rest: np.ndarray) -> ArrayT:
+    """Return `rest` with the entries at `places` taken from the last axis of z."""
     if len(places) == len(rest):
         return z
     xp = namespace(z)
@@ -31,15 +46,15 @@ def _spread(z: Any, places: np.ndarray, rest: np.ndarray) -> Any:
     return xp.concatenate([z, xp.broadcast_to(rest, (*z.shape[:-1], len(rest)))], -1)[..., index]
 
 
-def _softmax(logits: Any) -> Any:
+def _softmax(logits: ArrayT) -> ArrayT:
     xp = namespace(logits)
     top = logits.real.max(axis=-1, keepdims=True)
     weights = xp.exp(logits - (top if xp is np else jax.lax.stop_gradient(top)))
     return weights / weights.sum(axis=-1, keepdims=True)
 
 
-def _sigmoid(z: Any) -> Any:
-    if namespace(z) is jnp:
+def _sigmoid(z: ArrayT) -> ArrayT:
+    if isinstance(z, jax.Array):
         return sigmoid(z)
     small = np.exp(np.where(z.real < 0, z, -z))
     return np.where(z.real < 0, small, 1.0) / (1 + small)
@@ -63,12 +78,12 @@ class Transform:
             np.full(len(fixed), declaration.high),
         )
 
-    def constrain(self, z: Any) -> Any:
-        """The values at these coordinates."""
+    def constrain(self, z: ArrayT) -> ArrayT:
+        """Return the values at these coordinates."""
         raise NotImplementedError
 
     def unconstrain(self, values: np.ndarray) -> np.ndarray:
-        """The coordinates of these values; not finite if they are on an edge or out of range."""
+        """Return the coordinates of these values, which are not finite on or beyond a bound."""
         raise NotImplementedError
 
     def allows(self, values: np.ndarray) -> bool:
@@ -85,7 +100,7 @@ class Transform:
 
 
 class Interval(Transform):
-    """Identity, log or logit, by how many ends are finite."""
+    """The identity, a log or a logit, according to whether no, one or both bounds are finite."""
 
     def __init__(self, declaration: Declaration, shape: tuple[int, ...], fixed: np.ndarray) -> None:
         super().__init__(declaration, shape, fixed)
@@ -94,7 +109,7 @@ class Interval(Transform):
         self.curved = np.full(len(self.owners), math.isfinite(low) or math.isfinite(high))
         self.rule = f"lie between {low:g} and {high:g}"
 
-    def constrain(self, z: Any) -> Any:
+    def constrain(self, z: ArrayT) -> ArrayT:
         xp, (low, high) = namespace(z), self.ends
         if self.ends == (0.0, 1.0):
             z = _sigmoid(z)
@@ -105,7 +120,7 @@ class Interval(Transform):
             z = low + xp.exp(z)
         elif math.isfinite(high):
             z = high - xp.exp(-z)
-        return _spread(z, self.owners, self.fixed)
+        return _scatter(z, self.owners, self.fixed)
 
     def unconstrain(self, values: np.ndarray) -> np.ndarray:
         return link(values, self.low, self.high)[self.owners]
@@ -115,7 +130,10 @@ class Interval(Transform):
 
 
 class Simplex(Transform):
-    """A softmax over each row's free entries, which share what the fixed ones leave."""
+    """A softmax over each row's free entries, which share what the fixed ones leave.
+
+    The last free entry of each row is its anchor, whose logit is held at 0.
+    """
 
     rule = "be probabilities that sum to 1 along the last axis"
 
@@ -124,7 +142,7 @@ class Simplex(Transform):
         self.low[:], self.high[:] = 0.0, 1.0
         rows = self.fixed.reshape(-1, shape[-1])
         self.mass = 1 - np.nansum(rows, axis=1, keepdims=True)
-        self.mass[self.mass < 1e-12] = 0.0
+        self.mass[self.mass < _NO_MASS] = 0.0
         settled = (np.isnan(rows).sum(axis=1, keepdims=True) == 1) | (self.mass == 0)
         rows[:] = np.where(np.isnan(rows) & settled, self.mass, rows)
         free = np.isnan(rows)
@@ -135,13 +153,14 @@ class Simplex(Transform):
         self.owners = np.flatnonzero(free.ravel() & (self.rest != 0))
         self.curved = np.ones(len(self.owners), bool)
 
-    def constrain(self, z: Any) -> Any:
-        xp, lead, rows = namespace(z), z.shape[:-1], len(self.mass)
+    def constrain(self, z: ArrayT) -> ArrayT:
+        xp, rows = namespace(z), len(self.mass)
+        lead: tuple[int, ...] = z.shape[:-1]
         if np.isnan(self.fixed).all():
             logits = z.reshape((*lead, rows, self.shape[-1] - 1))
             probs = _softmax(xp.concatenate([logits, xp.zeros((*lead, rows, 1))], axis=-1))
             return probs.reshape((*lead, len(self.fixed)))
-        logits = _spread(z, self.owners, self.rest).reshape((*lead, rows, self.shape[-1]))
+        logits = _scatter(z, self.owners, self.rest).reshape((*lead, rows, self.shape[-1]))
         shares = self.mass * _softmax(logits)
         return np.nan_to_num(self.fixed) + shares.reshape((*lead, len(self.fixed)))
 
@@ -152,11 +171,11 @@ class Simplex(Transform):
     def allows(self, values: np.ndarray) -> bool:
         rows = values.reshape(-1, self.shape[-1])
         excess = np.nansum(rows, axis=1) - 1
-        fits = (excess < 1e-6) & (np.isnan(rows).any(axis=1) | (excess > -1e-6))
+        fits = (excess < _SUM_TOLERANCE) & (np.isnan(rows).any(axis=1) | (excess > -_SUM_TOLERANCE))
         return super().allows(values) and bool(fits.all())
 
     def _logits(self, z: np.ndarray) -> np.ndarray:
-        logits = _spread(z, self.owners, self.rest).reshape(-1, self.shape[-1])
+        logits = _scatter(z, self.owners, self.rest).reshape(-1, self.shape[-1])
         return (logits - logits.max(axis=1, keepdims=True)).ravel()
 
     def _anchored(self, logits: np.ndarray) -> np.ndarray:
@@ -170,7 +189,7 @@ class Simplex(Transform):
 
 
 class Ordered(Transform):
-    """A first value and log gaps; between two fixed entries, a softmax shares out the gap."""
+    """A first value followed by log gaps. Between two fixed entries, a softmax divides the gap."""
 
     rule = "increase along the last axis"
 
@@ -189,20 +208,21 @@ class Ordered(Transform):
                     self.runs.append((run, padded[left], padded[right]))
                     self.curved[start], start = right - left <= len(row), run.stop
 
-    def constrain(self, z: Any) -> Any:
+    def constrain(self, z: ArrayT) -> ArrayT:
         xp, pieces = namespace(z), [z[..., :0]]
         for run, left, right in self.runs:
-            own = z[..., run]
+            coords = z[..., run]
             if np.isnan(left) and np.isnan(right):
-                pieces.append(xp.concatenate([own[..., :1], xp.exp(own[..., 1:])], -1).cumsum(-1))
+                increments = xp.concatenate([coords[..., :1], xp.exp(coords[..., 1:])], -1)
+                pieces.append(increments.cumsum(-1))
             elif np.isnan(right):
-                pieces.append(left + xp.exp(own).cumsum(-1))
+                pieces.append(left + xp.exp(coords).cumsum(-1))
             elif np.isnan(left):
-                pieces.append(right - xp.exp(own[..., ::-1]).cumsum(-1)[..., ::-1])
+                pieces.append(right - xp.exp(coords[..., ::-1]).cumsum(-1)[..., ::-1])
             else:
-                shares = _softmax(xp.concatenate([own, xp.zeros_like(own[..., :1])], -1))
+                shares = _softmax(xp.concatenate([coords, xp.zeros_like(coords[..., :1])], -1))
                 pieces.append(left + (right - left) * shares[..., :-1].cumsum(-1))
-        return _spread(xp.concatenate(pieces, -1), self.owners, self.fixed)
+        return _scatter(xp.concatenate(pieces, -1), self.owners, self.fixed)
 
     def unconstrain(self, values: np.ndarray) -> np.ndarray:
         z = values[self.owners]
@@ -244,10 +264,11 @@ class Matrix(Transform):
     def _transposed(self, values: np.ndarray) -> np.ndarray:
         return values.reshape(self.shape).swapaxes(-1, -2).ravel()
 
-    def constrain(self, z: Any) -> Any:
-        xp, lead, eye = namespace(z), z.shape[:-1], np.eye(self.shape[-1])
+    def constrain(self, z: ArrayT) -> ArrayT:
+        xp, eye = namespace(z), np.eye(self.shape[-1])
+        lead: tuple[int, ...] = z.shape[:-1]
         fixed = self.fixed.reshape(self.shape)
-        free = _spread(z, self.owners, np.zeros(fixed.size)).reshape(lead + self.shape)
+        free = _scatter(z, self.owners, np.zeros(fixed.size)).reshape(lead + self.shape)
         known = np.sqrt(np.abs(np.diagonal(fixed, axis1=-2, axis2=-1)))
         sd = xp.where(np.isnan(known), xp.exp(xp.diagonal(free, axis1=-2, axis2=-1)), known)
         lower = xp.where(eye == 1, 0.0, free)
@@ -259,8 +280,9 @@ class Matrix(Transform):
             corr = xp.where(eye == 1, 1.0, (root[..., :, None, :] * root[..., None, :, :]).sum(-1))
         matrix = xp.where(np.isnan(fixed), corr * (sd[..., :, None] * sd[..., None, :]), fixed)
         if self.pinned.any() and xp is jnp:
-            padded = jax.lax.stop_gradient(matrix * (1 + 1e-12 * eye) + 1e-300 * eye)
-            matrix = matrix + 0 * jnp.linalg.cholesky(padded)[..., -1:, -1:]
+            # The Cholesky factor is NaN unless the matrix is positive definite, and 0 * NaN is NaN.
+            padded = matrix * (1 + _RELATIVE_JITTER * eye) + _ABSOLUTE_JITTER * eye
+            matrix = matrix + 0 * jnp.linalg.cholesky(jax.lax.stop_gradient(padded))[..., -1:, -1:]
         return matrix.reshape((*lead, fixed.size))
 
     def unconstrain(self, values: np.ndarray) -> np.ndarray:
@@ -269,7 +291,7 @@ class Matrix(Transform):
         corr = matrix / (sd[..., :, None] * sd[..., None, :])
         if self.pinned.any():
             lower = np.arctanh(corr - np.eye(self.shape[-1]) * corr)
-        elif np.isfinite(corr).all() and np.linalg.eigvalsh(corr).min() > 1e-14:
+        elif np.isfinite(corr).all() and np.linalg.eigvalsh(corr).min() > _MIN_EIGENVALUE:
             root = np.linalg.cholesky(corr)
             lower = np.arcsinh(root / np.diagonal(root, axis1=-2, axis2=-1)[..., None])
         else:
@@ -278,16 +300,18 @@ class Matrix(Transform):
 
     def allows(self, values: np.ndarray) -> bool:
         mirror = self._transposed(values)
-        if not super().allows(values) or np.any(np.abs(values - mirror) > 1e-6 * np.abs(values)):
+        slack = _SYMMETRY_TOLERANCE * np.abs(values)
+        if not super().allows(values) or np.any(np.abs(values - mirror) > slack):
             return False
         matrix = values.reshape(self.shape)
         whole = matrix[~np.isnan(matrix).any(axis=(-2, -1))]
-        sd = np.sqrt(np.diagonal(whole, axis1=-2, axis2=-1)) + 1e-150
-        return bool(np.all(np.linalg.eigvalsh(whole / (sd[..., None] * sd[..., None, :])) > -1e-9))
+        sd = np.sqrt(np.diagonal(whole, axis1=-2, axis2=-1)) + _MIN_SD
+        eigenvalues = np.linalg.eigvalsh(whole / (sd[..., None] * sd[..., None, :]))
+        return bool(np.all(eigenvalues > -_EIGENVALUE_TOLERANCE))
 
 
 def link(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Each value on its own unconstrained scale: itself, a log or a logit."""
+    """Map each value onto the real line, by the identity, a log or a logit."""
     with np.errstate(all="ignore"):
         above = np.where(np.isfinite(low), np.log(values - low), 0.0)
         below = np.where(np.isfinite(high), np.log(high - values), 0.0)
