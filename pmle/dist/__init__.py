@@ -1,4 +1,13 @@
-"""Distributions: small immutable pytrees, right in their tails and their second derivatives."""
+"""Distributions as immutable pytrees, with accurate tails and second derivatives.
+
+- `base` defines `Distribution`, and `support` defines the sets of values that it may take.
+- `guards` wraps each family's methods, and `generic` supplies the methods that it leaves out.
+- `location_scale`, `positive`, `bounded`, `extremes` and `multivariate` hold continuous families.
+- `trials`, `counts` and `categorical` hold discrete families.
+- `mixtures`, `restricted` and `hidden_markov` build families from other families.
+- `far_tails` computes the tail probabilities that `Truncated` needs, and `divergence` holds `kl`.
+- `traits` answers questions about any distribution, including those of other libraries.
+"""
 
 from pmle.dist.base import Distribution
 from pmle.dist.bounded import Beta, Uniform

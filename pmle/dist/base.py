@@ -1,7 +1,7 @@
 """The base class of all families."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar, Literal, Self
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,42 +10,49 @@ from jax import Array
 
 from pmle.dist import generic
 from pmle.dist.guards import GUARDS, as_float, guarded
-from pmle.dist.support import REAL, Support, is_traced
+from pmle.dist.support import REAL, Mask, Numbers, Support, is_traced
 from pmle.errors import ModelError
 from pmle.numerics.logspace import log1m_exp
 
 Value = Any
-"""A number, a nested list of numbers, or a NumPy or JAX array."""
+"""A number, a nested list of numbers, or a NumPy or JAX array.
+
+It is untyped because the guards stand between a caller and a formula. A caller may pass any of
+these, while the same argument or attribute is always a float JAX array inside the formula.
+"""
+
+Family = TypeVar("Family", bound="Distribution")
 
 Shape = tuple[int, ...]
 
 
-class derived:  # a decorator, named like `property`
+class derived:  # The name is in lower case because it is used like `property`.
     """An argument that was not given, computed from the one that was (`prob` from `logit`)."""
 
-    def __init__(self, compute: Callable[[Any], Any]) -> None:
-        self._compute = compute
+    def __init__(self, compute: Callable[[Family], Array]) -> None:
+        self._compute: Callable[..., Array] = compute
         self.__doc__ = compute.__doc__
 
-    def __get__(self, instance: Any, owner: type) -> Any:
+    def __get__(self, instance: "Distribution | None", owner: type) -> Any:
         return self if instance is None else self._compute(instance._as_arrays())
 
 
-def stack(*parts: Any) -> Array:
+def stack(*parts: Numbers) -> Array:
     """Broadcast the parts and stack them on a new last axis."""
     return jnp.stack(jnp.broadcast_arrays(*map(as_float, parts)), axis=-1)
 
 
 def exactly_one(family: str, **given: Value) -> dict[str, Value]:
-    """The one argument that is not None, among alternatives."""
+    """Return the one argument that is not None, and raise if there is not exactly one."""
     chosen = {name: value for name, value in given.items() if value is not None}
     if len(chosen) != 1:
         raise ModelError(f"{family} takes exactly one of {' and '.join(given)}")
     return chosen
 
 
-def _rebuild(cls: type, names: tuple[str, ...], values: Any) -> Any:
-    family: Any = object.__new__(cls)
+def _rebuild(cls: type[Family], names: tuple[str, ...], values: Iterable[object]) -> Family:
+    """Construct a family without checking its arguments, as unflattening a pytree requires."""
+    family = object.__new__(cls)
     vars(family).update(zip(names, values, strict=True))
     return family
 
@@ -53,8 +60,8 @@ def _rebuild(cls: type, names: tuple[str, ...], values: Any) -> Any:
 class Distribution:
     """A family of distributions: an immutable pytree whose arguments broadcast.
 
-    To add a family, name its arguments and their ranges, declare its support, and write
-    `log_prob` for values inside it:
+    A subclass takes the arguments in its `ranges`, by position or by name. To add a family, declare
+    those ranges and its support, and write `log_prob` for values inside the support:
 
     >>> class Rayleigh(Distribution):
     ...     ranges = {"scale": Support(0, open=True)}
@@ -74,7 +81,11 @@ class Distribution:
     """The `Support`: the values that have positive density or mass."""
 
     _support_ndim: ClassVar[int] = 0
+    """The number of axes of one value."""
+
     _guards_itself: ClassVar[bool] = False
+    """Whether the methods handle values outside the support themselves, as composites do."""
+
     _outcomes: ClassVar[Literal["any", "ordered"] | None] = None
     """Whether text can stand for the outcomes: "any" levels, or only "ordered" ones."""
 
@@ -110,6 +121,7 @@ class Distribution:
         return f"{type(self).__name__}({arguments})"
 
     def _numeric(self) -> list[tuple[str, Value, Support]]:
+        """List the name, value and allowed range of each numeric argument that was given."""
         return [
             (name, value, allowed)
             for name, value in vars(self).items()
@@ -117,8 +129,11 @@ class Distribution:
         ]
 
     def _mapped(
-        self, number: Callable[[Value, Support], Array], part: Callable[[Any], Any]
+        self,
+        number: Callable[[Value, Support], Array],
+        part: Callable[["Distribution"], "Distribution"],
     ) -> Self:
+        """Return a copy with `number` applied to numeric arguments and `part` to components."""
         values = dict(vars(self))
         for name, value in values.items():
             if self.ranges[name] is None:
@@ -136,7 +151,7 @@ class Distribution:
         return type(self).__module__.startswith("pmle.") and all(part._builtin for part in parts)
 
     def _inner_batch(self, shape: Shape) -> Shape:
-        """The batch that inner distributions have when this one's is `shape`."""
+        """Return the batch shape of the components when this family's is `shape`."""
         return shape
 
     def _as_arrays(self) -> Self:
@@ -152,9 +167,9 @@ class Distribution:
 
         return self._mapped(widen, lambda part: part._broadcast(self._inner_batch(shape)))
 
-    def _valid(self) -> Any:
-        """Where in the batch the arguments are in range."""
-        valid: Any = True
+    def _valid(self) -> Mask | bool:
+        """Return a mask over the batch of where the arguments are in range."""
+        valid: Mask | bool = True
         for _, value, allowed in self._numeric():
             valid = valid & allowed.contains(value)
         return valid
@@ -246,14 +261,14 @@ _generic_sample = guarded("sample", generic.sample)
 
 
 def shape_of(value: Value) -> Shape:
-    """The shape of an argument, which may be a list of tracers."""
+    """Return the shape of an argument, which may be a list of tracers."""
     if isinstance(value, list | tuple):
         return (len(value), *(shape_of(value[0]) if value else ()))
     return np.shape(value)
 
 
 def check_arguments(family: Distribution) -> None:
-    """Refuse known arguments that are out of range."""
+    """Raise a `ModelError` if an argument is out of range. Traced values cannot be checked."""
     for name, value, allowed in family._numeric():
         _check_argument(f"{type(family).__name__}'s {name}", value, allowed)
 

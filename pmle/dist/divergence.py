@@ -1,7 +1,6 @@
 """Kullback-Leibler divergences."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +11,7 @@ from pmle.dist.base import Distribution, stack
 from pmle.dist.bounded import Beta
 from pmle.dist.categorical import Multinomial
 from pmle.dist.counts import Geometric, Poisson
-from pmle.dist.location_scale import Cauchy, Laplace, Normal
+from pmle.dist.location_scale import Cauchy, Laplace, LocationScale, Normal
 from pmle.dist.multivariate import Dirichlet, MultivariateNormal, whitening
 from pmle.dist.positive import Exponential, Gamma, InverseGamma, LogNormal, Weibull
 from pmle.errors import ModelError
@@ -20,16 +19,18 @@ from pmle.numerics.logspace import safe_log, safe_log1m, times_log
 from pmle.numerics.special import log_gamma
 
 
-def _relative(weight: Array, log_p: Array, log_q: Array) -> Array:
+def _weighted_log_ratio(weight: Array, log_p: Array, log_q: Array) -> Array:
     return times_log(weight, log_p) - times_log(weight, log_q)
 
 
-def _scales(log_ratio: Array) -> Array:
+def _scale_divergence(log_ratio: Array) -> Array:
+    """r - 1 - log(r), given the log of a ratio r of scales."""
     return jnp.expm1(log_ratio) - log_ratio
 
 
-def _normal(p: Any, q: Any) -> Array:
-    return 0.5 * (_scales(2 * jnp.log(p.scale / q.scale)) + ((p.loc - q.loc) / q.scale) ** 2)
+def _normal(p: LocationScale, q: LocationScale) -> Array:
+    from_scales = _scale_divergence(2 * jnp.log(p.scale / q.scale))
+    return 0.5 * (from_scales + ((p.loc - q.loc) / q.scale) ** 2)
 
 
 def _gamma(a: Array, b: Array, ratio: Array) -> Array:
@@ -50,7 +51,7 @@ def _multivariate_normal(p: MultivariateNormal, q: MultivariateNormal) -> Array:
 def _multinomial(p: Multinomial, q: Multinomial) -> Array:
     if p.n is None:
         raise ModelError("a Multinomial needs n for a divergence")
-    each = _relative(p.probs, safe_log(p.probs), safe_log(q.probs)).sum(axis=-1)
+    each = _weighted_log_ratio(p.probs, safe_log(p.probs), safe_log(q.probs)).sum(axis=-1)
     return p.n * each if q.n is None else jnp.where(p.n == q.n, p.n * each, jnp.inf)
 
 
@@ -65,11 +66,11 @@ def _weibull(p: Weibull, q: Weibull) -> Array:
     return tail - 1 - shift - jnp.log(ratio) + (ratio - 1) * np.euler_gamma
 
 
-_CLOSED_FORMS: dict[type, Callable[[Any, Any], Array]] = {
+_CLOSED_FORMS: dict[type, Callable[..., Array]] = {
     Normal: _normal,
     LogNormal: _normal,
     MultivariateNormal: _multivariate_normal,
-    Exponential: lambda p, q: _scales(jnp.log(q.rate / p.rate)),
+    Exponential: lambda p, q: _scale_divergence(jnp.log(q.rate / p.rate)),
     Gamma: lambda p, q: _gamma(p.shape, q.shape, p.scale / q.scale),
     InverseGamma: lambda p, q: _gamma(p.shape, q.shape, q.scale / p.scale),
     Weibull: _weibull,
@@ -80,20 +81,29 @@ _CLOSED_FORMS: dict[type, Callable[[Any, Any], Array]] = {
     Dirichlet: _dirichlet,
     Beta: lambda p, q: _dirichlet(Dirichlet(stack(p.a, p.b)), Dirichlet(stack(q.a, q.b))),
     Multinomial: _multinomial,
-    Poisson: lambda p, q: _relative(p.rate, p.log_rate, q.log_rate) + q.rate - p.rate,
+    Poisson: lambda p, q: _weighted_log_ratio(p.rate, p.log_rate, q.log_rate) + q.rate - p.rate,
     Geometric: lambda p, q: (
-        jnp.log(p.prob / q.prob) + _relative(p.mean(), safe_log1m(p.prob), safe_log1m(q.prob))
+        jnp.log(p.prob / q.prob)
+        + _weighted_log_ratio(p.mean(), safe_log1m(p.prob), safe_log1m(q.prob))
     ),
 }
 
 
 def kl(p: Distribution, q: Distribution) -> Array:
-    """KL(p || q) = E_p[log p - log q], in closed form where there is one, else by `p.expect`.
+    """Compute the Kullback-Leibler divergence KL(p || q) = E_p[log p - log q].
 
-    It is infinite where p has mass that q lacks.
+    It uses a closed form where there is one, and `p.expect` otherwise.
 
-    >>> float(kl(Normal(0.0, 1.0), Normal(2.0, 1.0)))
-    2.0
+    Args:
+        p: The distribution under which the expectation is taken.
+        q: A distribution with the same event shape, which is discrete exactly if `p` is.
+
+    Returns:
+        The divergence in nats, over both batches. It is infinite where p has mass that q lacks.
+
+    Example:
+        >>> float(kl(Normal(0.0, 1.0), Normal(2.0, 1.0)))
+        2.0
     """
     if p.discrete != q.discrete or p.event_shape != q.event_shape:
         raise ModelError(

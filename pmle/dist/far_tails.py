@@ -1,8 +1,9 @@
 """Probabilities far in a tail, as multiples of the density at a nearby point.
 
-Two huge log probabilities have no digits left in their difference. Here the ratio of two
-densities is found without that subtraction. The mass from a point outwards, over the density at
-that point, is an exponential integral or a geometric series, with a correction for curvature.
+The difference of two huge log probabilities loses all its digits, so the ratio of two densities is
+found here without that subtraction. The mass beyond a point, divided by the density at that point
+(Mills' ratio), comes from Laplace's expansion at an endpoint: an exponential integral or a
+geometric series, with a correction for curvature.
 """
 
 from typing import NamedTuple, Protocol, cast, runtime_checkable
@@ -18,22 +19,24 @@ from pmle.dist.base import Distribution
 from pmle.dist.support import is_traced
 from pmle.numerics.logspace import log1m_exp
 from pmle.numerics.special import expm1_ratio, log_ratio
+from pmle.numerics.tails import NEGLIGIBLE_DROP
 
-# Once the log density has dropped by this much, what lies beyond is below a double's rounding.
-_NEGLIGIBLE_DROP = 45.0
+# The slope is integrated if its relative misfit is below this power of epsilon. A larger misfit
+# arises only over a distance at which plain subtraction is about as accurate.
+_MISFIT_POWER = 2 / 3
 
 
 def epsilon() -> float:
-    """The relative rounding of the caller's float type."""
+    """Return the machine epsilon of the caller's float type."""
     return float(jnp.finfo(jnp.result_type(float)).eps)
 
 
 def keeps_digits(error: Array, value: Array | float = 0.0) -> Array:
-    """Whether a log probability with this error has half its digits, the least that is returned."""
+    """Test whether a log probability with this error still has half its significant digits."""
     return error <= epsilon() ** 0.5 * jnp.maximum(jnp.abs(value), 1.0)
 
 
-def _unless_lost(value: Array, error: Array) -> Array:
+def _nan_if_inaccurate(value: Array, error: Array) -> Array:
     return jnp.where(keeps_digits(error, value) | jnp.isneginf(value), value, jnp.nan)
 
 
@@ -44,13 +47,13 @@ class Mass(NamedTuple):
     error: Array
     """An estimate of the absolute error of `log`."""
     drop: Array
-    """How far the log density falls over the interval. The rest is void unless this is positive."""
+    """How far the log density falls over the interval. The other fields need it to be positive."""
 
 
 class Tail:
-    """A family seen from the point `near`, upwards if `direction` is 1 and downwards if it is -1.
+    """A family's tail from the point `near`, upwards if `direction` is 1 and downwards if it is -1.
 
-    `level` is the log density at `near`, and the methods return logs less that level.
+    `level` is the log density at `near`, and the methods return logs with that level subtracted.
     """
 
     level: Array
@@ -80,9 +83,9 @@ class _Local(NamedTuple):
 
 
 class ContinuousTail(Tail):
-    """Works from the derivatives of `log_prob` in x.
+    """The tail of a continuous family, computed from the derivatives of `log_prob` in x.
 
-    A positive variable is taken on the log scale, where a power law is exponential too.
+    A positive variable is taken on the log scale, where a power law also decays exponentially.
     """
 
     def __init__(self, family: Distribution, near: Array, direction: Array) -> None:
@@ -113,24 +116,23 @@ class ContinuousTail(Tail):
         here, (finite, t) = self._at_near, self._distance(self.near, x)
         slope = (here.slope + there.slope) / 2
         integral = t * (slope + t * (here.curvature - there.curvature) / 12)
-        # The rule is exact while the curvature changes linearly. This measures the departure.
+        # This corrected trapezoid rule is exact if the curvature is linear. The misfit tests that.
         misfit = there.slope - here.slope - t * (here.curvature + there.curvature) / 2
-        # A larger misfit takes a distance at which the subtraction keeps about as many digits.
-        smooth = finite & (jnp.abs(misfit) <= epsilon() ** (2 / 3) * jnp.abs(slope))
-        difference = _unless_lost(there.value - here.value, epsilon() * jnp.abs(here.value))
+        smooth = finite & (jnp.abs(misfit) <= epsilon() ** _MISFIT_POWER * jnp.abs(slope))
+        difference = _nan_if_inaccurate(there.value - here.value, epsilon() * jnp.abs(here.value))
         return jnp.where(smooth, integral, difference)
 
     def _mass(self, start: Array, there: _Local, stop: Array) -> Mass:
         decay = -self.direction * (there.slope + 1 if self._logarithmic else there.slope)
-        # In units of the decay's own size, none of its powers in a derivative can overflow.
+        # The decay rate is rescaled to 1, so that its powers cannot overflow in a derivative.
         unit = stop_gradient(jnp.abs(decay))
         inverse = 1 / unit
         decay = decay * inverse
         bend = there.curvature * inverse * inverse / decay**2
         finite, distance = self._distance(start, stop)
         width = self.direction * distance * unit
-        short = finite & (width < _NEGLIGIBLE_DROP)
-        width = jnp.where(short, width, _NEGLIGIBLE_DROP)
+        short = finite & (width < NEGLIGIBLE_DROP)
+        width = jnp.where(short, width, NEGLIGIBLE_DROP)
         drop = decay * width
         average = expm1_ratio(-drop)
         correction = bend * (1 - (1 + drop / 2) * jnp.exp(-drop) / average)
@@ -149,7 +151,7 @@ class ContinuousTail(Tail):
     def log_between(self, start: Array, stop: Array) -> Array:
         there = self._local(start)
         ratio, mass = self._log_ratio(start, there), self._mass(start, there, stop)
-        value = _unless_lost(ratio + mass.log, jnp.where(mass.drop > 0, mass.error, jnp.nan))
+        value = _nan_if_inaccurate(ratio + mass.log, jnp.where(mass.drop > 0, mass.error, jnp.nan))
         return jnp.where(jnp.isneginf(there.value), -jnp.inf, value)
 
 
@@ -161,7 +163,7 @@ class _ExponentialForm(Protocol):
 
 
 class CountTail(Tail):
-    """Works from the exponential form, in which the huge normaliser drops out of a ratio."""
+    """The tail of a discrete exponential family, whose huge normaliser cancels from any ratio."""
 
     def __init__(self, family: Distribution, near: Array, direction: Array) -> None:
         super().__init__(family, near, direction)
@@ -185,14 +187,14 @@ class CountTail(Tail):
         count = self.direction * (stop - start) + 1
         steps = generic.stacked(self.family, jnp.minimum(count - 1, 1), jnp.minimum(count - 1, 2))
         (first, second), rounding = self._log_step(start, self.direction * steps)
-        decay = jnp.where(count > 1, -first, _NEGLIGIBLE_DROP)
+        decay = jnp.where(count > 1, -first, NEGLIGIBLE_DROP)
         bend = jnp.expm1(jnp.where(count > 2, second - 2 * first, 0.0))
-        # Three terms are always kept, since the derivatives rest on the later ones alone.
-        count = stop_gradient(jnp.minimum(count, 3 + _NEGLIGIBLE_DROP / jnp.abs(decay)))
+        # At least three terms are kept, because only the later terms contribute to the derivatives.
+        count = stop_gradient(jnp.minimum(count, 3 + NEGLIGIBLE_DROP / jnp.abs(decay)))
         drop = decay * count
         one, every = log1m_exp(-decay), log1m_exp(-drop)
         odds = jnp.exp(-decay - one)
-        # The mean of j (j - 1) / 2 over the steps j of the geometric series.
+        # This is the mean of j (j - 1) / 2 over the steps j of the geometric series.
         pairs = odds**2 - count * ((count - 1) / 2 + odds) * jnp.exp(-drop - every)
         reach = jnp.minimum(odds, count)
         error = 4 * bend**2 * jnp.abs(pairs) * reach * (1 + reach) + rounding * (1 + reach) ** 2
@@ -206,17 +208,17 @@ class CountTail(Tail):
 
     def log_between(self, start: Array, stop: Array) -> Array:
         mass = self._mass(start, stop)
-        return _unless_lost(self.log_prob(start) + mass.log, mass.error)
+        return _nan_if_inaccurate(self.log_prob(start) + mass.log, mass.error)
 
 
 def tail_type(family: Distribution) -> type[Tail] | None:
-    """How this family's far tails can be measured, if they can."""
-    # A family built from others may hide atoms, and the chances of categories follow no trend.
+    """Return the class that computes this family's far tails, or None if there is none."""
+    # A composite family may have point masses, and category probabilities need not decay smoothly.
     if family._guards_itself or family._outcomes:
         return None
     if not family.discrete:
         return ContinuousTail
     # A subclass with a `log_prob` of its own inherits an exponential form that no longer holds.
-    author = next(cls for cls in type(family).__mro__ if "log_prob" in vars(cls))
-    exponential = "log_base_measure" in vars(author) and isinstance(family, _ExponentialForm)
-    return CountTail if exponential else None
+    defining_class = next(cls for cls in type(family).__mro__ if "log_prob" in vars(cls))
+    consistent = "log_base_measure" in vars(defining_class)
+    return CountTail if consistent and isinstance(family, _ExponentialForm) else None

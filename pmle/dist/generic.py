@@ -1,42 +1,73 @@
-"""Methods that follow numerically from a scalar family's density and tails."""
+"""Numerical fallbacks for the methods that a scalar family does not define itself.
+
+Quantiles come from bisection on the CDF, with derivatives by the implicit function theorem, and
+draws come from inversion. Expectations are sums for a discrete family, and adaptive Gauss-Legendre
+quadrature after a change of variable for a continuous one.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
+from jax.typing import ArrayLike
 
-from pmle.dist.guards import as_float, jit_if_builtin
+from pmle.dist.guards import as_float, jit_if_builtin, nan_unless
 from pmle.dist.support import is_traced
 from pmle.errors import ModelError
+from pmle.numerics.arrays import PyTree
 from pmle.numerics.inversion import first_true
 from pmle.numerics.logspace import log_diff_exp, log_sum_exp, sigmoid
 from pmle.numerics.quadrature import panel_integrals, refine
 
+if TYPE_CHECKING:
+    from pmle.dist.base import Distribution
+
+# A sum over outcomes may have this many terms across the batch, which bounds its memory.
 MOST_TERMS = 20_000_000
+# A sum whose limits are traced needs a static length, and takes this many terms.
 TRACED_TERMS = 4096
+# An interval is integrated directly if the log tails at its ends differ by less than the first, and
+# its width is below the second as a fraction of its distance from the support's bounds.
+_NARROW_LOG_GAP, _NARROW_WIDTH = 1e-4, 1e-2
+# A step of a discrete CDF counts as reaching q if it is within this many rounding errors of it.
+_STEP_TOLERANCE = 64
+# Tails below this power of the smallest float (1e-200 in float64) are left out of expectations.
+_NEGLIGIBLE_TAIL_POWER = 0.65
+# A sum or an integral has converged if its relative remainder is below this power of epsilon.
+_SUM_TOLERANCE_POWER, _INTEGRAL_TOLERANCE_POWER = 0.75, 0.5
+# A bound this many interquartile ranges from the median is ignored, since it would cost accuracy.
+_DISTANT_BOUND = 1e3
+# Quadrature stays this power of epsilon away from a bound, relative to the bound's size, so that
+# the distance to the bound keeps some significant digits.
+_MIN_GAP_POWER = 0.55
+# The transformed variable y stays within the floats' log range divided by this, so that exp(2 y) is
+# finite and a variance can be computed.
+_LOG_RANGE_DIVISOR = 2.1
 
 
-def log_below(family: Any, x: Array) -> tuple[Array, Array]:
+def log_below(family: Distribution, x: Array) -> tuple[Array, Array]:
     """log P(X < x) and log P(X >= x)."""
     if hasattr(family, "_log_below"):
         return family._log_below(x)
     return family._log_tails(jnp.ceil(x) - 1 if family.discrete else x)
 
 
-def stacked(family: Any, *values: Any) -> Array:
-    """Values on a new first axis, before the family's batch. One call on these compiles once."""
+def stacked(family: Distribution, *values: ArrayLike) -> Array:
+    """Stack values on a new axis before the batch, so that one compiled call serves them all."""
     shape = jnp.broadcast_shapes(family.batch_shape, *map(jnp.shape, values))
     return jnp.stack([jnp.broadcast_to(as_float(value), shape) for value in values])
 
 
 @jit_if_builtin()
-def log_prob_between(family: Any, a: Array, b: Array) -> Array:
-    """Subtract in whichever tail is smaller, or integrate where the ends nearly cancel."""
+def log_prob_between(family: Distribution, a: Array, b: Array) -> Array:
+    """log P(a <= X <= b), as a difference in the smaller tail, or by quadrature if that cancels."""
     if hasattr(family, "_log_below"):
         (below, onwards), (upto, beyond) = family._log_below(a), family._log_tails(b)
     else:
@@ -47,9 +78,10 @@ def log_prob_between(family: Any, a: Array, b: Array) -> Array:
     value = log_diff_exp(whole, part)
     if not (family.discrete or family._guards_itself):
         room = jnp.minimum(a - family.support.low, family.support.high - b)
-        narrow = (whole - part < 1e-4) & (a < b) & (b - a < 1e-2 * room)
+        narrow = (whole - part < _NARROW_LOG_GAP) & (a < b) & (b - a < _NARROW_WIDTH * room)
         start = jnp.where(narrow, a, stop_gradient(family.support.interior()))
         width = jnp.where(narrow, b - a, 0.0)
+        # These are the nodes of the two-point Gauss-Legendre rule.
         nodes = stacked(family, *(start + width * (0.5 + side / 12**0.5) for side in (-1, 1)))
         integral = log_sum_exp(family.log_prob(nodes), 0) + jnp.log(
             jnp.where(narrow, width / 2, 1.0)
@@ -59,28 +91,27 @@ def log_prob_between(family: Any, a: Array, b: Array) -> Array:
 
 
 @jit_if_builtin()
-def _search(family: Any, log_p: Array, upper: Array) -> Array:
-    """Where the lower (or upper) tail has probability exp(log_p). Carries no derivative."""
+def _search(family: Distribution, log_p: Array, upper: Array) -> Array:
+    """Find where the lower (or upper) tail has probability exp(log_p), with no derivative."""
     family, log_p = stop_gradient((family, log_p))
     shape = jnp.broadcast_shapes(log_p.shape, jnp.shape(upper), family.batch_shape)
     low, high = (
         jnp.broadcast_to(as_float(end), shape) for end in (family.support.low, family.support.high)
     )
-    # A step of a discrete CDF that equals q up to rounding counts as reaching it.
-    slack = 64 * jnp.finfo(log_p.dtype).eps * (1 - log_p) if family.discrete else 0.0
+    slack = _STEP_TOLERANCE * jnp.finfo(log_p.dtype).eps * (1 - log_p) if family.discrete else 0.0
 
     def reached(x: Array) -> Array:
         cdf, sf = family._log_tails(x)
-        there = jnp.where(upper, sf <= log_p + slack, cdf >= log_p - slack)
-        # Only an absurdly distant x overflows a formula, and its sign tells the side.
-        return jnp.where(jnp.isnan(jnp.where(upper, sf, cdf)), x > 1, there)
+        holds = jnp.where(upper, sf <= log_p + slack, cdf >= log_p - slack)
+        # A formula overflows to NaN only at an extreme x, whose size then identifies the tail.
+        return jnp.where(jnp.isnan(jnp.where(upper, sf, cdf)), x > 1, holds)
 
     found = first_true(reached, low, high)
     found = jnp.where(jnp.abs(found) < jnp.finfo(found.dtype).tiny, 0.0, found)
     return jnp.round(found) if family.discrete else found
 
 
-def quantile(family: Any, q: Array) -> Array:
+def quantile(family: Distribution, q: Array) -> Array:
     """Invert the CDF."""
     upper = q > 0.5
     log_p = jnp.log(jnp.where(upper, 1 - q, q))
@@ -91,13 +122,15 @@ def quantile(family: Any, q: Array) -> Array:
 
 
 @jax.custom_jvp
-def _at_tail(family: Any, log_p: Array, upper: Array, x: Array) -> Array:
+def _at_tail(family: Distribution, log_p: Array, upper: Array, x: Array) -> Array:
     """x, with the derivatives that it has as the point where a tail equals exp(log_p)."""
     return x
 
 
 @_at_tail.defjvp
-def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+def _(
+    primals: tuple[Distribution, Array, Array, Array], tangents: tuple[PyTree, ...]
+) -> tuple[Array, Array]:
     family, log_p, upper, _ = primals
     x = _at_tail(*primals)
     _, shift = jax.jvp(
@@ -111,32 +144,28 @@ def open_uniform(key: Array, shape: tuple[int, ...]) -> Array:
     return jax.random.uniform(key, shape, minval=jnp.finfo(jnp.result_type(float)).eps / 2)
 
 
-def sample(family: Any, key: Array, shape: tuple[int, ...]) -> Array:
+def sample(family: Distribution, key: Array, shape: tuple[int, ...]) -> Array:
     """Draw by inversion."""
     return family.quantile(open_uniform(key, shape + family.batch_shape))
 
 
-def expect(family: Any, f: Callable[[Array], Array]) -> Array:
+def expect(family: Distribution, f: Callable[[Array], Array]) -> Array:
     """E[f(X)] for a scalar family."""
     return (_sum if family.discrete else _integrate)(family, f)
 
 
 def weighted(weights: Array, values: Array) -> Array:
-    """weights * values, aligned on the leading axes, where a weight of 0 hides any value."""
+    """weights * values, aligned on the leading axes, where 0 times NaN or infinity is 0."""
     weights = weights.reshape(weights.shape + (1,) * (values.ndim - weights.ndim))
     return weights * jnp.where((weights == 0) & ~jnp.isfinite(values), 0.0, values)
 
 
 def _log_negligible() -> float:
-    return 0.65 * math.log(jnp.finfo(jnp.result_type(float)).tiny)
+    return _NEGLIGIBLE_TAIL_POWER * math.log(jnp.finfo(jnp.result_type(float)).tiny)
 
 
-def _nan_unless(settled: Array, total: Array) -> Array:
-    return total + jnp.where(settled, 0.0, jnp.nan)
-
-
-def _outcomes(family: Any) -> tuple[Array, bool]:
-    """A discrete family's values along axis 0, and whether they are its whole support."""
+def _outcomes(family: Distribution) -> tuple[Array, bool]:
+    """Return a discrete family's values along axis 0, and whether they are its whole support."""
     low, high = family.support.low, family.support.high
     whole = not is_traced(low, high) and np.max(np.subtract(high, low)) < TRACED_TERMS
     if not whole:
@@ -153,16 +182,16 @@ def _outcomes(family: Any) -> tuple[Array, bool]:
     return jnp.broadcast_to(as_float(low), family.batch_shape) + steps, bool(whole)
 
 
-def mode(family: Any) -> Array:
+def mode(family: Distribution) -> Array:
     """The most probable value of a discrete family."""
     x, _ = _outcomes(family)
     return jnp.take_along_axis(x, jnp.argmax(family.log_prob(x), axis=0)[None], axis=0)[0]
 
 
-def _sum(family: Any, f: Callable[[Array], Array]) -> Array:
+def _sum(family: Distribution, f: Callable[[Array], Array]) -> Array:
     x, whole = _outcomes(family)
     mass = jnp.exp(family.log_prob(x))
-    # Floats, as 2 ** x would wrap around in integers; whole numbers only where f indexes by x.
+    # f receives floats, since 2 ** x would overflow in integers, unless it uses x as an index.
     try:
         values = jax.vmap(f)(x)
     except (TypeError, IndexError):
@@ -172,19 +201,22 @@ def _sum(family: Any, f: Callable[[Array], Array]) -> Array:
     if whole:
         return total
     rest = jnp.where(x[-1] >= family.support.high, 0.0, 1.0)
-    small = jnp.finfo(total.dtype).eps ** 0.75
-    settled = jnp.abs(weighted(rest, terms[-1])) <= small * jnp.abs(terms).sum(axis=0)
+    small = jnp.finfo(total.dtype).eps ** _SUM_TOLERANCE_POWER
+    converged = jnp.abs(weighted(rest, terms[-1])) <= small * jnp.abs(terms).sum(axis=0)
     covered = jnp.exp(family.log_sf(x[-1])) < small
-    return _nan_unless(settled & (weighted(as_float(covered), jnp.ones_like(total)) > 0), total)
+    return nan_unless(converged & (weighted(as_float(covered), jnp.ones_like(total)) > 0), total)
 
 
-class _Stretch:
-    """A smooth map from the whole line onto a support, which tames its ends and tails."""
+class _ChangeOfVariable:
+    """A smooth map from the real line onto a support: a sigmoid, an exponential or a sinh.
 
-    def __init__(self, family: Any, centre: Array, spread: Array) -> None:
+    It removes singularities at the bounds, and makes heavy tails decay exponentially.
+    """
+
+    def __init__(self, family: Distribution, centre: Array, spread: Array) -> None:
         low, high = as_float(family.support.low), as_float(family.support.high)
-        # An end that lies very many spreads away would only cost digits.
-        self.has_low, self.has_high = centre - low < 1e3 * spread, high - centre < 1e3 * spread
+        self.has_low = centre - low < _DISTANT_BOUND * spread
+        self.has_high = high - centre < _DISTANT_BOUND * spread
         self.low, self.high = jnp.where(self.has_low, low, 0.0), jnp.where(self.has_high, high, 0.0)
         self.centre, self.spread = centre, spread
 
@@ -207,14 +239,16 @@ class _Stretch:
         info = jnp.finfo(x.dtype)
 
         def log_gap(gap: Array, end: Array) -> Array:
-            return jnp.log(jnp.maximum(gap, info.tiny**0.5 + info.eps**0.55 * jnp.abs(end)))
+            least = info.tiny**0.5 + info.eps**_MIN_GAP_POWER * jnp.abs(end)
+            return jnp.log(jnp.maximum(gap, least))
 
         above, below = log_gap(x - self.low, self.low), -log_gap(self.high - x, self.high)
         y = self._choose(above + below, above, below, jnp.arcsinh((x - self.centre) / self.spread))
-        return jnp.clip(y, math.log(info.tiny) / 2.1, -math.log(info.tiny) / 2.1)
+        limit = -math.log(info.tiny) / _LOG_RANGE_DIVISOR
+        return jnp.clip(y, -limit, limit)
 
 
-def _landmarks(family: Any) -> Array:
+def _initial_edges(family: Distribution) -> Array:
     """Quantiles from far in one tail to far in the other, with the quartiles in the middle."""
     logs = np.concatenate([-np.geomspace(-_log_negligible(), 2.0, 20), np.log([0.25])])
     shape = (-1,) + (1,) * len(family.batch_shape)
@@ -222,33 +256,34 @@ def _landmarks(family: Any) -> Array:
     return _search(family, log_p, (jnp.arange(len(log_p)) > len(logs)).reshape(shape))
 
 
-def _integrate(family: Any, f: Callable[[Array], Array]) -> Array:
+def _integrate(family: Distribution, f: Callable[[Array], Array]) -> Array:
     family = family._as_arrays()
-    marks = _landmarks(family)
-    middle = len(marks) // 2
-    stretch = _Stretch(family, marks[middle], marks[middle + 1] - marks[middle - 1])
+    quantiles = _initial_edges(family)
+    middle = len(quantiles) // 2
+    interquartile_range = quantiles[middle + 1] - quantiles[middle - 1]
+    change = _ChangeOfVariable(family, quantiles[middle], interquartile_range)
 
     def values(x: Array) -> Array:
         return as_float(jax.vmap(f)(x))
 
     def integrand(y: Array) -> Array:
         y = jnp.broadcast_to(y, (len(y), *family.batch_shape))
-        x, slope = jax.jvp(stretch.forward, (y,), (jnp.ones_like(y),))
+        x, slope = jax.jvp(change.forward, (y,), (jnp.ones_like(y),))
         return weighted(jnp.exp(family.log_prob(x) + jnp.log(slope)), values(x))
 
     @jax.jit
     def run() -> Array:
-        start = stop_gradient(stretch.inverse(marks))
+        start = stop_gradient(change.inverse(quantiles))
         edges = refine(lambda y: stop_gradient(integrand(y)), start)
         panels = panel_integrals(integrand, edges[:-1], edges[1:])
-        # What lies beyond the last edges is negligible, or packed against an end of the support.
-        ends = stretch.forward(edges[jnp.array([0, -1])])
+        # The mass beyond the outer edges is negligible, or else lies at a bound of the support.
+        ends = change.forward(edges[jnp.array([0, -1])])
         cdf, sf = family._log_tails(ends)
         mass = jnp.exp(jnp.stack([cdf[0], sf[1]]))
         beyond = weighted(mass, values(ends))
-        loose = weighted(as_float(~jnp.stack([stretch.has_low, stretch.has_high])), beyond)
-        small = jnp.finfo(panels.dtype).eps ** 0.5
-        settled = jnp.abs(loose).sum(axis=0) <= small * jnp.abs(panels).sum(axis=0)
-        return _nan_unless(settled, panels.sum(axis=0) + beyond.sum(axis=0))
+        unaccounted = weighted(as_float(~jnp.stack([change.has_low, change.has_high])), beyond)
+        small = jnp.finfo(panels.dtype).eps ** _INTEGRAL_TOLERANCE_POWER
+        converged = jnp.abs(unaccounted).sum(axis=0) <= small * jnp.abs(panels).sum(axis=0)
+        return nan_unless(converged, panels.sum(axis=0) + beyond.sum(axis=0))
 
     return run()
