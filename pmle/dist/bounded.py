@@ -1,7 +1,5 @@
 """Continuous families on an interval."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +7,7 @@ from jax import Array
 from jax.scipy.special import digamma
 
 from pmle.dist.base import Distribution, Shape, Value, stack
-from pmle.dist.support import POSITIVE, REAL, Support, is_traced
+from pmle.dist.support import POSITIVE, REAL, Mask, Support, is_traced
 from pmle.errors import ModelError
 from pmle.numerics.logspace import safe_log, safe_log1m, times_log
 from pmle.numerics.special import log_beta
@@ -17,7 +15,7 @@ from pmle.numerics.tails import log_beta_tails
 
 
 def check_ends(family: str, low: Value, high: Value, *, may_meet: bool = False) -> None:
-    """Refuse known ends that leave nothing between them."""
+    """Raise a `ModelError` unless low < high, or low <= high if the ends `may_meet`."""
     if low is None or high is None or is_traced(low, high):
         return
     if not np.all(np.less_equal(low, high) if may_meet else np.less(low, high)):
@@ -25,7 +23,16 @@ def check_ends(family: str, low: Value, high: Value, *, may_meet: bool = False) 
 
 
 class Beta(Distribution):
-    """Proportions with density x^(a - 1) (1 - x)^(b - 1) / B(a, b)."""
+    """Proportions with density x^(a - 1) (1 - x)^(b - 1) / B(a, b).
+
+    Args:
+        a: The first shape, above 0. The mean is a / (a + b).
+        b: The second shape, above 0.
+
+    Example:
+        >>> round(float(Beta(2.0, 6.0).mean()), 3)
+        0.25
+    """
 
     ranges = {"a": POSITIVE, "b": POSITIVE}
     support = Support(0.0, 1.0, open=True)
@@ -81,7 +88,16 @@ class Beta(Distribution):
 
 
 class Uniform(Distribution):
-    """Equal density from `low` to `high`, ends included."""
+    """Equal density from `low` to `high`, ends included.
+
+    Args:
+        low: The finite lower bound.
+        high: The finite upper bound, above `low`.
+
+    Example:
+        >>> round(float(Uniform(2.0, 6.0).quantile(0.25)), 3)
+        3.0
+    """
 
     ranges = {"low": REAL, "high": REAL}
     low: Value
@@ -95,7 +111,7 @@ class Uniform(Distribution):
     def support(self) -> Support:
         return Support(self.low, self.high)
 
-    def _valid(self) -> Any:
+    def _valid(self) -> Mask | bool:
         return super()._valid() & (self.low < self.high)
 
     def _log_share(self, part: Array, rest: Array) -> Array:

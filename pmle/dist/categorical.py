@@ -1,12 +1,11 @@
 """Outcomes 0..K-1, and counts of them."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from pmle.dist.base import Distribution, Shape, Value, derived, exactly_one, shape_of
+from pmle.dist.guards import nan_unless
 from pmle.dist.support import COUNTS, REAL, SIMPLEX, Increasing, Logits, Support, Vectors
 from pmle.dist.trials import Binomial
 from pmle.errors import ModelError
@@ -30,12 +29,12 @@ def pick(table: Array, index: Array) -> Array:
     return jnp.take_along_axis(table, index, axis=-1, mode="clip")[..., 0]
 
 
-class _Die(Distribution):
-    """Chances of K outcomes, given as `probs` or as `logits`."""
+class _OutcomeProbabilities(Distribution):
+    """The base of families whose K outcome probabilities are given as `probs` or as `logits`."""
 
     @derived
     def probs(self) -> Array:
-        """The chance of each outcome."""
+        """The probability of each outcome."""
         return jnp.exp(self._log_probs())
 
     @derived
@@ -57,8 +56,17 @@ class _Die(Distribution):
         return self.logits
 
 
-class Categorical(_Die):
-    """One of the outcomes 0..K-1, with chances `probs` (or softmax(`logits`))."""
+class Categorical(_OutcomeProbabilities):
+    """One of the outcomes 0..K-1.
+
+    Args:
+        probs: The K probabilities, which sum to 1 along the last axis.
+        logits: Unnormalised log probabilities, to be given instead of `probs`.
+
+    Example:
+        >>> int(Categorical([0.2, 0.5, 0.3]).mode())
+        1
+    """
 
     ranges = {"probs": SIMPLEX, "logits": Logits()}
     _outcomes = "any"
@@ -102,7 +110,16 @@ class Categorical(_Die):
 
 
 class OrderedLogistic(Distribution):
-    """One of the ordered outcomes 0..K, with P(X <= k) = sigmoid(cutpoints[k] - loc)."""
+    """One of the ordered outcomes 0..K, with P(X <= k) = sigmoid(cutpoints[k] - loc).
+
+    Args:
+        loc: The location of the latent logistic variable. Larger values favour higher outcomes.
+        cutpoints: The K thresholds between outcomes, which increase along the last axis.
+
+    Example:
+        >>> round(float(jnp.exp(OrderedLogistic(0.0, [0.0, 2.0]).log_prob(0))), 3)
+        0.5
+    """
 
     ranges = {"loc": REAL, "cutpoints": Increasing()}
     _outcomes = "ordered"
@@ -120,7 +137,7 @@ class OrderedLogistic(Distribution):
         last = self.cutpoints.shape[-1]
         low = pick(self.cutpoints, jnp.maximum(x - 1, 0))
         high = pick(self.cutpoints, jnp.minimum(x, last - 1))
-        # sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b)): no subtraction.
+        # sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b)) avoids cancellation.
         return (
             jnp.where(x < last, log_sigmoid(high - self.loc), 0.0)
             + jnp.where(x > 0, log_sigmoid(self.loc - low), 0.0)
@@ -138,10 +155,17 @@ class OrderedLogistic(Distribution):
         return (score[..., None] > self.cutpoints).sum(axis=-1)
 
 
-class Multinomial(_Die):
-    """Counts of each outcome in `n` rolls. Without `n`, each vector's own total is taken as given.
+class Multinomial(_OutcomeProbabilities):
+    """Counts of each of K outcomes in `n` trials. The mass includes the multinomial coefficient.
 
-    The mass includes the multinomial coefficient.
+    Args:
+        probs: The K probabilities, which sum to 1 along the last axis.
+        logits: Unnormalised log probabilities, to be given instead of `probs`.
+        n: The number of trials. Without it, `log_prob` conditions on each vector's total.
+
+    Example:
+        >>> print(Multinomial([0.25, 0.75], n=8).mean())
+        [2. 6.]
     """
 
     ranges = {"probs": SIMPLEX, "logits": Logits(), "n": COUNTS}
@@ -172,10 +196,10 @@ class Multinomial(_Die):
 
     def _log_prob_sparse(self, positions: Array, counts: Array) -> Array:
         """`log_prob` of one vector, given as its non-zero counts and their positions."""
-        family: Any = self._as_arrays()
+        family = self._as_arrays()
         value = family._log_mass(counts, family._log_probs()[..., positions])
         value = jnp.where(self.support.contains(counts), value, -jnp.inf)
-        return value + jnp.where(family._valid(), 0.0, jnp.nan)
+        return nan_unless(family._valid(), value)
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         batch = shape + self.batch_shape
@@ -213,7 +237,12 @@ class Multinomial(_Die):
 
 
 class DirichletMultinomial(Distribution):
-    """Multinomial counts whose chances are drawn from Dirichlet(`alpha`)."""
+    """Multinomial counts whose probabilities are drawn from a Dirichlet distribution.
+
+    Args:
+        alpha: The Dirichlet's concentrations, above 0, along the last axis.
+        n: The number of trials.
+    """
 
     ranges = {"alpha": Vectors(0.0, open=True), "n": COUNTS}
     support = Multinomial.support

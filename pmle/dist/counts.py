@@ -19,23 +19,34 @@ from pmle.numerics.special import (
 )
 from pmle.numerics.tails import log_beta_tails, log_gamma_tails
 
+# JAX's Poisson sampler works in float32, which fails at large rates. Above this rate, a normal with
+# a Cornish-Fisher correction for skewness has a CDF within 1e-5 of the true one.
+_NORMAL_APPROXIMATION_RATE = 1e4
+
 
 def _poisson_draws(key: Array, rate: Array) -> Array:
-    # JAX's sampler works in float32, which fails at large rates. There, a normal with a
-    # correction for skewness has a CDF within 1e-5 of the truth.
     first, second = jax.random.split(key)
-    large = rate > 1e4
+    large = rate > _NORMAL_APPROXIMATION_RATE
     z = jax.random.normal(first, rate.shape)
     approximate = jnp.round(rate + jnp.sqrt(rate) * z + (z * z - 1) / 6)
     return jnp.where(large, approximate, jax.random.poisson(second, jnp.where(large, 1.0, rate)))
 
 
-def _unless_empty(rate: Array, tails: tuple[Array, Array]) -> tuple[Array, Array]:
+def _tails_with_zero_rate(rate: Array, tails: tuple[Array, Array]) -> tuple[Array, Array]:
     return jnp.where(rate == 0, 0.0, tails[0]), jnp.where(rate == 0, -jnp.inf, tails[1])
 
 
 class Poisson(Distribution):
-    """Counts with mean `rate` (or exp(`log_rate`)). A rate of 0 always gives 0."""
+    """Counts of independent events, whose variance equals their mean.
+
+    Args:
+        rate: The mean, 0 or above. A rate of 0 always gives 0.
+        log_rate: The log of the mean, to be given instead of `rate`.
+
+    Example:
+        >>> round(float(Poisson(2.0).log_prob(0)), 3)
+        -2.0
+    """
 
     ranges = {"rate": NON_NEGATIVE, "log_rate": Extended(high=float(np.finfo(np.float32).max))}
     support = COUNTS
@@ -54,21 +65,21 @@ class Poisson(Distribution):
         return safe_log(self.rate)
 
     def log_prob(self, x: Value) -> Array:
-        # Measured from the peak at rate = x, so that huge counts do not cancel.
+        # This is Loader's saddle-point form, relative to rate = x, so huge counts do not cancel.
         k = jnp.where(x == 0, 1.0, x)
         log_k, rate = jnp.log(k), self.rate
         if "rate" in vars(self):
-            fall = jnp.where(rate == 0, -jnp.inf, -deviance(k, jnp.where(rate == 0, 1.0, rate)))
+            kernel = jnp.where(rate == 0, -jnp.inf, -deviance(k, jnp.where(rate == 0, 1.0, rate)))
         else:
             gap = self.log_rate - log_k
-            fall = k * (gap - jnp.expm1(gap))
+            kernel = k * (gap - jnp.expm1(gap))
         return jnp.where(
-            x == 0, -rate, fall - (0.5 * log_k + LOG_SQRT_2PI + whole_stirling_error(k))
+            x == 0, -rate, kernel - (0.5 * log_k + LOG_SQRT_2PI + whole_stirling_error(k))
         )
 
     def _log_tails(self, x: Value) -> tuple[Array, Array]:
         sf, cdf = log_gamma_tails(x + 1, jnp.where(self.rate == 0, 1.0, self.rate))
-        return _unless_empty(self.rate, (cdf, sf))
+        return _tails_with_zero_rate(self.rate, (cdf, sf))
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         return _poisson_draws(key, jnp.broadcast_to(self.rate, shape + self.batch_shape))
@@ -99,11 +110,20 @@ class Poisson(Distribution):
         return -log_factorial(x)
 
     def _log_measure_step(self, x: Array, steps: Array) -> Array:
+        """log_base_measure(x + steps) - log_base_measure(x), without cancellation."""
         return -steps * jnp.log1p(x) - log_rising_excess(x + 1, steps)
 
 
 class Geometric(Distribution):
-    """Failures before the first success, each trial succeeding with chance `prob`."""
+    """The number of failures before the first success.
+
+    Args:
+        prob: The probability that a trial succeeds, above 0 and at most 1.
+
+    Example:
+        >>> round(float(Geometric(0.25).mean()), 3)
+        3.0
+    """
 
     ranges = {"prob": Support(float(np.finfo(np.float32).tiny), 1.0)}
     support = COUNTS
@@ -152,9 +172,17 @@ class Geometric(Distribution):
 
 
 class NegativeBinomial(Distribution):
-    """Counts with mean `rate` and variance rate + rate^2 / size. Poisson as `size` grows.
+    """Overdispersed counts, with variance rate + rate^2 / size.
 
     It is an exponential family for a known `size`.
+
+    Args:
+        rate: The mean, 0 or above.
+        size: The inverse dispersion, above 0. The distribution tends to the Poisson as it grows.
+
+    Example:
+        >>> round(float(NegativeBinomial(rate=4.0, size=2.0).variance()), 3)
+        12.0
     """
 
     ranges = {"rate": NON_NEGATIVE, "size": POSITIVE}
@@ -180,7 +208,7 @@ class NegativeBinomial(Distribution):
     def _log_tails(self, x: Value) -> tuple[Array, Array]:
         rate = jnp.where(self.rate == 0, 1.0, self.rate)
         logs = -jnp.log1p(rate / self.size), -jnp.log1p(self.size / rate)
-        return _unless_empty(self.rate, log_beta_tails(self.size, x + 1, *logs))
+        return _tails_with_zero_rate(self.rate, log_beta_tails(self.size, x + 1, *logs))
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         first, second = jax.random.split(key)

@@ -1,4 +1,4 @@
-"""Extreme-value families. A positive `shape` is the heavy tail, and all is smooth through 0."""
+"""Extreme-value families. A positive `shape` gives a heavy tail, and formulas are smooth at 0."""
 
 import math
 
@@ -13,11 +13,17 @@ from pmle.dist.support import POSITIVE, REAL, Support
 from pmle.numerics.logspace import log1m_exp
 from pmle.numerics.special import expm1_ratio, log1p_ratio, log_gamma
 
+# Below the first log hazard, two terms of a series are exact to rounding. Above the second,
+# exp(-hazard) is exactly 0 in float64.
+_TINY_LOG_HAZARD, _HUGE_LOG_HAZARD = -20, 7.0
+# For |x| below this, `_log_gamma_remainder` uses its Taylor series, since the quotient cancels.
+_SERIES_RADIUS = 0.1
+
 
 def log_cloglog(log_hazard: Array) -> Array:
     """log(1 - exp(-exp(log_hazard))), also where the hazard itself under- or overflows."""
-    tiny = log_hazard < -20
-    hazard = jnp.exp(jnp.where(log_hazard > 7, 7.0, log_hazard))
+    tiny = log_hazard < _TINY_LOG_HAZARD
+    hazard = jnp.exp(jnp.where(log_hazard > _HUGE_LOG_HAZARD, _HUGE_LOG_HAZARD, log_hazard))
     return jnp.where(tiny, log_hazard - hazard / 2, log1m_exp(-jnp.where(tiny, 1.0, hazard)))
 
 
@@ -28,7 +34,16 @@ def minus_exp(x: Array) -> Array:
 
 
 class Gumbel(LocationScale):
-    """The distribution of maxima with CDF exp(-exp(-(x - loc) / scale))."""
+    """The distribution of maxima with CDF exp(-exp(-(x - loc) / scale)).
+
+    Args:
+        loc: The mode.
+        scale: The scale, above 0.
+
+    Example:
+        >>> round(float(Gumbel(0.0, 1.0).mean()), 3)
+        0.577
+    """
 
     def log_prob(self, x: Value) -> Array:
         z = self._standard(x)
@@ -78,11 +93,23 @@ class _Shaped(LocationScale):
         return z * log1p_ratio(self.shape * z), inside
 
     def _expanded(self, reduced: Array) -> Array:
+        """The inverse of `_reduced`."""
         return self.loc + self.scale * reduced * expm1_ratio(self.shape * reduced)
 
 
 class GEV(_Shaped):
-    """The generalised extreme value distribution: CDF exp(-(1 + shape z)^(-1 / shape))."""
+    """The generalised extreme value distribution: CDF exp(-(1 + shape z)^(-1 / shape)).
+
+    Args:
+        loc: The location, in z = (x - loc) / scale.
+        scale: The scale, above 0.
+        shape: The tail index, with the opposite sign to SciPy's `c`. A positive one gives a heavy
+            upper tail, a negative one an upper bound, and 0 the Gumbel distribution.
+
+    Example:
+        >>> round(float(GEV(0.0, 1.0, 0.1).quantile(0.99)), 2)  # the 100-period return level
+        5.84
+    """
 
     @property
     def support(self) -> Support:
@@ -127,7 +154,7 @@ class GEV(_Shaped):
 
 def _log_gamma_remainder(x: Array) -> Array:
     """(log Gamma(1 - x) - euler_gamma x) / x^2, smooth through 0."""
-    near = jnp.abs(x) < 0.1
+    near = jnp.abs(x) < _SERIES_RADIUS
     powers = np.arange(18, 1, -1)
     series = jnp.polyval(jnp.asarray(zeta(powers) / powers, x.dtype), jnp.where(near, x, 0.0))
     far = jnp.where(near, 0.5, x)
@@ -135,7 +162,18 @@ def _log_gamma_remainder(x: Array) -> Array:
 
 
 class GeneralizedPareto(_Shaped):
-    """Excesses over the threshold `loc`: P(X > x) = (1 + shape z)^(-1 / shape)."""
+    """Excesses over the threshold `loc`: P(X > x) = (1 + shape z)^(-1 / shape).
+
+    Args:
+        loc: The threshold, in z = (x - loc) / scale.
+        scale: The scale, above 0.
+        shape: The tail index. A positive one gives a heavy tail, a negative one an upper bound, and
+            0 the exponential distribution.
+
+    Example:
+        >>> round(float(GeneralizedPareto(10.0, 1.0, 0.5).mean()), 3)
+        12.0
+    """
 
     @property
     def support(self) -> Support:

@@ -1,6 +1,6 @@
-"""Sequences emitted by a hidden Markov chain."""
+"""Hidden Markov models, with the forward algorithm for the likelihood and Viterbi's for paths."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,28 +10,45 @@ from jax.lax import scan, stop_gradient
 from pmle.dist.base import Distribution, Shape, Value, shape_of
 from pmle.dist.guards import as_float
 from pmle.dist.mixtures import require_family
-from pmle.dist.support import SIMPLEX, Support, Vectors
+from pmle.dist.support import SIMPLEX, Mask, Support, Vectors
 from pmle.errors import ModelError
 from pmle.numerics import chains
 from pmle.numerics.logspace import log_sum_exp, safe_log
 
-_LONG = 4096
-_FEW_STATES = 6
+# The blocked forward algorithm does K times the work of the plain one in far fewer iterations. It
+# is used for sequences of at least this many steps, with at most this many states.
+_BLOCKED_MIN_STEPS = 4096
+_BLOCKED_MAX_STATES = 6
+
+# It also needs every transition probability to exceed this power of the smallest float, so that
+# products on the linear scale do not underflow.
+_BLOCKED_MIN_TRANSITION_POWER = 0.25
 
 
 class HiddenMarkov(Distribution):
-    """A sequence whose step t is drawn from the `emission` of a hidden state.
+    """A sequence whose step t is drawn from the `emission` of a hidden Markov state.
 
-    `initial` has shape (K,). `transition` is (K, K) or (T - 1, K, K), its rows the from-states.
-    `emission` is batched (K,) or (T, K). A NaN in a sequence is a gap, so shorter sequences are
-    padded with NaN. Leading axes of the data are separate sequences.
+    A NaN in a sequence is a gap, so shorter sequences are padded with NaN. Leading axes of the data
+    are separate sequences.
+
+    Args:
+        initial: The probabilities of the first state, of shape (K,).
+        transition: The probabilities of moving from the row's state to the column's, of shape
+            (K, K) or (T - 1, K, K).
+        emission: The distribution of an observation in each state, with batch shape (K,) or (T, K).
+
+    Example:
+        >>> from pmle.dist import Normal
+        >>> hmm = HiddenMarkov([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], Normal([0.0, 5.0], 1.0))
+        >>> print(hmm.decode([0.1, -0.3, 5.2]))
+        [0 0 1]
     """
 
     ranges = {"initial": SIMPLEX, "transition": SIMPLEX, "emission": None}
     _guards_itself = True
     initial: Value
     transition: Value
-    emission: Any
+    emission: Distribution
 
     def __init__(self, initial: Value, transition: Value, emission: Distribution) -> None:
         require_family("HiddenMarkov's emission", emission)
@@ -75,10 +92,11 @@ class HiddenMarkov(Distribution):
     def support(self) -> Support:
         return Vectors(discrete=self.emission.discrete)
 
-    def _valid(self) -> Any:
+    def _valid(self) -> Mask:
         return SIMPLEX.contains(self.initial) & SIMPLEX.contains(self.transition).all()
 
     def _length(self, seen: int | None) -> int | None:
+        """Return the number of steps, if the data's length `seen` or any argument gives it."""
         moves, batch = shape_of(self.transition), self.emission.batch_shape
         lengths = {
             "the sequence": seen,
@@ -104,32 +122,33 @@ class HiddenMarkov(Distribution):
         partly = jnp.where(seen.any(axis=-1), jnp.nan, 0.0)
         return jnp.where(seen.all(axis=-1), emission.log_prob(filled), partly)
 
-    def _moves(self, length: int) -> Array:
+    def _transitions(self, length: int) -> Array:
         return jnp.broadcast_to(self.transition, (length - 1, *self.transition.shape[-2:]))
 
     def _filter(self, evidence: Array) -> tuple[Array, Array]:
         """log p(state[t] | x[..t]) and log p(x[t] | x[..t-1]) at each step.
 
-        All in logs: with structural zeros, a state that underflows could never come back.
+        It works in logs, because a state that underflows may never recover if some transitions
+        are impossible.
         """
 
-        def absorb(prior: Array, seen: Array) -> tuple[Array, Array]:
-            step = log_sum_exp(prior + seen)
-            return prior + seen - jnp.where(jnp.isfinite(step), step, 0.0), step
+        def update(prior: Array, log_emission: Array) -> tuple[Array, Array]:
+            step = log_sum_exp(prior + log_emission)
+            return prior + log_emission - jnp.where(jnp.isfinite(step), step, 0.0), step
 
-        def advance(belief: Array, inputs: Any) -> tuple[Array, Any]:
-            seen, move = inputs
-            move = log_moves if move is None else move
-            belief, step = absorb(log_sum_exp(belief[:, None] + move, 0), seen)
-            return belief, (belief, step)
+        def advance(belief: Array, inputs: tuple[Array, Array | None]) -> tuple[Array, list[Array]]:
+            log_emission, move = inputs
+            move = log_transition if move is None else move
+            belief, step = update(log_sum_exp(belief[:, None] + move, 0), log_emission)
+            return belief, [belief, step]
 
-        log_moves = safe_log(self.transition)
-        first, start = absorb(safe_log(self.initial), evidence[0])
-        timed = log_moves if log_moves.ndim == 3 else None
-        _, (beliefs, steps) = scan(advance, first, (evidence[1:], timed))
+        log_transition = safe_log(self.transition)
+        first, start = update(safe_log(self.initial), evidence[0])
+        timed = log_transition if log_transition.ndim == 3 else None
+        beliefs, steps = scan(advance, first, (evidence[1:], timed))[1]
         return jnp.concatenate([first[None], beliefs]), jnp.concatenate([start[None], steps])
 
-    def _over_sequences(self, method: Any, x: Value) -> Array:
+    def _over_sequences(self, method: Callable[["HiddenMarkov", Array], Array], x: Value) -> Array:
         family, x = self._as_arrays(), as_float(x)
         if x.ndim < self._support_ndim or x.shape[-self._support_ndim] == 0:
             raise ModelError(f"HiddenMarkov needs a sequence, but got shape {x.shape}")
@@ -141,7 +160,7 @@ class HiddenMarkov(Distribution):
             one = jax.vmap(one)
         return one(x)
 
-    def _total(self, evidence: Array) -> Array:
+    def _log_likelihood(self, evidence: Array) -> Array:
         """The log-likelihood of one sequence."""
 
         def stepwise(family: HiddenMarkov, evidence: Array) -> Array:
@@ -150,14 +169,15 @@ class HiddenMarkov(Distribution):
         def blockwise(family: HiddenMarkov, evidence: Array) -> Array:
             return chains.log_likelihood(family.initial, family.transition, evidence)
 
-        if len(evidence) < _LONG or evidence.shape[1] > _FEW_STATES:
+        if len(evidence) < _BLOCKED_MIN_STEPS or evidence.shape[1] > _BLOCKED_MAX_STATES:
             return stepwise(self, evidence)
-        mixes = self.transition.min() > jnp.finfo(evidence.dtype).tiny ** 0.25
+        floor = jnp.finfo(evidence.dtype).tiny ** _BLOCKED_MIN_TRANSITION_POWER
+        positive = self.transition.min() > floor
         # Without the checkpoint, the branch not taken would still fill memory with residuals.
-        return jax.lax.cond(mixes, blockwise, jax.checkpoint(stepwise), self, evidence)
+        return jax.lax.cond(positive, blockwise, jax.checkpoint(stepwise), self, evidence)
 
     def log_prob(self, x: Value) -> Array:
-        return self._over_sequences(HiddenMarkov._total, x)
+        return self._over_sequences(HiddenMarkov._log_likelihood, x)
 
     def _log_prob_partial(self, x: Array, seen: Array) -> Array:
         """The marginal log density of the steps of x that are `seen`."""
@@ -181,7 +201,7 @@ class HiddenMarkov(Distribution):
             return paths.max(axis=0) + inputs[0], paths.argmax(axis=0)
 
         def decode(family: HiddenMarkov, evidence: Array) -> Array:
-            moves = safe_log(family._moves(len(evidence)))
+            moves = safe_log(family._transitions(len(evidence)))
             first = safe_log(family.initial) + evidence[0]
             best, origins = scan(advance, first, (evidence[1:], moves))
             last = best.argmax()
@@ -202,7 +222,8 @@ class HiddenMarkov(Distribution):
             return state, state
 
         start = jax.random.categorical(first, safe_log(self.initial), shape=shape)
-        _, rest = scan(advance, start, (jax.random.split(later, length - 1), self._moves(length)))
+        keys = jax.random.split(later, length - 1)
+        _, rest = scan(advance, start, (keys, self._transitions(length)))
         states = jnp.moveaxis(jnp.concatenate([start[None], rest]), 0, -1)
         draws = self.emission._broadcast((length, len(self.initial))).sample(emit, shape)
         index = states.reshape(states.shape + (1,) * self._support_ndim)

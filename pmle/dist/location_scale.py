@@ -11,13 +11,11 @@ from jax.scipy.special import ndtri
 from pmle.dist.base import Distribution, Shape, Value, stack
 from pmle.dist.support import POSITIVE, REAL
 from pmle.numerics.logspace import from_tail, log_sigmoid
-from pmle.numerics.special import (
-    LOG_SQRT_2PI,
-    log_beta,
-    log_normal_tail,
-    log_rising_excess,
-)
+from pmle.numerics.special import LOG_SQRT_2PI, log_beta, log_normal_tail, log_rising_excess
 from pmle.numerics.tails import log_beta_tails
+
+# Within this many scales of the centre (fewer if df < 1), Student's CDF is found by quadrature.
+_CENTRAL_WIDTH = 0.1
 
 
 class LocationScale(Distribution):
@@ -53,7 +51,16 @@ class Symmetric(LocationScale):
 
 
 class Normal(Symmetric):
-    """The normal distribution with mean `loc` and standard deviation `scale`."""
+    """The normal (Gaussian) distribution.
+
+    Args:
+        loc: The mean.
+        scale: The standard deviation, above 0.
+
+    Example:
+        >>> round(float(Normal(0.0, 1.0).quantile(0.975)), 3)
+        1.96
+    """
 
     def log_prob(self, x: Value) -> Array:
         return -0.5 * self._standard(x) ** 2 - (jnp.log(self.scale) + LOG_SQRT_2PI)
@@ -91,7 +98,17 @@ class Normal(Symmetric):
 
 
 class StudentT(Symmetric):
-    """Student's t with `df` degrees of freedom. It passes smoothly to the normal as `df` grows."""
+    """Student's t distribution, which tends smoothly to the normal as `df` grows.
+
+    Args:
+        df: The degrees of freedom, above 0.
+        loc: The median.
+        scale: The scale, above 0. For df > 2, the variance is scale^2 df / (df - 2).
+
+    Example:
+        >>> round(float(StudentT(4.0, 0.0, 1.0).variance()), 3)
+        2.0
+    """
 
     ranges = {"df": POSITIVE, "loc": REAL, "scale": POSITIVE}
     df: Value
@@ -107,8 +124,8 @@ class StudentT(Symmetric):
         return self._log_density(self._standard(x)) - jnp.log(self.scale)
 
     def _log_beyond(self, t: Array) -> Array:
-        # The incomplete beta function sees t^2, so it is not smooth at 0. Integrate there instead.
-        central = t < 0.1 * jnp.sqrt(jnp.minimum(self.df, 1.0))
+        # The incomplete beta function depends on t^2, so its derivatives in t fail at 0.
+        central = t < _CENTRAL_WIDTH * jnp.sqrt(jnp.minimum(self.df, 1.0))
         near = jnp.where(central, t, 0.0)
         nodes, weights = (
             jnp.asarray(part[4:], t.dtype).reshape((-1,) + (1,) * near.ndim)
@@ -132,14 +149,23 @@ class StudentT(Symmetric):
 
     def entropy(self) -> Array:
         half = self.df / 2
-        # digamma(half + 1/2) - digamma(half), from a form that does not cancel.
+        # This is digamma(half + 1/2) - digamma(half), from a form that does not cancel.
         gap = jax.jvp(lambda h: log_rising_excess(h, 0.5), (half,), (jnp.ones_like(half),))[1]
         spread = 0.5 * jnp.log(self.df) + log_beta(half, jnp.full_like(half, 0.5))
         return (half + 0.5) * (gap + 0.5 / half) + spread + jnp.log(self.scale)
 
 
 class Cauchy(Symmetric):
-    """The Cauchy distribution with median `loc` and half-width `scale`."""
+    """The Cauchy distribution, which has no mean or variance.
+
+    Args:
+        loc: The median.
+        scale: The half-width at half the maximum density, above 0.
+
+    Example:
+        >>> round(float(Cauchy(0.0, 2.0).quantile(0.75)), 3)
+        2.0
+    """
 
     def log_prob(self, x: Value) -> Array:
         return -jnp.log1p(self._standard(x) ** 2) - jnp.log(math.pi * self.scale)
@@ -166,7 +192,16 @@ class Cauchy(Symmetric):
 
 
 class Laplace(Symmetric):
-    """The double exponential: density exp(-|x - loc| / scale) / (2 scale)."""
+    """The double exponential: density exp(-|x - loc| / scale) / (2 scale).
+
+    Args:
+        loc: The mean and median.
+        scale: The mean absolute deviation, above 0.
+
+    Example:
+        >>> round(float(Laplace(0.0, 3.0).variance()), 3)
+        18.0
+    """
 
     def log_prob(self, x: Value) -> Array:
         return -jnp.abs(self._standard(x)) - jnp.log(2 * self.scale)
@@ -185,7 +220,16 @@ class Laplace(Symmetric):
 
 
 class Logistic(Symmetric):
-    """The logistic distribution: its CDF is sigmoid((x - loc) / scale)."""
+    """The logistic distribution: its CDF is sigmoid((x - loc) / scale).
+
+    Args:
+        loc: The mean and median.
+        scale: The scale, above 0. The standard deviation is pi scale / sqrt(3).
+
+    Example:
+        >>> round(float(Logistic(0.0, 1.0).quantile(0.75)), 3)
+        1.099
+    """
 
     def log_prob(self, x: Value) -> Array:
         z = self._standard(x)

@@ -1,4 +1,4 @@
-"""Families that blend others."""
+"""Finite mixtures and zero-inflated families."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,13 +12,13 @@ from jax import Array
 from pmle.dist import generic
 from pmle.dist.base import Distribution, Shape, Value, shape_of, stack
 from pmle.dist.guards import as_float
-from pmle.dist.support import SIMPLEX, UNIT, Support, Vectors, greater, lesser
+from pmle.dist.support import SIMPLEX, UNIT, Numbers, Support, Vectors, greater, lesser
 from pmle.errors import ModelError
 from pmle.numerics.logspace import from_smaller, log_mix, safe_log
 
 
 def require_family(what: str, value: object, *, scalar: bool = False) -> None:
-    """Refuse a building block that is not one of pmle's (scalar) distributions."""
+    """Raise a `ModelError` unless the value is a pmle distribution, and a scalar one if asked."""
     if not isinstance(value, Distribution):
         raise ModelError(f"{what} must be a pmle distribution, not {type(value).__name__}")
     if scalar and value._support_ndim:
@@ -26,13 +26,17 @@ def require_family(what: str, value: object, *, scalar: bool = False) -> None:
 
 
 class Mixture(Distribution):
-    """A draw from one of several components, picked with chances `weights`.
+    """A draw from one of several components, which is picked at random.
 
-    `components` is a list of distributions, or one that is batched over its last batch axis:
+    Args:
+        weights: The components' probabilities, which sum to 1 along the last axis.
+        components: A list of distributions, or one distribution whose last batch axis runs over the
+            components.
 
-    >>> from pmle.dist import Normal
-    >>> float(Mixture([0.5, 0.5], Normal([0.0, 4.0], 1.0)).mean())
-    2.0
+    Example:
+        >>> from pmle.dist import Normal
+        >>> float(Mixture([0.5, 0.5], Normal([0.0, 4.0], 1.0)).mean())
+        2.0
     """
 
     ranges = {"weights": SIMPLEX, "components": None}
@@ -61,7 +65,7 @@ class Mixture(Distribution):
         return not isinstance(self.components, Distribution)
 
     @property
-    def _parts(self) -> list[Any]:
+    def _parts(self) -> list[Distribution]:
         return list(self.components) if self._listed else [self.components]
 
     @property
@@ -87,7 +91,11 @@ class Mixture(Distribution):
     def support(self) -> Support:
         supports = [part.support for part in self._parts]
 
-        def extreme(ends: list[Any], builtin: Any, reduce: Any) -> Any:
+        def extreme(
+            ends: list[Numbers],
+            builtin: Callable[..., float],
+            reduce: Callable[[Array, int], Array],
+        ) -> Array | float:
             if all(isinstance(end, int | float) for end in ends):
                 return builtin(ends)
             return reduce(stack(*ends) if self._listed else jnp.atleast_1d(as_float(ends[0])), -1)
@@ -143,7 +151,7 @@ class Mixture(Distribution):
         )
         return log_mix(family.weights, each)
 
-    def _component(self, k: int) -> Any:
+    def _component(self, k: int) -> Distribution:
         """Component k, with the mixture's own batch."""
         if self._listed:
             return self.components[k]._broadcast(self.batch_shape)
@@ -158,7 +166,7 @@ class Mixture(Distribution):
         chosen = chosen.reshape(chosen.shape + (1,) * self._support_ndim)
         if self._listed:
             draws = stack(
-                *(self._component(k).sample(own, shape) for k, own in enumerate(keys[1:]))
+                *(self._component(k).sample(subkey, shape) for k, subkey in enumerate(keys[1:]))
             )
         else:
             wide = self.components._broadcast((*self.batch_shape, len(keys) - 1))
@@ -182,15 +190,24 @@ class Mixture(Distribution):
 
 
 class ZeroInflated(Distribution):
-    """0 with chance `prob`, otherwise a draw from `base`.
+    """A mixture of a point mass at 0 and another distribution.
 
     With a continuous base, `log_prob(0)` is the log of the mass at 0.
+
+    Args:
+        prob: The probability of the point mass.
+        base: The scalar distribution that is drawn from otherwise.
+
+    Example:
+        >>> from pmle.dist import Poisson
+        >>> round(float(ZeroInflated(0.25, Poisson(4.0)).mean()), 3)
+        3.0
     """
 
     ranges = {"prob": UNIT, "base": None}
     _guards_itself = True
     prob: Value
-    base: Any
+    base: Distribution
 
     def __init__(self, prob: Value, base: Distribution) -> None:
         require_family("ZeroInflated's base", base, scalar=True)

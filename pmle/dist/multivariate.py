@@ -25,13 +25,22 @@ def _apply(matrix: Array, vector: Array) -> Array:
 
 
 def _log_kernel(cov: Array, residual: Array) -> Array:
-    # Inverting the factor once is far cheaper than solving once a row.
+    # Inverting the factor once is far cheaper than a triangular solve for each row.
     inverse, half_log_det = whitening(cov)
     return -0.5 * jnp.sum(_apply(inverse, residual) ** 2, axis=-1) - half_log_det
 
 
 class MultivariateNormal(Distribution):
-    """Normal vectors with mean `loc` and covariance matrix `cov`."""
+    """The normal distribution of vectors.
+
+    Args:
+        loc: The mean, of shape (..., d).
+        cov: The positive definite covariance matrix, of shape (..., d, d).
+
+    Example:
+        >>> print(MultivariateNormal([0.0, 0.0], [[1.0, 0.5], [0.5, 4.0]]).variance())
+        [1. 4.]
+    """
 
     ranges = {"loc": Vectors(), "cov": Covariances()}
     support = Vectors()
@@ -117,7 +126,13 @@ class _Concentrations(Support):
 class Dirichlet(Distribution):
     """Probability vectors with density proportional to prod(x^(alpha - 1)).
 
-    As a prior, a single `alpha` serves a vector of any length.
+    Args:
+        alpha: The concentrations, above 0, along the last axis. In a prior, a single number serves
+            a vector of any length.
+
+    Example:
+        >>> print(Dirichlet([1.0, 3.0]).mean())
+        [0.25 0.75]
     """
 
     ranges = {"alpha": _Concentrations(0.0, open=True)}

@@ -10,16 +10,20 @@ from pmle.dist.base import Distribution, Shape, Value, stack
 from pmle.dist.extremes import log_cloglog, minus_exp
 from pmle.dist.location_scale import LocationScale, Normal
 from pmle.dist.support import NON_NEGATIVE, POSITIVE, Support
-from pmle.numerics.special import (
-    LOG_SQRT_2PI,
-    log_gamma,
-    log_gamma_kernel,
-)
+from pmle.numerics.special import LOG_SQRT_2PI, log_gamma, log_gamma_kernel
 from pmle.numerics.tails import log_gamma_tails
 
 
 class Exponential(Distribution):
-    """Waiting times with density rate exp(-rate x)."""
+    """Waiting times with density rate exp(-rate x).
+
+    Args:
+        rate: The reciprocal of the mean, above 0.
+
+    Example:
+        >>> round(float(Exponential(2.0).log_sf(3.0)), 3)
+        -6.0
+    """
 
     ranges = {"rate": POSITIVE}
     support = NON_NEGATIVE
@@ -82,7 +86,16 @@ class _ShapeScale(Distribution):
 
 
 class Gamma(_ShapeScale):
-    """Density x^(shape - 1) exp(-x / scale) / (Gamma(shape) scale^shape); mean shape * scale."""
+    """Positive numbers with density x^(shape - 1) exp(-x / scale) / (Gamma(shape) scale^shape).
+
+    Args:
+        shape: The shape, above 0.
+        scale: The scale, above 0, which is 1 / rate. The mean is shape * scale.
+
+    Example:
+        >>> round(float(Gamma(shape=3.0, scale=2.0).mean()), 3)
+        6.0
+    """
 
     def log_prob(self, x: Value) -> Array:
         safe = jnp.where(x > 0, x, 1.0)
@@ -127,7 +140,16 @@ class Gamma(_ShapeScale):
 
 
 class InverseGamma(_ShapeScale):
-    """The distribution of `scale` divided by a Gamma(shape, 1) variable."""
+    """The distribution of `scale` divided by a Gamma(shape, 1) variable.
+
+    Args:
+        shape: The shape, above 0.
+        scale: The scale, above 0. For shape > 1, the mean is scale / (shape - 1).
+
+    Example:
+        >>> round(float(InverseGamma(shape=3.0, scale=4.0).mean()), 3)
+        2.0
+    """
 
     def log_prob(self, x: Value) -> Array:
         safe = jnp.where(x > 0, x, 1.0)
@@ -171,7 +193,16 @@ class InverseGamma(_ShapeScale):
 
 
 class Weibull(_ShapeScale):
-    """Lifetimes with P(X > x) = exp(-(x / scale)^shape)."""
+    """Lifetimes with P(X > x) = exp(-(x / scale)^shape).
+
+    Args:
+        shape: The shape, above 0. The hazard rises with x if it exceeds 1, and falls if it is less.
+        scale: The scale, above 0, in the units of x.
+
+    Example:
+        >>> round(float(Weibull(shape=2.0, scale=10.0).log_sf(20.0)), 3)
+        -4.0
+    """
 
     def _log_hazard(self, x: Array) -> Array:
         return self.shape * (jnp.log(x) - jnp.log(self.scale))
@@ -206,7 +237,16 @@ class Weibull(_ShapeScale):
 
 
 class LogNormal(LocationScale):
-    """The distribution of exp(Y), where Y is Normal(loc, scale)."""
+    """The distribution of exp(Y), where Y is Normal(loc, scale).
+
+    Args:
+        loc: The mean of the log.
+        scale: The standard deviation of the log, above 0.
+
+    Example:
+        >>> round(float(LogNormal(1.0, 0.5).quantile(0.5)), 3)
+        2.718
+    """
 
     support = POSITIVE
 
@@ -254,6 +294,14 @@ class Pareto(Distribution):
     """A power law: P(X > x) = (minimum / x)^shape for x >= minimum.
 
     It is an exponential family for a known `minimum`.
+
+    Args:
+        shape: The tail exponent, above 0. Only moments of lower order exist.
+        minimum: The smallest possible value, above 0.
+
+    Example:
+        >>> round(float(Pareto(shape=3.0, minimum=2.0).mean()), 3)
+        3.0
     """
 
     ranges = {"shape": POSITIVE, "minimum": POSITIVE}

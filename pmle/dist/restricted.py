@@ -1,9 +1,14 @@
-"""Families that confine another to an interval."""
+"""Truncated and censored families, which confine another family to an interval.
+
+`Truncated` conditions on its interval through a `_Window`. That normally subtracts the interval's
+log mass, but far in a tail the subtraction is inaccurate and the expansions in `far_tails` replace
+it. A mixture is conditioned one component at a time.
+"""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,29 +20,29 @@ from pmle.dist import generic
 from pmle.dist.base import Distribution, Shape, Value, _rebuild, shape_of, stack
 from pmle.dist.bounded import check_ends
 from pmle.dist.far_tails import Tail, epsilon, keeps_digits, tail_type
-from pmle.dist.guards import as_float, guarded
+from pmle.dist.guards import as_float, guarded, nan_unless
 from pmle.dist.mixtures import Mixture, ZeroInflated, require_family
-from pmle.dist.support import Extended, Support, greater, lesser
+from pmle.dist.support import Extended, Mask, Support, greater, lesser
 from pmle.dist.trials import Bernoulli
 from pmle.numerics.logspace import from_smaller, log_mix, safe_log
 
 Tree = TypeVar("Tree")
 
-# Above a log mass of minus this, subtraction costs two digits at most, and the interval may be
-# too near a peak for the error estimates of a tail to hold.
+# The tail expansion is used only where the log mass is below minus this. Above that, subtraction
+# loses at most two digits, and the interval may be too near a mode for the error estimates.
 _LEAST_DEPTH = 100.0
-# A family's log probabilities can be this many roundings off: exp(y) is |y| roundings off, for a
-# y of up to 709.
+# A family's log probabilities may be off by this many rounding errors, since exp(y) is off by |y|
+# of them and y may be as large as 709.
 _ROUNDING_MARGIN = 4096.0
-# Quadrature stops about epsilon^(1/2) short of an end, relative to its size. A density that is
-# epsilon to this power wide is a hundred times wider in float64, and keeps five digits or so.
+# Quadrature stops about epsilon^(1/2) short of a bound, relative to the bound's size. A density of
+# width epsilon to this power is 100 times wider than that in float64, and keeps about five digits.
 _RESOLUTION_POWER = 3 / 8
 
 
 class _Restricted(Distribution):
     ranges = {"base": None, "low": Extended(), "high": Extended()}
     _guards_itself = True
-    base: Any
+    base: Distribution
     low: Value
     high: Value
 
@@ -66,7 +71,7 @@ class _Restricted(Distribution):
             )
         return Support(low, high, discrete=base.discrete)
 
-    def _valid(self) -> Any:
+    def _valid(self) -> Mask | bool:
         return super()._valid() & (self._ends[0] <= self._ends[1])
 
 
@@ -74,8 +79,8 @@ def _ends_of(low: Value, high: Value) -> tuple[Value, Value]:
     return -math.inf if low is None else low, math.inf if high is None else high
 
 
-def _frozen(where: Array, tree: Tree) -> Tree:
-    """The same values, with no derivative `where` set. Their leading axes are those of `where`.
+def _stop_gradient_where(where: Array, tree: Tree) -> Tree:
+    """Stop the gradient where a mask is set. The mask matches the leading axes of each leaf.
 
     This keeps a NaN in a branch that is not taken out of the gradient, even where no harmless
     arguments are known for that branch.
@@ -88,21 +93,21 @@ def _frozen(where: Array, tree: Tree) -> Tree:
     return jax.tree.map(freeze, tree)
 
 
-def _frozen_points(where: Array, x: Array) -> Array:
-    """Like `_frozen`, for values whose trailing axes are the batch."""
+def _stop_gradient_at(where: Array, x: Array) -> Array:
+    """Like `_stop_gradient_where`, for values whose trailing axes are the batch."""
     return jnp.where(where, stop_gradient(x), x)
 
 
 class _Window(Protocol):
-    """A family, given that it lies in an interval."""
+    """A family conditioned on an interval."""
 
     @property
     def log_mass(self) -> Array:
         """The log probability of the interval."""
 
     @property
-    def trusted(self) -> Array:
-        """Where in the batch the conditional probabilities keep their digits."""
+    def accurate(self) -> Array:
+        """A mask over the batch of where the conditional probabilities are accurate."""
 
     def log_prob(self, x: Array) -> Array:
         """The conditional log density at x, which is in the interval."""
@@ -111,12 +116,12 @@ class _Window(Protocol):
         """The conditional log probabilities of parts of the interval, stacked on axis 0."""
 
 
-def _less(log_p: Array, log_mass: Array) -> Array:
+def _log_conditional(log_p: Array, log_mass: Array) -> Array:
     """log(p / mass), or -inf with no mass, as for a mixture's component that lies elsewhere."""
     return jnp.where(jnp.isneginf(log_mass), -jnp.inf, log_p - log_mass)
 
 
-class _Subtracted:
+class _SubtractedWindow:
     """A window that subtracts the log mass from the family's own log probabilities."""
 
     def __init__(self, base: Distribution, low: Array | None, high: Array | None) -> None:
@@ -132,7 +137,7 @@ class _Subtracted:
         return self.base.log_prob_between(low, high)
 
     @property
-    def trusted(self) -> Array:
+    def accurate(self) -> Array:
         tail = self.log_mass
         if self.low is not None and self.high is not None:
             # The mass is a difference within the smaller tail, and inherits that tail's rounding.
@@ -142,7 +147,7 @@ class _Subtracted:
         return keeps_digits(epsilon() * jnp.abs(tail) * jnp.exp(tail - self.log_mass))
 
     def log_prob(self, x: Array) -> Array:
-        return _less(self.base.log_prob(x), self.log_mass)
+        return _log_conditional(self.base.log_prob(x), self.log_mass)
 
     def log_shares(self, starts: Array, stops: Array) -> Array:
         # The whole interval is one more row, so that the family's tails are compiled once.
@@ -154,30 +159,32 @@ class _Subtracted:
             for part, end in zip((starts, stops), _ends_of(self.low, self.high), strict=True)
         )
         logs = self.base.log_prob_between(*rows)
-        return _less(logs[:-1], logs[-1])
+        return _log_conditional(logs[:-1], logs[-1])
 
 
-class _Expanded:
-    """A window that measures from its denser end, wherever that is more exact than subtracting."""
+class _TailWindow:
+    """A window that expands the tail from its denser end, where that beats subtraction."""
 
     def __init__(
         self, base: Distribution, low: Array | None, high: Array | None, tail: type[Tail]
     ) -> None:
         shape = np.broadcast_shapes(base.batch_shape, shape_of(low), shape_of(high))
-        fixed = _Subtracted(*stop_gradient((base, low, high)))
+        fixed = _SubtractedWindow(*stop_gradient((base, low, high)))
         self.far, self.upper = self._choose(fixed, tail, shape)
-        self.trusted = self.far | keeps_digits(epsilon() * jnp.abs(fixed.log_mass))
+        self.accurate = self.far | keeps_digits(epsilon() * jnp.abs(fixed.log_mass))
 
         low, high = jax.tree.map(lambda end: jnp.broadcast_to(end, shape), (low, high))
         arguments = base._broadcast(shape), low, high
-        self.plain = _Subtracted(*_frozen(self.far, arguments))
-        base, low, high = _frozen(~self.far, arguments)
+        self.plain = _SubtractedWindow(*_stop_gradient_where(self.far, arguments))
+        base, low, high = _stop_gradient_where(~self.far, arguments)
         near, self.stop = self._outwards(*_within(base, *_ends_of(low, high)))
         self.tail = tail(base, near, jnp.where(self.upper, 1.0, -1.0))
         self.tail_mass = self.tail.mass_to(self.stop).log
 
     @staticmethod
-    def _choose(plain: _Subtracted, tail_type: type[Tail], shape: Shape) -> tuple[Array, Array]:
+    def _choose(
+        plain: _SubtractedWindow, tail_type: type[Tail], shape: Shape
+    ) -> tuple[Array, Array]:
         """Where to use the tail's formulas, and whether the interval is in the upper tail."""
         base = plain.base
         low, high = (
@@ -199,7 +206,7 @@ class _Expanded:
         # In a narrow interval the two tails that are subtracted nearly cancel as well.
         rounding = epsilon() * depth / jnp.minimum(mass.drop, 1.0)
         better = falls & (depth > _LEAST_DEPTH) & (mass.error < rounding) & keeps_digits(mass.error)
-        # A second peak, which the formulas cannot see, shows as a different mass or as a dip.
+        # The expansion cannot see a second mode, which shows as a different mass or as a dip.
         differs = jnp.abs(depth + plain.log_mass) > _ROUNDING_MARGIN * rounding
         better &= ~(differs & jnp.isfinite(plain.log_mass))
         dips = (falls.sum(axis=0) > 1) & (low < high)
@@ -217,7 +224,7 @@ class _Expanded:
         possible = self.tail.family.support.reaches(x) | jnp.isnan(x)
         value = self.tail.log_prob(jnp.where(self.far & possible, x, self.tail.near))
         value = jnp.where(possible, value - self.tail_mass, -jnp.inf)
-        return jnp.where(self.far, value, self.plain.log_prob(_frozen_points(self.far, x)))
+        return jnp.where(self.far, value, self.plain.log_prob(_stop_gradient_at(self.far, x)))
 
     def log_shares(self, starts: Array, stops: Array) -> Array:
         family, near = self.tail.family, self.tail.near
@@ -230,7 +237,7 @@ class _Expanded:
         )
         value = jnp.where(empty, -jnp.inf, value - self.tail_mass)
         value = jnp.where(jnp.isnan(starts) | jnp.isnan(stops), jnp.nan, value)
-        plain = self.plain.log_shares(*(_frozen_points(self.far, x) for x in (starts, stops)))
+        plain = self.plain.log_shares(*(_stop_gradient_at(self.far, x) for x in (starts, stops)))
         return jnp.where(self.far, value, plain)
 
 
@@ -242,7 +249,7 @@ def _within(base: Distribution, low: Value, high: Value) -> tuple[Array, Array]:
     return (jnp.ceil(low), jnp.floor(high)) if support.discrete else (low, high)
 
 
-class _Mixed:
+class _MixtureWindow:
     """A mixture's window: a mixture of its components' windows, reweighted by their masses."""
 
     def __init__(self, base: Mixture, low: Array | None, high: Array | None) -> None:
@@ -254,13 +261,13 @@ class _Mixed:
         weighted = masses + safe_log(self.weights)
         top = jnp.arange(weighted.shape[-1]) == jnp.argmax(weighted, axis=-1, keepdims=True)
         level = jnp.where(top, masses, 0.0).sum(axis=-1, keepdims=True)
-        self.gaps = jnp.where(top, 0.0, _less(masses, level))
+        self.gaps = jnp.where(top, 0.0, _log_conditional(masses, level))
         self.total = log_mix(self.weights, self.gaps)
         self.log_mass = level[..., 0] + self.total
-        # A lesser component matters only through its gap, which is a plain difference.
+        # A smaller component enters only through its log mass relative to the largest one's.
         apart = keeps_digits(epsilon() * jnp.abs(masses), self.gaps)
-        trusted = self._each(lambda part: part.trusted) > 0
-        self.trusted = jnp.where(top, trusted, apart).all(axis=-1) & base._valid()
+        accurate = self._each(lambda part: part.accurate) > 0
+        self.accurate = jnp.where(top, accurate, apart).all(axis=-1) & base._valid()
 
     def _each(self, method: Callable[..., Array], *values: Array) -> Array:
         """`method(window, *values)`, with the components on the last axis."""
@@ -278,12 +285,12 @@ class _Mixed:
         return self._blend(self._each(lambda part, *ends: part.log_shares(*ends), starts, stops))
 
 
-class _Inflated(_Mixed):
+class _ZeroInflatedWindow(_MixtureWindow):
     """A zero-inflated family's window, as that of a mixture of 0 and the base."""
 
     def __init__(self, base: ZeroInflated, low: Array | None, high: Array | None) -> None:
         self.base = base
-        # Built without Mixture's checks, which refuse an atom beside a density.
+        # This bypasses Mixture's checks, which refuse a point mass alongside a density.
         arguments = base._weights(), [Bernoulli(0.0)._as_arrays(), base.base]
         super().__init__(_rebuild(Mixture, ("weights", "components"), arguments), low, high)
 
@@ -298,17 +305,27 @@ class _Inflated(_Mixed):
 
 def _window(base: Distribution, low: Array | None, high: Array | None) -> _Window:
     if type(base) is Mixture:
-        return _Mixed(base, low, high)
+        return _MixtureWindow(base, low, high)
     if type(base) is ZeroInflated:
-        return _Inflated(base, low, high)
+        return _ZeroInflatedWindow(base, low, high)
     tail = tail_type(base)
-    return _Expanded(base, low, high, tail) if tail else _Subtracted(base, low, high)
+    return _TailWindow(base, low, high, tail) if tail else _SubtractedWindow(base, low, high)
 
 
 class Truncated(_Restricted):
-    """`base`, given that it lies from `low` to `high`, ends included. None is an open end.
+    """A distribution conditioned on lying from `low` to `high`, ends included.
 
     The interval may lie far in a tail. Where half the digits would be lost, results are NaN.
+
+    Args:
+        base: The scalar distribution before truncation.
+        low: The lower bound, or None for no bound.
+        high: The upper bound, or None for no bound.
+
+    Example:
+        >>> from pmle.dist import Exponential
+        >>> round(float(Truncated(Exponential(1.0), low=2.0).log_prob(5.0)), 3)
+        -3.0
     """
 
     def _window(self) -> _Window:
@@ -318,13 +335,13 @@ class Truncated(_Restricted):
     def _log_shares(self, starts: Array, stops: Array) -> Array:
         window, (low, high) = self._window(), self._ends
         ends = jnp.where(starts < low, low, starts), jnp.where(stops > high, high, stops)
-        return _if_trusted(window, window.log_shares(*ends))
+        return nan_unless(window.accurate, window.log_shares(*ends))
 
     def log_prob(self, x: Value) -> Array:
         window, (low, high) = self._window(), self._ends
         outside = (x < low) | (x > high)
         value = window.log_prob(jnp.where(outside, stop_gradient(self.support.interior()), x))
-        return _if_trusted(window, jnp.where(outside, -jnp.inf, value))
+        return nan_unless(window.accurate, jnp.where(outside, -jnp.inf, value))
 
     def _log_tails(self, x: Value) -> tuple[Array, Array]:
         low, high = self._ends
@@ -336,15 +353,15 @@ class Truncated(_Restricted):
         return _between(self, generic.stacked(self, as_float(a), as_float(b)))
 
     def quantile(self, q: Value) -> Array:
-        return _if_trusted(self._window(), generic.quantile(self, q))
+        return nan_unless(self._window().accurate, generic.quantile(self, q))
 
     def _if_resolved(self, centre: Array, value: Array) -> Array:
-        """NaN where a density lies so close to an end that quadrature cannot see its shape."""
+        """Return NaN where the density lies too close to a bound for quadrature to resolve it."""
         if self.discrete:
             return value
         least = epsilon() ** _RESOLUTION_POWER
-        packed = [jnp.abs(centre - end) < least * jnp.abs(end) for end in self._ends]
-        return value + jnp.where(packed[0] | packed[1], jnp.nan, 0.0)
+        too_close = [jnp.abs(centre - end) < least * jnp.abs(end) for end in self._ends]
+        return nan_unless(~(too_close[0] | too_close[1]), value)
 
     def variance(self) -> Array:
         mean = self.mean()
@@ -364,11 +381,7 @@ class Truncated(_Restricted):
 _between = guarded("log_cdf", lambda family, ends: family._log_shares(ends[:1], ends[1:])[0])
 
 
-def _if_trusted(window: _Window, value: Array) -> Array:
-    return value + jnp.where(window.trusted, 0.0, jnp.nan)
-
-
-def _piled(under: Array, over: Array, tails: tuple[Array, Array]) -> tuple[Array, Array]:
+def _clipped_tails(under: Array, over: Array, tails: tuple[Array, Array]) -> tuple[Array, Array]:
     return (
         jnp.where(under, -jnp.inf, jnp.where(over, 0.0, tails[0])),
         jnp.where(under, 0.0, jnp.where(over, -jnp.inf, tails[1])),
@@ -376,9 +389,19 @@ def _piled(under: Array, over: Array, tails: tuple[Array, Array]) -> tuple[Array
 
 
 class Clipped(_Restricted):
-    """`base`, with values beyond `low` or `high` recorded as that end (a Tobit outcome).
+    """A censored (Tobit) outcome: a value beyond `low` or `high` is recorded as that bound.
 
-    At an end, `log_prob` is the log of the mass piled there.
+    At a bound, `log_prob` is the log of the probability of lying at or beyond it.
+
+    Args:
+        base: The scalar distribution before censoring.
+        low: The lower bound, or None for no bound.
+        high: The upper bound, or None for no bound.
+
+    Example:
+        >>> from pmle.dist import Normal
+        >>> round(float(jnp.exp(Clipped(Normal(0.0, 1.0), low=0.0).log_prob(0.0))), 3)
+        0.5
     """
 
     def log_prob(self, x: Value) -> Array:
@@ -393,10 +416,11 @@ class Clipped(_Restricted):
         return jnp.where((x == low) & (x == high), 0.0, value)
 
     def _log_tails(self, x: Value) -> tuple[Array, Array]:
-        return _piled(x < self._ends[0], x >= self._ends[1], self.base._log_tails(x))
+        return _clipped_tails(x < self._ends[0], x >= self._ends[1], self.base._log_tails(x))
 
     def _log_below(self, x: Array) -> tuple[Array, Array]:
-        return _piled(x <= self._ends[0], x > self._ends[1], generic.log_below(self.base, x))
+        low, high = self._ends
+        return _clipped_tails(x <= low, x > high, generic.log_below(self.base, x))
 
     def quantile(self, q: Value) -> Array:
         return jnp.clip(self.base.quantile(q), *self._ends)

@@ -19,12 +19,12 @@ from pmle.numerics.special import log_choose, log_rising_excess
 from pmle.numerics.tails import log_beta_tails
 
 
-class _Coin(Distribution):
-    """A chance of success, given as `prob` or as `logit`."""
+class _SuccessProbability(Distribution):
+    """The base of families whose probability of success is given as `prob` or as `logit`."""
 
     @derived
     def prob(self) -> Array:
-        """The chance of success."""
+        """The probability of success."""
         return sigmoid(self.logit)
 
     @derived
@@ -33,7 +33,7 @@ class _Coin(Distribution):
         return safe_log(self.prob) - safe_log1m(self.prob)
 
     def _logs(self) -> tuple[Array, Array]:
-        """The log chances of success and of failure."""
+        """The log probabilities of success and of failure."""
         if "logit" in vars(self):
             return log_sigmoid(self.logit), log_sigmoid(-self.logit)
         return safe_log(self.prob), safe_log1m(self.prob)
@@ -47,8 +47,17 @@ class _Coin(Distribution):
         return stack(x)
 
 
-class Bernoulli(_Coin):
-    """One trial: 1 with chance `prob` (or sigmoid(`logit`)), else 0."""
+class Bernoulli(_SuccessProbability):
+    """One trial, which gives 1 for a success and 0 for a failure.
+
+    Args:
+        prob: The probability of success.
+        logit: The log odds of success, to be given instead of `prob`.
+
+    Example:
+        >>> round(float(Bernoulli(logit=0.0).mean()), 3)
+        0.5
+    """
 
     ranges = {"prob": UNIT, "logit": Extended()}
     support = Support(0, 1, discrete=True)
@@ -86,8 +95,18 @@ class Bernoulli(_Coin):
         return jnp.zeros_like(x)
 
 
-class Binomial(_Coin):
-    """Successes in `n` trials, each with chance `prob` (or sigmoid(`logit`))."""
+class Binomial(_SuccessProbability):
+    """The number of successes in independent trials.
+
+    Args:
+        n: The number of trials.
+        prob: The probability that a trial succeeds.
+        logit: The log odds of success, to be given instead of `prob`.
+
+    Example:
+        >>> round(float(Binomial(10, 0.3).variance()), 3)
+        2.1
+    """
 
     ranges = {"n": COUNTS, "prob": UNIT, "logit": Extended()}
     n: Value
@@ -160,7 +179,19 @@ def _beta_binomial_tails(shapes: Array, counts: Array) -> Array:
 
 
 class BetaBinomial(Distribution):
-    """Successes in `n` trials that share a Beta(a, b) chance. Binomial as a + b grows."""
+    """The number of successes in trials that share one probability, drawn from Beta(a, b).
+
+    It tends to the binomial as a + b grows.
+
+    Args:
+        n: The number of trials.
+        a: The first shape, above 0. The mean probability is a / (a + b).
+        b: The second shape, above 0.
+
+    Example:
+        >>> round(float(BetaBinomial(10, 2.0, 6.0).mean()), 3)
+        2.5
+    """
 
     ranges = {"n": COUNTS, "a": POSITIVE, "b": POSITIVE}
     n: Value
