@@ -22,7 +22,8 @@ fit = pmle.fit(two_dice, rolls)
 print(fit, fit.posterior("coin", {"roll": [1, 6]}), sep="\n\n", end="\n\n")
 
 partly = rolls | {"coin": np.where(np.arange(1000) < 300, rolls["coin"], None)}
-print(pmle.fit(two_dice, partly), end="\n\n")
+partial = pmle.fit(two_dice, partly)
+print(partial, end="\n\n")
 
 with warnings.catch_warnings(action="ignore", category=pmle.FitWarning):
     print(pmle.fit(two_dice.hide("coin"), rolls))  # one die's rolls cannot reveal two dice

@@ -20,6 +20,8 @@ def urns(p, row):
     row.draw("next", dist.Bernoulli(urn / 10))
 
 
-print("After a positive test:", screening.joint({}, "ill", given={"positive": 1}), sep="\n")
-print("\nAfter 3 black balls in 10 draws:", urns.joint({}, "urn", given={"black": 3}), sep="\n")
+after_test = screening.joint({}, "ill", given={"positive": 1})
+after_draws = urns.joint({}, "urn", given={"black": 3})
+print("After a positive test:", after_test, sep="\n")
+print("\nAfter 3 black balls in 10 draws:", after_draws, sep="\n")
 print(f"\nThe next is black with probability {urns.predict({}, 'next', {'black': [3]})[0]:.4f}")
