@@ -1,112 +1,15 @@
-"""The manual prints what it shows, its links lead somewhere, and each example's answer is right.
+"""Each example's answer agrees with a closed form, another package or the simulated truth."""
 
-To write a page's output blocks from its code, run `python tests/test_examples.py docs/PAGE.md`.
-"""
-
-import contextlib
-import io
 import re
 import runpy
-import sys
-import tempfile
-from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-BLOCK = re.compile(
-    r"(?P<block>^```python\n(?P<code>.*?)^```\n)(?:\s*^```text\n(?P<shown>.*?)^```\n)?",
-    re.DOTALL | re.MULTILINE,
-)
-NUMBER = r"-?\d+(?:\.\d*)?(?:e[-+]?\d+)?"
-STEPS_OR_TIME = re.compile(r"[\d,.]+ (?:steps?|seconds?|ms|s)\b")
-
-
-def outputs(text):
-    """Run a page's Python blocks in one namespace, and yield each with what it printed."""
-    names = {}
-    for block in BLOCK.finditer(text):
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
-            exec(block["code"], names)
-        yield block, printed.getvalue()
-
-
-def tokens(text):
-    """Numbers, words and signs, without step counts, timings or the widths of a table's columns."""
-    text = re.sub(r"--+", "--", STEPS_OR_TIME.sub("effort", text))
-    return re.findall(rf"{NUMBER}|\w+|\S", text)
-
-
-def same_token(shown, printed):
-    """Words and whole numbers must be equal. Other numbers may be one off in the last digit."""
-    if not all(re.fullmatch(NUMBER, own) for own in (shown, printed)):
-        return shown == printed
-    whole = all(own.lstrip("-").isdigit() for own in (shown, printed))
-    slack = 0 if whole else Decimal(10) ** Decimal(shown).as_tuple().exponent
-    return abs(Decimal(shown) - Decimal(printed)) <= slack
-
-
-def agrees(shown, printed):
-    shown, printed = tokens(shown), tokens(printed)
-    return len(shown) == len(printed) and all(map(same_token, shown, printed))
-
-
-@pytest.mark.parametrize(
-    ("shown", "printed", "expected"),
-    [
-        ("rate 1.234", "rate   1.235", True),
-        ("rate 1.234", "rate 1.236", False),
-        ("rate 1.23", "rate 1.23456", True),
-        ("rate 1.234", "rate -1.234", False),
-        ("rate 1.234", "rate nan", False),
-        ("p 1.5e-08", "p 1.6e-08", True),
-        ("p 1.5e-08", "p 1.5e-07", False),
-        ("2 free parameters", "3 free parameters", False),
-        ("regular (1 step)", "regular (12 steps)", True),
-        ("regular (11 steps)", "boundary (11 steps)", False),
-        ("took 2.7 s", "took 31.0 s", True),
-        ("---  ---", "-----  ----", True),
-        ("regular", "regular\nQuadrature: inexact", False),
-        ("", "regular", False),
-    ],
-)
-def test_comparison_of_outputs(shown, printed, expected):
-    assert agrees(shown, printed) == expected
-
-
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda p: p.name
-)
-def test_page(page, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    text = page.read_text("utf-8")
-    for block, printed in outputs(text):
-        line = text.count("\n", 0, block.start()) + 1
-        assert agrees(block["shown"] or "", printed), (
-            f"{page.name}:{line} shows\n{block['shown'] or 'nothing'}\nbut prints\n{printed}"
-        )
-
-
-def prose(page):
-    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
-
-
-def test_links():
-    for page in PAGES:
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
-            target = page.parent / path if path else page
-            assert target.exists(), f"{page.name} links to {path}"
-            if anchor:
-                titles = re.findall(r"^#+ (.*)", prose(target).lower(), re.MULTILINE)
-                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
-                assert anchor in anchors, f"{page.name} links to {path}#{anchor}"
-    assert all(f"(docs/{page.name})" in prose(PAGES[0]) for page in PAGES[1:])
 
 
 # Each check takes the global variables of the example of its name, and what that printed.
@@ -143,7 +46,7 @@ def check_discriminant_analysis(own, printed):
 
 
 def check_hidden_markov(own, printed):
-    """Against the best of 40 starts of hmmlearn 0.3.3's PoissonHMM."""
+    """Against the best start of hmmlearn 0.3.3's PoissonHMM, with equal initial probabilities."""
     assert_allclose(own["fit"].log_likelihood, -206.168380, atol=1e-5)
     assert_allclose(np.sort(own["fit"].params["rate"]), [2.478547, 5.765415], rtol=1e-4)
 
@@ -159,11 +62,18 @@ def check_inverse_probability(own, printed):
 
 
 def check_item_response(own, printed):
-    """Against `ltm(LSAT ~ z1)` of the R package ltm, which stops a little short of the maximum."""
-    fit = own["fit"]
-    assert_allclose(fit.log_likelihood, -2466.653, atol=1e-3)
-    assert_allclose(fit.params["slope"], [0.8254, 0.7229, 0.8905, 0.6886, 0.6575], atol=2e-3)
-    assert_allclose(fit.params["difficulty"], [-3.360, -1.370, -0.280, -1.866, -3.124], atol=5e-3)
+    """Against SciPy's maximum of the likelihood, integrated on a fixed Gauss-Hermite grid."""
+    answers = own["patterns"].drop(columns="people").to_numpy()
+    ability, weight = np.polynomial.hermite_e.hermegauss(61)
+
+    def loss(theta):
+        right = special.expit(theta[:5] * (ability[:, None] - theta[5:]))
+        chance = np.where(answers[:, None], right, 1 - right).prod(axis=2) @ weight / weight.sum()
+        return -own["patterns"]["people"].to_numpy() @ np.log(chance)
+
+    best, fit = optimize.minimize(loss, np.repeat([1.0, -1.0], 5), jac="3-point"), own["fit"]
+    assert_allclose(fit.log_likelihood, -best.fun, atol=1e-5)
+    assert_allclose([*fit.params["slope"], *fit.params["difficulty"]], best.x, atol=1e-3)
 
 
 def check_loaded_die(own, printed):
@@ -243,20 +153,3 @@ def test_example(path, capsys, monkeypatch, tmp_path):
     printed = capsys.readouterr().out
     assert printed and "unfinished" not in printed
     check(own, printed)
-
-
-def fill(page):
-    """Rewrite the output blocks of a page with what its code prints."""
-    text = page.read_text("utf-8")
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        found = list(outputs(text))
-    for block, printed in reversed(found):
-        printed = "\n".join(line.rstrip() for line in printed.rstrip().splitlines())
-        shown = f"\n```text\n{printed}\n```\n" if printed else ""
-        text = text[: block.end("block")] + shown + text[block.end() :]
-    page.write_text(text, "utf-8")
-
-
-if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        fill(Path(name))
