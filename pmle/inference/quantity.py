@@ -38,7 +38,7 @@ class Quantity:
 
     def _select(self, name: str | None) -> None:
         layout = self.layout
-        chosen = layout.tree(np.arange(layout.count))
+        chosen: PyTree = layout.tree(np.arange(layout.count))
         if name is not None:
             if not isinstance(name, str):
                 raise ModelError(
