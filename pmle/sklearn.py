@@ -70,9 +70,18 @@ class _Estimator(BaseEstimator):
 
 
 class Density(DensityMixin, _Estimator):
-    """The density of a story's draws. `options` go to `pmle.fit`, whose result is `fit_`.
+    """The density of a story's draws.
 
     A story that reads one column, such as `pmle.iid`, takes a bare array whatever that is called.
+
+    Args:
+        story: a model made by `pmle.story` or `pmle.iid`.
+        options: keywords for `pmle.fit`, whose result is kept as `fit_`.
+
+    >>> import pmle
+    >>> density = Density(pmle.iid(pmle.dist.Exponential)).fit([[0.5], [1.5]])
+    >>> round(density.score([[2.0]]), 6)
+    -2.0
     """
 
     def __init__(self, story: Story, *, options: Mapping[str, Any] | None = None) -> None:
@@ -114,7 +123,18 @@ class _Supervised(_Estimator):
 class Regressor(RegressorMixin, _Supervised):
     """Predicts the mean of the story's draw `target`, which is y.
 
-    `options` go to `pmle.fit`, whose result is `fit_`.
+    Args:
+        story: a model made by `pmle.story`.
+        target: the name of the draw that y holds.
+        options: keywords for `pmle.fit`, whose result is kept as `fit_`.
+
+    >>> import pmle
+    >>> @pmle.story({"rate": pmle.positive()})
+    ... def faults(p, row):
+    ...     row.draw("y", pmle.dist.Poisson(p["rate"] * row["hours"]))
+    >>> regressor = Regressor(faults).fit({"hours": [1.0, 3.0]}, [3, 5])
+    >>> regressor.predict({"hours": [10.0]}).round(6)
+    array([20.])
     """
 
     def fit(self, X: Features, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
@@ -133,8 +153,20 @@ class Classifier(ClassifierMixin, _Supervised):
     """Predicts the story's finite draw `target`, which is y, whether it is drawn first or last.
 
     Outcome k of the draw is `classes_[k]`, the sorted labels, unless the story's `levels` or a
-    categorical y give another order, as an ordinal family needs. `options` go to `pmle.fit`, whose
-    result is `fit_`.
+    categorical y give another order, as an ordinal family needs.
+
+    Args:
+        story: a model made by `pmle.story`.
+        target: the name of the draw that y holds.
+        options: keywords for `pmle.fit`, whose result is kept as `fit_`.
+
+    >>> import pmle
+    >>> @pmle.story({"slope": pmle.real()})
+    ... def passes(p, row):
+    ...     row.draw("y", pmle.dist.Bernoulli(logit=p["slope"] * row["x"]))
+    >>> classifier = Classifier(passes).fit({"x": [-2.0, -1.0, 1.0, 2.0]}, [0, 1, 0, 1])
+    >>> classifier.predict({"x": [-3.0, 3.0]})
+    array([0, 1])
     """
 
     def fit(self, X: Features, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:

@@ -32,6 +32,11 @@ class Fit(Reported):
     >>> fit = pmle.fit(pmle.iid(pmle.dist.Poisson), [1, 2, 6, 7])
     >>> fit.status, float(fit.params["rate"].round(6)), float(fit.stderr["rate"].round(6))
     ('regular', 4.0, 1.0)
+
+    The methods use the model at the estimates:
+
+    >>> fit.log_prob([0]).round(6), fit.predict("x", {"id": [1, 2]}).shape, fit.sample(5)["x"].shape
+    (array([-4.]), (2,), (5,))
     """
 
     model: Model
@@ -50,7 +55,10 @@ class Fit(Reported):
     _estimation: Estimation
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file for `pmle.load`, with all that prediction needs and no training row."""
+        """Write one file for `pmle.load`, with all that prediction needs and no training row.
+
+        A file at `path` is replaced only once the new one is whole. `pmle.load` has an example.
+        """
         saving.write(
             path, "fit", self._estimation, self._estimation.binding, saving.fit_record(self)
         )
@@ -103,11 +111,9 @@ class Fit(Reported):
     @property
     def aic(self) -> float:
         """2 n_params - 2 log_likelihood; NaN under sampling weights."""
-        return (
-            math.nan
-            if self._estimation.binding.sampling
-            else 2 * self.n_params - 2 * self.log_likelihood
-        )
+        if self._estimation.binding.sampling:
+            return math.nan
+        return 2 * self.n_params - 2 * self.log_likelihood
 
     @property
     def bic(self) -> float:
@@ -127,11 +133,11 @@ class Fit(Reported):
         return model
 
     def sample(self, n_or_covariates: object, *, seed: int = 0) -> dict[str, Any]:
-        """`Story.sample` at the estimates."""
+        """Simulated data, as `Story.sample` gives them at the estimates."""
         return self._story("sample").sample(self.params, n_or_covariates, seed)
 
     def posterior(self, name: str, data: object) -> Posterior:
-        """`Story.posterior` at the estimates.
+        """The distribution of `name` in each row, as `Story.posterior` gives it at the estimates.
 
         A group that the fit has seen takes its shared latents from the training rows alone. A new
         one takes them from its rows in `data`, and so from the prior if those show no outcome.
@@ -141,11 +147,11 @@ class Fit(Reported):
         )
 
     def predict(self, name: str, data: object) -> np.ndarray:
-        """`Story.predict` at the estimates."""
+        """The best guess of `name` in each row, as `Story.predict` gives it at the estimates."""
         return prediction(self.posterior(name, data))
 
     def joint(self, *names: str, given: Mapping[str, object] | None = None) -> Table:
-        """`Story.joint` at the estimates."""
+        """The table of some finite variables, as `Story.joint` gives it at the estimates."""
         return self._story("joint").joint(
             self.params, names, dict(given or {}), self._estimation.effects()
         )

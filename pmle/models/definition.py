@@ -23,17 +23,18 @@ from pmle.models.priors import LogPrior, trace_prior
 from pmle.models.problem import Problem
 from pmle.models.program import Graphs
 from pmle.models.traces import Reference, Traces
-from pmle.models.tracing.reading import Input, Inputs, Reader, Reading
+from pmle.models.tracing.reading import Input, Inputs, Notes, Reader, Reading
 from pmle.models.tracing.traced import Memo, Traced, trace
-from pmle.numerics.arrays import Params
+from pmle.numerics.arrays import Params, PyTree
 from pmle.params.declarations import declare
 from pmle.params.layout import Layout, leaves
 
 _MOST_LAYOUTS = 16
+"""For how many sets of levels a model remembers the layout of its parameters."""
 
 Labels = tuple[Any, ...]
 """The labels along an axis: text, numbers or dates."""
-Levels = Mapping[str, Sequence[Any]]
+Levels = Mapping[str, Sequence[object]]
 """The option `levels`: for some columns, their labels in order."""
 
 
@@ -41,11 +42,11 @@ class Recent:
     """What a model's copies remember between calls. None of it depends on the function's values."""
 
     def __init__(self) -> None:
-        self.inputs: dict[Input, Any] = {}
+        self.inputs: dict[Input, PyTree] = {}
         """What the function read last, which it is likely to read again."""
         self.layouts, self.constrain = Memo(_MOST_LAYOUTS), Memo(_MOST_LAYOUTS)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Recent, ()
 
 
@@ -107,7 +108,7 @@ class Definition(ABC):
         """Check data that are in memory, and join them to a compiled form of the model."""
 
     @abstractmethod
-    def _settings_of(self, reading: Reading[Any]) -> Any:
+    def _settings_of(self, reading: Reading[Any]) -> object:
         """What `_trace_again` needs in order to repeat this trace without any data."""
 
     @abstractmethod
@@ -143,14 +144,14 @@ class Definition(ABC):
             "reads has, and this call needs to trace it again. Undo the change, or fit again."
         ) from cause
 
-    def reader(self, run: Callable[[Params, Inputs], Any]) -> Reader[Any]:
+    def reader(self, run: Callable[[Params, Inputs], tuple[object, Notes]]) -> Reader[Notes]:
         """What traces `run`, which calls the user's function and notes what it reads."""
         layout = self.layout()
         return Reader(self.name, run, layout.tree(np.zeros(layout.count)), self.recent.inputs)
 
     def reading(
-        self, suits: Callable[[Reading[Any]], bool], read: Callable[[], Reading[Any]]
-    ) -> Reading[Any]:
+        self, suits: Callable[[Reading[Notes]], bool], read: Callable[[], Reading[Notes]]
+    ) -> Reading[Notes]:
         """An earlier trace that suits, or else a new one."""
         if (reading := self.traces.find(suits)) is None:
             self.require_unchanged()
@@ -245,7 +246,7 @@ class Definition(ABC):
         }
         return self.replace(elements=self.elements | new) if new else self
 
-    def coding(self, columns: Iterable[str]) -> list[Any]:
+    def coding(self, columns: Iterable[str]) -> list[object]:
         """All that a trace of the model bakes in about its axes and these columns' levels."""
         levels = [(self.levels.get(n), n in self.unordered) for n in (*self.axes, *columns)]
         return [*levels, *map(self.elements.get, self.axes)]
@@ -257,7 +258,7 @@ class Definition(ABC):
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # A decorated function's name now means the model, so it is found through that. One that
         # another process could not import goes by value.
         state = dict(vars(self))
@@ -292,11 +293,11 @@ class _ByName:
     def __init__(self, place: tuple[str, str]) -> None:
         self.place = place
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _find_function, self.place
 
 
-def _find_function(module: str, name: str) -> Callable[..., Any]:
+def _find_function(module: str, name: str) -> Callable[..., object]:
     return getattr(importlib.import_module(module), name)._definition.function
 
 

@@ -1,12 +1,16 @@
-"""Find the cell or the argument that makes a log-likelihood infinite or NaN."""
+"""Find the cell or the argument that makes a log-likelihood infinite or NaN.
+
+Each `blame_` function looks for one kind of cause, and raises an error if it finds one. `bad` marks
+the terms that are not finite.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
+from jax.typing import ArrayLike
 
 from pmle.data.column import Column
 from pmle.dist import Distribution, traits
@@ -26,10 +30,10 @@ class Use:
     x: np.ndarray
 
 
-def replay(function: Callable[..., Any], *arguments: Any) -> list[Use]:
+def replay(function: Callable[..., object], *arguments: object) -> list[Use]:
     """Run the function and return its outermost calls of `log_prob`."""
 
-    def run(*arguments: Any) -> list[tuple[Any, Any]]:
+    def run(*arguments: object) -> list[tuple[Distribution, ArrayLike]]:
         with recording_uses() as uses:
             function(*arguments)
         # A call inside the user's own scan or vmap has values that cannot leave it.
@@ -41,7 +45,7 @@ def replay(function: Callable[..., Any], *arguments: Any) -> list[Use]:
     return [Use(family, np.asarray(x)) for family, x in jax.jit(run)(*arguments)]
 
 
-def support_error(family: Any, where: str) -> DataError:
+def support_error(family: Distribution, where: str) -> DataError:
     """The error for a value that a family can never give."""
     hint = ""
     if traits.has_categories(family):
@@ -55,7 +59,7 @@ def support_error(family: Any, where: str) -> DataError:
 def blame_uses(
     uses: Sequence[Use], columns: Sequence[Column], bad: np.ndarray, *, edges_only: bool
 ) -> None:
-    """Raise for a value outside a family's support, in a row whose term is `bad`."""
+    """Raise for a value outside a family's support. With `edges_only`, for one on its open end."""
     for use in uses:
         family, x = use.family, use.x
         if traits.guards_itself(family) and traits.event_ndim(family):
@@ -64,6 +68,7 @@ def blame_uses(
         if edges_only:
             outside = outside & np.asarray(family.support.reaches(x))
         if not family.support.ndim:
+            # A value that meets several families, as in a mixture, must be outside all of them.
             outside = outside & ~np.isnan(x)
             while outside.ndim > x.ndim:
                 outside = outside.all(axis=0)
@@ -75,7 +80,7 @@ def blame_uses(
             raise support_error(family, _describe(x, cell, columns))
 
 
-def argument_error(family: Any) -> ModelError | None:
+def argument_error(family: Distribution) -> ModelError | None:
     """The error for a family whose arguments are out of range, if they are."""
     try:
         check_arguments(family)
@@ -102,6 +107,7 @@ def _in_rows(cells: np.ndarray, bad: np.ndarray) -> np.ndarray:
 
 
 def _describe(x: np.ndarray, cell: tuple[int, ...], columns: Sequence[Column]) -> str:
+    """Say where a cell of x is: in the column that x equals, or else in a computed value."""
     for column in columns:
         values = column.values
         same = not column.sparse and values.size == x.size

@@ -6,7 +6,7 @@ import pickle
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -15,9 +15,14 @@ from jax.experimental.multihost_utils import process_allgather
 from pmle.errors import DataError, ModelError, listing
 from pmle.numerics.settings import pmle_settings
 
+Value = TypeVar("Value")
 
-class _Shared(Exception):
-    """Another process's error, which all have heard of already."""
+_BLOCK_BYTES = 4096
+"""A message is padded to this times a power of two, since each new size compiles again."""
+
+
+class _AlreadyShared(Exception):
+    """The cause of an error that came from another process, so that it is not sent round again."""
 
 
 @dataclass(frozen=True)
@@ -31,19 +36,22 @@ class Hosts:
     several: bool = False
 
     @staticmethod
-    def of(devices: Any) -> "Hosts":
+    def of(devices: object) -> "Hosts":
         """From the option `devices`: JAX devices, or how many of `jax.devices()` to use."""
         if devices is None:
             return Hosts()
         if type(devices) is int and 1 <= devices <= jax.device_count():
             devices = jax.devices()[:devices]
-        own = list(devices) if isinstance(devices, Sequence | np.ndarray) else [devices]
-        if not own or not all(isinstance(d, jax.Device) for d in own) or len(set(own)) < len(own):
+        chosen: list[jax.Device] = (
+            list(devices) if isinstance(devices, Sequence | np.ndarray) else [devices]
+        )
+        valid = chosen and all(isinstance(device, jax.Device) for device in chosen)
+        if not valid or len(set(chosen)) < len(chosen):
             raise ModelError(
                 "devices must be distinct JAX devices, such as jax.devices(), or a count from 1 "
                 f"to {jax.device_count()}, not {devices!r}"
             )
-        processes = {device.process_index for device in own}
+        processes = {device.process_index for device in chosen}
         if processes not in ({jax.process_index()}, set(range(jax.process_count()))):
             raise ModelError("devices must be this process's own, or include some of every one's")
         counts = collections.Counter(device.process_index for device in jax.devices())
@@ -52,7 +60,7 @@ class Hosts:
                 "JAX can exchange results only among processes that have equally many devices, "
                 f"but these have {listing(counts.values())}"
             )
-        local = tuple(device for device in own if device.process_index == jax.process_index())
+        local = tuple(device for device in chosen if device.process_index == jax.process_index())
         return Hosts(local, len(processes) > 1)
 
     @property
@@ -72,28 +80,27 @@ class Hosts:
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             raise ConnectionError(f"another process of this fit has stopped: {error}") from error
 
-    def share(self, value: Any) -> list[Any]:
+    def share(self, value: Value) -> list[Value]:
         """Every process's value, in their order. If one shares an error, all raise it."""
         if not self.several:
             return [value]
         sent = np.frombuffer(pickle.dumps(value), np.uint8)
         lengths = self._gather(np.array([len(sent)]))[:, 0]
-        rows = self._gather(
-            np.pad(sent, (0, 4096 * 2 ** int(lengths.max() // 4096).bit_length() - len(sent)))
-        )
+        size = _BLOCK_BYTES * 2 ** int(lengths.max() // _BLOCK_BYTES).bit_length()
+        rows = self._gather(np.pad(sent, (0, size - len(sent))))
         values = [pickle.loads(row[:n].tobytes()) for row, n in zip(rows, lengths, strict=True)]
-        for k, own in enumerate(values):
-            if isinstance(own, DataError | ModelError):
-                raise type(own)(f"in process {k}, {own}") from _Shared()
+        for process, received in enumerate(values):
+            if isinstance(received, DataError | ModelError):
+                raise type(received)(f"in process {process}, {received}") from _AlreadyShared()
         return values
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """Work in which a fault in one process's rows is raised by all, so that none waits."""
+        """Within this, an error in one process's rows is raised by all, so that none waits."""
         try:
             yield
         except (DataError, ModelError) as error:
-            if not self.several or isinstance(error.__cause__, _Shared):
+            if not self.several or isinstance(error.__cause__, _AlreadyShared):
                 raise
             self.share(error)
         self.share(None)

@@ -1,4 +1,8 @@
-"""What a saved fit keeps of its model: its coding, and enough to tell it from another."""
+"""What a saved fit keeps of its model: what it learnt from data, and its outline.
+
+A file holds no code, so `pmle.load` is given the model again and must check that it is the same.
+The outline is compared here, and the log-densities in `probing`. The keys are part of the format.
+"""
 
 from typing import Any
 
@@ -11,18 +15,19 @@ from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.variables import Form
 
 
-def _outline(model: Definition) -> dict[str, Any]:
+def _outline(model: Definition) -> dict[str, object]:
+    """The facts that two models must share in order to be the same."""
     layout, story = model.layout(), model if isinstance(model, StoryDefinition) else None
     return {
         "kind": "story" if story else "log_joint",
         "parameters": {
             name: (
-                own.declaration.kind,
-                own.shape,
-                float(own.declaration.low),
-                float(own.declaration.high),
+                block.declaration.kind,
+                block.shape,
+                float(block.declaration.low),
+                float(block.declaration.high),
             )
-            for name, own in layout.blocks.items()
+            for name, block in layout.blocks.items()
         },
         "fixed entries": {
             layout.names[i]: layout.fixed[i].item() for i in np.flatnonzero(~layout.free)
@@ -32,7 +37,7 @@ def _outline(model: Definition) -> dict[str, Any]:
     }
 
 
-def describe(model: Definition) -> dict[str, Any]:
+def describe(model: Definition) -> dict[str, object]:
     """A fitted model's outline, and all that it learnt from its data."""
     forms, points = (model.forms, model.points) if isinstance(model, StoryDefinition) else ({}, 1)
     return {
@@ -46,8 +51,8 @@ def describe(model: Definition) -> dict[str, Any]:
     }
 
 
-def restore(model: Definition, saved: dict[str, Any], made: dict[str, Any]) -> Definition:
-    """The model with the saved one's coding. Raises the first way in which it is another."""
+def restore(model: Definition, saved: dict[str, Any], probe: probing.Probe) -> Definition:
+    """The model with the saved one's levels and forms. Raises if it differs from the saved one."""
     for name in model.levels.keys() & saved["levels"].keys():
         if model.levels[name] != saved["levels"][name]:
             raise ModelError(
@@ -60,15 +65,15 @@ def restore(model: Definition, saved: dict[str, Any], made: dict[str, Any]) -> D
     )
     for name in set(model.axes) - {*model.levels, *model.elements}:
         raise ModelError(f"the saved one has no axis {name!r}")
-    for what, own in _outline(model).items():
-        if (theirs := saved["outline"][what]) != own or (
-            what == "parameters" and [*theirs] != [*own]
-        ):
-            raise ModelError(f"its {what} must be {theirs}, not {own}")
+    for what, found in _outline(model).items():
+        expected = saved["outline"][what]
+        reordered = isinstance(found, dict) and what == "parameters" and [*expected] != [*found]
+        if expected != found or reordered:
+            raise ModelError(f"its {what} must be {expected}, not {found}")
     if isinstance(model, StoryDefinition):
         forms = {name: Form(*form) for name, form in saved["forms"].items()}
         model = model.replace(forms=forms, points=saved["points"])
-    if not probing.answers(model, made):
+    if not probing.matches(model, probe):
         raise ModelError("it has the same parameters, but gives other log-densities")
     model.freeze()
     return model

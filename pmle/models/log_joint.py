@@ -1,9 +1,10 @@
 """Models written as one JAX function of the whole data set."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -28,15 +29,18 @@ from pmle.models.tracing.operators import careful_operators
 from pmle.models.tracing.overflow import Span, span_of
 from pmle.models.tracing.reading import Input, Inputs, Reader, Reading
 from pmle.models.tracing.traced import Traced
-from pmle.numerics.arrays import Params
+from pmle.numerics.arrays import Params, PyTree
+
+Names = tuple[Hashable, ...]
+ColumnArray = np.ndarray | jax.Array | sparse.BCOO
 
 
 def log_joint(
-    params: Mapping[str, Any],
+    params: Mapping[str, object],
     *,
     log_prior: LogPrior | None = None,
     levels: Levels | None = None,
-) -> Callable[[Callable[..., Any]], Model]:
+) -> Callable[[Callable[..., object]], Model]:
     """Make a model of a JAX function `f(p, data)` that returns a scalar or a vector of terms.
 
     The function always gets the whole data, never cut, padded or reordered.
@@ -64,56 +68,73 @@ def log_joint(
 class DataView:
     """The data as a log_joint sees them."""
 
-    def __init__(self, names: tuple[Any, ...], read: Callable[[Any, bool], Any]) -> None:
+    def __init__(self, names: Names, read: Callable[[Hashable, bool], Any]) -> None:
         self._names, self._read = names, read
 
-    def __getitem__(self, name: Any) -> Any:
+    def __getitem__(self, name: Hashable | list[Hashable]) -> Any:
         if isinstance(name, list):
             return jnp.stack([self[one] for one in name], axis=-1)
         return self._read(name, False)
 
-    def code(self, name: Any) -> jax.Array:
+    def code(self, name: Hashable) -> jax.Array:
         """The position of each of a column's values among its levels, for indexing."""
         return self._read(name, True)
 
-    def get(self, name: Any, default: Any = None) -> Any:
+    def get(self, name: Hashable, default: object = None) -> Any:
         """A column, or `default` if the data lack it."""
         return self[name] if name in self._names else default
 
-    def keys(self) -> tuple[Any, ...]:
+    def keys(self) -> Names:
         """The names of the columns."""
         return self._names
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Hashable]:
         return iter(self._names)
 
     def __len__(self) -> NoReturn:
         raise ModelError('len(data) could mean rows or columns: use len(data["a column"])')
 
 
-class _Script:
-    """What a log_joint reads, from columns of certain shapes and levels."""
+class _Form(NamedTuple):
+    """All that a trace depends on about one column."""
 
-    def __init__(self, model: "LogJoint", names: tuple[Any, ...], bare: bool) -> None:
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    text: bool
+    stored: int
+    """How many entries it holds if it is sparse, and otherwise 0."""
+
+    @staticmethod
+    def of(column: Column) -> "_Form":
+        values = column.values
+        return _Form(values.shape, values.dtype, column.text, values.nnz if column.sparse else 0)
+
+
+class _ColumnsRead:
+    """The columns that a log_joint read while it was traced, and in what way."""
+
+    def __init__(self, model: "LogJoint", names: Names, bare: bool) -> None:
         self.model, self.names, self.bare = model, names, bare
-        self.forms: dict[Any, Any] = {}
-        self.texts: set[Any] = set()
-        self.coded: dict[Any, None] = {}
-        self.likes: dict[Input, Any] = {}
+        self.forms: dict[str, _Form] = {}
+        self.texts: set[str] = set()
+        self.coded: dict[str, None] = {}
+        """The columns that were read as positions among their levels, in order."""
+        self.likes: dict[Input, jax.ShapeDtypeStruct | sparse.BCOO] = {}
         """The shapes and types of the arrays, as the data have them."""
         self.mixes = False
 
     def call(
-        self, params: Params, array: Callable[[Input], Any], data: Dataset | None
+        self, params: Params, array: Callable[[Input], ColumnArray], data: Dataset | None
     ) -> jax.Array:
         """The user's function, given the array for each thing that it reads."""
 
-        def read(name: Any, coded: bool) -> Any:
+        def read(name: Any, coded: bool) -> ColumnArray | Text:
             values, model = array(Input(name, "code" if coded else "value")), self.model
             if coded or name not in self.texts:
                 return values
             column = None if data is None else data[name]
-            return Text(name, values, model.levels[name], name not in model.unordered, column)
+            ordered = name not in model.unordered
+            return Text(name, cast(jax.Array, values), model.levels[name], ordered, column)
 
         view = read(BARE, False) if self.bare else DataView(self.names, read)
         result = self.model.function(params, view)
@@ -123,16 +144,16 @@ class _Script:
             )
         return jnp.asarray(result, float)
 
-    def meet(self, wanted: Input, data: Dataset) -> None:
+    def note(self, wanted: Input, data: Dataset) -> None:
         """Take note of a column that the function reads."""
         name, column = wanted.column, data[wanted.column]
         if column.text:
             self.texts.add(name)
         if wanted.part == "code" or column.text:
             self.coded[name], self.model = None, self.model.with_levels(data, [name])
-        self.forms[name], array = _form(column), self.model._array(column, wanted)
+        self.forms[name], array = _Form.of(column), self.model._array(column, wanted)
         self.likes[wanted] = jax.tree.map(
-            lambda own: jax.ShapeDtypeStruct(own.shape, own.dtype), array
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), array
         )
 
     def span(self, data: Dataset, wanted: Input) -> Span | None:
@@ -146,10 +167,10 @@ class _Script:
         """Whether these data have the same columns, of the same shapes and levels."""
         if (data.names, data.bare) != (self.names, self.bare):
             return False
-        same = all(_form(data[name]) == form for name, form in self.forms.items())
-        return same and self.model.coding(self.forms) == model.with_levels(data, self.coded).coding(
-            self.forms
-        )
+        if any(_Form.of(data[name]) != form for name, form in self.forms.items()):
+            return False
+        model = model.with_levels(data, self.coded)
+        return model.coding(self.forms) == self.model.coding(self.forms)
 
 
 class LogJoint(Definition):
@@ -157,23 +178,27 @@ class LogJoint(Definition):
 
     kind = "LogJoint"
 
-    def _trace(self, script: Callable[[], _Script], data: Dataset | None) -> Reader[_Script]:
-        def run(params: Params, inputs: Inputs) -> tuple[jax.Array, _Script]:
-            def array(wanted: Input) -> Any:
+    def _reader(
+        self, new_notes: Callable[[], _ColumnsRead], data: Dataset | None
+    ) -> Reader[_ColumnsRead]:
+        """What traces the function. With no data, the notes must know its columns already."""
+
+        def run(params: Params, inputs: Inputs) -> tuple[jax.Array, _ColumnsRead]:
+            def array(wanted: Input) -> ColumnArray:
                 if data is not None and wanted not in notes.likes:
-                    notes.meet(wanted, data)
+                    notes.note(wanted, data)
                 name, like = wanted.column, notes.likes[wanted]
                 if wanted.part == "code" or name in notes.texts or isinstance(like, sparse.BCOO):
                     return inputs.get(wanted, like)
                 like = jax.ShapeDtypeStruct(like.shape, inputs.dtype(name, like.dtype))
                 return inputs.numeric(name, inputs.get(wanted, like))
 
-            notes = script()
+            notes = new_notes()
             try:
                 with recording_uses() as uses:
                     terms = notes.call(params, array, data)
             finally:
-                if notes.forms and all(form[0][:1] == (0,) for form in notes.forms.values()):
+                if notes.forms and all(form.shape[:1] == (0,) for form in notes.forms.values()):
                     raise DataError(
                         f"the data are empty: column {next(iter(notes.forms))!r} has no rows"
                     )
@@ -182,27 +207,24 @@ class LogJoint(Definition):
 
         return self.reader(run)
 
-    def _settings_of(self, reading: Reading[_Script]) -> Any:
+    def _settings_of(self, reading: Reading[_ColumnsRead]) -> object:
         return vars(reading.notes) | {"model": None}, reading.floats
 
     def _trace_again(self, settings: Any) -> Traced:
-        script = _Script(self, (), False)
-        vars(script).update(settings[0], model=self)
-        return self._trace(lambda: script, None).exactly(settings[1]).traced
+        columns_read = _ColumnsRead(self, (), False)
+        vars(columns_read).update(settings[0], model=self)
+        return self._reader(lambda: columns_read, None).exactly(settings[1]).traced
 
     def _program(self, data: Dataset) -> "_Program":
         model = self.with_axes(data)
 
-        def suits(reading: Reading[_Script]) -> bool:
-            script = reading.notes
-            return (
-                script.suits(model, data)
-                and reading.wraps(lambda own: script.span(data, own)) is None
-            )
+        def suits(reading: Reading[_ColumnsRead]) -> bool:
+            span = functools.partial(reading.notes.span, data)
+            return reading.notes.suits(model, data) and reading.wraps(span) is None
 
-        def read() -> Reading[_Script]:
-            reader = model._trace(lambda: _Script(model, data.names, data.bare), data)
-            return reader.read(lambda script, own: script.span(data, own))
+        def read() -> Reading[_ColumnsRead]:
+            reader = model._reader(lambda: _ColumnsRead(model, data.names, data.bare), data)
+            return reader.read(lambda notes, wanted: notes.span(data, wanted))
 
         reading = model.reading(suits, read)
         model = model.with_levels(data, reading.notes.coded)
@@ -212,7 +234,7 @@ class LogJoint(Definition):
         _check_missing(binding.missing)
         given, data = data, self.conformed(data)
         program = self._program(data)
-        arrays = [program.model._array(data[own.column], own) for own in program.inputs]
+        arrays = [program.model._array(data[read.column], read) for read in program.inputs]
         if program.index_sources:
             sites = program.compiled(_Program.indices)(arrays)
             checks.check_indices(sites, program.index_sources)
@@ -232,11 +254,12 @@ class LogJoint(Definition):
         """The model with the levels of the whole data, and the columns that `some` rows read."""
         _check_missing(missing)
         model = self.with_axes(data)
-        script = model.afresh()._program(some).script
-        model = model.with_levels(data, script.coded).with_elements(data, script.forms)
-        return model, [data[name] for name in script.forms]
+        columns_read = model.afresh()._program(some).columns_read
+        model = model.with_levels(data, columns_read.coded).with_elements(data, columns_read.forms)
+        return model, [data[name] for name in columns_read.forms]
 
-    def _array(self, column: Column, wanted: Input) -> Any:
+    def _array(self, column: Column, wanted: Input) -> ColumnArray:
+        """The array in which the function gets a column."""
         if wanted.part == "code" or column.text:
             if column.missing is not None:
                 where = column.describe(tuple(np.argwhere(column.missing)[0]))
@@ -260,21 +283,15 @@ def _check_missing(missing: str) -> None:
         )
 
 
-def _form(column: Column) -> Any:
-    values = column.values
-    return values.shape, values.dtype, column.text, column.sparse and values.nnz
-
-
 class _Program(Program):
     """A log_joint, traced for columns of certain shapes and levels."""
 
     by_hand = True
 
-    def __init__(self, model: LogJoint, reading: Reading[_Script]) -> None:
+    def __init__(self, model: LogJoint, reading: Reading[_ColumnsRead]) -> None:
         graphs, self.inputs = model.graphs(reading.traced), list(reading.inputs)
         super().__init__(model.layout(), graphs, (jax.tree.structure(graphs), *self.inputs))
-        self.model: Any = model
-        self.script: Any = reading.notes
+        self.model, self.columns_read = model, reading.notes
         self.floats, self.mixes = reading.floats, reading.notes.mixes
         self.shape, self.may_mix, self.index_sources = self.shared.get(
             "checks", lambda: self._check(reading)
@@ -282,44 +299,43 @@ class _Program(Program):
 
     def using(self, graphs: Graphs) -> Self:
         other = super().using(graphs)
-        other.model = other.script = None
+        vars(other).update(model=None, columns_read=None)
         return other
 
-    def _tags(self, arrays: list[Any]) -> list[graph.Tags]:
+    def _tags(self, arrays: PyTree) -> list[graph.Tags]:
         """The column behind each input of the graph."""
         tags = [frozenset({explain.PARAMETER})] * self.graphs.constrain.structure.results.num_leaves
         for wanted, array in zip(self.inputs, arrays, strict=True):
             tags += [frozenset({wanted.column})] * len(jax.tree.leaves(array))
         return self.graphs.function.tags(tags)
 
-    def _check(self, reading: Reading[_Script]) -> tuple[tuple[int, ...], bool, list[graph.Tags]]:
+    def _check(
+        self, reading: Reading[_ColumnsRead]
+    ) -> tuple[tuple[int, ...], bool, list[graph.Tags]]:
         """The shape of the terms, whether they may be a mixture's, and the indices' sources."""
         jaxpr, arrays = reading.traced.structure.jaxpr, list(reading.inputs.values())
-        tall = {name for name, form in reading.notes.forms.items() if form[0][1:] == (1,)}
+        tall = {name for name, form in reading.notes.forms.items() if form.shape[1:] == (1,)}
         checks.reject_stray_axes(jaxpr, self._tags(arrays), tall)
         sources: list[graph.Tags] = []
         if graph.has_index_sites(jaxpr):
-            jax.eval_shape(lambda own: sources.extend(self._indices(own)[1]), arrays)
+            jax.eval_shape(lambda traced: sources.extend(self._indices(traced)[1]), arrays)
         return (
             self._checked_shape(jaxpr.outvars[0].aval.shape),
             graph.adds_densities(jaxpr),
             sources,
         )
 
-    def call(self, params: Params, arrays: list[Any]) -> jax.Array:
+    def call(self, params: Params, arrays: PyTree) -> jax.Array:
         """The user's function itself, for a look at the families that it uses."""
 
-        def array(wanted: Input) -> Any:
-            own = arrays[self.inputs.index(wanted)]
-            return (
-                own.astype(float)
-                if wanted.part == "value" and wanted.column in self.floats
-                else own
-            )
+        def array(wanted: Input) -> ColumnArray:
+            values = arrays[self.inputs.index(wanted)]
+            as_float = wanted.part == "value" and wanted.column in self.floats
+            return values.astype(float) if as_float else values
 
         self.model.require_unchanged()
         with careful_operators():
-            return self.script.call(params, array, None)
+            return self.columns_read.call(params, array, None)
 
     def _checked_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if math.prod(shape) == 0:
@@ -332,18 +348,18 @@ class _Program(Program):
             )
         return (math.prod(shape),) if shape else ()
 
-    def terms(self, params: Params, arrays: Any) -> jax.Array:
+    def terms(self, params: Params, arrays: PyTree) -> jax.Array:
         return self.traced_once(_Program._terms)(params, arrays)
 
-    def _terms(self, params: Params, arrays: Any) -> jax.Array:
+    def _terms(self, params: Params, arrays: PyTree) -> jax.Array:
         return self.graphs.function(params, arrays).reshape(-1)
 
-    def indices(self, arrays: Any) -> list[graph.Site]:
+    def indices(self, arrays: PyTree) -> list[graph.Site]:
         """Every index that comes from the data alone, with the length of its axis."""
         return self._indices(arrays)[0]
 
-    def _indices(self, arrays: Any) -> tuple[list[graph.Site], list[graph.Tags]]:
-        columns, function = {own.column for own in self.inputs}, self.graphs.function
+    def _indices(self, arrays: PyTree) -> tuple[list[graph.Site], list[graph.Tags]]:
+        columns, function = {wanted.column for wanted in self.inputs}, self.graphs.function
         reader = graph.IndexReader(lambda tags: bool(tags) and tags <= columns)
         inputs = function.inputs(self.layout.tree(jnp.zeros(self.layout.count)), arrays)
         return reader.run(function.structure.jaxpr, inputs, self._tags(arrays))[1], reader.sources
@@ -363,7 +379,7 @@ class WholeData(RowSource):
             )
         (count,), (part,) = self.program.shape, self.parts
 
-        def labels(given: Any, what: str) -> np.ndarray:
+        def labels(given: object, what: str) -> np.ndarray:
             return self.given.per_row(given, what, count, "term").groups()
 
         return Units(
@@ -371,7 +387,7 @@ class WholeData(RowSource):
         )
 
     def columns(self) -> list[Column]:
-        return [self.data[name] for name in self.program.script.forms]
+        return [self.data[name] for name in self.program.columns_read.forms]
 
     def terms(self, params: Params, points: int = 1) -> np.ndarray:
         terms = self.program.compiled(_Program.terms)(params, self.parts[0].arrays)

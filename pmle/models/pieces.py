@@ -16,9 +16,11 @@ def bucket(count: int, least: int = 1) -> int:
 
 def over_chunks(function: Callable[[PyTree], PyTree], part: Part) -> PyTree:
     """`function(arrays of a chunk)` for all of a piece, in JAX, with the chunks end to end."""
+    # `vmap` needs an array from which to count the rows, also if the model reads no column.
+    arrays = part.arrays | {"": part.weights}
     if part.chunks is None:
-        return function(part.arrays | {"": part.weights})
-    results = jax.lax.map(function, part.arrays | {"": part.weights})
+        return function(arrays)
+    results = jax.lax.map(function, arrays)
     return jax.tree.map(
         lambda array: array.reshape((array.shape[0] * array.shape[1], *array.shape[2:])), results
     )

@@ -1,4 +1,9 @@
-"""Made-up rows and parameters, by whose log-densities a saved fit tells its model from another."""
+"""Recognise a saved fit's model by its log-densities on made-up rows.
+
+A *probe* is a few synthetic rows, two sets of parameter values, and the model's *response*: its
+terms and log-prior there. A file holds the probe in place of any training row. The probe's keys and
+the order of the response are part of the format.
+"""
 
 import contextlib
 import math
@@ -8,21 +13,34 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset
 from pmle.models.definition import Definition
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.variables import key
+from pmle.numerics.arrays import Params
 from pmle.numerics.compiling import jit
 
-_ROWS = 100
-_MOST_CELLS = 2**16
+Probe = dict[str, Any]
+
+_LEAST_ROWS, _MOST_ROWS, _MOST_CELLS = 3, 100, 2**16
+"""A probe has as many rows as fit in this many cells, which keeps the file small."""
+_MOST_SCANNED = 2**22
+"""About this many cells of a column are enough to find its rough range."""
+_MOST_TERMS = 1000
+"""About this many terms are kept of a model that runs only on data of its full length."""
+_EDGE_DISTANCE = 5.0
+"""An estimate on a bound moves in to this coordinate, where the terms depend on it again."""
 _EXTREME = 1e8
 """A log-density beyond this is far in a tail, where rounding differs more between releases."""
+_OVERFLOW = 1e150
+"""Log-densities beyond this count as equal: one evaluation may overflow where another does not."""
 _TOLERANCE, _EXTREME_TOLERANCE = 1e-6, 1e-4
 """Relative differences that two evaluations of the same model stay within."""
-_MOST_TERMS = 1000
+_LEAST_SIZE = 0.1
+"""Added to each log-density's size, in nats, so that one near 0 has an absolute tolerance."""
 
 
 def _rounded_range(values: np.ndarray, *, whole: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -38,8 +56,10 @@ def _rounded_range(values: np.ndarray, *, whole: bool) -> tuple[np.ndarray, np.n
     return np.ceil(low / unit) * unit, np.floor(high / unit) * unit
 
 
-def _made_up(model: Definition, column: Column, rows: int, rng: np.random.Generator) -> Any:
-    """Rows across the column's levels or its rough range, which hold nothing else of its own."""
+def _made_up(
+    model: Definition, column: Column, rows: int, rng: np.random.Generator
+) -> ArrayLike | list[object]:
+    """Synthetic rows that reveal nothing of a column but its levels or its rough range."""
     shape = (rows, *column.values.shape[1:]) if column.values.ndim else ()
     order = rng.permutation(math.prod(shape)).reshape(shape)
     if levels := model.levels.get(column.name):
@@ -48,7 +68,7 @@ def _made_up(model: Definition, column: Column, rows: int, rng: np.random.Genera
     if column.kind in "sUb":
         return (order % 3 > 0).astype(int if column.sparse else bool)
     values = np.atleast_1d(column.values)
-    values = values[:: 1 + values.size // 2**22].astype(float)
+    values = values[:: 1 + values.size // _MOST_SCANNED].astype(float)
     whole = not (values[np.isfinite(values)] % 1).any()
     low, high = _rounded_range(values, whole=whole)
     # Every other value is near the low end, where most of a skewed column lies.
@@ -56,7 +76,7 @@ def _made_up(model: Definition, column: Column, rows: int, rng: np.random.Genera
     return np.asarray(made.round() if whole else made).astype(int if column.kind == "i" else float)
 
 
-def _story_terms(model: StoryDefinition, points: list[Any], data: Dataset) -> list[np.ndarray]:
+def _story_terms(model: StoryDefinition, points: list[Params], data: Dataset) -> list[np.ndarray]:
     """Each variable's term in each row, with made-up latents; then a digest of what it reads."""
     count = len(data[data.names[0]].values)
     sketch, data = model.read(data)
@@ -68,82 +88,78 @@ def _story_terms(model: StoryDefinition, points: list[Any], data: Dataset) -> li
         column = data[name]
         codes = column.codes(model.levels[name]) if name in model.levels else None
         levelled = column.text or (name in sketch.variables and sketch.variables[name].levelled)
-        for part, own in (("value", codes if levelled else column.values), ("code", codes)):
+        for part, values in (("value", codes if levelled else column.values), ("code", codes)):
             if key(name, part) in cells:
-                cells[key(name, part)][:] = own
+                cells[key(name, part)][:] = values
 
-    def terms(params: Any, cells: Any) -> Any:
+    def terms(params: Params, cells: dict[str, jax.Array]) -> list[jax.Array]:
         closed = sketch.jaxpr
         return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *sketch.arguments(params, cells))
 
     compiled = jit(jax.vmap(terms, (None, 0)))
     sharing = [(v.name, v.role, v.per, v.upper) for v in sketch.variables.values()]
     digest = zlib.crc32(repr((sharing, sorted(sketch.looked_for))).encode()) % 2**16
-    return [np.concatenate([*map(np.ravel, compiled(own, cells)), [digest]]) for own in points]
+    return [np.concatenate([*map(np.ravel, compiled(p, cells)), [digest]]) for p in points]
 
 
-def _repeated(rows: Any, length: int | None) -> Any:
+def _repeated(rows: np.ndarray, length: int | None) -> np.ndarray:
     return rows if length is None else np.asarray(rows)[np.arange(length) % len(rows)]
 
 
-def _response(model: Definition, made: dict[str, Any]) -> np.ndarray:
+def _response(model: Definition, probe: Probe) -> np.ndarray:
     """At each of the probe's points: the terms for its rows, and the log-prior."""
-    layout, lengths = model.layout(), made.get("lengths", {})
-    data = Dataset(
-        {name: _repeated(own, lengths.get(name)) for name, own in made["columns"].items()}
-    )
-    points, data.bare = [layout.tree(own) for own in np.atleast_2d(made["values"])], made["bare"]
+    layout, lengths = model.layout(), probe.get("lengths", {})
+    columns = probe["columns"].items()
+    data = Dataset({name: _repeated(rows, lengths.get(name)) for name, rows in columns})
+    data.bare = probe["bare"]
+    points = [layout.tree(values) for values in np.atleast_2d(probe["values"])]
     log_prior = jax.jit(prior.__call__) if (prior := model.prior()) else lambda _: 0.0
-    if made.get("refused"):
+    if probe.get("refused"):
         terms = [np.zeros(0) for _ in points]
     elif isinstance(model, StoryDefinition):
         terms = _story_terms(model, points, data)
     else:
         terms = [np.ravel(model.terms(params, data)) for params in points]
-        terms = [own[:: 1 + len(own) // _MOST_TERMS] if lengths else own for own in terms]
+        terms = [t[:: 1 + len(t) // _MOST_TERMS] for t in terms] if lengths else terms
     return np.concatenate([np.append(t, log_prior(p)) for t, p in zip(terms, points, strict=True)])
 
 
-def probe(
-    model: Definition, z: np.ndarray, columns: Sequence[Column], *, bare: bool
-) -> dict[str, Any]:
-    """Made-up rows, a point near the start and one near z, and what the model makes of them."""
+def make_probe(model: Definition, z: np.ndarray, columns: Sequence[Column], *, bare: bool) -> Probe:
+    """A probe with one point near the start, and one near the free coordinates z."""
     layout, rng = model.layout(), np.random.default_rng(0)
+    # Each coordinate moves by a different amount, so that two swapped parameters are noticed.
     shift = 0.1 + 0.3 * np.cos(np.arange(layout.size)) ** 2
-    near = layout.from_edge(z, 5.0) * (1 + 1e-3 * shift)
-    values = np.stack([layout.values(own) for own in (layout.start()[0] + shift, near)])
-    made: dict[str, Any] = {"values": values, "columns": {}, "bare": bare}
+    near = layout.from_edge(z, _EDGE_DISTANCE) * (1 + 1e-3 * shift)
+    values = np.stack([layout.values(layout.start()[0] + shift), layout.values(near)])
+    width = sum(math.prod(column.values.shape[1:]) for column in columns)
+    count = int(np.clip(_MOST_CELLS // max(width, 1), _LEAST_ROWS, _MOST_ROWS))
+    rows = {column.name: _made_up(model, column, count, rng) for column in columns}
+    probe: Probe = {"values": values, "columns": rows, "bare": bare}
 
-    width = sum(math.prod(own.values.shape[1:]) for own in columns)
-    count = int(np.clip(_MOST_CELLS // max(width, 1), 3, _ROWS))
-    made["columns"] = {own.name: _made_up(model, own, count, rng) for own in columns}
     # A log_joint may run only on data of its own lengths. The rows are then repeated to those.
-    lengths = {own.name: own.values.shape[0] for own in columns if own.values.ndim}
-    for attempt in (made, made | {"lengths": lengths}):
+    lengths = {column.name: column.values.shape[0] for column in columns if column.values.ndim}
+    for attempt in (probe, probe | {"lengths": lengths}):
         with contextlib.suppress(Exception):  # the user's code may refuse these rows in any way
             return attempt | {"response": _response(model, attempt)}
-    refused = made | {"columns": {}, "refused": True}
+    refused = probe | {"columns": {}, "refused": True}
     return refused | {"response": _response(model, refused)}
 
 
-def from_format_1(made: dict[str, Any]) -> dict[str, Any]:
+def from_format_1(probe: Probe) -> Probe:
     """A probe of format 1, with only its point near the estimates.
 
     Its other point can lie so far in a truncated family's tail that the recorded values are wrong.
     """
-    values = np.atleast_2d(made["values"])
-    response = np.split(made["response"], len(values))[-1]
-    return made | {"values": values[-1:], "response": response, "refused": not made["columns"]}
+    values = np.atleast_2d(probe["values"])
+    response = np.split(probe["response"], len(values))[-1]
+    return probe | {"values": values[-1:], "response": response, "refused": not probe["columns"]}
 
 
-def answers(model: Definition, made: dict[str, Any]) -> bool:
+def matches(model: Definition, probe: Probe) -> bool:
     """Whether the model gives a probe's log-densities."""
-    response, expected = _response(model, made), made["response"]
-    if response.shape != expected.shape:
+    found, expected = _response(model, probe), probe["response"]
+    if found.shape != expected.shape:
         return False
-    # A value that overflowed in one evaluation may be merely huge in another.
-    found, wanted = (
-        np.clip(own[~np.isnan(expected)], -1e150, 1e150) for own in (response, expected)
-    )
-    tolerance = np.where(np.abs(wanted) < _EXTREME, _TOLERANCE, _EXTREME_TOLERANCE)
-    return bool(np.all(np.abs(found - wanted) <= tolerance * (np.abs(wanted) + 0.1)))
+    found, expected = np.clip([found, expected], -_OVERFLOW, _OVERFLOW)[:, ~np.isnan(expected)]
+    tolerance = np.where(np.abs(expected) < _EXTREME, _TOLERANCE, _EXTREME_TOLERANCE)
+    return bool(np.all(np.abs(found - expected) <= tolerance * (np.abs(expected) + _LEAST_SIZE)))

@@ -4,7 +4,7 @@ import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,11 @@ from pmle.numerics.compiling import jit
 from pmle.params.layout import Layout
 
 _MOST_PROGRAMS = 192
+"""How many of the most recently used programs keep their compiled code."""
 _MOST_FUNCTIONS = 32
-"""For each program. A new optimiser object is a new function, so old ones must go."""
+"""How many compiled functions a program keeps. Each new optimiser object adds one."""
+
+Function = Callable[..., PyTree]
 
 _programs = Memo(_MOST_PROGRAMS)
 
@@ -89,18 +92,18 @@ class Program(ABC):
         other.graphs = graphs
         return other
 
-    def compiled(self, function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
+    def compiled(self, function: Function, *static: Hashable) -> Function:
         """`function(program, *static, ...)` as a compiled program."""
         return self._jitted(jit, function, static)
 
-    def traced_once(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def traced_once(self, function: Function) -> Function:
         """`function(program, ...)` for use within compiled code, which may call it many times."""
         return self._jitted(jax.jit, function, ())
 
     def _jitted(
-        self, jit: Callable[..., Any], function: Callable[..., Any], static: tuple[Hashable, ...]
-    ) -> Callable[..., Any]:
-        def make() -> Callable[..., Any]:
+        self, jit: Callable[[Function], Function], function: Function, static: tuple[Hashable, ...]
+    ) -> Function:
+        def make() -> Function:
             blank = self.using(jax.tree.map(lambda _: 0, self.graphs))
 
             def run(graphs: Graphs, *arguments: PyTree) -> PyTree:

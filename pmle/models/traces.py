@@ -10,13 +10,14 @@ from pmle.models.tracing.traced import Fingerprint, Traced
 from pmle.params.layout import Layout
 
 _MOST_READINGS = 64
+"""How many traces a fit keeps, for data of as many different forms."""
 _lock = threading.Lock()
 
 
 class Reference(NamedTuple):
     """A fitted model's function and prior, in a form against which they can be traced again."""
 
-    settings: Any
+    settings: object
     """What the model needs, in place of data, to make the same trace."""
     fingerprints: list[Fingerprint]
 
@@ -42,11 +43,12 @@ class Traces:
         with _lock:
             self.readings = [reading, *self.readings[:-1][:_MOST_READINGS], *self.readings[-1:]]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
+        # A graph cannot be pickled, so only the reference travels.
         reference = self.reference and self.reference._replace(
             fingerprints=[
-                Fingerprint(own.text, tuple(map(as_numpy, own.constants)))
-                for own in self.reference.fingerprints
+                Fingerprint(text, tuple(map(as_numpy, constants)))
+                for text, constants in self.reference.fingerprints
             ]
         )
         return vars(Traces()) | {"reference": reference}

@@ -11,11 +11,15 @@ from pmle.plot.canvas import axes, literal
 from pmle.plot.outcome import Outcome, outcome
 
 _MOST_POINTS = 20_000
+"""A quantile plot of more rows shows a random sample of this many."""
 _MOST_BARS = 80
+"""A histogram of more bars would be hard to read."""
+_MOST_CELLS = 2_000_000
+"""How many pairs of a point and a row are evaluated at once, which bounds the memory."""
 
 
 def _average_cdf(seen: Outcome, points: np.ndarray) -> np.ndarray:
-    blocks = np.array_split(points, 1 + len(points) * len(seen.low) // 2_000_000)
+    blocks = np.array_split(points, 1 + len(points) * len(seen.low) // _MOST_CELLS)
     return (
         np.concatenate([seen.cdf(block[:, None]) @ seen.weights for block in blocks if len(block)])
         / seen.weights.sum()
@@ -39,6 +43,19 @@ def density(
     """The fitted density or mass over a histogram, averaged over the rows' covariates.
 
     Drawing several fits on one Axes shows the histogram once.
+
+    Args:
+        fit: the result of `pmle.fit`.
+        name: the draw to show, which may be left out if there is only one.
+        ax: the Axes to draw on; by default a new figure's.
+        label: the curve's name in the legend; by default the model's.
+
+    Returns:
+        The Axes.
+
+    >>> import pmle
+    >>> fit = pmle.fit(pmle.iid(pmle.dist.Normal), [1.2, 2.0, 2.3, 3.1, 4.4, 2.7])
+    >>> ax = pmle.plot.density(fit)
     """
     seen = outcome(fit, name)
     if (seen.low != seen.high).any():
@@ -75,6 +92,19 @@ def qq(fit: Fit, name: str | None = None, *, ax: Axes | None = None, seed: int =
     """Quantile residuals against the standard normal, which they follow if the model is right.
 
     The residual of a count or a censored value is drawn at random within its range.
+
+    Args:
+        fit: the result of `pmle.fit`.
+        name: the draw to show, which may be left out if there is only one.
+        ax: the Axes to draw on; by default a new figure's.
+        seed: the seed of those random draws.
+
+    Returns:
+        The Axes.
+
+    >>> import pmle
+    >>> fit = pmle.fit(pmle.iid(pmle.dist.Normal), [1.2, 2.0, 2.3, 3.1, 4.4, 2.7])
+    >>> ax = pmle.plot.qq(fit)
     """
     seen, rng = outcome(fit, name), np.random.default_rng(seed)
     below, upto = seen.cdf(seen.low - seen.discrete), seen.cdf(seen.high)

@@ -18,11 +18,24 @@ from pmle.numerics.settings import pmle_settings
 from pmle.params.transforms import link, link_slope, unlink
 from pmle.plot.canvas import axes, literal
 
-_GRID = 24
+_GRID, _REACH = 24, 4.5
+"""A contour's grid has this many points a side, and reaches this many standard errors out."""
 
 
 def trace(fit: Fit, *, ax: Axes | None = None) -> Axes:
-    """How far the objective was from its final value at each step, on a log scale."""
+    """How far the objective was from its final value at each step, on a log scale.
+
+    Args:
+        fit: the result of `pmle.fit`.
+        ax: the Axes to draw on; by default a new figure's.
+
+    Returns:
+        The Axes.
+
+    >>> import pmle
+    >>> fit = pmle.fit(pmle.iid(pmle.dist.Normal), [1.2, 2.0, 2.3, 3.1, 4.4, 2.7])
+    >>> ax = pmle.plot.trace(fit)
+    """
     ax = axes(ax, "step", "objective still to gain")
     ax.plot(np.abs(fit.log_likelihood + fit.log_prior - fit.trace), ".-")
     ax.set_yscale("symlog", linthresh=1e-8)
@@ -34,7 +47,20 @@ def trace(fit: Fit, *, ax: Axes | None = None) -> Axes:
 def profile(
     result: Fit | profiles.Profile, name: str | None = None, *, ax: Axes | None = None
 ) -> Axes:
-    """One profile curve, from a fit or from `pmle.profile`, with its interval's level."""
+    """One profile curve, from a fit or from `pmle.profile`, with its interval's level.
+
+    Args:
+        result: the result of `pmle.fit` or of `pmle.profile`.
+        name: the scalar to show, which may be left out if there is only one.
+        ax: the Axes to draw on; by default a new figure's.
+
+    Returns:
+        The Axes.
+
+    >>> import pmle
+    >>> fit = pmle.fit(pmle.iid(pmle.dist.Normal), [1.2, 2.0, 2.3, 3.1, 4.4, 2.7])
+    >>> ax = pmle.plot.profile(fit, "scale")
+    """
     if isinstance(result, Fit):
         result, name = profiles.profile(result, name), None
     if name not in result.curves and (name is not None or len(result.curves) != 1):
@@ -64,7 +90,21 @@ def profile(
 
 
 def contour(fit: Fit, x: str, y: str, *, ax: Axes | None = None) -> Axes:
-    """Likelihood regions of two scalars, at 50, 90, 95 and 99%, with all others at their best."""
+    """Likelihood regions of two scalars, at 50, 90, 95 and 99%, with all others at their best.
+
+    Args:
+        fit: the result of `pmle.fit`.
+        x: the name of the scalar on the horizontal axis, such as "beta[0]".
+        y: the name of the one on the vertical axis.
+        ax: the Axes to draw on; by default a new figure's.
+
+    Returns:
+        The Axes.
+
+    >>> import pmle
+    >>> fit = pmle.fit(pmle.iid(pmle.dist.Normal), [1.2, 2.0, 2.3, 3.1, 4.4, 2.7])
+    >>> ax = pmle.plot.contour(fit, "loc", "scale")
+    """
     require_likelihood(fit, "a contour")
     require_maximum(fit, "a contour")
     estimation = require_estimates(fit)
@@ -83,7 +123,7 @@ def contour(fit: Fit, x: str, y: str, *, ax: Axes | None = None) -> Axes:
     root = np.linalg.qr(
         (estimation.spread[entries] * link_slope(values, *ends)[:, None]).T, mode="r"
     )
-    steps = np.linspace(-4.5, 4.5, _GRID)
+    steps = np.linspace(-_REACH, _REACH, _GRID)
     grid = link(values, *ends) + np.stack(np.meshgrid(steps, steps), axis=-1) @ root
     width = 0.01 * abs(np.linalg.det(root)) / scales[::-1]
     with pmle_settings():
@@ -105,7 +145,19 @@ def contour(fit: Fit, x: str, y: str, *, ax: Axes | None = None) -> Axes:
 
 
 def estimates(result: Fit | Estimates, *, ax: Axes | None = None) -> Axes:
-    """Estimates with their intervals; Wald's, if given a fit. An arrow marks an open end."""
+    """Estimates with their intervals; Wald's, if given a fit. An arrow marks an open end.
+
+    Args:
+        result: the result of `pmle.fit`, `pmle.wald`, `pmle.profile` or `pmle.bootstrap`.
+        ax: the Axes to draw on; by default a new figure's.
+
+    Returns:
+        The Axes.
+
+    >>> import pmle
+    >>> fit = pmle.fit(pmle.iid(pmle.dist.Normal), [1.2, 2.0, 2.3, 3.1, 4.4, 2.7])
+    >>> ax = pmle.plot.estimates(fit)
+    """
     result = wald(result) if isinstance(result, Fit) else result
     value, lower, upper = (np.array(result.to_dict()[name]) for name in ("value", "lower", "upper"))
     ax, rows = axes(ax, f"estimate and {100 * result.level:g}% interval", ""), np.arange(len(value))

@@ -32,6 +32,14 @@ class Fits(Reported, Mapping[Any, Fit]):
 
     `pmle.fit_each` makes it. The methods that take data send each row to its own group's fit. They
     find the group in the columns that were fitted by, or else in `by`.
+
+    >>> import pmle
+    >>> calls = {"x": [1, 3, 6, 8], "desk": ["east", "east", "west", "west"]}
+    >>> fits = pmle.fit_each(pmle.iid(pmle.dist.Poisson), calls, by="desk")
+    >>> fits.groups, fits.params["rate"].round(6), fits["west"].status
+    (['east', 'west'], array([2., 7.]), 'regular')
+    >>> fits.log_prob({"x": [0], "desk": ["west"]}).round(6)
+    array([-7.])
     """
 
     def __init__(self, results: Results) -> None:

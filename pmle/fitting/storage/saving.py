@@ -49,7 +49,9 @@ def write(
     if saved is None:
         with pmle_settings():
             rows = fit.joined().rows
-            probe = probing.probe(fit.model, fit.verdict.z, rows.columns(), bare=rows.data.bare)
+            probe = probing.make_probe(
+                fit.model, fit.verdict.z, rows.columns(), bare=rows.data.bare
+            )
         saved = Saved("", probe, False)
     header = {
         "model": identity.describe(fit.model),

@@ -1,0 +1,51 @@
+"""Rules on the source's structure that the import contracts cannot state."""
+
+import ast
+import collections
+from pathlib import Path
+
+import pmle
+
+ROOT = Path(pmle.__file__).parent
+NAMED_TUPLE_METHODS = {"_replace", "_asdict", "_fields"}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def private_names(tree):
+    """The private names that a module defines, and those that it reads from other objects."""
+    defined, read = set(), set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+                defined.add(name)
+            case ast.Name(id=name, ctx=ast.Store()) | ast.Attribute(attr=name, ctx=ast.Store()):
+                defined.add(name)
+            case ast.Attribute(value=ast.Name(id="self" | "cls" | "sys")):
+                pass
+            case ast.Attribute(attr=name) | ast.alias(name=name):
+                read.add(name)
+    return set(filter(is_private, defined)), set(filter(is_private, read)) - NAMED_TUPLE_METHODS
+
+
+def test_no_package_reads_another_packages_private_names():
+    defined, read = collections.defaultdict(set), collections.defaultdict(set)
+    for path in ROOT.rglob("*.py"):
+        package = path.relative_to(ROOT).parts[0]
+        its_own, others = private_names(ast.parse(path.read_text()))
+        defined[package] |= its_own
+        read[package] |= others
+    assert read["fitting"]
+    assert {package: names - defined[package] for package, names in read.items()} == {
+        package: set() for package in read
+    }
+
+
+def test_every_folder_says_what_it_is_for():
+    folders = {path.parent for path in ROOT.rglob("*.py")}
+    silent = [
+        f for f in folders if not ast.get_docstring(ast.parse((f / "__init__.py").read_text()))
+    ]
+    assert not silent
