@@ -100,6 +100,10 @@ class Dataset:
         """These columns, with only these rows."""
         return Dataset({name: self[name].take(rows) for name in names})
 
+    def indexes(self) -> list["pd.Index"]:
+        """The pandas indexes of the rows, if the data came with any."""
+        return [index for index in map(pairing.index_of, self.sources) if index is not None]
+
     def option(self, given: object, what: str) -> Column:
         """An option that is a column's name or an array. A Series is aligned by its index."""
         if isinstance(given, str):
@@ -107,8 +111,8 @@ class Dataset:
         column, index = to_column(what, given), pairing.index_of(given)
         if index is None:
             return column
-        for known in map(pairing.index_of, self.sources):
-            if known is not None and len(known) == len(index):
+        for known in self.indexes():
+            if len(known) == len(index):
                 order = pairing.alignment("the data", known, what, index)
                 return dataclasses.replace(column, values=column.values[order])
         return column

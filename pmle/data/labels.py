@@ -6,6 +6,7 @@ import numbers
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from pmle.errors import listing
 Label = str | int | float | datetime.date
 
 _INVISIBLE = re.compile(r"[\s\u200b-\u200d\u2060\ufeff]")
+_PADDING_ZEROS = re.compile(r"(?<![\d.])0+(?=\d)|\.0+(?!\d)")
+"""The zeros of "007" and of "7.0"."""
 
 
 def as_label(value: object) -> Label:
@@ -62,6 +65,15 @@ def spelling(label: object) -> object:
     if not isinstance(label, str):
         return label
     return _INVISIBLE.sub("", unicodedata.normalize("NFKC", label)).casefold()
+
+
+def rough_form(label: object) -> object:
+    """What labels share that differ only in spelling, in how numbers are held, or in time zone."""
+    if isinstance(label, str):
+        return _PADDING_ZEROS.sub("", str(spelling(label)))
+    if isinstance(label, datetime.date):
+        return cast(datetime.datetime, lookup_key(label)).replace(tzinfo=None)
+    return f"{label:.6g}" if isinstance(label, float) and label % 1 else label
 
 
 def describe_lookalikes(name: object, labels: Iterable[object]) -> str:

@@ -110,7 +110,7 @@ class Estimation:
         if differs and self.verdict.status != "unbounded":
             raise DataError(
                 f"these are not the data of {self.source}: they give the objective {-value:.6f} "
-                f"at its estimates, not {-expected:.6f}"
+                f"at its estimates, not {-expected:.6f}. If they are, the model has changed."
             )
 
     @functools.cached_property

@@ -35,6 +35,8 @@ _FAR_OUT, _MOST_LEVEL_STRIDES = 12.0, 12
 """A level profile is open after this many strides, or after two beyond this log or logit."""
 _END_OF_FLOATS = 36.0
 """A log or logit that has moved this far has changed its value by more than float64's 16 digits."""
+_FIRST_STIFFNESS, _MOST_STIFFNESS = 10.0, 1e4
+"""A stride in widths of the penalty. With more, the penalty would swamp the objective's digits."""
 _PRECISION = 1e-7
 """In standard errors, or in the penalty's width. A smaller move is no move."""
 
@@ -74,7 +76,12 @@ def profile(fit: Fit, of: Of = None, *, level: float = 0.95) -> Profile:
         require_maximum(fit, "a profile")
         profiler, errors = Profiler(quantity), quantity.errors(estimation.spread)
         critical = NormalDist().inv_cdf(0.5 + level / 2)
-        walks = [_Walk(profiler, entry, error, critical) for entry, error in enumerate(errors)]
+        lacks_slope = quantity.lacks_slope(errors)
+        errors = np.where(lacks_slope, np.nan, errors)
+        walks = [
+            _Walk(profiler, entry, error, critical, lacks_slope=lacks_slope[entry])
+            for entry, error in enumerate(errors)
+        ]
         ends = [np.array([walk.end(side) for walk in walks], float) for side in (-1, 1)]
     by_name = dict(zip(quantity.names, walks, strict=True))
 
@@ -92,6 +99,11 @@ def profile(fit: Fit, of: Of = None, *, level: float = 0.95) -> Profile:
         notes.append(
             f"Some refits for {doubtful} did not reach a maximum, so the interval may be too short."
         )
+    if stepped := those(lambda walk: walk.stepped):
+        ends = [np.where([walk.stepped for walk in walks], np.nan, end) for end in ends]
+        notes.append(
+            f"{stepped} moves in steps, which a profile cannot follow: use pmle.bootstrap."
+        )
     for message in notes:
         warnings.warn(message, FitWarning, 2)
     if open_ended := those(lambda walk: walk.open):
@@ -106,14 +118,21 @@ def profile(fit: Fit, of: Of = None, *, level: float = 0.95) -> Profile:
 class _Walk:
     """The profile of one entry, followed outwards from the estimate on its log or logit scale."""
 
-    def __init__(self, profiler: Profiler, entry: int, error: float, critical: float) -> None:
+    def __init__(
+        self, profiler: Profiler, entry: int, error: float, critical: float, *, lacks_slope: bool
+    ) -> None:
         quantity, z = profiler.quantity, profiler.estimation.inner_point
         self.profiler, self.entry, self.critical = profiler, entry, critical
         self.value, self.range = quantity.value[entry], (quantity.low[entry], quantity.high[entry])
         self.bounded, self.fixed = np.isfinite(self.range).any(), error == 0
         self.start = ProfilePoint(z, profiler.links(z)[[entry]], 0.0, trusted=True)
         self.scale = error * link_slope(self.value, *self.range)
-        if not 0 < self.scale < np.inf:  # There is no standard error, so begin with short strides.
+        self.lacks_slope, self.stepped = lacks_slope, False
+        if lacks_slope:
+            self.scale = np.abs(quantity.neighbours[1][:, entry]).max()
+        elif (
+            not 0 < self.scale < np.inf
+        ):  # There is no standard error, so begin with short strides.
             self.scale = 1.0 if self.bounded else 0.01 * abs(self.value) or 0.01
         elif self.bounded:
             self.scale = min(self.scale, _LONGEST_FIRST)
@@ -135,23 +154,42 @@ class _Walk:
     def _value_at(self, point: ProfilePoint) -> float:
         return float(unlink(point.links, *self.range)[0])
 
+    def _aside(self, side: int) -> ProfilePoint | None:
+        """A point with a slope from which to walk, or None if the quantity moves in steps."""
+        points, changes = self.profiler.quantity.neighbours
+        best = np.argmax(side * changes[:, self.entry])
+        if (change := changes[best, self.entry]) == 0:
+            return self.start
+        # Aim close to the estimate, so that the point is inside an interval of any level.
+        change *= min(self.critical**2, 1.0) / 8
+        target, width = self.value + change, abs(change) / _FIRST_STIFFNESS
+        point = self._visit(self.start._replace(z=points[best]), target, width)
+        self.stepped |= not abs(point.links[0] - target) < abs(change) / 2 or point.drop < _LEVEL
+        return None if self.stepped else point
+
     def end(self, side: int) -> float:
         """The interval's end on one side: -1 for the lower, 1 for the upper."""
         limit = self.range[side > 0]
         if self.fixed or self.value == limit:
             return self.value
-        last, stride, level_strides = self.start, self.scale / 2, 0
+        last = self._aside(side) if self.lacks_slope else self.start
+        if last is None:
+            return np.nan
+        stride, level_strides, stiffness = self.scale / 2, 0, _FIRST_STIFFNESS
         for _ in range(_MOST_STRIDES):
-            here, width = last.links[0], stride / 10
+            here, width = last.links[0], stride / stiffness
             point = self._visit(last, target := here + side * stride, width)
             if np.isnan(point.drop):
                 return np.nan
             if self._excess(point) >= 0:
                 return self._crossing(last, point, target, width)
-            moved, rise = abs(point.links[0] - here), abs(point.drop - last.drop)
-            if moved < _PRECISION * self.scale and stride > self.scale:
-                return self._value_at(point)  # The data or the quantity allow no further value.
-            is_level = rise < _LEVEL and side * here > 0 and moved > stride / 2
+            moved, rise = side * (point.links[0] - here), abs(point.drop - last.drop)
+            if moved < stride / 2:  # Either the penalty is too weak, or no such value is possible.
+                if moved < _PRECISION * self.scale and stiffness > _FIRST_STIFFNESS:
+                    return self._value_at(point if moved > 0 else last)
+                last, stiffness = point, min(10 * stiffness, _MOST_STIFFNESS)
+                continue
+            is_level = rise < _LEVEL and side * here > 0
             level_strides = level_strides + 1 if is_level else 0
             if level_strides > (
                 1 if self.bounded and abs(here) > _FAR_OUT else _MOST_LEVEL_STRIDES

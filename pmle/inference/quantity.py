@@ -18,6 +18,11 @@ from pmle.params.layout import leaves
 Of = str | Callable[[Params], PyTree] | None
 """The option `of`: a parameter's name, a JAX function of the parameters, or None for them all."""
 
+_NO_SLOPE = 1e-6
+"""A delta-method error below this share of the change over two standard errors says nothing."""
+_ROUNDING = 1e-12
+"""A quantity that changes by less than this share of its value is constant."""
+
 
 class Quantity:
     """The option `of` as a flat vector."""
@@ -89,6 +94,22 @@ class Quantity:
     def value(self) -> np.ndarray:
         """The quantity at the estimates."""
         return self.at(self.estimation.values[None])[0]
+
+    @functools.cached_property
+    def neighbours(self) -> tuple[np.ndarray, np.ndarray]:
+        """Coordinates two standard errors away along each axis, and the quantity's change there."""
+        z, moves = self.estimation.verdict.z, 2 * np.nan_to_num(self.estimation.root()).T
+        points = np.vstack([z, z + moves, z - moves])
+        with np.errstate(invalid="ignore", over="ignore"):
+            values = self.at(self.layout.values(points))
+            return points, np.nan_to_num(values - values[0], nan=0.0, posinf=0.0, neginf=0.0)
+
+    def lacks_slope(self, errors: np.ndarray) -> np.ndarray:
+        """Which entries vary with the parameters, but are on a step or at a turning point."""
+        if self.function is None:
+            return np.zeros(len(errors), bool)
+        change = np.abs(self.neighbours[1]).max(axis=0)
+        return (errors < _NO_SLOPE * change) & (change > _ROUNDING * np.abs(self.value))
 
     def errors(self, spread: np.ndarray) -> np.ndarray:
         """Standard errors by the delta method; NaN where it involves a scalar that has none.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pmle.errors import ModelError
+from pmle.errors import ModelError, listing
 from pmle.fitting import sandwich
 from pmle.fitting.record import Fit
 from pmle.fitting.report import wald_ends
@@ -56,10 +56,18 @@ def wald(
         elif robust or estimation.binding.sampling:
             method += " with sandwich errors"
         errors, values = quantity.errors(spread), quantity.value
+        lacks_slope = quantity.lacks_slope(errors)
     low, high = (quantity.low, quantity.high) if within is None else _range(within, quantity)
     if np.isnan(errors).any():
         notes.append(
             f"The fit's status is {fit.status}, so some errors do not exist: see its findings."
+        )
+    if lacks_slope.any():
+        errors = np.where(lacks_slope, np.nan, errors)
+        names = listing(np.array(quantity.names)[lacks_slope])
+        notes.append(
+            f"The delta method gives no error for {names}, whose slope is 0 on a step or at a "
+            "turning point. Use pmle.bootstrap."
         )
     ends = wald_ends(values, errors, low, high, level)
     return Estimates._of(quantity, errors, ends, level=level, method=method, notes=notes)

@@ -85,6 +85,22 @@ def test_booleans_add_as_numbers_and_still_serve_as_flags(case):
     assert_array_equal(evaluated(expression, a=a, c=c), expected)
 
 
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint8, np.int64])
+def test_a_flag_is_negated_in_any_type(dtype):
+    @pmle.log_joint({})
+    def flags(p, data):
+        a, b = data["a"], data["b"]
+        return 1.0 * ~a + 2.0 * (~a & ~b) + 4.0 * (a & ~b) + 8.0 * (~a | b) + jnp.where(~b, 16, 0)
+
+    data = {"a": np.array([0, 0, 1, 1], dtype), "b": np.array([0, 1, 0, 1], dtype)}
+    assert_array_equal(flags.log_prob({}, data), [27, 9, 20, 8])
+
+
+def test_a_bit_mask_is_still_negated_bit_by_bit():
+    masked = pmle.log_joint({})(lambda p, data: 1.0 * (7 & ~data["mask"]))
+    assert_array_equal(masked.log_prob({}, {"mask": [0, 1, 2, 6]}), [7, 6, 5, 1])
+
+
 def test_a_sum_of_booleans_censors():
     @pmle.story({"rate": pmle.positive()})
     def lost(p, row):

@@ -66,7 +66,7 @@ def test_editing_a_small_table_does_not_reach_its_fit(kind):
     }[kind]
     fit = pmle.fit(line, table)
     if kind == "pandas":
-        table.sort_values("y", inplace=True, ignore_index=True)
+        table.iloc[:] = table.sort_values("y")
     elif kind == "polars":
         table[0, "g"] = 3
     else:
@@ -81,3 +81,20 @@ def test_an_edit_to_a_large_array_is_noticed(name):
     table[name][[7, 11]] = table[name][[11, 7]]
     with pytest.raises(pmle.DataError, match=f"'{name}' has been edited since the fit"):
         pmle.wald(fit, cluster="g")
+
+
+@pytest.mark.parametrize("form", ["name", "whole", "shuffled whole", "group", "shuffled group"])
+def test_a_groups_fit_finds_its_own_clusters(form):
+    table = TABLE.assign(half=np.arange(30) % 2, w=np.arange(30) % 7 > 0)
+    group = table[table.half == 1]
+    cluster = {
+        "name": "g",
+        "whole": table.g.to_numpy(),
+        "shuffled whole": table.g.sample(frac=1, random_state=0),
+        "group": group.g.to_numpy(),
+        "shuffled group": group.g.sample(frac=1, random_state=0),
+    }[form]
+    fits, alone = pmle.fit_each(line, table, by="half", weights="w"), pmle.fit(line, group[group.w])
+    assert_allclose(
+        pmle.wald(fits[1], "b", cluster=cluster).stderr, pmle.wald(alone, "b", cluster="g").stderr
+    )

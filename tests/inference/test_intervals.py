@@ -178,6 +178,40 @@ def test_profiles_with_an_open_end():
     )
 
 
+def heterozygosity(p):
+    return 2 * p["q"] * (1 - p["q"])
+
+
+@pmle.story({"q": pmle.unit_interval()})
+def alleles(p, row):
+    row.draw("count", dist.Binomial(40, p["q"]))
+
+
+@pytest.mark.parametrize("count", [12, 13, 14, 17, 20])
+def test_a_profile_reaches_a_turning_point_of_its_quantity(count):
+    def excess(q):
+        drop = stats.binom.logpmf(count, 40, count / 40) - stats.binom.logpmf(count, 40, q)
+        return drop - stats.chi2.ppf(0.95, 1) / 2
+
+    low, high = (optimize.brentq(excess, count / 40, end) for end in (0.01, 0.99))
+    expected = heterozygosity({"q": np.array([low, min(high, 0.5)])})
+    found = pmle.profile(pmle.fit(alleles, {"count": [count]}), heterozygosity)
+    assert_allclose([found.lower, found.upper], expected, atol=1e-6)
+
+
+def test_a_quantity_with_steps_gets_no_interval_of_zero_width():
+    fit = pmle.fit(alleles, {"count": [17]})
+
+    def expected_count(p):
+        return jnp.round(40 * p["q"])
+
+    normal = pmle.wald(fit, expected_count)
+    assert np.isnan(normal.stderr) and "pmle.bootstrap" in normal.notes[0]
+    with pytest.warns(pmle.FitWarning, match="moves in steps"):
+        found = pmle.profile(fit, expected_count)
+    assert np.isnan([found.lower, found.upper]).all()
+
+
 def test_a_profile_tells_of_a_better_optimum():
     fit = pmle.fit(pmle.iid(dist.Cauchy, scale=1), [-2, -2.2, 2, 2.1, 2.2], init={"loc": -2})
     with pytest.warns(pmle.FitWarning, match="better optimum"):

@@ -142,6 +142,10 @@ class Column:
         origin = rows if self.origin is None else self.origin[rows]
         return dataclasses.replace(self, values=self.values[rows], origin=origin)
 
+    def at_origins(self, origins: np.ndarray) -> "Column":
+        """The same column with only the rows that have these places in the user's data."""
+        return self.take(origins if self.origin is None else np.searchsorted(self.origin, origins))
+
     def widened(self, shape: tuple[int, ...]) -> "Column":
         """The column with its rows padded to this shape with missing cells, if they are shorter."""
         values = self.values

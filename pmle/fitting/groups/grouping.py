@@ -1,10 +1,11 @@
 """Split data by group, and stack the groups into batches of one shape."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,6 +21,9 @@ from pmle.models.program import Program
 from pmle.models.story.cells import Cells
 from pmle.models.story.rows import Rows
 from pmle.models.story.sketch import Sketch
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 LARGEST_PADDED = 4096
 """A larger group has enough work in it to be fitted on its own."""
@@ -78,6 +82,18 @@ class Subset(View):
     def __init__(self, whole: Dataset, rows: np.ndarray, count: int) -> None:
         super().__init__(whole, functools.partial(_some_rows, whole, rows, count))
         self.sources, self.rows_if_empty = [], len(rows)
+        self._rows, self._count = rows, count
+
+    def indexes(self) -> list["pd.Index"]:
+        return [index[self._rows] for index in self._whole.indexes() if len(index) == self._count]
+
+    def option(self, given: object, what: str) -> Column:
+        """An option for these rows, which may also be given for all the rows of the whole."""
+        if isinstance(given, str):
+            return self[given]
+        if (column := super().option(given, what)).values.shape == (self._count,):
+            return self._whole.option(given, what).take(self._rows)
+        return dataclasses.replace(column, origin=self._rows)
 
 
 def _some_rows(whole: Dataset, rows: np.ndarray, count: int, name: Any) -> Column:

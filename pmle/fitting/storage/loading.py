@@ -141,7 +141,7 @@ def _results(record: Record, model: Model, data: object, binding: Binding, saved
                 raise DataError("they have other groups")
         except DataError as error:
             raise DataError(f"these data cannot be joined to {saved.path}: {error}") from None
-    if binding.weights is True:
+    if saved.weighted:
         table = None
     results = Results(model, table, groups, binding, saved)
     results.regular, results.z, results.root = record["regular"], record["z"], record["root"]

@@ -98,7 +98,7 @@ class StoryRows(RowSource):
 
     def _labels(self, given: object, what: str) -> np.ndarray:
         column = self.given.per_row(given, what, self.given_rows, "row")
-        return column.take(np.asarray(self.rows.origin)).groups()
+        return column.at_origins(np.asarray(self.rows.origin)).groups()
 
     def row_weights(self) -> np.ndarray:
         return np.ones(self.rows.count) if self.weights is None else self.weights

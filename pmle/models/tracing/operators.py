@@ -1,9 +1,10 @@
-"""Correct two operators that silently give a wrong answer on a column of an unexpected type.
+"""Correct the operators that silently give a wrong answer on a column of an unexpected type.
 
-In JAX, booleans add as a logical OR, and a number compared with text is plain False. Neither
-mistake can be seen in the graph, and a wrapper around the values could not be used as an index or
-given to `lax`. So the operators of JAX's tracers are wrapped. They act differently only in the
-thread that traces a model, while it does, and never for JAX's own code.
+In JAX, booleans add as a logical OR, `~` turns a flag that is stored as 0 or 1 into -1 or -2, and a
+number compared with text is plain False. The mistakes cannot all be seen in the graph, and a
+wrapper around the values could not be used as an index or given to `lax`. So the operators of JAX's
+tracers are wrapped. They act differently only in the thread that traces a model, while it does, and
+never for JAX's own code.
 """
 
 import contextlib
@@ -12,9 +13,10 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -33,6 +35,8 @@ class Operands:
     """Whether a number stands in for a column that the data lack, which may be text."""
     counts: dict[int, object] = field(default_factory=dict)
     """Sums of booleans, which still serve as flags: true if any of their terms is."""
+    negated: dict[int, tuple[object, object]] = field(default_factory=dict)
+    """Each result of `~` on whole numbers, with the one that flips all their bits."""
 
 
 _current: contextvars.ContextVar[Operands | None] = contextvars.ContextVar("operands", default=None)
@@ -40,7 +44,7 @@ _current: contextvars.ContextVar[Operands | None] = contextvars.ContextVar("oper
 
 @contextlib.contextmanager
 def careful_operators() -> Iterator[Operands]:
-    """Within this, booleans add as numbers, and a numeric column refuses to be compared to text."""
+    """Within this, the operators of traced values are corrected."""
     _install()
     token = _current.set(operands := Operands())
     try:
@@ -84,6 +88,24 @@ def _logical(operands: Operands, operator: Operator, first: Array, *rest: object
     return operator(as_flag(first), *map(as_flag, rest))
 
 
+def _negation(operands: Operands, operator: Operator, value: Array) -> object:
+    """`~`, which takes the whole numbers 0 and 1 for False and True."""
+    flipped = _logical(operands, operator, value)
+    if _are_flags(operands, value):
+        return flipped
+    result = jnp.where(value >> 1 == 0, value ^ 1, cast(Array, flipped))
+    operands.negated[id(result)] = result, flipped
+    return result
+
+
+def _conjunction(operands: Operands, operator: Operator, *values: Array) -> object:
+    """`&`. In `bits & ~mask` all the bits of the mask are flipped, whatever its value."""
+    negated = [operands.negated.get(id(value)) for value in values]
+    if negated.count(None) == 1 and not any(_are_flags(operands, value) for value in values):
+        return operator(*(pair[1] if pair else v for v, pair in zip(values, negated, strict=True)))
+    return _logical(operands, operator, *values)
+
+
 def _comparison(operands: Operands, operator: Operator, value: Array, other: object) -> object:
     known = [operands.columns[id(value)]] if id(value) in operands.columns else []
     if not (isinstance(other, str) and (known or (operands.columns and not operands.guessing))):
@@ -112,7 +134,9 @@ def _install() -> None:
     replacements: dict[tuple[str, ...], Operator] = {
         ("add", "radd", "sub", "rsub", "matmul", "rmatmul", "neg"): _arithmetic,
         ("mul", "rmul"): _product,
-        ("and", "rand", "or", "ror", "xor", "rxor", "invert"): _logical,
+        ("and", "rand"): _conjunction,
+        ("or", "ror", "xor", "rxor"): _logical,
+        ("invert",): _negation,
         ("eq", "ne"): _comparison,
     }
     for names, careful in replacements.items():
