@@ -21,7 +21,7 @@ from pmle.models.program import Program
 from pmle.numerics.arrays import PyTree
 from pmle.numerics.compiling import on_cpu
 from pmle.optimize import driver
-from pmle.optimize.steps import Frame, Newton, QuasiNewton
+from pmle.optimize.steps import Frame, Newton, QuasiNewton, RidgePenalty
 from pmle.verdict.regular import NEGLIGIBLE, PROBES, WEAK, Quadratic, is_quadratic, whitening
 
 _BLOCK_CELLS = 2**15
@@ -130,8 +130,9 @@ class Block:
         self, stepper: Newton | QuasiNewton, z: np.ndarray, basis: np.ndarray, steps: int
     ) -> tuple[np.ndarray, ...]:
         """Where each climb ended, the loss and its derivatives there, and the losses on the way."""
-        no_penalty = (np.zeros_like(basis), np.zeros_like(z)) if isinstance(stepper, Newton) else ()
-        frames = Frame(z, basis, driver.reach(self.program.layout.curved, basis), *no_penalty)
+        no_penalty = RidgePenalty(np.zeros_like(basis), np.zeros_like(z))
+        limits = driver.step_limits(self.program.layout.curved, basis)
+        frames = Frame(z, basis, limits, no_penalty if isinstance(stepper, Newton) else None)
         *ends, report = self._run(_climb, (stepper,), np.int64(steps + 1), frames)
         taken = np.arange(driver.LONGEST_LOOP) < report[:, :1]
         return *ends, np.where(taken, report[:, 2:], np.nan)

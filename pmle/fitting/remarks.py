@@ -104,14 +104,16 @@ def _rounding_matters(problem: Problem, verdict: Verdict) -> bool:
     if not (places := [k for k, constant in enumerate(constants) if _may_be_rounded(constant)]):
         return False
     share, rng = np.nan_to_num(problem.n_obs / some.n_obs, nan=1.0), np.random.default_rng(0)
-    loss, grad = ModelObjective(some).slope(verdict.z)
+    loss, grad = ModelObjective(some).value_and_grad(verdict.z)
     for k in sorted(places, key=lambda k: -np.nanmax(np.abs(constants[k])))[:_MOST_CONSTANTS]:
         values = np.asarray(constants[k])
         for signs in (1, rng.choice([-1, 1], values.shape)):
             moved = [*constants]
             moved[k] = np.nextafter(values, np.float32(signs * np.inf))
             program = some.program.using(jax.tree.unflatten(tree, moved))
-            other_loss, other_grad = ModelObjective(some.replace(program=program)).slope(verdict.z)
+            other_loss, other_grad = ModelObjective(some.replace(program=program)).value_and_grad(
+                verdict.z
+            )
             if verdict.status == "regular" and verdict.root is not None:
                 change = float(np.linalg.norm((other_grad - grad) @ verdict.root))
             else:

@@ -2,6 +2,5 @@
 
 - `logspace`, `special` and `tails` hold log-scale arithmetic and special functions.
 - `quadrature`, `inversion` and `chains` hold integration, bisection and the forward algorithm.
-- `trust_region`, `secant` and `nonsmooth` hold the optimisation methods.
 - `arrays`, `forward`, `compiling` and `settings` adapt JAX's arrays, derivatives and compiler.
 """

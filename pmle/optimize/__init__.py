@@ -1,9 +1,12 @@
-"""Maximise an `Objective`. Nothing here knows about models or data.
+"""Maximise a likelihood, given as an `Objective`. Nothing here knows about models or data.
 
-The loss is minus the log-joint, as a function of the free coordinates z. A *climb* is one run of an
-optimiser from one start: it lowers the loss, and so raises the likelihood.
+The *loss* is minus the log-joint, in nats, as a function of the free coordinates z. A *climb* is
+one run of an optimiser from one start: it lowers the loss, and so raises the likelihood.
 
-`objective` is the interface, `steps` has the kinds of step, and `driver` is the one loop that takes
-them. `trust_region`, `secant` and `nonsmooth` hold the formulas. `rounds` decides when a user's
-optax optimiser has finished.
+- `objective` is the interface to the loss and its derivatives.
+- `driver` is the one loop that takes steps, and `steps` has the kinds of step that it can take.
+- `trust_region` and `secant` hold the formulas for Newton and BFGS steps.
+- `rounds` decides when a user's optax optimiser has finished.
+- `nonsmooth` minimises a function with kinks, for the verdict.
+- `progress` is the progress bar.
 """

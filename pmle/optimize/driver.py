@@ -1,6 +1,6 @@
-"""The one loop that climbs an objective. Steppers give steps; the driver owns everything else.
+"""The one loop that minimises a loss. A stepper gives the steps, and the driver does the rest.
 
-On a CPU, pmle's own steps run in NumPy: compiling them would take longer than most whole fits.
+On a CPU, Newton and BFGS steps run in NumPy: compiling them would take longer than most whole fits.
 On an accelerator, in a batch, or with a user's optimiser, the loop is compiled. It then returns to
 Python a few times a second, for the progress bar and Ctrl-C, which never changes the result.
 """
@@ -12,24 +12,37 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from pmle.optimize.objective import Loss, Objective
+from pmle.optimize.objective import TINY, Loss, Objective
 from pmle.optimize.progress import Progress
-from pmle.optimize.steps import Frame, Newton, QuasiNewton, State, Stepper
+from pmle.optimize.steps import Frame, Newton, QuasiNewton, RidgePenalty, State, Stepper
 from pmle.optimize.trust_region import Region
 
+MAX_LOG_STEP = 5.0
+"""How far a log or logit may move in a step. A longer one can land where the gradient is 0."""
+_UNLIMITED = 1e200
+"""A step limit above this belongs to a direction that moves no log or logit."""
+_BFGS_STEPS, _BFGS_STEPS_PER_COORDINATE = 31, 2
+"""BFGS learns about one direction of the Hessian a step, so its budget grows with the dimension."""
+
 LONGEST_LOOP = 128
-"""The most steps in one call of a compiled loop, which fixes the length of its trace."""
-REACH = 5.0
-"""How far a log or logit may move in a step. Beyond lie plateaus with no slope to return by."""
+"""The most steps in one call of a compiled loop, which fixes the length of its array of losses."""
 _LOOP_SECONDS = 0.2
+"""One call of a compiled loop aims to take this long, so that Ctrl-C is answered promptly."""
 _FIRST_LOOP_WORK = 2e6
 """About how many operations the first call of a loop may take, before any has been timed."""
+_MOST_HESSIAN_COLUMNS = 500
+"""The estimate of a step's work counts at most this many, since larger models form no Hessian."""
+_LOOP_GROWTH = 4
+"""A call takes at most this many times the steps of the last, since short timings are noisy."""
+
 _STEPS_BETWEEN_CHECKS = 100
+"""After each run of this many Newton steps, the driver checks that they are still worth taking."""
 _SLOW_SHARE = 0.02
-"""A climb that gains less than this share of what its slope promises is going nowhere."""
+"""A climb that gains less than this share of what its gradient predicts is stuck at a kink."""
 _NARROW = 1e8
-"""A valley is too narrow to follow once one step's reach is this many of its widths."""
+"""A valley is too narrow to follow once the limit on one step is this many times its width."""
 _NARROW_GAIN = 10.0
 """In nats. A climb that still gains this much between checks goes on, however narrow its valley."""
 
@@ -37,9 +50,13 @@ _NARROW_GAIN = 10.0
 def take_steps(
     loss: Loss, stepper: Stepper[State], state: State, frame: Frame, most: Array
 ) -> tuple[State, Array]:
-    """Up to `most` steps as a JAX loop. Returns the state, and [steps, stopped, each loss]."""
+    """Take up to `most` steps in a JAX loop.
 
-    def step(carry: tuple[State, int, bool, Array]) -> tuple[State, int, bool, Array]:
+    Returns the state and the vector [steps taken, whether it stopped, each loss]. These share one
+    array because each array that comes back from an accelerator costs a transfer.
+    """
+
+    def step(carry: tuple[State, int, ArrayLike, Array]) -> tuple[State, int, ArrayLike, Array]:
         state, count, _, trace = carry
         state, value, stop = stepper.step(loss, state, frame)
         return state, count + 1, stop, trace.at[count].set(value)
@@ -52,34 +69,35 @@ def take_steps(
     return state, jnp.concatenate([jnp.array([count, stop], float), trace])
 
 
-def reach(curved: np.ndarray, basis: np.ndarray) -> np.ndarray:
-    """How far along each column of the basis one step may go."""
-    return REACH / np.abs(basis[..., curved, :]).max(axis=-2, initial=1e-300)
+def step_limits(curved: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    """How far one step may go along each column of the basis. `curved` marks logs and logits."""
+    return MAX_LOG_STEP / np.abs(basis[..., curved, :]).max(axis=-2, initial=TINY)
 
 
-def _goes_nowhere(region: Region, losses: list[float], frame: Frame) -> bool:
+def _is_creeping(region: Region, losses: list[float], limits: np.ndarray) -> bool:
     """Whether recent steps have only crept along a kink, or along a valley that is too narrow."""
     gain, scale = losses[len(losses) // 2] - losses[-1], np.asarray(region.scale)
     with np.errstate(all="ignore"):
-        promise = np.sum((np.asarray(region.grad) / scale) ** 2) / 2
-        narrow = np.any((frame.reach < 1e200) & (scale * frame.reach > _NARROW))
-    return bool(gain < _SLOW_SHARE * promise or (narrow and gain < _NARROW_GAIN))
+        predicted = np.sum((np.asarray(region.grad) / scale) ** 2) / 2
+        narrow = np.any((limits < _UNLIMITED) & (scale * limits > _NARROW))
+    return bool(gain < _SLOW_SHARE * predicted or (narrow and gain < _NARROW_GAIN))
 
 
 class Point(NamedTuple):
-    """Where a climb ended, with the loss's derivatives in the climb's own basis."""
+    """Where a climb ended. The gradient and the Hessian are in the basis of that climb."""
 
     z: np.ndarray
     value: float
     grad: np.ndarray
     hessian: np.ndarray
     trace: tuple[float, ...] = ()
+    """The loss at the start and after each step."""
     stopped: bool = True
-    """False if the steps ran out first."""
+    """Whether the climb stopped by itself, before its steps ran out."""
 
 
 class Recorder(Protocol):
-    """Keeps each run of steps, so that a search that was cut off can go on."""
+    """A record of each run of steps, from which an interrupted search can resume."""
 
     def begin(
         self, name: str, state: State, frame: Frame, steps: int
@@ -91,7 +109,7 @@ class Recorder(Protocol):
 
 
 class Driver:
-    """Runs climbs on one objective."""
+    """The runner of climbs on one objective, with their progress bar and checkpoint."""
 
     def __init__(
         self,
@@ -101,28 +119,29 @@ class Driver:
     ) -> None:
         self.objective, self.progress = objective, progress or Progress(show=False)
         self.layout, self.size, self.checkpoint = objective.layout, objective.size, checkpoint
-        columns = min(self.size, 500)
+        columns = min(self.size, _MOST_HESSIAN_COLUMNS)
         work = (objective.cost + self.size) * (1 + columns) + columns**3
         self._loop_steps = int(np.clip(_FIRST_LOOP_WORK // (work + 1), 1, LONGEST_LOOP))
 
     def run(
         self, stepper: Stepper[State], state: State, frame: Frame, steps: int
     ) -> tuple[State, list[float], bool]:
-        """Take up to `steps` steps. Returns the state, the losses, and whether it stopped early."""
-        objective, checkpoint = self.objective, self.checkpoint
-        on_host, stopped = stepper.steps_on_host(objective), False
+        """Take up to `steps` steps. Returns the state, the losses, and whether it stopped early.
+
+        A stepper's first step only evaluates the start, so n moves take n + 1 steps.
+        """
+        objective, checkpoint, stopped = self.objective, self.checkpoint, False
         trace: list[float] = []
         if checkpoint is not None:
             # A run that was recorded in other units must not be taken for this one.
             units = "" if objective.unit == 1 else f" in units of {objective.unit:.8g} "
-            state, trace, stopped = checkpoint.begin(
-                stepper.saved_name + units, state, frame, steps
-            )
+            name = stepper.saved_name + units
+            state, trace, stopped = checkpoint.begin(name, state, frame, steps)
         while len(trace) < steps and not stopped:
-            if on_host:
+            if stepper.steps_on_host(objective):
                 with np.errstate(all="ignore"):
-                    state, value, stopped = stepper.step(objective, state, frame)
-                losses = [float(value)]
+                    state, value, stop = stepper.step(objective, state, frame)
+                losses, stopped = [float(value)], bool(stop)
             else:
                 state, losses, stopped = self._loop(stepper, state, frame, steps - len(trace))
             trace += losses
@@ -134,40 +153,34 @@ class Driver:
     def _loop(
         self, stepper: Stepper[State], state: State, frame: Frame, steps: int
     ) -> tuple[State, list[float], bool]:
-        """As many of the steps as take a moment, in one compiled loop."""
+        """Take as many of the steps as fit in about `_LOOP_SECONDS`, in one compiled loop."""
         compiled, began = self.objective.compiled(take_steps, stepper), time.perf_counter()
         state, report = compiled(state, frame, np.int64(min(self._loop_steps, steps)))
         count, stopped, *losses = np.asarray(report).tolist()
-        pace = _LOOP_SECONDS * count / (time.perf_counter() - began)
-        self._loop_steps = int(max(1, min(pace, 4 * self._loop_steps, LONGEST_LOOP)))
+        affordable = _LOOP_SECONDS * count / (time.perf_counter() - began)
+        longest = min(_LOOP_GROWTH * self._loop_steps, LONGEST_LOOP)
+        self._loop_steps = int(max(1, min(affordable, longest)))
         return state, losses[: int(count)], bool(stopped)
 
-    def frame(
-        self,
-        z: np.ndarray,
-        basis: np.ndarray | None = None,
-        penalty: tuple[np.ndarray, np.ndarray] | None = None,
-    ) -> Frame:
-        """The frame for a Newton climb from z. Its matrices are padded to one compiled shape."""
-        size = self.size
-        square, spring, rest = np.eye(size), np.zeros((size, size)), np.zeros(size)
-        if basis is not None:
-            square = np.zeros((size, size))
-            square[:, : basis.shape[1]] = basis
-        if penalty is not None:
-            rows, columns = penalty[0].shape
-            spring[:rows, :columns], rest[:columns] = penalty
-        return Frame(z, square, reach(self.layout.curved, square), spring, rest)
+    def padded(self, array: np.ndarray) -> np.ndarray:
+        """The array padded with zeros to `size` on each axis, so that one compiled shape serves."""
+        result = np.zeros((self.size,) * array.ndim)
+        result[tuple(map(slice, array.shape))] = array
+        return result
 
-    def climb(
+    def newton(
         self,
         z: np.ndarray,
         steps: int,
         basis: np.ndarray | None = None,
-        penalty: tuple[np.ndarray, np.ndarray] | None = None,
+        penalty: RidgePenalty | None = None,
     ) -> Point:
-        """A Newton climb, perhaps within the span of `basis` and with a `Frame`'s penalty."""
-        frame, count = self.frame(z, basis, penalty), self.size if basis is None else basis.shape[1]
+        """Climb from z by trust-region Newton steps, within the span of `basis` if one is given."""
+        basis = np.eye(self.size) if basis is None else basis
+        root, centre = penalty or (np.zeros((0, 0)), np.zeros(0))
+        square, count = self.padded(basis), basis.shape[1]
+        limits = step_limits(self.layout.curved, square)
+        frame = Frame(z, square, limits, RidgePenalty(self.padded(root), self.padded(centre)))
         region, stopped = Newton.start(self.size), False
         trace: list[float] = []
         while not stopped and len(trace) <= steps:
@@ -175,23 +188,21 @@ class Driver:
             region, losses, stopped = self.run(Newton(), region, frame, most)
             trace += losses
             if not stopped and len(losses) == _STEPS_BETWEEN_CHECKS:
-                stopped = _goes_nowhere(region, losses, frame)
+                stopped = _is_creeping(region, losses, limits)
+        end, grad = frame.position(np.asarray(region.point)), np.asarray(region.grad)[:count]
         hessian = np.asarray(region.hessian)[:count, :count]
-        return Point(
-            frame.position(np.asarray(region.point)),
-            trace[-1],
-            np.asarray(region.grad)[:count],
-            hessian / 2 + hessian.T / 2,
-            tuple(trace),
-            stopped,
-        )
+        return Point(end, trace[-1], grad, hessian / 2 + hessian.T / 2, tuple(trace), stopped)
 
     def bfgs(self, z: np.ndarray, root: np.ndarray) -> tuple[np.ndarray, list[float]]:
-        """A climb on gradients alone, where `root` whitens the Hessian well enough."""
-        frame, steps = Frame(z, root, reach(self.layout.curved, root)), 31 + 2 * self.size
+        """Climb from z by BFGS, where root root' is near the inverse Hessian.
+
+        Returns the last point and the losses.
+        """
+        frame = Frame(z, root, step_limits(self.layout.curved, root))
+        steps = _BFGS_STEPS + _BFGS_STEPS_PER_COORDINATE * self.size
         state, trace, _ = self.run(QuasiNewton(), QuasiNewton.start(self.size), frame, steps)
         return frame.position(np.asarray(state.point)), trace
 
     def evaluate(self, z: np.ndarray, basis: np.ndarray | None = None) -> Point:
         """The loss and its first two derivatives at z, along `basis`."""
-        return self.climb(z, 0, basis)
+        return self.newton(z, 0, basis)

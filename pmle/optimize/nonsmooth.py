@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.optimize import nnls
 
-Slope = Callable[[np.ndarray], tuple[float, np.ndarray]]
+ValueAndGrad = Callable[[np.ndarray], tuple[float, np.ndarray]]
 """A function that returns the value and the gradient at a point."""
 
 # The Wolfe constants, as fractions of the initial slope. A step must achieve the first on average
@@ -23,27 +23,29 @@ _STATIONARY_NORM = 1e-6
 # Both methods converge only linearly at a kink, so their budgets grow with the dimension.
 _BFGS_STEPS, _BFGS_STEPS_PER_COORDINATE = 200, 100
 _SAMPLES, _SAMPLES_PER_COORDINATE = 30, 20
+# SciPy's `nnls` raises if it runs out of iterations, so it gets far more than its default.
+_NNLS_STEPS_PER_GRADIENT = 50
 
 
-def descend(slope: Slope, size: int) -> np.ndarray:
+def bfgs(function: ValueAndGrad, size: int) -> np.ndarray:
     """Run BFGS from the origin with a weak Wolfe line search, and return the last point.
 
     Library versions use the strong Wolfe condition, which no step across a kink can meet.
     """
     x, inverse = np.zeros(size), np.eye(size)
-    value, grad = slope(x)
+    value, grad = function(x)
     for _ in range(_BFGS_STEPS + _BFGS_STEPS_PER_COORDINATE * size):
         direction = -inverse @ grad
-        rate = grad @ direction
+        slope = grad @ direction
         short, long, length, found = 0.0, np.inf, 1.0, None
-        for _ in range(_MAX_LINE_SEARCH_STEPS if rate < 0 else 0):
-            new_value, new_grad = slope(x + length * direction)
-            decreases = new_value < value + _SUFFICIENT_DECREASE * length * rate
+        for _ in range(_MAX_LINE_SEARCH_STEPS if slope < 0 else 0):
+            new_value, new_grad = function(x + length * direction)
+            decreases = new_value < value + _SUFFICIENT_DECREASE * length * slope
             if not (decreases and np.isfinite(new_grad).all()):
                 long = length
             else:
                 short, found = length, (new_value, new_grad)
-                if new_grad @ direction >= _CURVATURE * rate:
+                if new_grad @ direction >= _CURVATURE * slope:
                     break
             length = 2 * short if np.isinf(long) else (short + long) / 2
         if found is None:
@@ -57,23 +59,24 @@ def descend(slope: Slope, size: int) -> np.ndarray:
     return x
 
 
-def nearby_gradients(slope: Slope, size: int, radius: float) -> tuple[np.ndarray, float]:
+def sample_gradients(function: ValueAndGrad, size: int, radius: float) -> tuple[np.ndarray, float]:
     """Sample gradients near the origin, and measure the shortest vector in their convex hull.
 
     Returns the gradients and that vector's length, which is 0 at a stationary point. Each new
     gradient is taken at distance `radius` along the descent direction that the earlier ones give.
     """
     noise = np.random.default_rng(0).standard_normal((size + 1, size))
-    grads = [slope(sign * radius * row)[1] for row in noise for sign in (1, -1)]
-    length = np.inf
+    grads = [function(sign * radius * row)[1] for row in noise for sign in (1, -1)]
+    # Non-negative least squares seeks weights that cancel the gradients and add up to 1.
+    target, length = np.append(np.zeros(size), 1.0), np.inf
     for _ in range(_SAMPLES + _SAMPLES_PER_COORDINATE * size):
         if not np.isfinite(grads).all():
             break
         matrix = np.vstack([np.transpose(grads), np.ones(len(grads))])
-        weights, _ = nnls(matrix, np.append(np.zeros(size), 1.0), maxiter=50 * len(grads))
+        weights, _ = nnls(matrix, target, maxiter=_NNLS_STEPS_PER_GRADIENT * len(grads))
         shortest = weights @ grads / weights.sum()
         length = float(np.linalg.norm(shortest))
         if length < _STATIONARY_NORM:
             break
-        grads.append(slope(-radius * shortest / length)[1])
+        grads.append(function(-radius * shortest / length)[1])
     return np.array(grads), length

@@ -2,20 +2,21 @@
 
 import sys
 import time
-from typing import Any, Self
+from typing import Self
 
 from tqdm import tqdm
 
-_PATIENCE_SECONDS = 2.0
+_DELAY_SECONDS = 2.0
+"""Unless a bar was asked for, a fit that ends within this time shows none."""
 
 
 class Progress:
-    """Counts steps on stderr. With `show=None`, only at a terminal and once a fit proves long."""
+    """A count of steps on stderr. With `show=None`, it appears only for long fits at a terminal."""
 
     def __init__(self, show: bool | None, unit: str = "steps") -> None:
         self._show, self._unit = show, unit
-        self._bar: Any = None
-        self._due = time.perf_counter() + (0 if show else _PATIENCE_SECONDS)
+        self._bar: tqdm | None = None
+        self._due = time.perf_counter() + (0 if show else _DELAY_SECONDS)
         self._count = 0
 
     def update(self, count: int, objective: float | None = None) -> None:
@@ -24,7 +25,8 @@ class Progress:
         if self._bar is None:
             if self._show is False or time.perf_counter() < self._due:
                 return
-            disable = False if self._show else None  # tqdm's None: unless at a terminal
+            # With `disable=None`, tqdm draws only if stderr is a terminal.
+            disable = False if self._show else None
             self._bar = tqdm(
                 desc="pmle", unit=f" {self._unit}", leave=False, disable=disable, file=sys.stderr
             )

@@ -2,15 +2,16 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
-from pmle.numerics.arrays import EitherArray, choose
+from pmle.numerics.arrays import ArrayT, EitherArray, Scalar, choose
 from pmle.optimize import secant, trust_region
 from pmle.optimize.objective import Function, Loss, Objective
 from pmle.optimize.secant import Secant
@@ -24,38 +25,49 @@ _ROUNDING = 4e-16
 """The relative difference within which two losses count as equal."""
 
 
-class Frame(NamedTuple):
-    """The coordinates u of a climb, z = origin + basis u, and a penalty |spring (u - rest)|^2 / 2.
+class RidgePenalty(NamedTuple):
+    """The penalty |root (u - centre)|^2 / 2 on a frame's coordinates u."""
 
-    These are arguments of the compiled loop, so holding, whitening or penalising the parameters
-    compiles nothing. A direction that is held is a column of zeros. A vector is a diagonal basis.
+    root: np.ndarray
+    centre: np.ndarray
+
+
+class Frame(NamedTuple):
+    """The coordinates u in which a climb runs, where z = origin + basis u.
+
+    A frame is an argument of the compiled loop, so holding, whitening or penalising the parameters
+    compiles nothing new. A checkpoint recognises a run by the frame's arrays, in this order.
     """
 
-    origin: Any
-    basis: Any
-    reach: Any = None
-    """How far each coordinate may move in one step."""
-    spring: Any = None
-    rest: Any = None
+    origin: np.ndarray
+    basis: np.ndarray
+    """A direction that is held is a column of zeros. A vector stands for a diagonal matrix."""
+    limits: np.ndarray | None = None
+    """How far each coordinate may move in one step. Newton and BFGS steps need it."""
+    penalty: RidgePenalty | None = None
+    """Only Newton steps take a penalty, and they always need one, though it may be all zeros."""
 
     @staticmethod
     def plain(size: int) -> "Frame":
-        """The frame in which u is z itself, as an optimiser that looks at its `params` expects."""
+        """The frame in which u is z itself, as an optimiser that reads its `params` expects."""
         return Frame(np.zeros(size), np.ones(size))
 
-    def position(self, u: EitherArray) -> Any:
+    def position(self, u: ArrayT) -> ArrayT:
         """The z at coordinates u."""
         return self.origin + (self.basis @ u if self.basis.ndim == 2 else self.basis * u)
 
 
 class Walk(NamedTuple):
-    """The state of a climb with an optax transformation."""
+    """The state of a climb with an optax transformation.
 
-    point: Any
+    Checkpoints hold the names of this class and its fields.
+    """
+
+    point: EitherArray
     inner: optax.OptState
-    best_point: Any
-    best_value: Any
-    gain: Any
+    best_point: EitherArray
+    best_value: Scalar
+    gain: Scalar
     """A factor on the optimiser's updates, which is halved when they overshoot."""
 
 
@@ -69,7 +81,7 @@ class Stepper(ABC, Generic[State]):
     """What a checkpoint calls it. It is part of the file format."""
 
     @abstractmethod
-    def step(self, loss: Loss, state: State, frame: Frame) -> tuple[State, Any, Any]:
+    def step(self, loss: Loss, state: State, frame: Frame) -> tuple[State, Scalar, ArrayLike]:
         """Take one step. Returns the next state, the loss, and whether to stop."""
 
     def steps_on_host(self, objective: Objective) -> bool:
@@ -82,18 +94,19 @@ class Newton(Stepper[Region]):
     """Newton steps within a trust region, from a value, gradient and Hessian each."""
 
     saved_name = "Newton"
-    start = staticmethod(trust_region.blank)
+    start = staticmethod(trust_region.initial_state)
 
-    def step(self, loss: Loss, state: Region, frame: Frame) -> tuple[Region, Any, Any]:
-        proposed = state.point + state.step
+    def step(self, loss: Loss, state: Region, frame: Frame) -> tuple[Region, Scalar, ArrayLike]:
+        assert frame.limits is not None and frame.penalty is not None
+        proposed, (root, centre) = state.point + state.step, frame.penalty
         value, grad, products = loss.derivatives(frame.position(proposed), frame.basis)
-        extension = frame.spring @ (proposed - frame.rest)
+        residual = root @ (proposed - centre)
         state = trust_region.advance(
             state,
-            value + 0.5 * (extension @ extension),
-            grad @ frame.basis + extension @ frame.spring,
-            frame.basis.T @ products + frame.spring.T @ frame.spring,
-            frame.reach,
+            value + 0.5 * (residual @ residual),
+            grad @ frame.basis + residual @ root,
+            frame.basis.T @ products + root.T @ root,
+            frame.limits,
         )
         return state, state.value, ~(state.predicted > _NEWTON_GAIN)
 
@@ -103,11 +116,12 @@ class QuasiNewton(Stepper[Secant]):
     """BFGS steps from gradients alone, in a basis where the Hessian is near the identity."""
 
     saved_name = "QuasiNewton"
-    start = staticmethod(secant.blank)
+    start = staticmethod(secant.initial_state)
 
-    def step(self, loss: Loss, state: Secant, frame: Frame) -> tuple[Secant, Any, Any]:
+    def step(self, loss: Loss, state: Secant, frame: Frame) -> tuple[Secant, Scalar, ArrayLike]:
+        assert frame.limits is not None
         value, grad = loss.derivatives(frame.position(state.point + state.step))
-        state = secant.advance(state, value, grad @ frame.basis, frame.reach)
+        state = secant.advance(state, value, grad @ frame.basis, frame.limits)
         return state, state.value, ~(state.predicted > _BFGS_GAIN)
 
 
@@ -117,9 +131,10 @@ class OptaxStepper(Stepper[Walk]):
 
     optimizer: optax.GradientTransformation
     saved_name = "Transformation"
-    rounds: ClassVar[tuple[int, int]] = (16, 512)
-    """The steps of the first round and of the longest, between which the distance left is taken."""
-    close: ClassVar[float] = 1e-8
+    first_round: ClassVar[int] = 16
+    longest_round: ClassVar[int] = 512
+    """In steps. A test for convergence costs a Hessian, so rounds grow as a climb proves long."""
+    tolerance: ClassVar[float] = 1e-8
     """The distance from the maximum, in standard errors, at which to stop."""
 
     def start(self, point: np.ndarray) -> Walk:
@@ -134,35 +149,36 @@ class OptaxStepper(Stepper[Walk]):
     def steps_on_host(self, objective: Objective) -> bool:
         return not objective.traceable
 
-    def step(self, loss: Loss, state: Walk, frame: Frame) -> tuple[Walk, Any, Any]:
+    def step(self, loss: Loss, state: Walk, frame: Frame) -> tuple[Walk, Scalar, ArrayLike]:
         if not isinstance(loss, Objective):
             return self.descend(loss.as_function(), state, frame)
-        with jax.disable_jit():  # so that a line search calls the host with concrete values
+        # An objective on the host needs concrete values, so a line search must not be compiled.
+        with jax.disable_jit():
             return self.descend(loss.as_function(), state, frame)
 
-    def descend(self, function: Function, walk: Walk, frame: Frame) -> tuple[Walk, Array, Array]:
-        """One step on any JAX function."""
+    def descend(self, function: Function, state: Walk, frame: Frame) -> tuple[Walk, Array, Array]:
+        """One step on any JAX function. Checkpoints hold a hash of this method's graph."""
 
         def loss(u: Array) -> Array:
             value = function(frame.position(u))
             return jnp.where(jnp.isfinite(value), value, jnp.inf)
 
-        value, grad = jax.value_and_grad(loss)(walk.point)
+        value, grad = jax.value_and_grad(loss)(state.point)
         finite = jnp.isfinite(value) & jnp.isfinite(grad).all()
         updates, inner = optax.with_extra_args_support(self.optimizer).update(
-            grad, walk.inner, walk.point, value=value, grad=grad, value_fn=loss
+            grad, state.inner, state.point, value=value, grad=grad, value_fn=loss
         )
         # Among values that are equal but for rounding, the later point is the closer one.
-        best = finite & (value <= walk.best_value + _ROUNDING * jnp.abs(value))
-        onward = Walk(
-            walk.point + walk.gain * updates,
+        best = finite & (value <= state.best_value + _ROUNDING * jnp.abs(value))
+        advanced = Walk(
+            state.point + state.gain * updates,
             inner,
-            jnp.where(best, walk.point, walk.best_point),
-            jnp.where(best, jnp.minimum(value, walk.best_value), walk.best_value),
-            walk.gain,
+            jnp.where(best, state.point, state.best_point),
+            jnp.where(best, jnp.minimum(value, state.best_value), state.best_value),
+            state.gain,
         )
-        fresh = self.optimizer.init(walk.best_point)
-        back = walk._replace(point=walk.best_point, inner=fresh, gain=walk.gain / 2)
-        walk = choose(finite, onward, back)
+        fresh = self.optimizer.init(state.best_point)
+        restarted = state._replace(point=state.best_point, inner=fresh, gain=state.gain / 2)
+        state = choose(finite, advanced, restarted)
         stationary = finite & (jnp.abs(grad).max() == 0)
-        return walk, jnp.where(finite, value, walk.best_value), stationary
+        return state, jnp.where(finite, value, state.best_value), stationary

@@ -15,7 +15,8 @@ import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from pmle.numerics.arrays import ArrayT, EitherArray, PyTree, Scalar, choose, namespace
+from pmle.numerics.arrays import EitherArray, PyTree, Scalar, choose, namespace
+from pmle.optimize.objective import LOSS_ROUNDING
 
 # A coordinate's scale keeps at least this fraction of its value from one step to the next.
 _SCALE_DECAY = 0.5
@@ -30,27 +31,32 @@ _EIGENVALUE_NOISE = 8
 _ACCEPTABLE, _FAIR, _GOOD = 1e-4, 0.25, 0.75
 # The next radius is the last step's length times one of these factors.
 _POOR_FACTOR, _FAIR_FACTOR, _GOOD_FACTOR = 0.4, 1.5, 3.0
-# A reduction below the first, in units of the loss, plus the second, relative to the loss, may be
-# mostly rounding error. It is then estimated from the gradients instead.
-_SMALL_REDUCTION, _VALUE_ROUNDING = 1e-3, 1e-14
+# In nats. A reduction below this, plus the loss's rounding error, may have few correct digits. It
+# is then estimated from the gradients instead.
+_SMALL_REDUCTION = 1e-3
 # That estimate confirms the quadratic model if its agreement lies between `_GOOD` and this.
 _MAX_SLOPE_AGREEMENT = 1.5
 
 
 class Region(NamedTuple):
-    """The last accepted point, the quadratic model there, and the step now proposed from it."""
+    """The last accepted point, the quadratic model there, and the step now proposed from it.
+
+    Checkpoints hold the names of this class and its fields.
+    """
 
     point: EitherArray
     value: Scalar
     grad: EitherArray
     hessian: EitherArray
     scale: EitherArray
+    """About the square root of each coordinate's curvature. The radius bounds |scale * step|."""
     radius: Scalar
     step: EitherArray
     predicted: Scalar
+    """The reduction in the loss that the model predicts for the step."""
 
 
-def blank(size: int) -> Region:
+def initial_state(size: int) -> Region:
     """Return an initial region, which accepts any first point whose derivatives are finite."""
     zeros, inf = np.zeros(size), np.float64(np.inf)
     return Region(zeros, inf, zeros, np.zeros((size, size)), zeros, np.float64(0), zeros, inf)
@@ -66,10 +72,10 @@ def _positive_scales(region: Region) -> EitherArray:
     return xp.where(known, region.scale, crossed + (crossed == 0))
 
 
-def propose(region: Region, reach: EitherArray | float) -> Region:
-    """Minimise the model within the radius, moving no coordinate farther than its `reach`."""
+def propose(region: Region, limits: EitherArray | float) -> Region:
+    """Minimise the model within the radius, moving no coordinate farther than its limit."""
     xp, radius = namespace(region.grad), region.radius
-    scale = xp.maximum(_positive_scales(region), radius / reach)
+    scale = xp.maximum(_positive_scales(region), radius / limits)
     hessian = region.hessian / scale[:, None] / scale
     curvatures, axes = xp.linalg.eigh(hessian / 2 + hessian.T / 2)
     slopes = (region.grad / scale) @ axes
@@ -94,12 +100,12 @@ def propose(region: Region, reach: EitherArray | float) -> Region:
     return region._replace(scale=scale, step=step, predicted=predicted)
 
 
-def _agreement(region: Region, value: ArrayT, grad: ArrayT) -> Scalar:
+def _agreement(region: Region, value: EitherArray, grad: EitherArray) -> Scalar:
     """Return the ratio of the actual reduction in the loss to the predicted reduction."""
     reduction = region.value - value
     # Near the optimum, rounding hides the reduction. The trapezoid rule on the slopes recovers it.
     by_slopes = -0.5 * ((region.grad + grad) @ region.step) / region.predicted
-    small = _SMALL_REDUCTION + _VALUE_ROUNDING * abs(value)
+    small = _SMALL_REDUCTION + LOSS_ROUNDING * abs(value)
     smooth = (
         (region.predicted < small)
         & (namespace(reduction).abs(reduction) < small)
@@ -117,18 +123,22 @@ def _next_radius(region: Region, agreement: Scalar) -> Scalar:
 
 
 def _centred(
-    region: Region, point: EitherArray, value: ArrayT, grad: ArrayT, hessian: ArrayT
+    region: Region, point: EitherArray, value: EitherArray, grad: EitherArray, hessian: EitherArray
 ) -> Region:
     """Move the region to a new point. Scales rise with the curvature at once, but fall slowly."""
-    xp, size = namespace(grad), (1 + abs(value)) ** 0.5
-    scale = xp.maximum(xp.sqrt(abs(hessian.diagonal())), abs(grad) / size)
+    xp, first_radius = namespace(grad), (1 + abs(value)) ** 0.5
+    scale = xp.maximum(xp.sqrt(abs(hessian.diagonal())), abs(grad) / first_radius)
     scale = xp.maximum(scale, _SCALE_DECAY * region.scale)
-    radius = choose(region.value < np.inf, region.radius, size)
+    radius = choose(region.value < np.inf, region.radius, first_radius)
     return Region(point, value, grad, hessian, scale, radius, region.step, region.predicted)
 
 
 def advance(
-    region: Region, value: ArrayT, grad: ArrayT, hessian: ArrayT, reach: EitherArray | float
+    region: Region,
+    value: EitherArray,
+    grad: EitherArray,
+    hessian: EitherArray,
+    limits: EitherArray | float,
 ) -> Region:
     """Accept or reject the proposed step, given the derivatives at its end, and propose the next.
 
@@ -141,7 +151,7 @@ def advance(
     )
     region = region._replace(radius=_next_radius(region, agreement))
     moved = _centred(region, region.point + region.step, value, grad, hessian)
-    return propose(choose(agreement > _ACCEPTABLE, moved, region), reach)
+    return propose(choose(agreement > _ACCEPTABLE, moved, region), limits)
 
 
 class TrustRegionState(NamedTuple):
@@ -188,6 +198,7 @@ def _update(
 
     value, grad = jax.value_and_grad(loss)(point)
     zero = jnp.zeros_like(value)
+    # A radius of 0 means a fresh start, for which an infinite loss makes `_centred` choose one.
     known = jnp.where(state.radius > 0, value, jnp.inf)
     hessian = jax.hessian(loss)(point)
     region = Region(point, known, grad, hessian, state.scale, state.radius, point * 0, zero)
@@ -215,15 +226,18 @@ def trust_region() -> optax.GradientTransformationExtraArgs:
     coordinate's own curvature, so the parameters' scales do not matter. It follows negative
     curvature away from saddles, and shrinks the radius when the loss is NaN or falls too little.
 
+    It takes no arguments. Pass it as `optimizer=` to have `pmle.fit` form the Hessian however many
+    parameters there are, or use it by itself like any other optax optimiser.
+
     Returns:
         An optax transformation that minimises. Its `update` needs `value_fn`, like `optax.lbfgs`.
 
-    Example:
-        >>> def loss(x):
-        ...     return jnp.sum((x - 0.5) ** 2)
-        >>> optimizer, x = trust_region(), jnp.zeros(2)
-        >>> updates, _ = optimizer.update(jax.grad(loss)(x), optimizer.init(x), x, value_fn=loss)
-        >>> print(optax.apply_updates(x, updates).round(5))
-        [0.5 0.5]
+    >>> import jax, jax.numpy as jnp, optax, pmle
+    >>> def loss(x):
+    ...     return jnp.sum((x - 0.5) ** 2)
+    >>> optimizer, x = pmle.trust_region(), jnp.zeros(2)
+    >>> updates, _ = optimizer.update(jax.grad(loss)(x), optimizer.init(x), x, value_fn=loss)
+    >>> print(optax.apply_updates(x, updates).round(5))
+    [0.5 0.5]
     """
     return TrustRegion(_init, _update)

@@ -27,7 +27,7 @@ def diagnose(driver: Driver, point: Point) -> Verdict:
             outcome = _examine(driver, point)
         if isinstance(outcome, Verdict):
             return outcome
-        onward = driver.climb(outcome, _STEPS)
+        onward = driver.newton(outcome, _STEPS)
         if not onward.value < point.value + GAIN:
             break
         point = onward
@@ -97,7 +97,7 @@ def _examine(driver: Driver, point: Point) -> Verdict | np.ndarray:
                 findings.append(finding(layout, "flat", edges.moved_by(layout, point.z, loose)))
 
     basis = np.diag(widths)[:, ~held]
-    rest = driver.climb(point.z, _STEPS, basis) if held.any() else driver.evaluate(point.z, basis)
+    rest = driver.newton(point.z, _STEPS, basis) if held.any() else driver.evaluate(point.z, basis)
     if np.abs(rest.grad).max(initial=0) > _STATIONARY:
         if better(measured.best):
             return measured.best
@@ -116,7 +116,7 @@ def _examine(driver: Driver, point: Point) -> Verdict | np.ndarray:
 def _reconditioned(driver: Driver, point: Point) -> np.ndarray | None:
     """A maximum, regular but for any flat directions, that ill conditioning kept the climb from."""
     root = whiten(driver, point, np.eye(driver.size))[0]
-    z = driver.climb(point.z, _STEPS, root).z
+    z = driver.newton(point.z, _STEPS, root).z
     if regular(driver, driver.evaluate(z)) is not None:
         return z
     return z if not root.any(axis=0).all() and _improves(driver.objective, point, z) else None

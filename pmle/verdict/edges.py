@@ -99,7 +99,7 @@ def collapse(driver: Driver, point: Point, widths: np.ndarray, *, stuck: bool) -
 
 def _rejoin(driver: Driver, path: list[Point], start: np.ndarray, others: np.ndarray) -> Point:
     """The best point with one coordinate held, or the start itself if it has no derivatives."""
-    point = driver.climb(start, _STEPS, others)
+    point = driver.newton(start, _STEPS, others)
     return (
         point
         if point.value < np.inf
@@ -127,7 +127,7 @@ def follow_walls(
     objective, z, held = driver.objective, point.z, sides != 0
     unit = np.eye(len(z))
     pressed = sides * point.grad < 0
-    z = driver.climb(z, _STEPS, unit[:, ~pressed]).z
+    z = driver.newton(z, _STEPS, unit[:, ~pressed]).z
     # If stepping back from one wall frees another coordinate, that wall is oblique.
     blocked = np.flatnonzero(held)
     tangled = any(
@@ -160,9 +160,9 @@ def follow_walls(
     return z, True
 
 
-def _scaled(objective: Objective, z: np.ndarray, basis: np.ndarray) -> nonsmooth.Slope:
+def _scaled(objective: Objective, z: np.ndarray, basis: np.ndarray) -> nonsmooth.ValueAndGrad:
     def slope(u: np.ndarray) -> tuple[float, np.ndarray]:
-        level, grad = objective.slope(z + basis @ u)
+        level, grad = objective.value_and_grad(z + basis @ u)
         return level, grad @ basis
 
     return slope
@@ -178,7 +178,7 @@ def follow_kinks(
     start = z + aside * _ASIDE * widths * np.random.default_rng(0).standard_normal(len(z))
     if objective.value(start) == np.inf:
         return z
-    end = start + widths * nonsmooth.descend(_scaled(objective, start, np.diag(widths)), len(z))
+    end = start + widths * nonsmooth.bfgs(_scaled(objective, start, np.diag(widths)), len(z))
     return end if objective.value(end) <= objective.value(z) else z
 
 
@@ -190,12 +190,12 @@ def kinks(
     radius = max(
         1e-8, 1e3 * float(np.max(np.spacing(np.abs(z)) / widths)), 1e-13 * abs(point.value)
     )
-    grads, _ = nonsmooth.nearby_gradients(_scaled(objective, z, np.diag(widths)), size, radius)
+    grads, _ = nonsmooth.sample_gradients(_scaled(objective, z, np.diag(widths)), size, radius)
     touched = np.ptp(grads, axis=0) > 1e-3
     if radius > 1e-4 or not touched.any():
         return None
     basis = np.diag(widths)[:, touched]
-    grads, length = nonsmooth.nearby_gradients(_scaled(objective, z, basis), basis.shape[1], radius)
+    grads, length = nonsmooth.sample_gradients(_scaled(objective, z, basis), basis.shape[1], radius)
     if not length < 1e-4:
         return None
     _, spread, axes = np.linalg.svd(grads - grads.mean(axis=0), full_matrices=False)

@@ -7,6 +7,7 @@ at infinity. Then push what is left: what follows at no cost is unidentified.
 import numpy as np
 
 from pmle.optimize.driver import Driver
+from pmle.optimize.steps import RidgePenalty
 from pmle.params.transforms import link_slope
 from pmle.verdict.findings import Verdict, finding
 from pmle.verdict.regular import FLAT, Quadratic, holds, principal_in
@@ -42,8 +43,8 @@ class WeakDirections:
 
     def _tethered(self, z: np.ndarray, anchor: np.ndarray, stiffness: float) -> np.ndarray:
         """The best point while a spring pulls the weak directions towards `anchor`."""
-        tether = np.sqrt(stiffness) * self.weak.T, self._coordinates(anchor - z)
-        z = self.driver.climb(z, _STEPS, self.basis, tether).z
+        tether = RidgePenalty(np.sqrt(stiffness) * self.weak.T, self._coordinates(anchor - z))
+        z = self.driver.newton(z, _STEPS, self.basis, tether).z
         if (level := self.driver.objective.value(z)) < self.best.value - GAIN:
             self.best = self.best._replace(z=z, value=level)
         return z

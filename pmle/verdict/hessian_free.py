@@ -37,7 +37,7 @@ class Curvature:
 
     def __init__(self, objective: Objective, z: np.ndarray, scale: np.ndarray) -> None:
         self.objective, self.z, self.scale = objective, z, scale
-        self.value, self.grad = objective.slope(z)
+        self.value, self.grad = objective.value_and_grad(z)
         self._stretches: list[tuple[np.ndarray, float]] = []
         self.crowded = False
         """Whether there proved to be too many faint directions to tell if one is flat."""

@@ -71,7 +71,7 @@ def _quadratic_along(local: Curvature, step: np.ndarray) -> bool:
     root = step[:, None] / left
     grad = local.grad @ root
     along = Quadratic(root, grad, max(left, abs(grad[0])))
-    return bool(is_quadratic(local.objective.slope, local.z, local.value, along))
+    return bool(is_quadratic(local.objective.value_and_grad, local.z, local.value, along))
 
 
 def covariance_root(objective: Objective, z: np.ndarray, held: np.ndarray) -> np.ndarray:

@@ -96,7 +96,7 @@ def principal_in(
     """`principal` for the Hessian at z in a basis that scales it."""
 
     def times(columns: np.ndarray) -> np.ndarray:
-        square = driver.frame(z, basis @ columns).basis  # the shape that is compiled already
+        square = driver.padded(basis @ columns)  # the shape that is compiled already
         return basis.T @ driver.objective.derivatives(z, square)[2][:, : columns.shape[1]]
 
     return principal(hessian, times)
@@ -170,7 +170,9 @@ def holds(objective: Objective, point: Point, local: Quadratic) -> bool:
     bases = [local]
     if (turn := local.oblique) is not None:
         bases.insert(0, Quadratic(local.root @ turn, local.grad @ turn, local.distance))
-    return all(is_quadratic(objective.slope, point.z, point.value, basis) for basis in bases)
+    return all(
+        is_quadratic(objective.value_and_grad, point.z, point.value, basis) for basis in bases
+    )
 
 
 def regular(driver: Driver, point: Point) -> Verdict | None:

@@ -19,7 +19,7 @@ def checked(objective: Objective, start: np.ndarray, verdict: Verdict) -> Verdic
     if verdict.status not in ("boundary", "diverged", "unbounded", "unfinished"):
         return verdict
     driver = Driver(Divided(objective, -1.0))
-    lowest = driver.climb(start, _STEPS)
+    lowest = driver.newton(start, _STEPS)
     if not lowest.value < -verdict.value or regular(driver, lowest) is None:
         return verdict
     # On an edge, a convex log-likelihood does have its maximum, so the status stands.

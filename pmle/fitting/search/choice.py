@@ -98,7 +98,7 @@ class Judge:
             return diagnose(driver, point)
         # The verdict is on the point that this optimiser reached within its budget, not a better.
         if (verdict := regular(driver, point)) is None:
-            onward = driver.climb(point.z, NEWTON_STEPS)
+            onward = driver.newton(point.z, NEWTON_STEPS)
             verdict = diagnose(driver, onward) if onward.value > point.value - SAME else None
         if verdict is None or verdict.value < point.value - SAME:
             cause = "stall" if point.stopped else "steps"

@@ -210,7 +210,7 @@ class Search:
         """Fit the parameters that have no start value first, lest they drag the others away."""
         if not (self._unrestricted and given.any() and not given.all()):
             return self._climb(z)
-        settled = self.driver.climb(z, SETTLING_STEPS, np.eye(len(z))[:, ~given])
+        settled = self.driver.newton(z, SETTLING_STEPS, np.eye(len(z))[:, ~given])
         point = self._climb(settled.z)
         return point._replace(trace=settled.trace[:-1] + point.trace)
 
@@ -220,7 +220,7 @@ class Search:
         spare = self._costly and self.driver.size > 3 and not self.objective.cheap_hessian
         if spare and self._unrestricted:
             return self._climb_sparing_hessians(z)
-        return self.driver.climb(z, self.steps)
+        return self.driver.newton(z, self.steps)
 
     def _climb_with_optax(self, z: np.ndarray, stepper: OptaxStepper) -> Point:
         """A climb in the plain coordinates, as a textbook would run it."""
@@ -232,7 +232,7 @@ class Search:
             local = whiten(driver, driver.evaluate(z), np.eye(len(z)))[1]
             return np.inf if local is None else local.distance
 
-        z, trace, stopped = rounds.walk(driver, stepper, z, self.steps, distance)
+        z, trace, stopped = rounds.run_in_rounds(driver, stepper, z, self.steps, distance)
         return driver.evaluate(z)._replace(trace=tuple(trace), stopped=stopped)
 
     def _climb_sparing_hessians(self, z: np.ndarray) -> Point:
@@ -250,7 +250,7 @@ class Search:
             trace += losses[:-1]
             if losses[-1] > point.value - _STALLED:
                 break
-        point = driver.climb(z, self.steps)
+        point = driver.newton(z, self.steps)
         return point._replace(trace=(*trace, *point.trace))
 
     def _enough_starts(self, first: Point, mixes: bool) -> int:

@@ -38,7 +38,7 @@ def improve(
     if not simplices or objective.problem.rows.streamed:
         return z, [objective.value(z)]
     direct = _on_values(objective)
-    loss, grad = direct.slope(values := layout.values(z))
+    loss, grad = direct.value_and_grad(values := layout.values(z))
     losses = [loss]
     while len(losses) <= min(steps, _MOST_STEPS):
         moved = z.copy()
@@ -46,7 +46,7 @@ def improve(
             counts = (-grad * values)[block.scalars].reshape(block.shape)
             floor = _LEAST_SHARE * np.abs(counts).sum(axis=-1, keepdims=True) + TINY
             moved[span] = transform.unconstrain(np.fmax(counts, floor).ravel())
-        loss, grad = direct.slope(values := layout.values(moved))
+        loss, grad = direct.value_and_grad(values := layout.values(moved))
         if not loss < losses[-1]:
             break
         z, losses = moved, [*losses, loss]

@@ -8,9 +8,9 @@ import functools
 import numpy as np
 import optax
 
-from pmle.optimize.driver import REACH, Driver, Point
+from pmle.optimize.driver import MAX_LOG_STEP, Driver, Point
 from pmle.optimize.objective import Objective
-from pmle.optimize.rounds import walk
+from pmle.optimize.rounds import run_in_rounds
 from pmle.optimize.steps import Frame, OptaxStepper
 from pmle.verdict.findings import Verdict
 from pmle.verdict.hessian_free import MOST_PRODUCTS, Curvature, Solution
@@ -26,9 +26,9 @@ def _along(
     objective: Objective, z: np.ndarray, value: float, move: np.ndarray
 ) -> np.ndarray | None:
     """The first point that is no worse, on halving the move."""
-    move = move / max(1.0, np.abs(move[objective.layout.curved]).max(initial=0) / REACH)
+    move = move / max(1.0, np.abs(move[objective.layout.curved]).max(initial=0) / MAX_LOG_STEP)
     for length in 0.5 ** np.arange(20):
-        level, grad = objective.slope(z + length * move)
+        level, grad = objective.value_and_grad(z + length * move)
         if level <= value + 1e-14 * abs(value) and np.isfinite(grad).all():
             return z + length * move
     return None
@@ -52,7 +52,7 @@ def climb_and_judge(
             _, left, solution = visit(z, 3).newton(50)
             return left if solution.solved else np.inf
 
-        z, trace, _ = walk(driver, optimizer, z, steps, distance)
+        z, trace, _ = run_in_rounds(driver, optimizer, z, steps, distance)
     local, stepper, length, idle = visit(z, 4), OptaxStepper(_lbfgs()), 25, 0
     while optimizer is None and len(trace) <= steps and idle < 3:
         step, left, solution = local.newton(max(50, length))

@@ -61,8 +61,10 @@ class Minibatch(OptaxStepper):
     size: int
     seed: int
     saved_name = "Minibatch"
-    rounds = (4, 16)
-    close = 3e-4
+    first_round, longest_round = 4, 16
+    """In passes over the data, each of which is many updates."""
+    tolerance = 3e-4
+    """In standard errors. Passes are costly, and the verdict takes the last Newton step itself."""
 
     def steps_on_host(self, objective: Objective) -> bool:
         return True
@@ -71,7 +73,7 @@ class Minibatch(OptaxStepper):
         """Evaluate the current point on all the data, and make a pass from the best one."""
         assert isinstance(objective, ModelObjective)
         walk = jax.tree.map(np.asarray, walk._replace(inner=None))._replace(inner=walk.inner)
-        value, grad = objective.slope(frame.position(walk.point))
+        value, grad = objective.value_and_grad(frame.position(walk.point))
         # The order of the rows depends on the state alone, so a checkpoint resumes exactly.
         rng = np.random.default_rng(
             [self.seed, *np.append(walk.point, walk.gain).view(np.uint32)[-64:]]
@@ -83,7 +85,7 @@ class Minibatch(OptaxStepper):
             finite = all(np.isfinite(as_numpy(leaf)).all() for leaf in jax.tree.leaves(walk.inner))
             inner = walk.inner if finite else self.start(walk.best_point).inner
             walk = walk._replace(point=walk.best_point, inner=inner, gain=walk.gain / 2)
-            value, grad = objective.slope(frame.position(walk.point))
+            value, grad = objective.value_and_grad(frame.position(walk.point))
         anchor, scale = (walk.point, grad * frame.basis), objective.problem.rows.count_rows()
         for block in objective.problem.blocks():
             compiled = block.program.compiled(_updates, self.optimizer)

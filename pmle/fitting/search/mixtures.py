@@ -110,7 +110,7 @@ class MixtureStarts:
         # Mixing weights do nothing while the components coincide, so they stay where they are.
         first = driver.evaluate(components.origin)
         idle = self.layout.curved & (np.abs(first.grad) < _ROUNDING * (1 + abs(first.value)))
-        self.centre = driver.climb(
+        self.centre = driver.newton(
             components.origin, _TIED_STEPS, tied[:, tied.any(axis=0) & ~idle]
         ).z
 

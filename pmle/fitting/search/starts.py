@@ -128,7 +128,7 @@ def finite_starts(
     problem.rows.explain(problem.params(nearby))
     if not np.isfinite(objective.log_prior(nearby)):
         raise ModelError("the prior is not finite at any start tried: give an init where it is")
-    broken = ~np.isfinite(objective.slope(nearby)[1])
+    broken = ~np.isfinite(objective.value_and_grad(nearby)[1])
     names = ", ".join(layout.names[i] for i in layout.owners[broken][:8])
     raise ModelError(
         f"the objective's derivatives{f' in {names}' if names else ''} are not finite at any start "
