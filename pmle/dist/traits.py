@@ -1,15 +1,17 @@
-"""What pmle needs to know about a distribution, be it its own or another library's.
+"""The facts that pmle needs about a distribution, whether it is from `pmle.dist` or elsewhere.
 
-Another library's is any object with `log_prob`. The rest is read from NumPyro's attributes, where
-it has them.
+A distribution from another library is any object with a `log_prob` method. Its support and shape
+are read from attributes with NumPyro's names, if it has them. This module is also the one place
+where the rest of pmle reads a `Distribution`'s private attributes.
 """
 
 import math
-from typing import Any, Literal, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from pmle.dist.base import Distribution
 from pmle.dist.hidden_markov import HiddenMarkov
@@ -17,6 +19,13 @@ from pmle.dist.mixtures import Mixture
 from pmle.dist.support import is_traced
 
 Family = TypeVar("Family", bound=Distribution)
+
+
+class HasLogProb(Protocol):
+    """The least that a distribution from another library must offer."""
+
+    def log_prob(self, value: Array, /) -> ArrayLike:
+        """The log-density or log-probability of a value."""
 
 
 def is_discrete(family: object) -> bool:
@@ -35,7 +44,7 @@ def event_ndim(family: object) -> int:
     return len(getattr(family, "event_shape", ()))
 
 
-def element_support(family: object) -> Any:
+def element_support(family: object) -> object:
     """The support, or that of one element if a value is several independent ones."""
     support = getattr(family, "support", None)
     return getattr(support, "base_constraint", support)
@@ -46,7 +55,7 @@ def on_simplex(family: object) -> bool:
     return type(element_support(family)).__name__.endswith("Simplex")
 
 
-def bounds(family: object) -> tuple[Any, Any]:
+def bounds(family: object) -> tuple[ArrayLike, ArrayLike]:
     """The ends of each element's range."""
     support = element_support(family)
     if on_simplex(family):
@@ -69,8 +78,8 @@ def outcomes(family: object) -> range | None:
     return range(int(np.min(ends[0])), int(np.max(ends[1])) + 1)
 
 
-def log_prob(family: Any, x: Array) -> Array:
-    """The family's `log_prob`, and -inf outside its support even if it does not see to that."""
+def log_prob(family: HasLogProb, x: Array) -> Array:
+    """The family's `log_prob`, with -inf outside its support even if it does not check that."""
     if isinstance(family, Distribution):
         return family.log_prob(x)
     value = family.log_prob(x.astype(int) if is_discrete(family) else x)
@@ -80,22 +89,22 @@ def log_prob(family: Any, x: Array) -> Array:
 
 def _with_components(family: object) -> list[object]:
     """The family and those that it is built from, outermost first."""
-    held = getattr(family, "__dict__", {}).values()
-    parts = [part for own in held for part in (own if isinstance(own, list | tuple) else [own])]
+    fields = getattr(family, "__dict__", {}).values()
+    parts = [x for field in fields for x in (field if isinstance(field, list | tuple) else [field])]
     inner = [part for part in parts if hasattr(part, "log_prob") and part is not family]
-    return [family, *(own for part in inner for own in _with_components(part))]
+    return [family, *(nested for part in inner for nested in _with_components(part))]
 
 
 def is_mixture(family: object) -> bool:
     """Whether it blends components, whose likelihood may have several maxima."""
     return any(
-        isinstance(own, Mixture | HiddenMarkov) or hasattr(own, "mixing_distribution")
-        for own in _with_components(family)
+        isinstance(part, Mixture | HiddenMarkov) or hasattr(part, "mixing_distribution")
+        for part in _with_components(family)
     )
 
 
-def _innermost(family: Any) -> object:
-    """Another library's family without its wrappers, and a mixture's component."""
+def _innermost(family: object) -> object:
+    """Another library's family without its wrappers, or its component if it is a mixture."""
     for name in ("base_dist", "_component_distribution"):
         if hasattr(family, name):
             return _innermost(getattr(family, name))
@@ -132,7 +141,7 @@ def guards_itself(family: Distribution) -> bool:
 
 
 def with_array_arguments(family: Family) -> Family:
-    """The family as a pytree whose leaves are all arrays, so that it can leave a trace."""
+    """The family as a pytree whose leaves are all arrays, so that traced code can return it."""
     return family._as_arrays()
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pmle.fitting.estimation import NEAR_EDGE
 from pmle.fitting.evaluate.objective import ModelObjective
-from pmle.fitting.search.climbs import Search
+from pmle.fitting.search.multistart import Search
 from pmle.fitting.search.options import REFIT, Options
 from pmle.models.problem import Problem, Review
 from pmle.optimize.driver import Recorder

@@ -18,5 +18,8 @@ the negative Hessian of f in u. This package needs only f, and not the story beh
   block, unless several blocks share a finite latent.
 - A *chunk* is a batch of whole units, padded to a fixed shape so that it compiles once.
 
-Start at `joint`, which finds the mode, and then read `factors` and `integrate`.
+Start at `joint`, which finds the mode. `factors` factorises H there, and `integrate` applies the
+Gauss-Hermite rules of `rules`. `groups` and `design` work out how the groupings nest, and `tree`
+sums values between them. After a fit, `covariance` gives the latents' conditional covariance, and
+`kinks` checks that f was smooth.
 """

@@ -21,19 +21,21 @@ from jax import Array
 from pmle.latents.design import Design, LatentGroup
 from pmle.latents.tree import Tree
 
-_SMALL = 4
+_LARGEST_FUSED = 4
 """Matrices up to this order use elementwise code, which XLA fuses, and not BLAS or LAPACK."""
 
 
 def times(a: Array, b: Array) -> Array:
     """The matrix product of two batches of matrices."""
-    return a @ b if a.shape[-1] > _SMALL else (a[..., None] * b[..., None, :, :]).sum(axis=-2)
+    return (
+        a @ b if a.shape[-1] > _LARGEST_FUSED else (a[..., None] * b[..., None, :, :]).sum(axis=-2)
+    )
 
 
 def inverse_root(matrix: Array) -> Array:
     """The upper triangular R with R R' = inverse(matrix), or NaN if that is not definite."""
     size = matrix.shape[-1]
-    if size > _SMALL:
+    if size > _LARGEST_FUSED:
         identity = jnp.broadcast_to(jnp.eye(size), matrix.shape)
         return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(matrix).mT, identity)
     first = jax.lax.rsqrt(matrix[..., :1, :1])
@@ -126,7 +128,7 @@ class Factors:
             rest, key = rest[:, level.size :] - times(cross.mT, forward[-1][1]), level.key
         later = self._solve_crossed(tree.masked(rest, key)) if self.design.crossed else rest
         for step, (finer, whitened) in zip(self.steps[::-1], forward[::-1], strict=True):
-            later = tree.down(given(step, whitened, later), step.level.key, finer)
+            later = tree.down(back_substitute(step, whitened, later), step.level.key, finer)
         return later[..., 0]
 
     def _solve_crossed(self, slopes: Array) -> Array:
@@ -139,6 +141,6 @@ class Factors:
         return jnp.hstack([tree.down(largest, level.key, key), others[self._index][..., None]])
 
 
-def given(step: Step, whitened: Array, later: Array) -> Array:
-    """One back substitution: a level's coordinates above the later ones, as column vectors."""
+def back_substitute(step: Step, whitened: Array, later: Array) -> Array:
+    """Solve for a level's coordinates, and stack them above the later ones as column vectors."""
     return jnp.hstack([times(step.root, whitened - times(step.cross, later)), later])

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pmle.latents.factors import Factors, given
+from pmle.latents.factors import Factors, back_substitute
 from pmle.latents.groups import ROW
 from pmle.latents.joint import Joint, Local
 from pmle.latents.rules import Rule
@@ -55,7 +55,7 @@ def quadrature(joint: Joint, point: Array, factors: Factors, at_mode: Array, rul
         def term(node: Array) -> Array:
             # The digits of `node` in base `points` pick a node for each coordinate.
             index = rule_rows, node // rule.points ** jnp.arange(level.size) % rule.points
-            offset = given(step, jnp.asarray(rule.nodes)[index][:, None], later)
+            offset = back_substitute(step, jnp.asarray(rule.nodes)[index][:, None], later)
             offset = tree.down(offset, level.key, finer)
             below = level_sum(depth - 1, offset) if depth else atom_values(offset[..., 0])
             return tree.up(below, finer, level.key) + jnp.asarray(rule.weights)[index].sum()

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from pmle.latents.design import Design, LatentGroup
 from pmle.latents.factors import Factors
 from pmle.latents.groups import ROW
 from pmle.latents.tree import Tree, select
+from pmle.numerics.arrays import Params
 from pmle.numerics.logspace import log_sum_exp
 
 START = 1e-3
@@ -30,7 +31,7 @@ _MOST_STEPS = 150
 # log-density that a step predicts. A relative one is a fraction of the block's |log-density|.
 _CONVERGED = 1e-14
 """Below this, the mode is within 1e-7 conditional standard deviations."""
-_STALLED, _STALLED_RELATIVE = 1e-6, 1e-20
+_NOISE, _NOISE_RELATIVE = 1e-6, 1e-20
 """Below this, a decrement that has stopped shrinking is rounding error, and the search ends."""
 _LEAST_SHRINKAGE = 4
 """A decrement has stopped shrinking if a step divides it by less than this."""
@@ -105,8 +106,8 @@ class Joint:
 
     design: Design
     tree: Tree
-    params: Any
-    of_rows: Callable[[Any, Array], Array]
+    params: Params
+    of_rows: Callable[[Params, Array], Array]
     """Maps the parameters and each row's coordinates to each row's log-density. The result has an
     axis for each of the design's `inside` levels, and then one for the rows."""
 
@@ -200,9 +201,9 @@ class Joint:
         step = self.factors(bend).solve(slope)
         decrement = self.by_block((slope * step).sum(axis=1))
 
-        small = decrement < _STALLED + _STALLED_RELATIVE * jnp.abs(value)
-        stalled = small & (decrement > old.decrement / _LEAST_SHRINKAGE)
-        found = accepted & (damping == 0) & ((decrement < _CONVERGED) | stalled)
+        small = decrement < _NOISE + _NOISE_RELATIVE * jnp.abs(value)
+        only_noise = small & (decrement > old.decrement / _LEAST_SHRINKAGE)
+        found = accepted & (damping == 0) & ((decrement < _CONVERGED) | only_noise)
         bad_start = (old.iteration == 0) & ~accepted
         outcome = jnp.where(
             found, 0.0, jnp.where(bad_start & (value < 0) & jnp.isinf(value), value, old.outcome)

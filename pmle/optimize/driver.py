@@ -61,10 +61,9 @@ def take_steps(
         state, value, stop = stepper.step(loss, state, frame)
         return state, count + 1, stop, trace.at[count].set(value)
 
+    start: tuple[State, int, ArrayLike, Array] = state, 0, False, jnp.zeros(LONGEST_LOOP)
     state, count, stop, trace = jax.lax.while_loop(
-        lambda carry: (carry[1] < most) & ~carry[2],
-        step,
-        (state, 0, False, jnp.zeros(LONGEST_LOOP)),
+        lambda carry: (carry[1] < most) & ~carry[2], step, start
     )
     return state, jnp.concatenate([jnp.array([count, stop], float), trace])
 

@@ -1,6 +1,7 @@
 """The interface through which the optimiser and the verdict see the loss."""
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from typing import Protocol, TypeVar
@@ -69,7 +70,7 @@ class Objective(ABC):
     def value_and_grad(self, z: np.ndarray) -> tuple[float, np.ndarray]:
         """The loss and its gradient. A loss that is NaN or -inf counts as +inf."""
         value, grad = self.derivatives(z)
-        return (float(value) if abs(value) < np.inf else np.inf), np.asarray(grad)
+        return (float(value) if math.isfinite(value) else np.inf), np.asarray(grad)
 
     def value(self, z: np.ndarray) -> float:
         """The loss. It is computed with the gradient, which saves compiling a second function."""

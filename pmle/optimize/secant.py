@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pmle.numerics.arrays import EitherArray, Scalar, choose
+from pmle.numerics.arrays import EitherArray, Scalar, choose, namespace
 
 # A rise in the loss below this fraction of its size is rounding error, and the step is accepted.
 _VALUE_ROUNDING = 1e-13
@@ -43,8 +43,9 @@ def advance(
 
     The returned state proposes the next step, which moves no coordinate farther than its limit.
     """
-    finite = abs(value + grad.sum()) < np.inf
-    accept = (value <= state.value + _VALUE_ROUNDING * abs(value)) & finite
+    xp = namespace(grad)
+    finite = xp.abs(value + grad.sum()) < np.inf
+    accept = (value <= state.value + _VALUE_ROUNDING * xp.abs(value)) & finite
     # This is the rank-two BFGS update, which stays definite only if the curvature is positive.
     step, change = state.step, grad - state.grad
     curvature = (step * change).sum()
@@ -53,7 +54,7 @@ def advance(
     update = step[:, None] * weighted - implied_step[:, None] * step
     inverse = choose(accept & (curvature > 0), state.inverse + update, state.inverse)
     next_step = -(inverse * grad).sum(axis=1)
-    excess = (abs(next_step) / limits).max()
+    excess = (xp.abs(next_step) / limits).max()
     moved = Secant(
         state.point + step, value, grad, inverse, next_step / choose(excess > 1, excess, 1.0), 0.0
     )

@@ -11,7 +11,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from pmle.numerics.arrays import ArrayT, EitherArray, Scalar, choose
+from pmle.numerics.arrays import EitherArray, Scalar, choose
 from pmle.optimize import secant, trust_region
 from pmle.optimize.objective import Function, Loss, Objective
 from pmle.optimize.secant import Secant
@@ -23,6 +23,8 @@ _BFGS_GAIN = 2e-8
 """In nats. BFGS stops sooner, since the verdict's Hessian then gives the last step for free."""
 _ROUNDING = 4e-16
 """The relative difference within which two losses count as equal."""
+
+Vector = TypeVar("Vector", np.ndarray, Array, EitherArray)
 
 
 class RidgePenalty(NamedTuple):
@@ -52,7 +54,7 @@ class Frame(NamedTuple):
         """The frame in which u is z itself, as an optimiser that reads its `params` expects."""
         return Frame(np.zeros(size), np.ones(size))
 
-    def position(self, u: ArrayT) -> ArrayT:
+    def position(self, u: Vector) -> Vector:
         """The z at coordinates u."""
         return self.origin + (self.basis @ u if self.basis.ndim == 2 else self.basis * u)
 

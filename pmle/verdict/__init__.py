@@ -1,7 +1,13 @@
 """Say what kind of point a climb ended at. Nothing here knows about models or data.
 
-`findings` has the statuses and their wording, and `regular` the one test for a regular maximum.
-`diagnose` examines a point that fails it: `scales` puts the coordinates on a common scale, `edges`
-explains a point where a slope is left, and `flat` one where curvature is lacking. `large` does the
-same from the Hessian-vector products of `hessian_free`. `sign` detects a negative log-likelihood.
+- `findings` has the statuses, their causes and their messages.
+- `regular` is the test for a regular maximum, which most fits pass.
+- `diagnose` examines a point that fails it, in the units that `scales` measures.
+- `collapse`, `support` and `kinks` each give one reason why a gradient may not vanish.
+- `flat` explains a point where the gradient vanishes but some direction lacks curvature.
+- `large` gives the verdict without forming the Hessian, from the products of `hessian_free`.
+- `sign` detects a negative log-likelihood that was given by mistake.
+
+A *coordinate* is an entry of z, and a *scalar* is an entry of the user's parameters. Findings name
+scalars. A scalar's *link* is its value on an unconstrained scale, such as its log or logit.
 """

@@ -1,8 +1,9 @@
 """The verdict on a final point: its status, its findings, and their wording."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from enum import Enum
 
 import numpy as np
 
@@ -19,95 +20,117 @@ STATUSES = (
     "unfinished",
     "failed",
 )
+"""These run from the mildest to the gravest, and a verdict has the gravest that it has found."""
 CONVERGED = STATUSES[:3]
+"""The statuses under which the estimates are a maximum."""
 
-MESSAGES = {
-    "kink": (
+
+class Cause(Enum):
+    """Why a point is not a regular maximum. Each value is a status and a message for the user."""
+
+    KINK = (
         "nonsmooth",
         "The maximum is at a kink in {names}, as for a median, so curvature gives no standard "
         "error there. Use pmle.bootstrap or pmle.profile.",
-    ),
-    "degenerate": (
+    )
+    NOT_QUADRATIC = (
         "nonsmooth",
         "The objective is not quadratic around its maximum in {names}, so curvature gives no "
         "standard error there. Use pmle.profile or pmle.bootstrap.",
-    ),
-    "edge": (
+    )
+    AT_BOUND = (
         "boundary",
         "The maximum is on the edge of the range of {names}, where no standard error applies. Use "
         "pmle.profile for a one-sided interval, or add a prior to keep the estimate inside.",
-    ),
-    "wall": (
+    )
+    SUPPORT_EDGE = (
         "boundary",
         "The maximum is where the data touch the edge of the support, which {names} sets, so no "
         "standard error applies. Use pmle.profile or a parametric bootstrap.",
-    ),
-    "flat": (
+    )
+    FLAT = (
         "unidentified",
         "The data do not determine {names}: other values fit equally well. Remove a redundant "
         "parameter, hold one constant with model.fix, or add a prior.",
-    ),
-    "runaway": (
+    )
+    DIVERGENCE = (
         "diverged",
         "The objective levels off as {names} run(s) to infinity, as under separation or at a "
         "limiting family, so there is no finite estimate. Add a prior, or fit the simpler model.",
-    ),
-    "collapse": (
+    )
+    COLLAPSE = (
         "unbounded",
         "The objective grows without limit in {names}, as when a scale collapses onto points that "
         "it fits exactly. Add a prior or a lower bound (pmle.interval), or simplify the model.",
-    ),
-    "steps": (
+    )
+    OUT_OF_STEPS = (
         "unfinished",
         "The steps ran out short of a maximum in {names}. Raise max_steps, go on with init=fit, or "
         "use the default optimizer.",
-    ),
-    "rough": (
+    )
+    INEXACT_INTEGRAL = (
         "unfinished",
         "The climb in {names} led to where the latents cannot be integrated out accurately. The "
         "usual cause is a latent's scale running to infinity, as when no group has both outcomes. "
         "Add a prior, or simplify the model.",
-    ),
-    "kinked": (
+    )
+    KINKED_INTEGRAND = (
         "unfinished",
         "The story has a kink in a continuous latent, so the latent cannot be integrated out and "
         "{names} cannot be trusted. Replace abs, maximum or a Laplace draw around the latent with "
         "something smooth, such as softplus or StudentT.",
-    ),
-    "stall": (
+    )
+    NO_PROGRESS = (
         "unfinished",
         "Progress stalled short of a maximum in {names}. Check the objective for jumps or lost "
         "precision (pmle.dist is written to keep it), or give a better init.",
-    ),
-}
+    )
 
 
 @dataclass(frozen=True)
 class Finding:
-    """Something to know about a fit: a status or a remark, whom it concerns, and the remedy."""
+    """Something to know about a fit, as listed in `fit.findings`.
 
+    Attributes:
+        kind: a status such as "boundary", or the name of a remark such as "multimodal".
+        parameters: the flat names of the parameters that it concerns, such as "b[1]".
+        message: what was found and what to do about it, in words.
+
+    >>> import pmle
+    >>> fit = pmle.fit(pmle.iid(pmle.dist.Bernoulli), [0, 0, 0])
+    >>> [(found.kind, found.parameters) for found in fit.findings]
+    [('boundary', ('prob',))]
+    """
+
+    # Saved fits hold these fields in this order.
     kind: str
     parameters: tuple[str, ...]
     message: str
 
 
-def finding(layout: Layout, cause: str, scalars: Iterable[int]) -> Finding:
-    """The finding of one of the `MESSAGES` about these scalars."""
+def finding(layout: Layout, cause: Cause, scalars: Iterable[int]) -> Finding:
+    """The finding that blames this cause on the scalars at these positions."""
     names = tuple(layout.names[i] for i in layout.with_mirrors(scalars))
-    kind, message = MESSAGES[cause]
+    kind, message = cause.value
     message = message.replace("run(s)", "run" if len(names) > 1 else "runs")
     return Finding(kind, names, message.replace("{names}", listing(names)))
 
 
+def findings_from(layout: Layout, masks: Mapping[Cause, np.ndarray]) -> tuple[Finding, ...]:
+    """One finding for each cause whose mask marks any scalar."""
+    marked = {cause: np.flatnonzero(mask) for cause, mask in masks.items() if mask.any()}
+    return tuple(finding(layout, cause, scalars) for cause, scalars in marked.items())
+
+
 @dataclass(frozen=True)
 class Verdict:
-    """A final point and what it is."""
+    """A final point, the loss there, and what kind of point it is."""
 
     z: np.ndarray
     value: float
     findings: tuple[Finding, ...] = ()
     root: np.ndarray | None = None
-    """Columns whose outer product is the covariance of z; None for a large model."""
+    """A matrix R with R R' the covariance of z. It is None if the Hessian was not formed."""
     flat: int = 0
     """How many directions leave the objective unchanged."""
 
@@ -122,14 +145,14 @@ class Verdict:
         return dataclasses.replace(self, findings=(*self.findings, *findings))
 
     def named(self, layout: Layout, *kinds: str) -> np.ndarray:
-        """Which scalars the findings of these kinds name."""
+        """A mask of the scalars that the findings of these kinds name."""
         names = {
             name for found in self.findings if found.kind in kinds for name in found.parameters
         }
         return np.array([name in names for name in layout.names], bool)
 
 
-def unfinished(layout: Layout, z: np.ndarray, value: float, cause: str) -> Verdict:
+def unfinished(layout: Layout, z: np.ndarray, value: float, cause: Cause) -> Verdict:
     """The verdict on a point that is no maximum, where no standard error means anything."""
     found = finding(layout, cause, np.flatnonzero(layout.free))
     return Verdict(z, value, (found,), np.zeros((layout.size, 0)))

@@ -1,167 +1,224 @@
-"""Tell apart the directions in which a stationary point is not quadratic.
+"""Explain the *weak* directions of a stationary point: those in which the loss is not quadratic.
 
-Pull them gently towards the origin, and let go by degrees. What never stops moving has its optimum
-at infinity. Then push what is left: what follows at no cost is unidentified.
+First, add a ridge penalty on the weak directions, and refit as it shrinks. Towards a finite optimum
+each move is far smaller than the last. A scalar whose moves do not shrink is heading for a bound or
+for infinity. Second, centre a slight penalty a short way off in the remaining weak directions. The
+fit follows it along a flat direction, whose scalars are unidentified, and resists along any other.
+
+A scalar's *sensitivity* is how far its link moves for one width. Dividing by it puts moves in widths.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from pmle.optimize.driver import Driver
+from pmle.optimize.objective import TINY
 from pmle.optimize.steps import RidgePenalty
 from pmle.params.transforms import link_slope
-from pmle.verdict.findings import Verdict, finding
-from pmle.verdict.regular import FLAT, Quadratic, holds, principal_in
+from pmle.verdict.findings import Cause, Verdict, finding, findings_from
+from pmle.verdict.regular import FLAT, Quadratic, is_quadratic_maximum, principal_axes_in
 
-_STEPS = 300
-_PULLS = (1e-1, 1e-3, 1e-5)
-_PUSH = 1e-4
-GAIN = 1e-7
-"""An improvement that sends the verdict back to climbing."""
+LEAST_GAIN = 1e-7
+"""In nats. A point must be better by this much for the diagnosis to start again from it."""
+_NEWTON_STEPS = 300
+"""The budget for each penalised refit, which starts near its end."""
+
+_RIDGE_PENALTIES = (1e-1, 1e-3, 1e-5)
+"""Twice the penalty, in nats, at the point's distance from the origin. It shrinks 100-fold a time."""
+_SHORTEST_DISTANCE = 0.1
+"""In widths. A point nearer to the origin counts as this far away, to keep the penalty finite."""
+_UNSHRUNK = 0.4
+"""A move has not shrunk if it is this share of the last. Near a finite optimum that is 0.01."""
+_LEAST_MOVE, _LEAST_SHARE = 1e-3, 1e-2
+"""A move counts only if it exceeds this many widths, and this share of the largest move."""
+_INFINITE_MOVE = 1e3
+"""This stands in for the move of a link whose scalar has reached its bound."""
+_UNSEEN, _SPENT = 1e-3, 0.1
+"""As shares of a sensitivity. A coordinate moves a scalar not at all, or barely, below these."""
+_SATURATED = 1e-4
+"""A scalar whose sensitivity has fallen to this share along the path is at a bound as well."""
+_RANK_TOLERANCE = 1e-2
+"""Among directions of length 1, a singular value below this adds no further direction."""
+_LEAST_CURVATURE = 1e-6
+"""In nats for each squared width. A direction that curves more, early on the path, is not flat."""
+
+_SHIFT, _MOST_SHIFTS = 0.3, 3
+"""The penalty's centre is shifted by this many widths, in up to this many random directions."""
+_SHIFT_PENALTY = 1e-4
+"""In nats for each squared width. It is so slight that any real curvature resists it."""
+_RESISTED = 0.1
+"""In widths. A fit that ends this far short of the shifted centre has resisted it."""
+_SCALAR_RESISTED, _SCALAR_FOLLOWED = 0.03, 1e-4
+"""In widths. A scalar has resisted if it fell short by the first, or followed by the second."""
+_INVOLVED = 0.1
+"""In widths. If nothing else is found, the coordinates that weak directions move so far are named."""
+_BOUND_COST = 1e-9
+"""In nats. Scalars are put exactly on their bounds unless that costs more than this."""
+
+
+class _Drift(NamedTuple):
+    """What keeps moving as the ridge penalty shrinks."""
+
+    start: np.ndarray
+    """The fit under the strongest penalty."""
+    sides: np.ndarray
+    """For each scalar, -1 or 1 if it is heading for that end of its range, and otherwise 0."""
+    directions: np.ndarray
+    """As rows in the basis, the directions that keep moving."""
+    closing: np.ndarray
+    """The positions of scalars at a joint bound: a gap that closes, or a matrix turning singular."""
 
 
 class WeakDirections:
-    """The analysis of one stationary point, in a basis of coordinates scaled by their widths."""
+    """The analysis of one stationary point. Each column of `basis` is one coordinate's width."""
 
     def __init__(self, driver: Driver, z: np.ndarray, basis: np.ndarray) -> None:
         self.driver, self.layout, self.basis = driver, driver.layout, basis
-        self.point = self.best = driver.evaluate(z, basis)
-        self.firm, self.weak = self._split()
+        self.point = driver.evaluate(z, basis)
+        self.best, self._best_value = self.point.z, self.point.value
+        self.quadratic, self.weak = self._split()
+
+    def verdict(self) -> Verdict:
+        """What the point is. The caller must check `best`, in case a refit found a better one."""
+        layout, z, root = self.layout, self.point.z, self.basis @ self.quadratic
+        if not self.weak.size:
+            return Verdict(z, self.point.value, (), root)
+        start, sides, drifting, closing = self._shrink_penalty()
+        finite = np.isfinite(np.where(sides > 0, layout.high, layout.low))
+        at_bound, diverging = (sides != 0) & finite, (sides != 0) & ~finite
+        sensitivity = np.linalg.norm(self._link_jacobian(start), axis=1) + TINY
+        if at_bound.any():
+            saturated = np.linalg.norm(self._link_jacobian(z), axis=1) < _SATURATED * sensitivity
+            at_bound |= layout.free & ~diverging & saturated
+        at_bound[closing] = True
+
+        others = self.weak @ _null_space(drifting @ self.weak)
+        if diverging.any() and others.size:
+            # What is flat only at infinity belongs to the divergence.
+            hessian = self.driver.evaluate(start, self.basis @ others).hessian
+            curvatures, axes = np.linalg.eigh(hessian)
+            curving = others @ axes[:, curvatures > _LEAST_CURVATURE]
+            diverging |= self._shift_penalty(curving, sensitivity)[0] & ~at_bound
+            others = others @ axes[:, curvatures <= _LEAST_CURVATURE]
+        follows, resists, flat_count = self._shift_penalty(others, sensitivity)
+        inside = ~at_bound & ~diverging
+        masks = {
+            Cause.NOT_QUADRATIC: resists & inside,
+            Cause.AT_BOUND: at_bound,
+            Cause.FLAT: follows & inside,
+            Cause.DIVERGENCE: diverging,
+        }
+        if not (findings := findings_from(layout, masks)):
+            moves = np.abs(self.basis @ self.weak).max(axis=1)
+            involved = layout.owners[moves > _INVOLVED * self.basis.sum(axis=1)]
+            findings = (finding(layout, Cause.NOT_QUADRATIC, involved),)
+
+        final = layout.to_edge(z, np.where(finite, sides, 0))
+        if (value := self.driver.objective.value(final)) > self.point.value + _BOUND_COST:
+            final, value = z, self.point.value
+        return Verdict(final, value, findings, root, flat_count if masks[Cause.FLAT].any() else 0)
 
     def _split(self) -> tuple[np.ndarray, np.ndarray]:
-        """Quadratic directions, of unit curvature, and orthonormal others, in the basis."""
-        z, basis = self.point.z, self.basis
-        curvatures, axes = principal_in(self.driver, z, basis, self.point.hessian)
-        unit = axes / np.sqrt(np.maximum(curvatures, 1e-300))
+        """In the basis: the quadratic directions, of unit curvature, and orthonormal weak ones."""
+        point, basis, objective = self.point, self.basis, self.driver.objective
+        curvatures, axes = principal_axes_in(self.driver, point.z, basis, point.hessian)
+        whitened = axes / np.sqrt(np.maximum(curvatures, TINY))
 
-        def quadratic(k: int) -> bool:
-            grad = self.point.grad @ unit[:, [k]]
-            local = Quadratic(basis @ unit[:, [k]], grad, abs(grad[0]))
-            return curvatures[k] > FLAT and holds(self.driver.objective, self.point, local)
+        def is_quadratic(k: int) -> bool:
+            grad = point.grad @ whitened[:, [k]]
+            local = Quadratic(basis @ whitened[:, [k]], grad, abs(grad[0]))
+            return curvatures[k] > FLAT and is_quadratic_maximum(objective, point, local)
 
-        firm = np.array([quadratic(k) for k in range(len(curvatures))], bool)
-        return unit[:, firm], axes[:, ~firm]
+        quadratic = np.array([is_quadratic(k) for k in range(len(curvatures))], bool)
+        return whitened[:, quadratic], axes[:, ~quadratic]
 
-    def _tethered(self, z: np.ndarray, anchor: np.ndarray, stiffness: float) -> np.ndarray:
-        """The best point while a spring pulls the weak directions towards `anchor`."""
-        tether = RidgePenalty(np.sqrt(stiffness) * self.weak.T, self._coordinates(anchor - z))
-        z = self.driver.newton(z, _STEPS, self.basis, tether).z
-        if (level := self.driver.objective.value(z)) < self.best.value - GAIN:
-            self.best = self.best._replace(z=z, value=level)
+    def _refit(self, z: np.ndarray, centre: np.ndarray, strength: float) -> np.ndarray:
+        """Climb from z under a ridge penalty on the weak directions' distance from `centre`."""
+        penalty = RidgePenalty(np.sqrt(strength) * self.weak.T, self._in_basis(centre - z))
+        z = self.driver.newton(z, _NEWTON_STEPS, self.basis, penalty).z
+        if (loss := self.driver.objective.value(z)) < self._best_value - LEAST_GAIN:
+            self.best, self._best_value = z, loss
         return z
 
-    def _coordinates(self, move: np.ndarray) -> np.ndarray:
+    def _in_basis(self, move: np.ndarray) -> np.ndarray:
+        """A move in z, in widths."""
         return move @ (self.basis != 0) / self.basis.sum(axis=0)
 
     def _distance(self, z: np.ndarray) -> float:
-        return float(np.linalg.norm(self._coordinates(z) @ self.weak))
+        """How many widths z is from the origin, along the weak directions."""
+        return float(np.linalg.norm(self._in_basis(z) @ self.weak))
 
-    def _link_slopes(self, z: np.ndarray) -> np.ndarray:
-        """How each scalar's log, logit or value moves for a width in each coordinate."""
+    def _link_jacobian(self, z: np.ndarray) -> np.ndarray:
+        """How each scalar's link moves for one width in each coordinate."""
         layout = self.layout
         slopes = link_slope(layout.values(z), layout.low, layout.high)[:, None]
         return np.nan_to_num(slopes * layout.derivatives(z, self.basis), posinf=0, neginf=0)
 
     def _link_move(self, start: np.ndarray, end: np.ndarray) -> np.ndarray:
+        """How far each free scalar's link moves between two points."""
         move = self.layout.links(end) - self.layout.links(start)
-        return np.where(self.layout.free, np.nan_to_num(move, posinf=1e3, neginf=-1e3), 0.0)
+        move = np.nan_to_num(move, posinf=_INFINITE_MOVE, neginf=-_INFINITE_MOVE)
+        return np.where(self.layout.free, move, 0.0)
 
-    def _pull(self) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
-        """The path as the pull fades; the side each scalar runs to; and the running directions."""
-        layout, z = self.layout, self.point.z
-        reach = max(self._distance(z), 0.1)
-        path = []
-        for pull in _PULLS:
-            path.append(z := self._tethered(z, np.zeros_like(z), pull / reach**2))
-        before, after = (self._coordinates(path[k + 1] - path[k]) for k in (0, 1))
-        onward = self._distance(path[2]) > self._distance(path[1]) + 1e-3
-        running = onward & _persists(before, after)
-        if not running.any():
-            return path, np.zeros(layout.count), np.zeros((0, len(after)))
+    def _shrink_penalty(self) -> _Drift:
+        """Refit under a shrinking ridge penalty towards the origin, and see what keeps moving."""
+        layout, z, path = self.layout, self.point.z, []
+        distance = max(self._distance(z), _SHORTEST_DISTANCE)
+        for penalty in _RIDGE_PENALTIES:
+            path.append(z := self._refit(z, np.zeros_like(z), penalty / distance**2))
+        outward = self._distance(path[2]) > self._distance(path[1]) + _LEAST_MOVE
+        drifting = outward & _persists(*(self._in_basis(path[k + 1] - path[k]) for k in (0, 1)))
+        identity = np.eye(len(drifting))
+        if not drifting.any():
+            return _Drift(path[0], np.zeros(layout.count), identity[:0], np.zeros(0, int))
 
-        slopes = self._link_slopes(path[1])
-        units = np.linalg.norm(slopes, axis=1) + 1e-300
-        before, last = (self._link_move(path[k], path[k + 1]) / units for k in (0, 1))
-        sides = np.sign(last) * _persists(before, last)
-        rows = slopes[sides != 0] / units[sides != 0, None]
+        jacobian = self._link_jacobian(path[1])
+        sensitivity = np.linalg.norm(jacobian, axis=1) + TINY
+        shares = jacobian / sensitivity[:, None]
+        first, second = (self._link_move(path[k], path[k + 1]) / sensitivity for k in (0, 1))
+        sides = np.sign(second) * _persists(first, second)
         # A gap that closes, or a matrix that turns singular, moves no single scalar far.
-        unseen = running & ~(np.abs(rows) > 1e-3).any(axis=0)
-        spent = unseen & (np.abs(slopes / units[:, None]).max(axis=0) < 0.1)
-        self.closing = layout.owners[(self.basis[:, spent] != 0).any(axis=1)]
-        return path, sides, np.vstack([rows, np.eye(len(after))[unseen]])
+        unseen = drifting & ~(np.abs(shares[sides != 0]) > _UNSEEN).any(axis=0)
+        spent = unseen & (np.abs(shares).max(axis=0) < _SPENT)
+        closing = layout.owners[(self.basis[:, spent] != 0).any(axis=1)]
+        return _Drift(path[0], sides, np.vstack([shares[sides != 0], identity[unseen]]), closing)
 
-    def _push(
-        self, directions: np.ndarray, units: np.ndarray
+    def _shift_penalty(
+        self, directions: np.ndarray, sensitivity: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, int]:
-        """The scalars that move for free, those that resist, and how many directions are free."""
+        """Refit under slight penalties that are centred a short way off along the directions.
+
+        Returns masks of the scalars that follow and that resist, and how many directions are flat.
+        """
         z, count = self.point.z, directions.shape[1]
-        free, stiff = np.zeros(self.layout.count, bool), np.zeros(self.layout.count, bool)
-        rng, refusals = np.random.default_rng(0), []
-        for mix in np.linalg.qr(rng.standard_normal((count, min(count, 3))))[0].T:
-            move = 0.3 * directions @ mix
-            ends = [self._tethered(z, z + sign * self.basis @ move, _PUSH) for sign in (1, -1)]
-            gaps = [
-                (sign * move - self._coordinates(end - z)) @ directions
-                for sign, end in zip((1, -1), ends, strict=True)
-            ]
-            end, gap = min(zip(ends, gaps, strict=True), key=lambda pair: np.linalg.norm(pair[1]))
-            if np.linalg.norm(gap) > 0.1:
-                refusals.append(gap)
-                stiff |= np.abs(self._link_slopes(z) @ directions @ gap) > 0.03 * units
-            free |= np.abs(self._link_move(z, end)) > 1e-4 * units
-        resisting = np.linalg.matrix_rank(np.array(refusals), tol=0.1) if refusals else 0
-        return free & ~stiff & (resisting < count), stiff, count - int(resisting)
-
-    def verdict(self) -> Verdict:
-        """What the point is. If `best` has moved meanwhile, it is no maximum at all."""
-        layout, z, root = self.layout, self.point.z, self.basis @ self.firm
-        if not self.weak.size:
-            return Verdict(z, self.point.value, (), root)
-        self.closing = np.zeros(0, int)
-        path, sides, running = self._pull()
-        bound = np.where(sides > 0, layout.high, layout.low)
-        edge, away = (sides != 0) & np.isfinite(bound), (sides != 0) & ~np.isfinite(bound)
-        units = np.linalg.norm(self._link_slopes(path[0]), axis=1) + 1e-300
-        if edge.any():
-            edge |= (
-                layout.free & ~away & (np.linalg.norm(self._link_slopes(z), axis=1) < 1e-4 * units)
-            )
-        edge[self.closing] = True
-
-        rest = self.weak @ _unmoved(running @ self.weak)
-        if away.any() and rest.size:
-            # What is flat only at infinity belongs to the divergence.
-            curvatures, axes = np.linalg.eigh(
-                self.driver.evaluate(path[0], self.basis @ rest).hessian
-            )
-            away |= self._push(rest @ axes[:, curvatures > 1e-6], units)[0] & ~edge
-            rest = rest @ axes[:, curvatures <= 1e-6]
-        level, stiff, flat = self._push(rest, units)
-        level &= ~edge & ~away
-        causes = {"degenerate": stiff & ~edge & ~away, "edge": edge, "flat": level, "runaway": away}
-        findings = [
-            finding(layout, cause, np.flatnonzero(on)) for cause, on in causes.items() if on.any()
-        ]
-        if not findings:
-            weak = layout.owners[
-                np.abs(self.basis @ self.weak).max(axis=1) > 0.1 * self.basis.sum(axis=1)
-            ]
-            findings = [finding(layout, "degenerate", weak)]
-
-        exact = layout.to_edge(z, np.where(np.isfinite(bound), sides, 0))
-        if (value := self.driver.objective.value(exact)) > self.point.value + 1e-9:
-            exact, value = z, self.point.value
-        return Verdict(exact, value, tuple(findings), root, flat if level.any() else 0)
+        follows, resists = np.zeros((2, self.layout.count), bool)
+        mixes = np.random.default_rng(0).standard_normal((count, min(count, _MOST_SHIFTS)))
+        shortfalls = []
+        for mix in np.linalg.qr(mixes)[0].T:
+            # A direction may be flat on one side only, so the side that follows better counts.
+            move, tries = _SHIFT * directions @ mix, []
+            for sign in (1, -1):
+                end = self._refit(z, z + sign * self.basis @ move, _SHIFT_PENALTY)
+                tries.append((end, (sign * move - self._in_basis(end - z)) @ directions))
+            end, shortfall = min(tries, key=lambda pair: np.linalg.norm(pair[1]))
+            if np.linalg.norm(shortfall) > _RESISTED:
+                shortfalls.append(shortfall)
+                in_links = self._link_jacobian(z) @ directions @ shortfall
+                resists |= np.abs(in_links) > _SCALAR_RESISTED * sensitivity
+            follows |= np.abs(self._link_move(z, end)) > _SCALAR_FOLLOWED * sensitivity
+        rank = np.linalg.matrix_rank(np.array(shortfalls), tol=_RESISTED) if shortfalls else 0
+        return follows & ~resists & (rank < count), resists, count - int(rank)
 
 
-def _persists(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """Which moves did not shrink. Towards a finite optimum they shrink with the pull, 100-fold."""
-    size = np.abs(after)
-    return (
-        (before * after > 0) & (size > 0.4 * np.abs(before)) & (size > max(1e-3, 1e-2 * size.max()))
-    )
+def _persists(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Which entries of the second move carry on the first without shrinking much."""
+    size = np.abs(second)
+    counts = size > max(_LEAST_MOVE, _LEAST_SHARE * size.max())
+    return counts & (first * second > 0) & (size > _UNSHRUNK * np.abs(first))
 
 
-def _unmoved(rows: np.ndarray) -> np.ndarray:
-    """Orthonormal directions that none of the rows responds to."""
+def _null_space(rows: np.ndarray) -> np.ndarray:
+    """As columns, orthonormal directions that are orthogonal to all the rows."""
     _, sizes, axes = np.linalg.svd(np.vstack([rows, np.zeros(rows.shape[1])]))
-    return axes[np.count_nonzero(sizes > 1e-2) :].T
+    return axes[np.count_nonzero(sizes > _RANK_TOLERANCE) :].T

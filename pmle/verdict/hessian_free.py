@@ -1,6 +1,8 @@
 """A Hessian that is too large to form, known only by its products with vectors.
 
-Newton steps come from conjugate gradients, after equilibration by random products.
+Newton steps come from preconditioned conjugate gradients (CG), as in a truncated Newton method. The
+preconditioner is a diagonal scaling, found by stochastic equilibration, and a rank-one correction
+for each *faint* direction: one whose curvature is real but tiny, as for a year and its square.
 """
 
 import functools
@@ -9,117 +11,123 @@ from typing import NamedTuple
 import numpy as np
 
 from pmle.optimize.objective import Objective
-from pmle.verdict.regular import FLAT, NEGLIGIBLE, TOLERANCE
+from pmle.verdict.regular import CURVATURE_TOLERANCE, FLAT, NEGLIGIBLE
 
 MOST_PRODUCTS = 1000
-UNRESOLVED = 1e-10
-"""A scaled curvature below this is beyond conjugate gradients until its direction is stretched."""
-_MOST_STRETCHES = 24
-"""A faint direction takes one or two, and each costs a solve."""
+"""The most Hessian-vector products in one solve, each of which is a pass over the data."""
+FAINT = 1e-10
+"""A scaled curvature below this is beyond CG until the preconditioner corrects for it."""
+_MOST_CORRECTIONS = 24
+"""A faint direction takes one or two corrections, and each costs a solve."""
+_NEWTON_RESIDUAL, _SEARCH_RESIDUAL = 1e-3, 1e-4
+"""The relative residuals at which CG stops, for a Newton step and in the search for flatness."""
+_PRODUCTS_PER_ROUND = 4
+"""The random products that estimate the rows' lengths. A rough estimate is enough for scaling."""
+_SHORTEST_ROW = 1e-150
+"""A row of the Hessian that is shorter than this counts as zero, since its square underflows."""
 _NUDGE = 1e-7
-"""A relative move, which gives a curved ridge a scaled curvature far above `UNRESOLVED`."""
+"""A relative move, which gives a curved ridge a scaled curvature far above `FAINT`."""
+_SADDLE_CURVATURE = -1e-6
+"""A scaled curvature below this marks a saddle. One nearer to 0 may belong to a flat direction."""
 
 
-class Solution(NamedTuple):
-    """Conjugate gradients' solution so far, or a direction that does not curve up."""
+class CGResult(NamedTuple):
+    """Where conjugate gradients stopped, in the preconditioned coordinates."""
 
     x: np.ndarray
-    solved: bool
-    failing: np.ndarray | None = None
+    converged: bool
+    breakdown: np.ndarray | None = None
+    """The search direction at which it stopped, if that had too little positive curvature."""
 
 
-class Curvature:
-    """The Hessian at a point, as products, in coordinates scaled to about unit curvature.
-
-    Scaling each coordinate leaves some combinations of them faint, as for a year and its square.
-    The coordinates are then stretched along those too.
-    """
+class HessianOperator:
+    """The loss, gradient and Hessian at a point, in coordinates of about unit curvature."""
 
     def __init__(self, objective: Objective, z: np.ndarray, scale: np.ndarray) -> None:
         self.objective, self.z, self.scale = objective, z, scale
         self.value, self.grad = objective.value_and_grad(z)
-        self._stretches: list[tuple[np.ndarray, float]] = []
-        self.crowded = False
+        self._corrections: list[tuple[np.ndarray, float]] = []
+        """Unit directions, each with the factor by which the coordinates are stretched along it."""
+        self.inconclusive = False
         """Whether there proved to be too many faint directions to tell if one is flat."""
 
-    def move(self, v: np.ndarray) -> np.ndarray:
-        """The move in z that v stands for."""
-        for direction, factor in reversed(self._stretches):
+    def _move_in_z(self, v: np.ndarray) -> np.ndarray:
+        """The move in z that a preconditioned vector stands for."""
+        for direction, factor in reversed(self._corrections):
             v = v + (factor - 1) * (direction @ v) * direction
         return self.scale * v
 
-    def _slopes(self, grad: np.ndarray) -> np.ndarray:
-        """A gradient in z, in these coordinates."""
+    def _precondition(self, grad: np.ndarray) -> np.ndarray:
+        """A gradient in z, in the preconditioned coordinates."""
         v = self.scale * grad
-        for direction, factor in self._stretches:
+        for direction, factor in self._corrections:
             v = v + (factor - 1) * (direction @ v) * direction
         return v
 
     def times(self, v: np.ndarray) -> np.ndarray:
-        """The scaled Hessian times v."""
-        return self._slopes(self.objective.hessian_times(self.z, self.move(v)[:, None])[:, 0])
+        """The preconditioned Hessian times v."""
+        return self._precondition(hessian_times(self.objective, self.z, self._move_in_z(v)))
 
     def equilibrate(self, rounds: int) -> None:
         """Rescale until every row of the Hessian has about length 1, judged by random products."""
         rng, active = np.random.default_rng(0), self.scale > 0
         for _ in range(rounds):
-            rows = np.sqrt(
-                np.mean(
-                    [self.times(rng.choice([-1.0, 1.0], len(self.z))) ** 2 for _ in range(4)],
-                    axis=0,
-                )
-            )
-            self.scale = self.scale / np.sqrt(
-                np.where(active & (rows > 1e-150) & (rows < np.inf), rows, 1.0)
-            )
+            signs = (rng.choice([-1.0, 1.0], len(self.z)) for _ in range(_PRODUCTS_PER_ROUND))
+            lengths = np.sqrt(np.mean([self.times(v) ** 2 for v in signs], axis=0))
+            usable = active & (lengths > _SHORTEST_ROW) & (lengths < np.inf)
+            self.scale = self.scale / np.sqrt(np.where(usable, lengths, 1.0))
 
-    def solve(self, target: np.ndarray, tolerance: float, most: int = MOST_PRODUCTS) -> Solution:
-        """Conjugate gradients. Unlike a library's, this reports where the curvature fails."""
+    def _solve(self, target: np.ndarray, tolerance: float, most: int = MOST_PRODUCTS) -> CGResult:
+        """Conjugate gradients. Unlike SciPy's, this reports the direction of a breakdown."""
         x, residual, direction = np.zeros_like(target), target.copy(), target.copy()
-        size = goal = residual @ residual
+        squared = initial = residual @ residual
         for _ in range(most):
-            if size <= tolerance**2 * goal:
-                return Solution(x, True)
+            if squared <= tolerance**2 * initial:
+                return CGResult(x, True)
             product = self.times(direction)
-            bend = direction @ product
-            plain = self.move(direction) / self.scale
-            if not bend > max(UNRESOLVED * (direction @ direction), FLAT * (plain @ plain)):
-                return Solution(x, False, direction / np.linalg.norm(direction))
-            x, residual = x + size / bend * direction, residual - size / bend * product
-            size, before = residual @ residual, size
-            direction = residual + size / before * direction
-        return Solution(x, False)
+            curvature, scaled = direction @ product, self._move_in_z(direction) / self.scale
+            if not curvature > max(FAINT * (direction @ direction), FLAT * (scaled @ scaled)):
+                return CGResult(x, False, direction / np.linalg.norm(direction))
+            length = squared / curvature
+            x, residual = x + length * direction, residual - length * product
+            squared, before = residual @ residual, squared
+            direction = residual + squared / before * direction
+        return CGResult(x, False)
+
+    def newton_step(self, most: int = MOST_PRODUCTS) -> tuple[np.ndarray, float, CGResult]:
+        """The Newton step in z, the Newton decrement in standard errors, and how CG ended."""
+        result = self._solve(-self._precondition(self.grad), _NEWTON_RESIDUAL, most)
+        step = self._move_in_z(result.x)
+        return step, float(np.sqrt(max(-self.grad @ step, 0.0))), result
 
     @functools.cached_property
-    def failing_direction(self) -> np.ndarray | None:
-        """A move that does not curve up, if solving for a random target meets one.
+    def singular_direction(self) -> np.ndarray | None:
+        """A move in z with no positive curvature, if CG meets one in solving for a random target.
 
-        A direction that curves up faintly is stretched, and the solve begins again. If it is the
-        near miss of a flat one, the next solve comes nearer to that, until no curvature is left.
+        If CG breaks down at a faint direction, that is corrected for and the solve begins again.
+        Should it be the near miss of a flat one, each solve comes nearer until no curvature is left.
         """
-        rng = np.random.default_rng(1)  # an old target is orthogonal to what it left unfound
-        while (direction := self.solve(rng.standard_normal(len(self.z)), 1e-4).failing) is not None:
-            move, bend = self.move(direction), direction @ self.times(direction)
+        # Each solve needs a new target, since an old one is orthogonal to what it left unfound.
+        rng = np.random.default_rng(1)
+        while True:
+            direction = self._solve(rng.standard_normal(len(self.z)), _SEARCH_RESIDUAL).breakdown
+            if direction is None:
+                return None
+            move, curvature = self._move_in_z(direction), direction @ self.times(direction)
             length = np.linalg.norm(move / self.scale)
-            self.crowded = len(self._stretches) == _MOST_STRETCHES
-            if self.crowded or not (bend > FLAT * length**2 and self.lasts(move, bend)):
-                self._stretches = []
+            self.inconclusive = len(self._corrections) == _MOST_CORRECTIONS
+            faint = curvature > FLAT * length**2 and not self.inconclusive
+            if not (faint and self.is_real(move, curvature)):
+                self._corrections = []
                 return move / length
-            self._stretches.append((direction, 1 / np.sqrt(bend)))
-        return None
+            self._corrections.append((direction, 1 / np.sqrt(curvature)))
 
-    def newton(self, most: int = MOST_PRODUCTS) -> tuple[np.ndarray, float, Solution]:
-        """The Newton step, and its length in standard errors."""
-        solution = self.solve(-self._slopes(self.grad), 1e-3, most)
-        step = self.move(solution.x)
-        return step, float(np.sqrt(max(-self.grad @ step, 0.0))), solution
+    def correct_for_faint(self) -> bool:
+        """Look for faint directions, which a Newton step misses. Returns whether any are new."""
+        known = len(self._corrections)
+        return self.singular_direction is None and len(self._corrections) > known
 
-    def finds_faint(self) -> bool:
-        """Look for faint directions, which a Newton step misses. Whether there are new ones."""
-        known = len(self._stretches)
-        return self.failing_direction is None and len(self._stretches) > known
-
-    def lasts(self, move: np.ndarray, bend: float) -> bool:
+    def is_real(self, move: np.ndarray, curvature: float) -> bool:
         """Whether a faint curvature along a move is still there after a nudge of the point.
 
         Rounding error is not. Nor is the curvature along a curved ridge, which is proportional to
@@ -129,13 +137,18 @@ class Curvature:
         nudge = np.minimum(_NUDGE * sizes, NEGLIGIBLE * self.scale)
         nudge *= np.random.default_rng(2).standard_normal(len(nudge))
         return all(
-            abs(move @ self.objective.hessian_times(z, move[:, None])[:, 0] / bend - 1) < TOLERANCE
+            abs(move @ hessian_times(self.objective, z, move) / curvature - 1) < CURVATURE_TOLERANCE
             for z in (self.z + nudge, self.z - nudge)
         )
 
-    def saddle_move(self) -> np.ndarray | None:
-        """A move that improves the objective from a stationary point, if one is found."""
-        if (move := self.failing_direction) is None:
+    def saddle_direction(self) -> np.ndarray | None:
+        """A move of negative curvature, which leads away from a saddle, if one is found."""
+        if (move := self.singular_direction) is None:
             return None
-        bend = move @ self.objective.hessian_times(self.z, move[:, None])
-        return move if bend < -1e-6 else None
+        curvature = move @ hessian_times(self.objective, self.z, move)
+        return move if curvature < _SADDLE_CURVATURE else None
+
+
+def hessian_times(objective: Objective, z: np.ndarray, move: np.ndarray) -> np.ndarray:
+    """The Hessian at z times one vector."""
+    return objective.hessian_times(z, move[:, None])[:, 0]

@@ -1,160 +1,174 @@
 """The test for a regular maximum.
 
-A small gradient and a definite Hessian are not enough: both also hold far out on a slope that
-levels off. What tells them apart is whether the Hessian still predicts the gradient at many times
-the distance that seems to be left. If it does, a true maximum lies within that ball.
+A small gradient and a positive definite Hessian are not enough: both also hold far out on a slope
+that levels off. So the Hessian must also predict the gradient at many times the length of the
+Newton step. If it does, a true maximum lies within that distance, as in Kantorovich's theorem.
+
+A *scaled* curvature is an eigenvalue of the Hessian after its diagonal has been scaled to 1.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from pmle.optimize.driver import Driver, Point
-from pmle.optimize.objective import Objective
+from pmle.optimize.objective import LOSS_ROUNDING, TINY, Objective
 from pmle.verdict.findings import Verdict
 
 NEGLIGIBLE = 1e-3
-"""The most that may be left to go, in standard errors."""
-MARGIN = 30.0
-TOLERANCE = 0.25
-WEAK = 1e-5
-"""A scaled curvature below this marks a combination of coordinates that needs its own probe."""
+"""In standard errors. A point whose Newton decrement is below this is as good as the maximum."""
+PROBE_MARGIN = 30.0
+"""The quadratic model is tested at no less than this many times the length of the Newton step."""
+CURVATURE_TOLERANCE = 0.25
+"""The relative change in curvature that is allowed. On a slope that levels off it is near 1."""
 PROBES = (1e-2, 1e-4, 1e-6)
 """Distances in standard errors. A strongly curved valley is quadratic only at the shorter ones."""
-FAINT = (1e-7, 1e-14, 1e-21)
-"""Scaled curvatures below each of these are taken again, since each taking keeps only 16 digits."""
+WEAK = 1e-5
+"""A scaled curvature below this marks a combination of coordinates that needs its own probe."""
 FLAT = 1e-26
 """A scaled curvature below this is rounding error, whose square is about 1e-32 an operation."""
+_RECOMPUTE_BELOW = (1e-7, 1e-14, 1e-21)
+"""Scaled curvatures below each of these are computed again, since a matrix keeps only 16 digits."""
+_EIGENVALUE_ROUNDING = 1e-15
+"""A scaled curvature from one eigendecomposition may be wrong by this much."""
+_PROBE_SIZES = 0.8, 1.0
+"""A probe's components are drawn from this range, so that a model's symmetry cannot cancel them."""
 
-
-Slope = Callable[[np.ndarray], tuple[Any, np.ndarray]]
+Numbers = float | np.ndarray
+"""One number, or one for each of several points."""
 
 _last_tested: "WeakKeyDictionary[Driver, tuple[bytes, Verdict | None]]" = WeakKeyDictionary()
 """The test takes passes over the data, and a search often asks twice about the same point."""
 
 
 class Quadratic(NamedTuple):
-    """Directions of unit curvature, the gradient along them, and the standard errors left to go."""
+    """A quadratic model of the loss around a point, in a basis where its Hessian is the identity."""
 
     root: np.ndarray
+    """The basis, as columns in z. Its outer product is the inverse Hessian."""
     grad: np.ndarray
-    distance: Any
-    oblique: np.ndarray | None = None
-    """A rotation of `root` that isolates weak combinations of coordinates, if there are any."""
+    distance: Numbers
+    """The Newton decrement, which is the distance to the model's optimum in standard errors."""
+    eigenvectors: np.ndarray | None = None
+    """If some combinations of coordinates are `WEAK`, the rotation of `root` that isolates them."""
 
 
 @functools.cache
-def _sizes(count: int) -> np.ndarray:
-    """Numbers near 1 with no pattern that a symmetric model could cancel."""
-    return np.random.default_rng(0).uniform(0.8, 1.0, count)
+def _probe_sizes(count: int) -> np.ndarray:
+    return np.random.default_rng(0).uniform(*_PROBE_SIZES, count)
 
 
 def whitening(hessian: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A symmetric change of basis to unit curvature, the least scaled curvature, and its axes."""
+    """A symmetric change of basis to unit curvature, the least scaled curvature, and the axes.
+
+    The Hessian may have leading axes.
+    """
     scale = 1 / np.sqrt(np.abs(hessian.diagonal(axis1=-2, axis2=-1)))[..., None]
     curvatures, axes = np.linalg.eigh(scale * hessian * scale.mT)
-    stretch = 1 / np.sqrt(np.maximum(np.abs(curvatures), 1e-15))[..., None, :]
-    return scale * axes * stretch @ axes.mT, curvatures[..., 0], axes
+    inverse_roots = 1 / np.sqrt(np.maximum(np.abs(curvatures), _EIGENVALUE_ROUNDING))[..., None, :]
+    return scale * axes * inverse_roots @ axes.mT, curvatures[..., 0], axes
 
 
-def probe_direction(grad: np.ndarray) -> np.ndarray:
+def _probe_direction(grad: np.ndarray) -> np.ndarray:
     """A move along every axis at once.
 
     A weak direction that is an axis cannot hide from it, and by taking the gradient's signs it
     cannot miss the direction that is left to go.
     """
-    return np.where(grad < 0, -1.0, 1.0) * _sizes(grad.shape[-1])
+    return np.where(grad < 0, -1.0, 1.0) * _probe_sizes(grad.shape[-1])
 
 
-def principal(
+def principal_axes(
     hessian: np.ndarray, times: Callable[[np.ndarray], np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The curvatures and axes of a scaled Hessian, whose product with some columns is `times`.
+    """The eigenvalues and eigenvectors of a scaled Hessian. `times` multiplies it by columns.
 
-    The matrix has lost its faint curvatures to rounding, but a product along a faint axis keeps
-    them. Any part of a stiffer axis that such a product reveals is taken out.
+    The matrix has lost its smallest eigenvalues to rounding, but a Hessian-vector product along
+    their axes keeps them. They are recomputed from the Schur complement of the larger ones.
     """
     curvatures, axes = np.linalg.eigh(hessian)
-    for level in FAINT:
-        faint = np.abs(curvatures) < level
-        if not (faint.any() and np.isfinite(products := times(axes[:, faint])).all()):
+    for level in _RECOMPUTE_BELOW:
+        small = np.abs(curvatures) < level
+        if not (small.any() and np.isfinite(products := times(axes[:, small])).all()):
             break
-        cross = axes[:, ~faint].T @ products
-        shift = cross / curvatures[~faint, None]
-        block = axes[:, faint].T @ products - cross.T @ shift
-        curvatures[faint], turn = np.linalg.eigh(block / 2 + block.T / 2)
-        axes[:, faint] = (axes[:, faint] - axes[:, ~faint] @ shift) @ turn
+        cross = axes[:, ~small].T @ products
+        shift = cross / curvatures[~small, None]
+        block = axes[:, small].T @ products - cross.T @ shift
+        curvatures[small], rotation = np.linalg.eigh(block / 2 + block.T / 2)
+        axes[:, small] = (axes[:, small] - axes[:, ~small] @ shift) @ rotation
     return curvatures, axes
 
 
-def principal_in(
+def principal_axes_in(
     driver: Driver, z: np.ndarray, basis: np.ndarray, hessian: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`principal` for the Hessian at z in a basis that scales it."""
+    """`principal_axes` for the Hessian at z in a basis that scales it."""
 
     def times(columns: np.ndarray) -> np.ndarray:
-        square = driver.padded(basis @ columns)  # the shape that is compiled already
-        return basis.T @ driver.objective.derivatives(z, square)[2][:, : columns.shape[1]]
+        products = driver.objective.derivatives(z, driver.padded(basis @ columns))[2]
+        return basis.T @ np.asarray(products)[:, : columns.shape[1]]
 
-    return principal(hessian, times)
+    return principal_axes(hessian, times)
 
 
 def whiten(driver: Driver, point: Point, basis: np.ndarray) -> tuple[np.ndarray, Quadratic | None]:
-    """Directions of about unit curvature in `basis`; and the quadratic, if the Hessian is definite.
+    """Directions of unit curvature within `basis`, and the quadratic if the Hessian is definite.
 
     The whitening is symmetric, so each direction stays as near to its coordinate as it can. If
     some directions are flat, they are columns of zeros instead, so that no climb follows them.
     """
     diagonal = np.abs(point.hessian.diagonal())
-    used = diagonal > 1e-300
+    used = diagonal > TINY
     if not (point.value < np.inf and used.any()):
         return basis, None
     scale = 1 / np.sqrt(diagonal[used])
     scaled = basis[:, used] * scale
-    curvatures, axes = principal_in(
+    curvatures, axes = principal_axes_in(
         driver, point.z, scaled, scale[:, None] * point.hessian[np.ix_(used, used)] * scale
     )
-    bent = np.abs(curvatures) > FLAT
-    unit = axes[:, bent] / np.sqrt(np.abs(curvatures[bent]))
+    curving = np.abs(curvatures) > FLAT
+    unit = axes[:, curving] / np.sqrt(np.abs(curvatures[curving]))
     if lacking := len(used) - unit.shape[1]:
         return np.pad(scaled @ unit, ((0, 0), (0, lacking))), None
     root, grad = scaled @ unit @ axes.T, (point.grad * scale) @ unit @ axes.T
     if curvatures.min() < 0:
         return root, None
-    oblique = axes if curvatures.min() < WEAK else None
-    return root, Quadratic(root, grad, float(np.sqrt(grad @ grad)), oblique)
+    eigenvectors = axes if curvatures.min() < WEAK else None
+    return root, Quadratic(root, grad, float(np.sqrt(grad @ grad)), eigenvectors)
 
 
 def is_quadratic(
-    slope: Slope, z: np.ndarray, value: Any, local: Quadratic, probes: Sequence[float] = PROBES
+    value_and_grad: Callable[[np.ndarray], tuple[Numbers, np.ndarray]],
+    z: np.ndarray,
+    value: Numbers,
+    local: Quadratic,
+    probes: Sequence[float] = PROBES,
 ) -> np.ndarray:
     """Whether `local` predicts the gradient on both sides of z, at one of the probes' distances.
 
-    The arguments may have leading axes, which `slope` must then take, for many points at once.
+    To test many points at once, give every argument leading axes, which `value_and_grad` must take.
     """
-    direction = probe_direction(local.grad)
+    direction = _probe_direction(local.grad)
     move = np.matvec(local.root, direction)
 
     def predicts(length: np.ndarray) -> np.ndarray:
-        level, grad = slope(z + length[..., None] * move)
+        loss, grad = value_and_grad(z + length[..., None] * move)
         with np.errstate(all="ignore"):
             error = (np.vecmat(grad, local.root) - local.grad) / length[..., None] - direction
-            onward = np.abs(np.vecdot(error, local.grad))
-            # Rounding error can look smooth from very near, but the values do not bear it out.
+            agrees = np.abs(error).max(axis=-1) < CURVATURE_TOLERANCE
+            agrees &= np.abs(np.vecdot(error, local.grad)) <= CURVATURE_TOLERANCE * local.distance
+            # Rounding error can look smooth from very near, so a short probe checks the loss too.
             rise = length**2 * np.vecdot(direction, direction) / 2
-            surprise = np.abs(level - value - length * np.vecdot(local.grad, direction) - rise)
-            real = (np.abs(length) >= PROBES[0]) | (surprise < rise / 2 + 1e-14 * np.abs(value))
-            close = (np.abs(error).max(axis=-1) < TOLERANCE) & (
-                onward <= TOLERANCE * local.distance
-            )
-        return np.isfinite(level) & real & close
+            misfit = np.abs(loss - value - length * np.vecdot(local.grad, direction) - rise)
+            confirmed = misfit < rise / 2 + LOSS_ROUNDING * np.abs(value)
+        return np.isfinite(loss) & agrees & (confirmed | (np.abs(length) >= PROBES[0]))
 
     passed, tried = np.zeros(np.shape(value), bool), np.array(np.nan)
     for probe in probes:
-        length = np.asarray(np.maximum(probe, MARGIN * local.distance))
+        length = np.asarray(np.maximum(probe, PROBE_MARGIN * local.distance))
         if passed.all() or np.array_equal(length, tried):
             break
         ahead, tried = predicts(length), length
@@ -163,19 +177,19 @@ def is_quadratic(
     return passed
 
 
-def holds(objective: Objective, point: Point, local: Quadratic) -> bool:
+def is_quadratic_maximum(objective: Objective, point: Point, local: Quadratic) -> bool:
     """Whether the point is negligibly far from a maximum that is quadratic in `local`."""
     if not local.distance <= NEGLIGIBLE:
         return False
     bases = [local]
-    if (turn := local.oblique) is not None:
-        bases.insert(0, Quadratic(local.root @ turn, local.grad @ turn, local.distance))
+    if (rotation := local.eigenvectors) is not None:
+        bases.insert(0, Quadratic(local.root @ rotation, local.grad @ rotation, local.distance))
     return all(
         is_quadratic(objective.value_and_grad, point.z, point.value, basis) for basis in bases
     )
 
 
-def regular(driver: Driver, point: Point) -> Verdict | None:
+def regular_verdict(driver: Driver, point: Point) -> Verdict | None:
     """The verdict, if the point is a regular maximum."""
     key, known = point.z.tobytes(), _last_tested.get(driver)
     if known is None or known[0] != key:
@@ -185,9 +199,8 @@ def regular(driver: Driver, point: Point) -> Verdict | None:
 
 def _test(driver: Driver, point: Point) -> Verdict | None:
     _, local = whiten(driver, point, np.eye(driver.size))
-    if local is None or not holds(driver.objective, point, local):
+    if local is None or not is_quadratic_maximum(driver.objective, point, local):
         return None
     # The last Newton step is so short that the loss and its curvature need not be taken again.
-    return Verdict(
-        point.z - local.root @ local.grad, point.value - local.distance**2 / 2, (), local.root
-    )
+    value = point.value - float(local.distance) ** 2 / 2
+    return Verdict(point.z - local.root @ local.grad, value, (), local.root)

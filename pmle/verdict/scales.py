@@ -1,81 +1,108 @@
-"""Measure each coordinate by the move that costs half a nat, which makes any units comparable."""
+"""Measure each coordinate's *width*: the move along it that raises the loss by half a nat.
+
+At a regular maximum this is the standard error with the other coordinates held. It also exists at
+a kink or an edge, so tolerances in widths hold whatever the units of the parameters are.
+"""
 
 import numpy as np
 
 from pmle.optimize.driver import Point
-from pmle.optimize.objective import Objective
+from pmle.optimize.objective import TINY, Objective
 
-_COST = 0.5
-CLIFF = 10.0
-"""A jump in the objective that counts as its end."""
-_BESIDE = 1e-6
-"""A wall nearer than this share of a coordinate's size counts as touching the point."""
-_PLATEAU = 10.0
+STATIONARY = 1e-3
+"""In nats for each width. A gradient below this counts as zero."""
+SUPPORT_JUMP = 10.0
+"""In nats. A jump in the loss of this size counts as leaving the support of the data."""
+PLATEAU = 10.0
+"""A log or logit beyond this is so far out that the loss may have levelled off."""
+
+_WIDTH_COST = 0.5
+"""In nats. This is what one standard error costs at a regular maximum."""
+_QUADRATIC_COST = 0.005, 0.02
+"""In nats. A tenth of a width to each side costs 0.01 in all, if the Hessian can be trusted."""
+_FIRST_SIZE, _FIRST_LOG_SIZE = 1e-20, 1e-3
+"""The search starts with a move of the last digit of a value, or of a log, of at least this size."""
+_GROWTH = 16
+"""The factor by which the trial move grows, until it costs too much."""
+_FARTHEST_RATIO, _FARTHEST_LOG = 1e25, 60
+"""A side is flat if the loss holds to this multiple of a value, or this far past a log's size."""
+_BISECTIONS = 14
+"""These narrow a bracket from a factor of `_GROWTH` to 0.1% of the move."""
+_LEVEL_COST = 0.01
+"""In nats. A loss that changes by less than this up to a jump was level until then."""
+_TOUCHING = 1e-6
+"""An edge of the support that is nearer than this share of a coordinate's size touches the point."""
 _STEEP = 1.5
-"""16 times the move costs about 1 time as much past a jump, and 4 times on a logarithm's slope."""
+"""Past a jump, `_GROWTH` times the move costs no more. On a logarithm's slope it costs 4 times."""
+_SETBACKS = 2.0 ** -np.arange(1, 12)
+"""Better points tend to lie just short of a steep rise, so the move is cut by each such share."""
 
 
 class CoordinateScales:
-    """The widths at a point, and the best point met while measuring them.
+    """The widths at a point, and the best point that was met while measuring them.
 
-    A log parameter that has overshot onto a plateau has no slope, though better values lie further
-    in. Walking back along each doubtful coordinate finds them.
+    A log that has overshot onto a plateau has no gradient, though better values lie further in.
+    The search along each coordinate for its width finds those too.
     """
 
     def __init__(self, objective: Objective, point: Point) -> None:
-        self._objective, self._point = objective, point
-        self.best, self.best_value = point.z, point.value
-        self.sizes = np.array([self._measure(i) for i in range(objective.size)])
+        self._objective, self._point, self._curved = objective, point, objective.layout.curved
+        self.best, self._best_value = point.z, point.value
+        self.widths = np.array([self._width(i) for i in range(objective.size)])
 
     def _cost(self, i: int, move: float) -> float:
+        """The rise in the loss from moving coordinate i. A better point is noted in `best`."""
         z = self._point.z.copy()
         z[i] += move
-        level = self._objective.value(z)
+        loss = self._objective.value(z)
         # Out on a plateau, a gain is a formula's rounding error more often than it is real.
-        outward = self._objective.layout.curved[i] and abs(z[i]) > max(_PLATEAU, abs(z[i] - move))
-        if level < self.best_value and not outward:
-            self.best, self.best_value = z, level
-        return level - self._point.value
+        outward = self._curved[i] and abs(z[i]) > max(PLATEAU, abs(z[i] - move))
+        if loss < self._best_value and not outward:
+            self.best, self._best_value = z, loss
+        return loss - self._point.value
 
-    def _measure(self, i: int) -> float:
-        z, bend, curved = (
-            self._point.z[i],
-            self._point.hessian[i, i],
-            self._objective.layout.curved[i],
-        )
-        if bend > 1e-300:
-            width = 1 / np.sqrt(bend)
-            if 0.005 < self._cost(i, width / 10) + self._cost(i, -width / 10) < 0.02:
-                return min(width, 1.0) if curved else width
-        sides = [self._side(i, sign) for sign in (1, -1)]
-        # A wall right beside the point says nothing about the scale. At z = 0 the size of z cannot
+    def _width(self, i: int) -> float:
+        """The width from the Hessian if the loss bears that out, and otherwise from a search."""
+        curvature, (least, most) = self._point.hessian[i, i], _QUADRATIC_COST
+        if curvature > TINY:
+            width = 1 / np.sqrt(curvature)
+            if least < self._cost(i, width / 10) + self._cost(i, -width / 10) < most:
+                return min(width, 1.0) if self._curved[i] else width
+        sides = [self._search_side(i, sign) for sign in (1, -1)]
+        # An edge right beside the point says nothing about the scale. At z = 0 the size of z cannot
         # tell what is near, but the other side's move can.
         widest = max((move for move, _ in sides if move < np.inf), default=0.0)
-        width = min(np.inf if wall and move < _BESIDE * widest else move for move, wall in sides)
-        return min(width, 1.0) if curved else width if width < np.inf else max(1.0, abs(z))
+        width = min(np.inf if edge and move < _TOUCHING * widest else move for move, edge in sides)
+        if self._curved[i]:
+            return min(width, 1.0)
+        return width if width < np.inf else max(1.0, abs(self._point.z[i]))
 
-    def _side(self, i: int, sign: int) -> tuple[float, bool]:
-        """The move that costs half a nat on one side, and whether it ends at a wall.
+    def _search_side(self, i: int, sign: int) -> tuple[float, bool]:
+        """The move that costs half a nat on one side, and whether it ends where the support does.
 
-        The move is infinite if the point is right at a wall, or if that side is flat.
+        The move is infinite if that side is flat, or if the point is right at the support's edge.
         """
-        z, curved = self._point.z[i], self._objective.layout.curved[i]
-        limit = abs(z) + 60 if curved else 1e25 * max(1.0, abs(z))
-        near, far = 0.0, np.spacing(max(abs(z), 1e-3 if curved else 1e-20))
-        while self._cost(i, sign * far) < _COST:
+        size, curved = abs(self._point.z[i]), self._curved[i]
+
+        def cost(move: float) -> float:
+            return self._cost(i, sign * move)
+
+        limit = size + _FARTHEST_LOG if curved else _FARTHEST_RATIO * max(1.0, size)
+        near, far = 0.0, np.spacing(max(size, _FIRST_LOG_SIZE if curved else _FIRST_SIZE))
+        while cost(far) < _WIDTH_COST:
             if far >= limit:
                 return np.inf, False
-            near, far = far, min(16 * far, limit)
-        for _ in range(14):
+            near, far = far, min(_GROWTH * far, limit)
+        for _ in range(_BISECTIONS):
             middle = (near + far) / 2
-            near, far = (middle, far) if self._cost(i, sign * middle) < _COST else (near, middle)
-        if abs(self._cost(i, sign * near)) < 0.01 and (jump := self._cost(i, sign * far)) > CLIFF:
-            if near > _BESIDE * abs(z):
+            near, far = (middle, far) if cost(middle) < _WIDTH_COST else (near, middle)
+        if abs(cost(near)) < _LEVEL_COST and (jump := cost(far)) > SUPPORT_JUMP:
+            if near > _TOUCHING * size:
                 return near, True
-            # With many rows, a slope too steep for floats to resolve jumps too. But it goes on.
-            far = max(far, np.spacing(abs(z)))
-            goes_on = _STEEP * jump < self._cost(i, sign * 16 * far) < np.inf
-            return (far if goes_on else np.inf), False
-        for back in 2.0 ** -np.arange(1, 12):  # the best values lie just short of the cliff
-            self._cost(i, sign * near * (1 - back))
+            # With many rows, a slope too steep for floats to resolve jumps too, but keeps rising.
+            far = max(far, np.spacing(size))
+            keeps_rising = _STEEP * jump < cost(_GROWTH * far) < np.inf
+            return (far if keeps_rising else np.inf), False
+        for setback in _SETBACKS:
+            cost(near * (1 - setback))  # Only its effect on `best` matters.
         return far, False

@@ -9,23 +9,26 @@ import numpy as np
 from pmle.fitting.search.options import NEWTON_STEPS, Options
 from pmle.models.problem import Problem
 from pmle.optimize.driver import Driver, Point
-from pmle.verdict.diagnose import diagnose, unbounded
-from pmle.verdict.findings import CONVERGED, Finding, Verdict, unfinished
-from pmle.verdict.regular import NEGLIGIBLE, regular
+from pmle.verdict.diagnose import diagnose, unbounded_verdict
+from pmle.verdict.findings import CONVERGED, Cause, Finding, Verdict, unfinished
+from pmle.verdict.regular import NEGLIGIBLE, regular_verdict
 
-SAME = 1e-5
+EQUAL_LOSS = 1e-5
 """In nats. Two climbs that end this close are equally high."""
-_AGREE = 1e-4
+_AGREEING_LOSS = 1e-4
 """In nats. A start that ends this close to the best agrees with it."""
-_POLISH = 1e-9
+_EXTRA_STEP_GAIN = 1e-9
 """In nats. If judging a point gains more than this, that counts as one more step."""
 _RIVAL_GAP, _RIVAL_SHARE = 1e-2, 0.003
-"""A rival is at least this many nats below the best, and at most this share of the objective. More
-rows could reverse such a ranking."""
+"""A rival is at least this many nats below the best, and at most this share of the loss."""
 _ELSEWHERE, _ELSEWHERE_SHARE = 0.1, 1e-6
 """In standard errors, and as a share of a value. A maximum beyond their sum is another one."""
 _MOST_DIAGNOSES = 12
 """Beyond this many ends, only regular ones are judged, since a diagnosis takes many climbs."""
+_MOST_RIVALS = 2
+"""Each rival that a subsample finds costs a climb on all the rows."""
+_POINT_DECIMALS, _VERDICT_DECIMALS, _RIVAL_DECIMALS = 5, 4, 3
+"""Losses are compared to this many decimals of a nat, so that rounding does not break their ties."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Outcome:
     tried: int = 1
     agreed: int = 1
     rivals: tuple[np.ndarray, ...] = ()
-    """The next best maxima."""
+    """The next best maxima, if they are so close that more rows could put them first."""
 
     def times(self, factor: float) -> "Outcome":
         """The outcome for the objective times a constant."""
@@ -53,106 +56,112 @@ class _Judged(NamedTuple):
 
 
 def _is_stationary(point: Point) -> bool:
-    """Whether the slope has vanished, in units of each coordinate's own curvature."""
-    return bool(
-        np.all(np.abs(point.grad) <= NEGLIGIBLE * np.sqrt(np.abs(point.hessian.diagonal())))
-    )
+    """Whether the gradient has vanished, in units of each coordinate's own curvature."""
+    scale = np.sqrt(np.abs(point.hessian.diagonal()))
+    return bool(np.all(np.abs(point.grad) <= NEGLIGIBLE * scale))
 
 
 class Judge:
-    """Gives each climb's end its verdict, once."""
+    """The verdicts on the ends of one search's climbs, each of which is computed only once."""
 
     def __init__(self, driver: Driver, problem: Problem, options: Options) -> None:
         self.driver, self.problem, self.options = driver, problem, options
         self._verdicts: dict[int, Verdict] = {}
-        self._flawed: set[int] = set()
+        self._bad_integrals: set[int] = set()
 
     def verdict(self, point: Point) -> Verdict:
-        """What a climb's end is."""
+        """The verdict on the end of a climb."""
         if id(point) not in self._verdicts:
             self._verdicts[id(point)] = self._judge(point)
         return self._verdicts[id(point)]
 
-    def is_flawed(self, point: Point) -> bool:
+    def has_bad_integral(self, point: Point) -> bool:
         """Whether the verdict on a point is that its integral cannot be trusted."""
         self.verdict(point)
-        return id(point) in self._flawed
+        return id(point) in self._bad_integrals
 
-    def _flaw(self, point: Point) -> str | None:
+    def _integral_fault(self, point: Point) -> Cause | None:
         """Why an integral is too inexact here to be worth a verdict, if it is."""
         if (integral := self.problem.rows.integral) is None:
             return None
-        if regular(self.driver, point) is None and integral.is_kinked(self.problem.params(point.z)):
-            return "kinked"
-        return "rough" if self.problem.is_rough(point.z) else None
+        if regular_verdict(self.driver, point) is None and integral.is_kinked(
+            self.problem.params(point.z)
+        ):
+            return Cause.KINKED_INTEGRAND
+        return Cause.INEXACT_INTEGRAL if self.problem.is_rough(point.z) else None
 
     def _judge(self, point: Point) -> Verdict:
         driver = self.driver
-        if cause := self._flaw(point):
+        if cause := self._integral_fault(point):
             # A scale that has collapsed leaves rounding error in the integrand, which looks kinked.
-            if cause == "kinked" and (verdict := unbounded(driver, point)) is not None:
+            if cause is Cause.KINKED_INTEGRAND and (verdict := unbounded_verdict(driver, point)):
                 return verdict
-            self._flawed.add(id(point))
+            self._bad_integrals.add(id(point))
             return unfinished(driver.layout, point.z, point.value, cause)
         if self.options.stepper is None and (point.stopped or self.options.max_steps is None):
             return diagnose(driver, point)
-        # The verdict is on the point that this optimiser reached within its budget, not a better.
-        if (verdict := regular(driver, point)) is None:
-            onward = driver.newton(point.z, NEWTON_STEPS)
-            verdict = diagnose(driver, onward) if onward.value > point.value - SAME else None
-        if verdict is None or verdict.value < point.value - SAME:
-            cause = "stall" if point.stopped else "steps"
+        # The user chose the optimiser or the budget, so the verdict must be on the point that they
+        # led to. If Newton's method can still improve on that point, the fit is unfinished.
+        if (verdict := regular_verdict(driver, point)) is None:
+            end = driver.newton(point.z, NEWTON_STEPS)
+            verdict = diagnose(driver, end) if end.value > point.value - EQUAL_LOSS else None
+        if verdict is None or verdict.value < point.value - EQUAL_LOSS:
+            cause = Cause.NO_PROGRESS if point.stopped else Cause.OUT_OF_STEPS
             return unfinished(driver.layout, point.z, point.value, cause)
         return verdict
 
-    def choose(self, points: list[Point], mixes: bool) -> Outcome:
+    def choose(self, points: list[Point], is_mixture: bool) -> Outcome:
         """The highest maximum. A converged start outranks an unbounded one."""
-        ranked = sorted(points, key=lambda point: (round(point.value, 5), point is not points[0]))
-        best, collapsed = self._best(ranked, mixes)
+        # The sort is stable, so among equally high ends the first start wins.
+        ranked = sorted(points, key=lambda point: round(point.value, _POINT_DECIMALS))
+        best, collapsed = self._best(ranked, is_mixture)
         verdict, point = collapsed if collapsed and best.verdict.status not in CONVERGED else best
         if verdict.status in CONVERGED:
             remarks = [_about_collapse(collapsed.verdict)] if collapsed else []
-            remarks += self._about_other_maxima(verdict, ranked, mixes) if len(points) > 1 else []
+            if len(points) > 1:
+                remarks += self._about_other_maxima(verdict, ranked, is_mixture)
             verdict = verdict.with_findings(remarks)
-        agreed = sum(abs(other.value - point.value) < _AGREE for other in points)
-        trace = point.trace + ((verdict.value,) if verdict.value < point.value - _POLISH else ())
-        heights = {round(other.value, 3): other.z for other in ranked[::-1]}
+        agreed = sum(abs(other.value - point.value) < _AGREEING_LOSS for other in points)
+        trace = point.trace + (
+            (verdict.value,) if verdict.value < point.value - _EXTRA_STEP_GAIN else ()
+        )
+        by_loss = {round(other.value, _RIVAL_DECIMALS): other.z for other in ranked[::-1]}
         rivals = [
-            heights[value]
-            for value in sorted(heights)
+            by_loss[value]
+            for value in sorted(by_loss)
             if _RIVAL_GAP < value - verdict.value < _RIVAL_SHARE * abs(verdict.value)
         ]
-        return Outcome(verdict, trace, len(points), agreed, tuple(rivals[:2]))
+        return Outcome(verdict, trace, len(points), agreed, tuple(rivals[:_MOST_RIVALS]))
 
-    def _best(self, ranked: list[Point], mixes: bool) -> tuple[_Judged, _Judged | None]:
-        """Judge ends from the highest down, until none can win. Also gives any unbounded one."""
+    def _best(self, ranked: list[Point], is_mixture: bool) -> tuple[_Judged, _Judged | None]:
+        """Judge ends from the highest down, until none can win. Also returns any unbounded one."""
         judged: list[_Judged] = []
         collapsed = None
 
-        def rank(entry: _Judged) -> tuple[int, float, bool]:
-            status = entry.verdict.status
+        def rank(entry: _Judged) -> tuple[bool, bool, float, bool]:
+            status, value = entry.verdict.status, round(entry.verdict.value, _VERDICT_DECIMALS)
             # In a mixture, a start that will not finish is on its way to a collapse.
-            tier = {"unbounded": 1, "unfinished": 2 if mixes else 0}.get(status, 0)
-            return tier, round(entry.verdict.value, 4), status not in CONVERGED
+            collapsing = is_mixture and status == "unfinished"
+            return collapsing, status == "unbounded", value, status not in CONVERGED
 
         for point in ranked:
             best = min(judged, key=rank, default=None)
-            if best and rank(best)[0] == 0:
+            if best and not any(rank(best)[:2]):
                 # An equally high start may still finish where this one did not.
-                slack = SAME if best.verdict.status == "unfinished" else -SAME
+                slack = EQUAL_LOSS if best.verdict.status == "unfinished" else -EQUAL_LOSS
                 if point.value > best.verdict.value + slack:
                     break
-            # Once one collapse is known, the starts that never came to rest are more of the same.
+            # Once one collapse is known, ends that still have a gradient are more of the same.
             if collapsed and len(judged) > 1 and not _is_stationary(point):
                 continue
-            if len(judged) < _MOST_DIAGNOSES or regular(self.driver, point):
+            if len(judged) < _MOST_DIAGNOSES or regular_verdict(self.driver, point):
                 judged.append(_Judged(self.verdict(point), point))
                 if not collapsed and judged[-1].verdict.status == "unbounded":
                     collapsed = judged[-1]
         return min(judged, key=rank), collapsed
 
     def _about_other_maxima(
-        self, verdict: Verdict, ranked: list[Point], mixes: bool
+        self, verdict: Verdict, ranked: list[Point], is_mixture: bool
     ) -> list[Finding]:
         """A remark on the next best regular maximum, if a start found one."""
         assert verdict.root is not None
@@ -164,12 +173,14 @@ class Judge:
             gap = point.value - verdict.value
             differs = np.abs(layout.values(point.z) - values) > slack
             # In a mixture, an equally high maximum elsewhere is the same one under other labels.
-            is_other = gap > _AGREE or (gap > -SAME and not mixes and differs.any())
-            if is_other and regular(self.driver, point) is not None:
+            is_other = gap > _AGREEING_LOSS or (
+                gap > -EQUAL_LOSS and not is_mixture and differs.any()
+            )
+            if is_other and regular_verdict(self.driver, point) is not None:
                 nats = gap * self.driver.objective.unit
                 message = (
                     "There is more than one maximum: the next best found is "
-                    f"{f'{nats:.4g} lower' if gap > _AGREE else 'equally high'}. The errors "
+                    f"{f'{nats:.4g} lower' if gap > _AGREEING_LOSS else 'equally high'}. The errors "
                     "describe this one only; raise starts= to search further."
                 )
                 names = tuple(layout.names[i] for i in np.flatnonzero(differs))

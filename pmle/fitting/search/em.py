@@ -12,6 +12,7 @@ from pmle.optimize.objective import TINY
 from pmle.optimize.progress import Progress
 
 _MOST_STEPS = 300
+"""EM converges only linearly, so L-BFGS takes over after this many steps at the latest."""
 _ENOUGH_GAIN = 1e-3
 """In nats. Once a step gains less, L-BFGS is the faster way on."""
 _LEAST_SHARE = 1e-12
@@ -28,7 +29,7 @@ def _on_values(objective: ModelObjective) -> ModelObjective:
 def improve(
     objective: ModelObjective, z: np.ndarray, steps: int, progress: Progress
 ) -> tuple[np.ndarray, list[float]]:
-    """A better z, and the losses on the way to it."""
+    """Take EM steps in the simplices while they help. Returns the last z and the losses."""
     layout = objective.layout
     simplices = [
         (block, transform, span)
@@ -37,8 +38,8 @@ def improve(
     ]
     if not simplices or objective.problem.rows.streamed:
         return z, [objective.value(z)]
-    direct = _on_values(objective)
-    loss, grad = direct.value_and_grad(values := layout.values(z))
+    in_values = _on_values(objective)
+    loss, grad = in_values.value_and_grad(values := layout.values(z))
     losses = [loss]
     while len(losses) <= min(steps, _MOST_STEPS):
         moved = z.copy()
@@ -46,7 +47,7 @@ def improve(
             counts = (-grad * values)[block.scalars].reshape(block.shape)
             floor = _LEAST_SHARE * np.abs(counts).sum(axis=-1, keepdims=True) + TINY
             moved[span] = transform.unconstrain(np.fmax(counts, floor).ravel())
-        loss, grad = direct.value_and_grad(values := layout.values(moved))
+        loss, grad = in_values.value_and_grad(values := layout.values(moved))
         if not loss < losses[-1]:
             break
         z, losses = moved, [*losses, loss]

@@ -35,7 +35,8 @@ def first_points(
         values[:, layout.blocks[name].scalars] = finite.reshape(count, -1)
     if given is not None:
         values = np.where(np.isnan(given), values, given)
-    # Degenerate data suggest a value on an edge. All that they suggest is then passed over.
+    # Degenerate data can suggest a value on a bound, and then all their suggestions are ignored.
+    # Plain intervals allow the test for all data sets at once. Other kinds need the loop below.
     if all(block.declaration.kind == "interval" for block in layout.blocks.values()):
         offered = ~np.isnan(values[:, layout.owners])
         links = np.where(offered, link(values, layout.low, layout.high)[:, layout.owners], z)

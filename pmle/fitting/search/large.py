@@ -1,6 +1,6 @@
 """The climb for a model whose Hessian is too large to form.
 
-By default L-BFGS covers the distance, and truncated Newton steps the last of it.
+By default, runs of L-BFGS cover the distance, and truncated Newton (Newton-CG) steps finish.
 """
 
 import functools
@@ -8,89 +8,113 @@ import functools
 import numpy as np
 import optax
 
-from pmle.optimize.driver import MAX_LOG_STEP, Driver, Point
-from pmle.optimize.objective import Objective
+from pmle.optimize.driver import MAX_LOG_STEP, Driver
+from pmle.optimize.objective import LOSS_ROUNDING, Objective
 from pmle.optimize.rounds import run_in_rounds
 from pmle.optimize.steps import Frame, OptaxStepper
-from pmle.verdict.findings import Verdict
-from pmle.verdict.hessian_free import MOST_PRODUCTS, Curvature, Solution
-from pmle.verdict.large import judge
+from pmle.verdict.findings import Cause, Verdict
+from pmle.verdict.hessian_free import MOST_PRODUCTS, CGResult, HessianOperator
+from pmle.verdict.large import large_verdict
+
+_LBFGS_MEMORY = 20
+"""How many past steps L-BFGS keeps. Each takes two vectors of the model's size."""
+_FIRST_LBFGS_STEPS = 25
+"""The length of the first run of L-BFGS. Each later run is twice as long as the last."""
+_FEWEST_PRODUCTS = 50
+"""CG may take this many Hessian-vector products, or as many as a run of L-BFGS takes steps."""
+_FULL_SCALING, _ROUGH_SCALING = 4, 3
+"""Rounds of equilibration from scratch, for a climb or verdict and for a mere progress check."""
+_CONVERGED = 1e-6
+"""In standard errors. The climb ends once the Newton decrement is below this."""
+_MOST_HALVINGS = 20
+"""The line search gives up once the step is down to about a millionth of its length."""
+_LEAST_GAIN, _LEAST_RELATIVE_GAIN = 1e-13, 1e-15
+"""In nats, and as a share of the loss. An iteration that gains less than their sum is idle."""
+_MOST_IDLE = 3
+"""After this many idle iterations in a row, the climb is left for the verdict to explain."""
+
+
+def climb_and_judge(
+    driver: Driver, z: np.ndarray, stepper: OptaxStepper | None, steps: int, trace: list[float]
+) -> tuple[Verdict, tuple[float, ...]]:
+    """Climb from z, and return the verdict on the end and all the losses.
+
+    With no `stepper`, pmle takes its own steps, and they continue the losses in `trace`.
+    """
+    objective, ones = driver.objective, np.ones(driver.size)
+
+    def decrement_at(z: np.ndarray) -> float:
+        hessian = _equilibrated(objective, z, ones, _ROUGH_SCALING)
+        _, decrement, cg = hessian.newton_step(_FEWEST_PRODUCTS)
+        return decrement if cg.converged else np.inf
+
+    if stepper is not None:
+        z, trace, _ = run_in_rounds(driver, stepper, z, steps, decrement_at)
+    hessian = _equilibrated(objective, z, ones, _FULL_SCALING)
+    if stepper is None:
+        hessian = _lbfgs_and_newton(driver, hessian, steps, trace)
+    cause = Cause.NO_PROGRESS if len(trace) <= steps else Cause.OUT_OF_STEPS
+    with np.errstate(all="ignore"):
+        return large_verdict(hessian, cause), tuple(trace)
+
+
+def _lbfgs_and_newton(
+    driver: Driver, hessian: HessianOperator, steps: int, trace: list[float]
+) -> HessianOperator:
+    """Take a Newton step where CG finds one, and otherwise run L-BFGS. Losses go onto `trace`."""
+    lbfgs, length, idle = OptaxStepper(_lbfgs()), _FIRST_LBFGS_STEPS, 0
+    while len(trace) <= steps and idle < _MOST_IDLE:
+        step, decrement, cg = hessian.newton_step(max(_FEWEST_PRODUCTS, length))
+        if (idle or _may_miss_faint(hessian, decrement, cg)) and hessian.correct_for_faint():
+            step, decrement, cg = hessian.newton_step()
+        z = None
+        if cg.converged and decrement < _CONVERGED:
+            if (escape := hessian.saddle_direction()) is None:
+                break
+            z = _line_search(hessian, escape)
+        elif cg.breakdown is None and (cg.converged or decrement < 1):
+            z = _line_search(hessian, step)
+        if z is None or not cg.converged:
+            frame = Frame(hessian.z if z is None else z, hessian.scale)
+            most = min(length, steps + 1 - len(trace)) + 1
+            state, losses, _ = driver.run(lbfgs, lbfgs.start(np.zeros(driver.size)), frame, most)
+            z, length = frame.position(np.asarray(state.best_point)), min(2 * length, MOST_PRODUCTS)
+            trace += losses[1:-1]
+        enough = hessian.value - _LEAST_RELATIVE_GAIN * abs(hessian.value) - _LEAST_GAIN
+        hessian = _equilibrated(driver.objective, z, hessian.scale, rounds=1)
+        idle = idle + 1 if hessian.value > enough else 0
+        trace.append(hessian.value)
+        driver.progress.update(1, -hessian.value)
+    return hessian
 
 
 @functools.cache
 def _lbfgs() -> optax.GradientTransformation:
-    return optax.lbfgs(memory_size=20)
+    """One shared instance, since each new one would compile a new loop."""
+    return optax.lbfgs(memory_size=_LBFGS_MEMORY)
 
 
-def _along(
-    objective: Objective, z: np.ndarray, value: float, move: np.ndarray
-) -> np.ndarray | None:
-    """The first point that is no worse, on halving the move."""
+def _equilibrated(
+    objective: Objective, z: np.ndarray, scale: np.ndarray, rounds: int
+) -> HessianOperator:
+    hessian = HessianOperator(objective, z, scale)
+    hessian.equilibrate(rounds)
+    return hessian
+
+
+def _line_search(start: HessianOperator, move: np.ndarray) -> np.ndarray | None:
+    """Backtrack along a move, and return the first point that is no worse than the start."""
+    objective, highest = start.objective, start.value + LOSS_ROUNDING * abs(start.value)
     move = move / max(1.0, np.abs(move[objective.layout.curved]).max(initial=0) / MAX_LOG_STEP)
-    for length in 0.5 ** np.arange(20):
-        level, grad = objective.value_and_grad(z + length * move)
-        if level <= value + 1e-14 * abs(value) and np.isfinite(grad).all():
-            return z + length * move
+    for length in 0.5 ** np.arange(_MOST_HALVINGS):
+        loss, grad = objective.value_and_grad(z := start.z + length * move)
+        if loss <= highest and np.isfinite(grad).all():
+            return z
     return None
 
 
-def climb_and_judge(
-    driver: Driver, z: np.ndarray, optimizer: OptaxStepper | None, steps: int, trace: list[float]
-) -> tuple[Verdict, Point]:
-    """Go on from z, which the losses in `trace` led to, and give the verdict on the end."""
-    objective, size = driver.objective, driver.size
-    local = Curvature(objective, z, np.ones(size))
-
-    def visit(z: np.ndarray, rounds: int) -> Curvature:
-        local_ = Curvature(objective, z, local.scale)
-        local_.equilibrate(rounds)
-        return local_
-
-    if optimizer is not None:
-
-        def distance(z: np.ndarray) -> float:
-            _, left, solution = visit(z, 3).newton(50)
-            return left if solution.solved else np.inf
-
-        z, trace, _ = run_in_rounds(driver, optimizer, z, steps, distance)
-    local, stepper, length, idle = visit(z, 4), OptaxStepper(_lbfgs()), 25, 0
-    while optimizer is None and len(trace) <= steps and idle < 3:
-        step, left, solution = local.newton(max(50, length))
-        onward = None
-        if (idle or _at_rest(local, left, solution)) and local.finds_faint():
-            step, left, solution = local.newton()
-        if solution.solved and left < 1e-6:
-            if (way := local.saddle_move()) is None:
-                break
-            onward = _along(objective, local.z, local.value, way)
-        elif solution.failing is None and (solution.solved or left < 1):
-            onward = _along(objective, local.z, local.value, step)
-        if onward is None or not solution.solved:
-            frame = Frame(local.z if onward is None else onward, local.scale)
-            state, losses, _ = driver.run(
-                stepper,
-                stepper.start(np.zeros(size)),
-                frame,
-                min(length, steps + 1 - len(trace)) + 1,
-            )
-            onward, length = (
-                frame.position(np.asarray(state.best_point)),
-                min(2 * length, MOST_PRODUCTS),
-            )
-            trace += losses[1:-1]
-        before, local = local.value, visit(onward, 1)
-        idle = idle + 1 if local.value > before - 1e-15 * abs(before) - 1e-13 else 0
-        trace.append(local.value)
-        driver.progress.update(1, -local.value)
-    point = Point(
-        local.z, local.value, local.grad, np.zeros((0, 0)), tuple(trace), len(trace) <= steps
-    )
-    with np.errstate(all="ignore"):
-        return judge(local, "stall" if point.stopped else "steps"), point
-
-
-def _at_rest(local: Curvature, left: float, solution: Solution) -> bool:
-    """Whether conjugate gradients find no way on, or stop at a direction with little curvature."""
-    if solution.failing is None:
-        return solution.solved and left < 1e-6
-    return bool(solution.failing @ local.times(solution.failing) > 0)
+def _may_miss_faint(hessian: HessianOperator, decrement: float, cg: CGResult) -> bool:
+    """Whether CG finds no step left to take, or broke down at a small but positive curvature."""
+    if cg.breakdown is None:
+        return cg.converged and decrement < _CONVERGED
+    return bool(cg.breakdown @ hessian.times(cg.breakdown) > 0)

@@ -1,7 +1,8 @@
 """Minibatch ascent with any optax transformation. A step of the driver is one pass over the data.
 
-Each minibatch's gradient is corrected by its own error at the start of the pass, where the full
-gradient is known (SVRG). The noise then fades near the maximum, so a constant rate reaches it.
+Each minibatch's gradient is corrected by its own error at the start of the pass, where the full_grad
+gradient is known. This is the stochastic variance-reduced gradient method (SVRG). Its noise fades
+near the maximum, so a constant learning rate reaches it.
 """
 
 from dataclasses import dataclass
@@ -20,43 +21,48 @@ from pmle.optimize.objective import Loss, Objective
 from pmle.optimize.steps import Frame, OptaxStepper, Walk
 
 _RECOVERY = 1.2
-"""The factor by which the gain grows back after each pass that helps."""
+"""After each pass that helps, updates that were halved grow back by this factor."""
+_SEED_WORDS = 64
+"""How many 32-bit words of the state seed a pass, so that seeding a large model stays cheap."""
 
 
-def _updates(
+def _update_on_part(
     program: Program,
     optimizer: optax.GradientTransformation,
-    walk: Walk,
+    state: Walk,
     frame: Frame,
     anchor: tuple[Array, Array],
     part: Part,
 ) -> Walk:
-    """One update for each of a part's chunks, which are weighted up to the whole data."""
-    centre, full = anchor
+    """One update for each of a part's chunks, which are weighted up to the whole data.
 
-    def update(k: Array, walk: Walk) -> Walk:
+    `anchor` holds the point at which the pass began, and the gradient there on all the data.
+    """
+    centre, full_grad = anchor
+
+    def update(k: Array, state: Walk) -> Walk:
         batch = (jax.tree.map(lambda array: array[k], Part(part.arrays, part.weights)),)
 
-        def plain(u: Array) -> Array:
+        def batch_loss(u: Array) -> Array:
             return ModelLoss(program, Summands(batch)).value(frame.position(u))
 
-        correction = full - jax.grad(plain)(centre)
+        correction = full_grad - jax.grad(batch_loss)(centre)
 
         def loss(u: Array) -> Array:
-            return plain(u) + correction @ (u - centre)
+            return batch_loss(u) + correction @ (u - centre)
 
-        value, grad = jax.value_and_grad(loss)(walk.point)
+        value, grad = jax.value_and_grad(loss)(state.point)
         updates, inner = optax.with_extra_args_support(optimizer).update(
-            grad, walk.inner, walk.point, value=value, grad=grad, value_fn=loss
+            grad, state.inner, state.point, value=value, grad=grad, value_fn=loss
         )
-        return walk._replace(point=walk.point + walk.gain * updates, inner=inner)
+        return state._replace(point=state.point + state.gain * updates, inner=inner)
 
-    return jax.lax.fori_loop(0, part.chunks, update, walk)
+    return jax.lax.fori_loop(0, part.chunks, update, state)
 
 
 @dataclass(frozen=True)
 class Minibatch(OptaxStepper):
-    """A pass that makes matters worse is taken back, and the next has half the gain."""
+    """Passes over minibatches. One that raises the loss is undone, and the updates are halved."""
 
     size: int
     seed: int
@@ -69,27 +75,26 @@ class Minibatch(OptaxStepper):
     def steps_on_host(self, objective: Objective) -> bool:
         return True
 
-    def step(self, objective: Loss, walk: Walk, frame: Frame) -> tuple[Walk, float, bool]:
+    def step(self, objective: Loss, state: Walk, frame: Frame) -> tuple[Walk, float, bool]:
         """Evaluate the current point on all the data, and make a pass from the best one."""
         assert isinstance(objective, ModelObjective)
-        walk = jax.tree.map(np.asarray, walk._replace(inner=None))._replace(inner=walk.inner)
-        value, grad = objective.value_and_grad(frame.position(walk.point))
+        state = jax.tree.map(np.asarray, state._replace(inner=None))._replace(inner=state.inner)
+        value, grad = objective.value_and_grad(frame.position(state.point))
         # The order of the rows depends on the state alone, so a checkpoint resumes exactly.
-        rng = np.random.default_rng(
-            [self.seed, *np.append(walk.point, walk.gain).view(np.uint32)[-64:]]
-        )
-        if value < walk.best_value and np.isfinite(grad).all():
-            gain = np.minimum(_RECOVERY * walk.gain, 1.0)
-            walk = walk._replace(best_point=walk.point, best_value=np.float64(value), gain=gain)
+        words = np.append(state.point, state.gain).view(np.uint32)[-_SEED_WORDS:]
+        rng = np.random.default_rng([self.seed, *words])
+        if value < state.best_value and np.isfinite(grad).all():
+            gain = np.minimum(_RECOVERY * state.gain, 1.0)
+            state = state._replace(best_point=state.point, best_value=np.float64(value), gain=gain)
         else:
-            finite = all(np.isfinite(as_numpy(leaf)).all() for leaf in jax.tree.leaves(walk.inner))
-            inner = walk.inner if finite else self.start(walk.best_point).inner
-            walk = walk._replace(point=walk.best_point, inner=inner, gain=walk.gain / 2)
-            value, grad = objective.value_and_grad(frame.position(walk.point))
-        anchor, scale = (walk.point, grad * frame.basis), objective.problem.rows.count_rows()
+            finite = all(np.isfinite(as_numpy(leaf)).all() for leaf in jax.tree.leaves(state.inner))
+            inner = state.inner if finite else self.start(state.best_point).inner
+            state = state._replace(point=state.best_point, inner=inner, gain=state.gain / 2)
+            value, grad = objective.value_and_grad(frame.position(state.point))
+        anchor, scale = (state.point, grad * frame.basis), objective.problem.rows.count_rows()
         for block in objective.problem.blocks():
-            compiled = block.program.compiled(_updates, self.optimizer)
+            compiled = block.program.compiled(_update_on_part, self.optimizer)
             for part, rows in block.rows.minibatches(self.size, rng):
                 part = part._replace(weights=part.weights * (scale / rows))
-                walk = compiled(walk, frame, anchor, part)
-        return walk, value, not grad.any()
+                state = compiled(state, frame, anchor, part)
+        return state, value, not grad.any()

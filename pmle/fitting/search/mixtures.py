@@ -1,11 +1,15 @@
-"""Recognise a mixture by its interchangeable parameters, and make starts that draw them apart."""
+"""Recognise a mixture by its interchangeable parameters, and make starts that draw them apart.
+
+Where all components coincide, their parameters have equal values, gradients and curvatures. Such
+coordinates are called *twins*. This finds a mixture even in a log-joint that was written by hand.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from pmle.fitting.evaluate.objective import ModelObjective
-from pmle.fitting.search.starts import StartSampler, samples
+from pmle.fitting.search.starts import StartSampler, column_samples
 from pmle.models.problem import Problem
 from pmle.optimize.driver import Driver, Point
 from pmle.optimize.objective import TINY
@@ -15,14 +19,27 @@ from pmle.params.transforms import link
 _CLOSED_GAP = -60.0
 """The log of a gap between ordered entries that makes them equal to the last digit."""
 _ALIKE = 1e-9
-"""The relative difference within which two coordinates have the same value, slope and curvature."""
+"""The relative difference within which twins have the same value, gradient and curvature."""
 _ROUNDING = 1e-12
-"""A slope or curvature below this share of the largest counts as none."""
-_CUT_SLOPE = 1e-3
+"""A gradient or curvature below this share of the largest counts as none."""
+_CUT_POINT_GRADIENT = 1e-3
 """In nats. Closing a gap costs cut points about 1 for each factor e, and components nothing."""
 _AT_MEAN = 0.1
 """In standard deviations. A tied coordinate this near to a column's mean is its location."""
+_MOST_COLUMNS = 20
+"""The most columns whose scales are tried for a finite start, each at the cost of a Hessian."""
 _TIED_STEPS = 300
+"""The budget of Newton steps for the fit with the components tied, which need only be rough."""
+_CANDIDATES = 3
+"""Greedy k-means++ draws this many rows for each centre, and keeps the one that covers best."""
+_FAR_AWAY = 1e6
+"""In squared standard deviations. Before there is a centre, every row is this far from one."""
+_BLIND_SIZES = (0.5, 1.0)
+"""In spreads. A start that ignores the rows has noise of one of these sizes."""
+_PLACED_NOISE, _LOCATION_NOISE = 0.3, 0.03
+"""In spreads. A start that is placed on rows has this much noise, and this much in its locations."""
+_ROW_WEIGHT, _MEAN_WEIGHT = 0.9, 0.1
+"""A location is this blend of its row and the column's mean, which keeps a count of 0 in range."""
 
 
 class Components(NamedTuple):
@@ -36,6 +53,7 @@ class Components(NamedTuple):
 
 
 def _twins(point: Point, among: np.ndarray) -> list[np.ndarray]:
+    """Among the marked coordinates, the groups with equal values, gradients and curvatures."""
     keys = np.stack([point.z, point.grad, np.diagonal(point.hessian)], axis=1)
     slack = _ALIKE * np.abs(keys) + _ROUNDING * np.abs(keys[:, 2:])
     firsts = (np.abs(keys[:, None] - keys) <= slack).all(axis=-1).argmax(axis=0)
@@ -45,6 +63,7 @@ def _twins(point: Point, among: np.ndarray) -> list[np.ndarray]:
 
 
 def _ordered(layout: Layout) -> list[np.ndarray]:
+    """The coordinates of each ordered vector that has no fixed entry."""
     return [
         row
         for block, _, span in layout.parts()
@@ -54,13 +73,16 @@ def _ordered(layout: Layout) -> list[np.ndarray]:
 
 
 def _symmetric_point(driver: Driver, problem: Problem, gaps: np.ndarray) -> Point:
-    """The default start; or, if the objective underflows there, its like on a column's scale."""
+    """A point where any components coincide, with the `gaps` of ordered vectors closed.
+
+    It is the default start or, if the density underflows there, a start on some column's scale.
+    """
     layout = driver.layout
     point = driver.evaluate(np.where(gaps, _CLOSED_GAP, 0.0))
     if point.value < np.inf:
         return point
     scales = (layout.low[layout.owners] == 0) & np.isinf(layout.high[layout.owners])
-    for x in samples(problem)[:20]:
+    for x in column_samples(problem)[:_MOST_COLUMNS]:
         z = np.where(layout.curved, scales * np.log(2 * np.nanstd(x) + TINY), np.nanmin(x))
         if (point := driver.evaluate(np.where(gaps, _CLOSED_GAP, z))).value < np.inf:
             break
@@ -77,11 +99,11 @@ def components(driver: Driver, problem: Problem) -> Components | None:
         inside[row] = True
     point = _symmetric_point(driver, problem, inside & layout.curved)
     curvatures = np.linalg.eigvalsh(point.hessian)
-    # Twins can be a coincidence of the data. Components that coincide are never a clear peak, and
+    # Twins can be a coincidence of the data. Components that coincide are never a clear is_peak, and
     # unlike cut points they lose nothing by it.
-    peak = curvatures[0] > _ROUNDING * curvatures[-1] and not program.mixes
-    cuts = np.any(np.abs(point.grad[inside & layout.curved]) > _CUT_SLOPE)
-    if point.value == np.inf or peak or cuts:
+    is_peak = curvatures[0] > _ROUNDING * curvatures[-1] and not program.mixes
+    has_cut_points = np.any(np.abs(point.grad[inside & layout.curved]) > _CUT_POINT_GRADIENT)
+    if point.value == np.inf or is_peak or has_cut_points:
         return None
     twins = _twins(point, ~inside)
     return Components(point.z, twins, ordered) if twins or ordered else None
@@ -97,7 +119,7 @@ class MixtureStarts:
 
     The tied fit puts every parameter on the data's scale, whatever the units. A coordinate that
     ends at a column's mean is a location, and takes values from that column's rows. The others
-    move by about the error that a single observation would leave.
+    move by about their *spread*, the standard error that a single observation would leave.
     """
 
     def __init__(self, driver: Driver, components: Components, sampler: StartSampler) -> None:
@@ -109,10 +131,9 @@ class MixtureStarts:
             tied[:, group[1:]] = 0.0
         # Mixing weights do nothing while the components coincide, so they stay where they are.
         first = driver.evaluate(components.origin)
-        idle = self.layout.curved & (np.abs(first.grad) < _ROUNDING * (1 + abs(first.value)))
-        self.centre = driver.newton(
-            components.origin, _TIED_STEPS, tied[:, tied.any(axis=0) & ~idle]
-        ).z
+        weights = self.layout.curved & (np.abs(first.grad) < _ROUNDING * (1 + abs(first.value)))
+        basis = tied[:, tied.any(axis=0) & ~weights]
+        self.centre = driver.newton(components.origin, _TIED_STEPS, basis).z
 
         lengths = [(*column.values.shape, 1)[0] for column in problem.rows.columns()]
         rows = max(1, *lengths, np.nan_to_num(problem.n_obs) / driver.objective.unit)
@@ -123,22 +144,21 @@ class MixtureStarts:
         for row in components.ordered:
             self.centre[row], self.spread[row] = self.centre[row[0]], self.spread[row[0]]
         values = self.layout.values(self._sorted(self.centre))[self.layout.owners]
-        sources = [
-            (g, self._source(values[g[0]], g[0])) for g in (*components.twins, *components.ordered)
-        ]
-        found = [(group, x) for group, x in sources if x is not None]
+        groups = (*components.twins, *components.ordered)
+        columns = [self._column_located_by(group[0], values[group[0]]) for group in groups]
+        found = [(group, x) for group, x in zip(groups, columns, strict=True) if x is not None]
         self.locations = [(group, x) for group, x in found if len(x) == len(found[0][1])]
 
     def _sorted(self, z: np.ndarray) -> np.ndarray:
-        """True coordinates, with each ordered vector's entries put in order."""
+        """The true coordinates for a z that holds each ordered vector's entries in any order."""
         z = z.copy()
         for row in self.ordered:
             values = np.sort(z[row])
             z[row] = [values[0], *np.log(np.diff(values) + TINY)]
         return z
 
-    def _source(self, value: float, i: int) -> np.ndarray | None:
-        """The column whose mean this coordinate has found, if it has no upper bound."""
+    def _column_located_by(self, i: int, value: float) -> np.ndarray | None:
+        """The column whose mean is this value of coordinate i, if that could be a location."""
         block = next(b for b, _, span in self.layout.parts() if span.start <= i < span.stop)
         columns, declaration = self.sampler.samples, block.declaration
         if declaration.kind not in ("interval", "ordered") or np.isfinite(declaration.high):
@@ -147,14 +167,14 @@ class MixtureStarts:
         near = [k for k, gap in enumerate(gaps) if gap < _AT_MEAN]
         return columns[min(near, key=gaps.__getitem__)] if near else None
 
-    def _rows(self, count: int) -> np.ndarray:
+    def _spread_rows(self, count: int) -> np.ndarray:
         """Rows that lie far apart, as k-means++ picks them."""
         points = np.nan_to_num([(x - np.nanmean(x)) / np.nanstd(x) for _, x in self.locations]).T
         rows: list[int] = []
-        distances = np.full(len(points), 1e6)
+        distances = np.full(len(points), _FAR_AWAY)
         for _ in range(count):
             chances = (distances + _ROUNDING) / (distances + _ROUNDING).sum()
-            options = self.rng.choice(len(points), 3, p=chances)
+            options = self.rng.choice(len(points), _CANDIDATES, p=chances)
             after = np.minimum(distances, ((points - points[options, None]) ** 2).sum(axis=-1))
             best = after.sum(axis=1).argmin() if rows else 0
             rows.append(options[best])
@@ -162,16 +182,18 @@ class MixtureStarts:
         return np.array(rows)
 
     def draw(self, attempt: int) -> np.ndarray:
-        """A start. Two in three place the locations on rows of the data; the third is blind."""
+        """A start. Two in three place the locations on rows, and the third is only noise."""
         layout, rng = self.layout, self.rng
         noise = self.spread * rng.standard_normal(len(self.centre))
         if not self.locations or attempt % 3 == 2:
-            return self._sorted(self.centre + noise * rng.choice([0.5, 1.0]))
-        z = self.centre + 0.3 * noise
-        rows = self._rows(max(len(group) for group, _ in self.locations))
+            return self._sorted(self.centre + noise * rng.choice(_BLIND_SIZES))
+        z = self.centre + _PLACED_NOISE * noise
+        rows = self._spread_rows(max(len(group) for group, _ in self.locations))
         for group, x in self.locations:
             owners = layout.owners[group]
-            values = 0.9 * x[rows[: len(group)]] + 0.1 * np.nanmean(x)
+            values = _ROW_WEIGHT * x[rows[: len(group)]] + _MEAN_WEIGHT * np.nanmean(x)
             drawn = link(values, layout.low[owners], layout.high[owners])
-            z[group] = np.where(np.isfinite(drawn), drawn + 0.03 * noise[group], z[group])
+            z[group] = np.where(
+                np.isfinite(drawn), drawn + _LOCATION_NOISE * noise[group], z[group]
+            )
         return self._sorted(z)

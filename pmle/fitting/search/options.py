@@ -1,4 +1,4 @@
-"""How to search."""
+"""The options of a search, and its default budgets."""
 
 from dataclasses import dataclass
 
@@ -11,11 +11,15 @@ from pmle.optimize.trust_region import TrustRegion
 LARGEST_DENSE = 500
 """The most free coordinates for which a fit forms the Hessian."""
 NEWTON_STEPS = 3000
+"""The default budget of one Newton climb. Most need tens, but a curved valley needs far more."""
 SETTLING_STEPS = 8
-"""For the parameters that have no start value, while those that have one are held."""
+"""The Newton steps for parameters that have no start value, while those that have one are held."""
 _OPTAX_STEPS = 100_000
+"""The default budget of a user's optimiser, whose first-order steps are cheap and short."""
 _LARGE_STEPS = 20_000
+"""The default budget of a climb in a model whose Hessian is not formed."""
 _MINIBATCH_PASSES = 1000
+"""The default budget of a climb on minibatches, in passes over the data."""
 
 
 @dataclass(frozen=True)
@@ -55,3 +59,4 @@ class Options:
 
 
 REFIT = Options(starts=1, refit=True)
+"""One climb, from the estimates of a fit to nearly the same problem."""

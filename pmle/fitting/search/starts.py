@@ -1,4 +1,9 @@
-"""Where climbs begin: a first point that is finite, and others that draw on the data."""
+"""Random starts on the scales of the data, and the search for one where the loss is finite.
+
+Nothing is known of a parameter's role, so each draw guesses at one: a location, a scale, a rate or
+an end of the support. The chances and sizes here are heuristics, and changing any changes the
+starts that a seed gives.
+"""
 
 from collections.abc import Iterator
 
@@ -12,17 +17,32 @@ from pmle.optimize.objective import TINY
 from pmle.params.layout import Layout
 from pmle.params.transforms import Transform, link
 
-_FEWEST_TRIES, _MOST_TRIES = 20, 400
-_TRIES_WORK = 2e8
-"""How many numbers may be read in all, in the search for a finite start."""
+_TRIES_WORK, _FEWEST_TRIES, _MOST_TRIES = 2e8, 20, 400
+"""The search for a finite start may read this many numbers in all, within this range of tries."""
+_NUDGE = 0.01
+"""The standard deviation in z of the first try, which steps off a singular point such as 0."""
+_EARLY_TRIES, _EARLY_SHARE, _LATE_SHARE = 0.25, 0.3, 0.8
+"""This share of the tries redraws few declarations, to stay near the given start. The rest, most."""
+_MOST_NAMES = 8
+"""The most parameters that an error message lists."""
+
 _SAMPLE_ROWS = 2000
+"""This many rows of each column are enough to show its location and scale."""
 _MOST_VARIABLES = 50
 """A row that is longer than this is taken as one sequence of like values."""
 _LARGEST_LOG = 200.0
 """A log or logit beyond this is too near the limits of floating point to start from."""
+_NOISE_SIZES = (0.1, 1.0, 3.0)
+"""A draw that ignores the data has one of these standard deviations in z."""
+_DATA_CHANCE, _WIDE_CHANCE = 0.75, 0.3
+"""The chance that a draw uses the data, and the chance that any other draw is made much wider."""
+_WIDE_LOG_FACTOR, _WIDE_DECADES = 5, 8
+"""A wide draw multiplies a log by the first, and a value by up to this many powers of ten."""
+_REDRAWS, _REDRAWN_SHARE = 20, 0.4
+"""A promising start is the best of this many evaluations, each with this share drawn afresh."""
 
 
-def samples(problem: Problem) -> list[np.ndarray]:
+def column_samples(problem: Problem) -> list[np.ndarray]:
     """The same few rows of each numeric variable that the model reads, with NaN for gaps."""
     found = []
     for column in problem.rows.columns():
@@ -49,28 +69,30 @@ def _coordinates(kind: str, transform: Transform, values: np.ndarray) -> np.ndar
 
 
 class StartSampler:
-    """Makes up parameter values on the scales of the data."""
+    """A source of random parameter values on the scales of the data."""
 
     def __init__(self, objective: ModelObjective, rng: np.random.Generator) -> None:
         self.objective, self.layout, self.rng = objective, objective.layout, rng
-        self.samples = samples(objective.problem)
+        self.samples = column_samples(objective.problem)
 
     def guess(self, z: np.ndarray, share: float) -> np.ndarray:
-        """z, with about this share of the declarations drawn afresh."""
+        """A copy of z with about this share of the declarations drawn afresh."""
         rng, z = self.rng, z.copy()
         for block, transform, span in self.layout.parts():
             count, kind, curved = span.stop - span.start, block.declaration.kind, transform.curved
             if not count or rng.random() > share:
                 continue
-            noise = rng.standard_normal(count) * rng.choice([0.1, 1.0, 3.0])
+            noise = rng.standard_normal(count) * rng.choice(_NOISE_SIZES)
             fresh = np.where(curved, z[span], 0.0) + noise
-            values = self._values(count) if self.samples and rng.random() < 0.75 else None
+            uses_data = self.samples and rng.random() < _DATA_CHANCE
+            values = self._values(count) if uses_data else None
             if values is not None and kind in ("interval", "ordered", "covariance"):
                 drawn = _coordinates(kind, transform, values)
                 usable = np.abs(drawn) < np.where(curved, _LARGEST_LOG, np.inf)
                 fresh = np.where(usable, drawn, fresh)
-            elif rng.random() < 0.3:
-                fresh = np.where(curved, 5 * fresh, fresh * 10.0 ** rng.integers(-8, 8))
+            elif rng.random() < _WIDE_CHANCE:
+                factor = 10.0 ** rng.integers(-_WIDE_DECADES, _WIDE_DECADES)
+                fresh = fresh * np.where(curved, _WIDE_LOG_FACTOR, factor)
             z[span] = fresh
         return z
 
@@ -80,6 +102,7 @@ class StartSampler:
         x = self.samples[rng.integers(len(self.samples))]
         x = x[~np.isnan(x)]
         scale = (x.std() or np.abs(x).max() or 1.0) * np.exp(rng.standard_normal(count))
+        # Each kind of value stands next to its chance.
         options, chances = zip(
             (rng.choice(x, count), 0.35),
             (scale, 0.3),
@@ -91,19 +114,19 @@ class StartSampler:
         )
         return options[rng.choice(len(options), p=chances)]
 
-    def promising(self, z: np.ndarray, tries: int) -> np.ndarray:
+    def promising(self, z: np.ndarray) -> np.ndarray:
         """A fresh guess, improved by redrawing a few declarations at a time."""
         best = self.guess(z, 1.0)
         lowest = self.objective.value(best)
-        for _ in range(tries):
-            trial = self.guess(best if lowest < np.inf else z, 0.4)
+        for _ in range(_REDRAWS):
+            trial = self.guess(best if lowest < np.inf else z, _REDRAWN_SHARE)
             if (loss := self.objective.value(trial)) < lowest:
                 best, lowest = trial, loss
         return best
 
 
 def _at_prior_means(layout: Layout, z: np.ndarray) -> np.ndarray:
-    """z, with each parameter that has a prior moved to that prior's mean."""
+    """A copy of z with each parameter that has a prior moved to that prior's mean."""
     z = z.copy()
     for block, transform, span in layout.parts():
         prior = block.declaration.prior
@@ -117,19 +140,23 @@ def _at_prior_means(layout: Layout, z: np.ndarray) -> np.ndarray:
 def finite_starts(
     objective: ModelObjective, z: np.ndarray, rng: np.random.Generator
 ) -> Iterator[np.ndarray]:
-    """Points where a climb can start, those near z first. When they run out, raises the reason."""
+    """Points where the loss and its gradient are finite, with those near z first.
+
+    When the tries run out, it raises an error that says why the loss is not finite.
+    """
     sampler, layout, problem = StartSampler(objective, rng), objective.layout, objective.problem
-    nearby = z + 0.01 * rng.standard_normal(len(z))
+    nearby = z + _NUDGE * rng.standard_normal(len(z))
     yield from filter(objective.is_finite, (nearby, _at_prior_means(layout, nearby)))
     tries = int(np.clip(_TRIES_WORK // (objective.cost + len(z) + 1), _FEWEST_TRIES, _MOST_TRIES))
     for attempt in range(tries if len(z) else 0):
-        if objective.is_finite(trial := sampler.guess(z, 0.3 if attempt < tries / 4 else 0.8)):
+        share = _EARLY_SHARE if attempt < _EARLY_TRIES * tries else _LATE_SHARE
+        if objective.is_finite(trial := sampler.guess(z, share)):
             yield trial
     problem.rows.explain(problem.params(nearby))
     if not np.isfinite(objective.log_prior(nearby)):
         raise ModelError("the prior is not finite at any start tried: give an init where it is")
     broken = ~np.isfinite(objective.value_and_grad(nearby)[1])
-    names = ", ".join(layout.names[i] for i in layout.owners[broken][:8])
+    names = ", ".join(layout.names[i] for i in layout.owners[broken][:_MOST_NAMES])
     raise ModelError(
         f"the objective's derivatives{f' in {names}' if names else ''} are not finite at any start "
         "tried. The usual cause is a jnp.where whose unused branch is NaN or infinite, such as "
