@@ -11,12 +11,12 @@ from typing import Literal, Protocol, TypeVar
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from pmle.dist.base import Distribution
 from pmle.dist.hidden_markov import HiddenMarkov
 from pmle.dist.mixtures import Mixture
 from pmle.dist.support import is_traced
+from pmle.numerics.arrays import EitherArray
 
 Family = TypeVar("Family", bound=Distribution)
 
@@ -24,7 +24,7 @@ Family = TypeVar("Family", bound=Distribution)
 class HasLogProb(Protocol):
     """The least that a distribution from another library must offer."""
 
-    def log_prob(self, value: Array, /) -> ArrayLike:
+    def log_prob(self, value: Array, /) -> EitherArray:
         """The log-density or log-probability of a value."""
 
 
@@ -55,7 +55,7 @@ def on_simplex(family: object) -> bool:
     return type(element_support(family)).__name__.endswith("Simplex")
 
 
-def bounds(family: object) -> tuple[ArrayLike, ArrayLike]:
+def bounds(family: object) -> tuple[float | EitherArray, float | EitherArray]:
     """The ends of each element's range."""
     support = element_support(family)
     if on_simplex(family):

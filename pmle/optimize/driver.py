@@ -63,7 +63,7 @@ def take_steps(
 
     start: tuple[State, int, ArrayLike, Array] = state, 0, False, jnp.zeros(LONGEST_LOOP)
     state, count, stop, trace = jax.lax.while_loop(
-        lambda carry: (carry[1] < most) & ~carry[2], step, start
+        lambda carry: (carry[1] < most) & jnp.logical_not(carry[2]), step, start
     )
     return state, jnp.concatenate([jnp.array([count, stop], float), trace])
 

@@ -5,7 +5,7 @@ each move is far smaller than the last. A scalar whose moves do not shrink is he
 for infinity. Second, centre a slight penalty a short way off in the remaining weak directions. The
 fit follows it along a flat direction, whose scalars are unidentified, and resists along any other.
 
-A scalar's *sensitivity* is how far its link moves for one width. Dividing by it puts moves in widths.
+A scalar's *sensitivity* is how far its link moves for one width, so it converts moves to widths.
 """
 
 from typing import NamedTuple
@@ -25,7 +25,7 @@ _NEWTON_STEPS = 300
 """The budget for each penalised refit, which starts near its end."""
 
 _RIDGE_PENALTIES = (1e-1, 1e-3, 1e-5)
-"""Twice the penalty, in nats, at the point's distance from the origin. It shrinks 100-fold a time."""
+"""In nats, twice the penalty at the point. Each is 100 times less, as `_UNSHRUNK` assumes."""
 _SHORTEST_DISTANCE = 0.1
 """In widths. A point nearer to the origin counts as this far away, to keep the penalty finite."""
 _UNSHRUNK = 0.4
@@ -34,8 +34,8 @@ _LEAST_MOVE, _LEAST_SHARE = 1e-3, 1e-2
 """A move counts only if it exceeds this many widths, and this share of the largest move."""
 _INFINITE_MOVE = 1e3
 """This stands in for the move of a link whose scalar has reached its bound."""
-_UNSEEN, _SPENT = 1e-3, 0.1
-"""As shares of a sensitivity. A coordinate moves a scalar not at all, or barely, below these."""
+_NO_EFFECT, _SLIGHT_EFFECT = 1e-3, 0.1
+"""Below these shares of its sensitivity, a coordinate moves a scalar not at all, or barely."""
 _SATURATED = 1e-4
 """A scalar whose sensitivity has fallen to this share along the path is at a bound as well."""
 _RANK_TOLERANCE = 1e-2
@@ -52,7 +52,7 @@ _RESISTED = 0.1
 _SCALAR_RESISTED, _SCALAR_FOLLOWED = 0.03, 1e-4
 """In widths. A scalar has resisted if it fell short by the first, or followed by the second."""
 _INVOLVED = 0.1
-"""In widths. If nothing else is found, the coordinates that weak directions move so far are named."""
+"""In widths. Failing any other finding, a coordinate that weak directions move so far is named."""
 _BOUND_COST = 1e-9
 """In nats. Scalars are put exactly on their bounds unless that costs more than this."""
 
@@ -67,7 +67,7 @@ class _Drift(NamedTuple):
     directions: np.ndarray
     """As rows in the basis, the directions that keep moving."""
     closing: np.ndarray
-    """The positions of scalars at a joint bound: a gap that closes, or a matrix turning singular."""
+    """The positions of scalars at a shared bound, as when a gap closes or a matrix is singular."""
 
 
 class WeakDirections:
@@ -179,10 +179,12 @@ class WeakDirections:
         first, second = (self._link_move(path[k], path[k + 1]) / sensitivity for k in (0, 1))
         sides = np.sign(second) * _persists(first, second)
         # A gap that closes, or a matrix that turns singular, moves no single scalar far.
-        unseen = drifting & ~(np.abs(shares[sides != 0]) > _UNSEEN).any(axis=0)
-        spent = unseen & (np.abs(shares).max(axis=0) < _SPENT)
-        closing = layout.owners[(self.basis[:, spent] != 0).any(axis=1)]
-        return _Drift(path[0], sides, np.vstack([shares[sides != 0], identity[unseen]]), closing)
+        unexplained = drifting & ~(np.abs(shares[sides != 0]) > _NO_EFFECT).any(axis=0)
+        ineffective = unexplained & (np.abs(shares).max(axis=0) < _SLIGHT_EFFECT)
+        closing = layout.owners[(self.basis[:, ineffective] != 0).any(axis=1)]
+        return _Drift(
+            path[0], sides, np.vstack([shares[sides != 0], identity[unexplained]]), closing
+        )
 
     def _shift_penalty(
         self, directions: np.ndarray, sensitivity: np.ndarray

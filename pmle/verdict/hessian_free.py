@@ -24,7 +24,7 @@ _NEWTON_RESIDUAL, _SEARCH_RESIDUAL = 1e-3, 1e-4
 _PRODUCTS_PER_ROUND = 4
 """The random products that estimate the rows' lengths. A rough estimate is enough for scaling."""
 _SHORTEST_ROW = 1e-150
-"""A row of the Hessian that is shorter than this counts as zero, since its square underflows."""
+"""A row of the Hessian that is shorter than this counts as zero, since its square may underflow."""
 _NUDGE = 1e-7
 """A relative move, which gives a curved ridge a scaled curvature far above `FAINT`."""
 _SADDLE_CURVATURE = -1e-6
@@ -105,7 +105,7 @@ class HessianOperator:
         """A move in z with no positive curvature, if CG meets one in solving for a random target.
 
         If CG breaks down at a faint direction, that is corrected for and the solve begins again.
-        Should it be the near miss of a flat one, each solve comes nearer until no curvature is left.
+        If it was only close to a flat direction, each solve comes closer until the curvature is 0.
         """
         # Each solve needs a new target, since an old one is orthogonal to what it left unfound.
         rng = np.random.default_rng(1)

@@ -45,7 +45,7 @@ _last_tested: "WeakKeyDictionary[Driver, tuple[bytes, Verdict | None]]" = WeakKe
 
 
 class Quadratic(NamedTuple):
-    """A quadratic model of the loss around a point, in a basis where its Hessian is the identity."""
+    """A quadratic model of the loss at a point, in a basis where its Hessian is the identity."""
 
     root: np.ndarray
     """The basis, as columns in z. Its outer product is the inverse Hessian."""

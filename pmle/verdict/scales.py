@@ -21,7 +21,7 @@ _WIDTH_COST = 0.5
 _QUADRATIC_COST = 0.005, 0.02
 """In nats. A tenth of a width to each side costs 0.01 in all, if the Hessian can be trusted."""
 _FIRST_SIZE, _FIRST_LOG_SIZE = 1e-20, 1e-3
-"""The search starts with a move of the last digit of a value, or of a log, of at least this size."""
+"""The first trial move is the last digit of the value, or of the log, taken as at least this."""
 _GROWTH = 16
 """The factor by which the trial move grows, until it costs too much."""
 _FARTHEST_RATIO, _FARTHEST_LOG = 1e25, 60
@@ -31,9 +31,9 @@ _BISECTIONS = 14
 _LEVEL_COST = 0.01
 """In nats. A loss that changes by less than this up to a jump was level until then."""
 _TOUCHING = 1e-6
-"""An edge of the support that is nearer than this share of a coordinate's size touches the point."""
+"""An edge of the support within this share of a coordinate's size touches the point."""
 _STEEP = 1.5
-"""Past a jump, `_GROWTH` times the move costs no more. On a logarithm's slope it costs 4 times."""
+"""A move 16 times as long costs about the same past a jump, and 4 times as much on a log slope."""
 _SETBACKS = 2.0 ** -np.arange(1, 12)
 """Better points tend to lie just short of a steep rise, so the move is cut by each such share."""
 

@@ -28,7 +28,7 @@ _MOST_DIAGNOSES = 12
 _MOST_RIVALS = 2
 """Each rival that a subsample finds costs a climb on all the rows."""
 _POINT_DECIMALS, _VERDICT_DECIMALS, _RIVAL_DECIMALS = 5, 4, 3
-"""Losses are compared to this many decimals of a nat, so that rounding does not break their ties."""
+"""Losses are compared to this many decimals of a nat, so that rounding does not break ties."""
 
 
 @dataclass(frozen=True)
@@ -138,15 +138,17 @@ class Judge:
         judged: list[_Judged] = []
         collapsed = None
 
-        def rank(entry: _Judged) -> tuple[bool, bool, float, bool]:
+        # These statuses rank below any other, whatever their loss. In a mixture, a start that will
+        # not finish is on its way to a collapse.
+        demoted = {"unbounded": 1, "unfinished": 2} if is_mixture else {"unbounded": 1}
+
+        def rank(entry: _Judged) -> tuple[int, float, bool]:
             status, value = entry.verdict.status, round(entry.verdict.value, _VERDICT_DECIMALS)
-            # In a mixture, a start that will not finish is on its way to a collapse.
-            collapsing = is_mixture and status == "unfinished"
-            return collapsing, status == "unbounded", value, status not in CONVERGED
+            return demoted.get(status, 0), value, status not in CONVERGED
 
         for point in ranked:
             best = min(judged, key=rank, default=None)
-            if best and not any(rank(best)[:2]):
+            if best and best.verdict.status not in demoted:
                 # An equally high start may still finish where this one did not.
                 slack = EQUAL_LOSS if best.verdict.status == "unfinished" else -EQUAL_LOSS
                 if point.value > best.verdict.value + slack:
@@ -173,10 +175,8 @@ class Judge:
             gap = point.value - verdict.value
             differs = np.abs(layout.values(point.z) - values) > slack
             # In a mixture, an equally high maximum elsewhere is the same one under other labels.
-            is_other = gap > _AGREEING_LOSS or (
-                gap > -EQUAL_LOSS and not is_mixture and differs.any()
-            )
-            if is_other and regular_verdict(self.driver, point) is not None:
+            ties = gap > -EQUAL_LOSS and not is_mixture and differs.any()
+            if (gap > _AGREEING_LOSS or ties) and regular_verdict(self.driver, point) is not None:
                 nats = gap * self.driver.objective.unit
                 message = (
                     "There is more than one maximum: the next best found is "

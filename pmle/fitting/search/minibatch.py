@@ -1,8 +1,8 @@
 """Minibatch ascent with any optax transformation. A step of the driver is one pass over the data.
 
-Each minibatch's gradient is corrected by its own error at the start of the pass, where the full_grad
-gradient is known. This is the stochastic variance-reduced gradient method (SVRG). Its noise fades
-near the maximum, so a constant learning rate reaches it.
+This is the stochastic variance-reduced gradient method (SVRG). Each minibatch's gradient is
+corrected by its error at the start of the pass, where the full gradient is known. The noise then
+fades near the maximum, so a constant learning rate reaches it.
 """
 
 from dataclasses import dataclass

@@ -37,7 +37,7 @@ _FAR_AWAY = 1e6
 _BLIND_SIZES = (0.5, 1.0)
 """In spreads. A start that ignores the rows has noise of one of these sizes."""
 _PLACED_NOISE, _LOCATION_NOISE = 0.3, 0.03
-"""In spreads. A start that is placed on rows has this much noise, and this much in its locations."""
+"""In spreads. A start that is placed on rows has this noise, and the lesser in its locations."""
 _ROW_WEIGHT, _MEAN_WEIGHT = 0.9, 0.1
 """A location is this blend of its row and the column's mean, which keeps a count of 0 in range."""
 

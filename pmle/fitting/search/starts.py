@@ -21,8 +21,8 @@ _TRIES_WORK, _FEWEST_TRIES, _MOST_TRIES = 2e8, 20, 400
 """The search for a finite start may read this many numbers in all, within this range of tries."""
 _NUDGE = 0.01
 """The standard deviation in z of the first try, which steps off a singular point such as 0."""
-_EARLY_TRIES, _EARLY_SHARE, _LATE_SHARE = 0.25, 0.3, 0.8
-"""This share of the tries redraws few declarations, to stay near the given start. The rest, most."""
+_EARLY_SHARE, _LATE_SHARE = 0.3, 0.8
+"""The share of declarations that are redrawn. The first quarter of the tries stays nearer to z."""
 _MOST_NAMES = 8
 """The most parameters that an error message lists."""
 
@@ -149,7 +149,7 @@ def finite_starts(
     yield from filter(objective.is_finite, (nearby, _at_prior_means(layout, nearby)))
     tries = int(np.clip(_TRIES_WORK // (objective.cost + len(z) + 1), _FEWEST_TRIES, _MOST_TRIES))
     for attempt in range(tries if len(z) else 0):
-        share = _EARLY_SHARE if attempt < _EARLY_TRIES * tries else _LATE_SHARE
+        share = _EARLY_SHARE if attempt < tries / 4 else _LATE_SHARE
         if objective.is_finite(trial := sampler.guess(z, share)):
             yield trial
     problem.rows.explain(problem.params(nearby))
