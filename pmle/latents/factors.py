@@ -21,21 +21,19 @@ from jax import Array
 from pmle.latents.design import Design, LatentGroup
 from pmle.latents.tree import Tree
 
-_LARGEST_FUSED = 4
+_SMALL = 4
 """Matrices up to this order use elementwise code, which XLA fuses, and not BLAS or LAPACK."""
 
 
 def times(a: Array, b: Array) -> Array:
     """The matrix product of two batches of matrices."""
-    return (
-        a @ b if a.shape[-1] > _LARGEST_FUSED else (a[..., None] * b[..., None, :, :]).sum(axis=-2)
-    )
+    return a @ b if a.shape[-1] > _SMALL else (a[..., None] * b[..., None, :, :]).sum(axis=-2)
 
 
 def inverse_root(matrix: Array) -> Array:
     """The upper triangular R with R R' = inverse(matrix), or NaN if that is not definite."""
     size = matrix.shape[-1]
-    if size > _LARGEST_FUSED:
+    if size > _SMALL:
         identity = jnp.broadcast_to(jnp.eye(size), matrix.shape)
         return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(matrix).mT, identity)
     first = jax.lax.rsqrt(matrix[..., :1, :1])

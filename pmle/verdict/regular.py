@@ -181,12 +181,10 @@ def is_quadratic_maximum(objective: Objective, point: Point, local: Quadratic) -
     """Whether the point is negligibly far from a maximum that is quadratic in `local`."""
     if not local.distance <= NEGLIGIBLE:
         return False
-    bases = [local]
+    models = [local]
     if (rotation := local.eigenvectors) is not None:
-        bases.insert(0, Quadratic(local.root @ rotation, local.grad @ rotation, local.distance))
-    return all(
-        is_quadratic(objective.value_and_grad, point.z, point.value, basis) for basis in bases
-    )
+        models.insert(0, Quadratic(local.root @ rotation, local.grad @ rotation, local.distance))
+    return all(is_quadratic(objective.value_and_grad, point.z, point.value, q) for q in models)
 
 
 def regular_verdict(driver: Driver, point: Point) -> Verdict | None:

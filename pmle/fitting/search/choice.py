@@ -15,7 +15,7 @@ from pmle.verdict.regular import NEGLIGIBLE, regular_verdict
 
 EQUAL_LOSS = 1e-5
 """In nats. Two climbs that end this close are equally high."""
-_AGREEING_LOSS = 1e-4
+_CLOSE_LOSS = 1e-4
 """In nats. A start that ends this close to the best agrees with it."""
 _EXTRA_STEP_GAIN = 1e-9
 """In nats. If judging a point gains more than this, that counts as one more step."""
@@ -84,9 +84,8 @@ class Judge:
         """Why an integral is too inexact here to be worth a verdict, if it is."""
         if (integral := self.problem.rows.integral) is None:
             return None
-        if regular_verdict(self.driver, point) is None and integral.is_kinked(
-            self.problem.params(point.z)
-        ):
+        irregular = regular_verdict(self.driver, point) is None
+        if irregular and integral.is_kinked(self.problem.params(point.z)):
             return Cause.KINKED_INTEGRAND
         return Cause.INEXACT_INTEGRAL if self.problem.is_rough(point.z) else None
 
@@ -121,10 +120,9 @@ class Judge:
             if len(points) > 1:
                 remarks += self._about_other_maxima(verdict, ranked, is_mixture)
             verdict = verdict.with_findings(remarks)
-        agreed = sum(abs(other.value - point.value) < _AGREEING_LOSS for other in points)
-        trace = point.trace + (
-            (verdict.value,) if verdict.value < point.value - _EXTRA_STEP_GAIN else ()
-        )
+        agreed = sum(abs(other.value - point.value) < _CLOSE_LOSS for other in points)
+        improved = verdict.value < point.value - _EXTRA_STEP_GAIN
+        trace = (*point.trace, verdict.value) if improved else point.trace
         by_loss = {round(other.value, _RIVAL_DECIMALS): other.z for other in ranked[::-1]}
         rivals = [
             by_loss[value]
@@ -176,11 +174,11 @@ class Judge:
             differs = np.abs(layout.values(point.z) - values) > slack
             # In a mixture, an equally high maximum elsewhere is the same one under other labels.
             ties = gap > -EQUAL_LOSS and not is_mixture and differs.any()
-            if (gap > _AGREEING_LOSS or ties) and regular_verdict(self.driver, point) is not None:
+            if (gap > _CLOSE_LOSS or ties) and regular_verdict(self.driver, point) is not None:
                 nats = gap * self.driver.objective.unit
                 message = (
                     "There is more than one maximum: the next best found is "
-                    f"{f'{nats:.4g} lower' if gap > _AGREEING_LOSS else 'equally high'}. The errors "
+                    f"{f'{nats:.4g} lower' if gap > _CLOSE_LOSS else 'equally high'}. The errors "
                     "describe this one only; raise starts= to search further."
                 )
                 names = tuple(layout.names[i] for i in np.flatnonzero(differs))

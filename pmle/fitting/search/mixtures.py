@@ -34,10 +34,10 @@ _CANDIDATES = 3
 """Greedy k-means++ draws this many rows for each centre, and keeps the one that covers best."""
 _FAR_AWAY = 1e6
 """In squared standard deviations. Before there is a centre, every row is this far from one."""
-_BLIND_SIZES = (0.5, 1.0)
+_UNPLACED_NOISE = (0.5, 1.0)
 """In spreads. A start that ignores the rows has noise of one of these sizes."""
 _PLACED_NOISE, _LOCATION_NOISE = 0.3, 0.03
-"""In spreads. A start that is placed on rows has this noise, and the lesser in its locations."""
+"""In spreads. A start that is placed on rows has the first, but the second in its locations."""
 _ROW_WEIGHT, _MEAN_WEIGHT = 0.9, 0.1
 """A location is this blend of its row and the column's mean, which keeps a count of 0 in range."""
 
@@ -99,7 +99,7 @@ def components(driver: Driver, problem: Problem) -> Components | None:
         inside[row] = True
     point = _symmetric_point(driver, problem, inside & layout.curved)
     curvatures = np.linalg.eigvalsh(point.hessian)
-    # Twins can be a coincidence of the data. Components that coincide are never a clear is_peak, and
+    # Twins can be a coincidence of the data. Components that coincide are never a clear peak, and
     # unlike cut points they lose nothing by it.
     is_peak = curvatures[0] > _ROUNDING * curvatures[-1] and not program.mixes
     has_cut_points = np.any(np.abs(point.grad[inside & layout.curved]) > _CUT_POINT_GRADIENT)
@@ -186,7 +186,7 @@ class MixtureStarts:
         layout, rng = self.layout, self.rng
         noise = self.spread * rng.standard_normal(len(self.centre))
         if not self.locations or attempt % 3 == 2:
-            return self._sorted(self.centre + noise * rng.choice(_BLIND_SIZES))
+            return self._sorted(self.centre + noise * rng.choice(_UNPLACED_NOISE))
         z = self.centre + _PLACED_NOISE * noise
         rows = self._spread_rows(max(len(group) for group, _ in self.locations))
         for group, x in self.locations:

@@ -1,7 +1,7 @@
 """Multistart: climb from one start or several, and report the best end.
 
 One start is enough if it ends at a regular maximum and the model is not a mixture. With many rows,
-the starts are tried on a subsample, and only the best goes on to all the data.
+the starts are tried on a subsample, and only the best ends go on to all the data.
 """
 
 import dataclasses
@@ -129,8 +129,7 @@ class Search:
         outcome = self._search_of(self.objective, unit)._run_dense(z, given).times(unit)
         if unit > 1 and outcome.verdict.status == "regular" and not self._costly:
             # Heavy weights make the errors small, so the last digits are worth one more Hessian.
-            final = regular_verdict(self.driver, self.driver.evaluate(outcome.verdict.z))
-            if final is not None:
+            if final := regular_verdict(self.driver, self.driver.evaluate(outcome.verdict.z)):
                 final = final.with_findings(outcome.verdict.findings)
                 return dataclasses.replace(outcome, verdict=final)
         return outcome
@@ -165,12 +164,10 @@ class Search:
         others = self._other_starts(z, first, components)
         count = count or self._default_start_count(first, is_mixture)
         points = [first, *map(self._climb, itertools.islice(others, count - 1))]
-        kept = [
-            end for end in points if end.value < np.inf and not self._gains_only_noise(end, first)
-        ]
+        kept = [end for end in points if end.value < np.inf and not self._is_spurious(end, first)]
         return dataclasses.replace(self.judge.choose(kept, is_mixture), tried=len(points))
 
-    def _gains_only_noise(self, point: Point, first: Point) -> bool:
+    def _is_spurious(self, point: Point, first: Point) -> bool:
         """Whether a start ended further along the plateau or ridge that the first one is on.
 
         Nothing is gained out there but rounding error, which can be large enough to look like a
@@ -178,45 +175,38 @@ class Search:
         gammaln(y + size) - gammaln(size).
         """
         gain, error = first.value - point.value, _rounding_error(point)
-        if 0 < gain < _REAL_GAIN and error > max(
-            gain / _NOISE_MARGIN, _NOISE_MARGIN * _rounding_error(first)
-        ):
+        small_gain = 0 < gain < _REAL_GAIN
+        if small_gain and error > max(gain / _NOISE_MARGIN, _NOISE_MARGIN * _rounding_error(first)):
             return self.judge.verdict(first).status in ("unidentified", "diverged")
         far = self.driver.layout.curved & (np.abs(first.z) > PLATEAU)
         beyond = (far & (point.z * np.sign(first.z) > np.abs(first.z) + 1)).any()
         return bool(beyond) and self.judge.verdict(first).status == "diverged"
 
     def _run_from_sample(self, sample: Problem, z: np.ndarray, given: np.ndarray) -> Outcome:
-        """Search a subsample, then finish on all the data, which alone give the verdict."""
+        """Run a pilot search on a subsample, then finish and judge on all the data."""
         driver, layout = self.driver, self.driver.layout
-        on_sample = self._search_of(ModelObjective(sample), driver.objective.unit)._run_dense(
-            z, given
-        )
-        verdict = on_sample.verdict
+        search = self._search_of(ModelObjective(sample), driver.objective.unit)
+        pilot = search._run_dense(z, given)
+        verdict = pilot.verdict
         if verdict.status == "regular" and verdict.root is not None:
             start, trace = driver.bfgs(verdict.z, verdict.root)
             # Other maxima that the subsample found need all the data to rank them.
-            if (
-                not on_sample.rivals
-                and (final := regular_verdict(driver, driver.evaluate(start))) is not None
-            ):
+            if not pilot.rivals and (final := regular_verdict(driver, driver.evaluate(start))):
                 prefix = "On a subsample of the rows: "
                 final = final.with_findings(
                     dataclasses.replace(found, message=prefix + found.message)
                     for found in verdict.findings
                 )
-                return dataclasses.replace(
-                    on_sample, verdict=final, trace=(*trace[:-1], final.value)
-                )
+                return dataclasses.replace(pilot, verdict=final, trace=(*trace[:-1], final.value))
         else:
             # What the subsample left undetermined, such as a rare level, starts afresh.
             lost = verdict.named(layout, *(found.kind for found in verdict.findings))[layout.owners]
             start = np.where(lost & (verdict.status != "nonsmooth"), z, verdict.z)
-        points = [end for end in map(self._climb, [start, *on_sample.rivals]) if end.value < np.inf]
+        points = [end for end in map(self._climb, [start, *pilot.rivals]) if end.value < np.inf]
         if not points:
             return self._run_starts(z, given)
         outcome = self.judge.choose(points, self.problem.program.mixes)
-        return dataclasses.replace(outcome, tried=on_sample.tried, agreed=on_sample.agreed)
+        return dataclasses.replace(outcome, tried=pilot.tried, agreed=pilot.agreed)
 
     def _run_large(self, z: np.ndarray) -> Outcome:
         """Search a model whose Hessian is too large to form."""
@@ -296,10 +286,9 @@ class Search:
             return round(_MIXTURE_STARTS * share)
         if not first.stopped and self.options.max_steps is not None:
             return 1
-        settled = self.judge.verdict(first).status == "regular" or self.judge.has_bad_integral(
-            first
-        )
-        return 1 if settled else round(_RESCUE_STARTS * share)
+        if self.judge.verdict(first).status == "regular" or self.judge.has_bad_integral(first):
+            return 1
+        return round(_RESCUE_STARTS * share)
 
     def _other_starts(
         self, z: np.ndarray, first: Point, components: mixtures.Components | None
