@@ -129,7 +129,8 @@ class Search:
         outcome = self._search_of(self.objective, unit)._run_dense(z, given).times(unit)
         if unit > 1 and outcome.verdict.status == "regular" and not self._costly:
             # Heavy weights make the errors small, so the last digits are worth one more Hessian.
-            if final := regular_verdict(self.driver, self.driver.evaluate(outcome.verdict.z)):
+            final = regular_verdict(self.driver, self.driver.evaluate(outcome.verdict.z))
+            if final is not None:
                 final = final.with_findings(outcome.verdict.findings)
                 return dataclasses.replace(outcome, verdict=final)
         return outcome
