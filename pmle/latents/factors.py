@@ -126,7 +126,7 @@ class Factors:
             rest, key = rest[:, level.size :] - times(cross.mT, forward[-1][1]), level.key
         later = self._solve_crossed(tree.masked(rest, key)) if self.design.crossed else rest
         for step, (finer, whitened) in zip(self.steps[::-1], forward[::-1], strict=True):
-            later = tree.down(given(step, whitened, later), step.level.key, finer)
+            later = tree.down(back_substitute(step, whitened, later), step.level.key, finer)
         return later[..., 0]
 
     def _solve_crossed(self, slopes: Array) -> Array:
@@ -139,6 +139,6 @@ class Factors:
         return jnp.hstack([tree.down(largest, level.key, key), others[self._index][..., None]])
 
 
-def given(step: Step, whitened: Array, later: Array) -> Array:
-    """One back substitution: a level's coordinates above the later ones, as column vectors."""
+def back_substitute(step: Step, whitened: Array, later: Array) -> Array:
+    """Solve for a level's coordinates, and stack them above the later ones as column vectors."""
     return jnp.hstack([times(step.root, whitened - times(step.cross, later)), later])
