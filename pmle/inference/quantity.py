@@ -10,6 +10,7 @@ import numpy as np
 from pmle.errors import ModelError
 from pmle.fitting.estimation import Estimation
 from pmle.models.tracing.checks import tracing
+from pmle.models.tracing.operators import careful_operators
 from pmle.numerics.arrays import EitherArray, Params, PyTree
 from pmle.numerics.compiling import jit
 from pmle.params.declarations import map_named
@@ -76,7 +77,9 @@ class Quantity:
 
     def _derived(self, values: EitherArray) -> PyTree:
         assert self.function is not None
-        result = self.function(self.layout.tree(values))
+        params = self.layout.tree(values)
+        with careful_operators():
+            result = self.function(params)
         return map_named(lambda _, leaf: jnp.asarray(leaf, float), result)
 
     def flat(self, values: EitherArray) -> EitherArray:

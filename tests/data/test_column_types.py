@@ -63,6 +63,23 @@ def test_whole_numbers_do_not_wrap_in_a_loop_or_on_new_rows():
     assert_allclose(fit.predict("y", {"x": [1.5]}), [2.25])
 
 
+def test_a_constant_index_past_the_end_is_refused():
+    def line(last):
+        @pmle.story({"b": pmle.real(2)})
+        def story(p, row):
+            row.draw("y", dist.Normal(p["b"][0] + p["b"][..., last] * row["x"], 1.0))
+
+        return story
+
+    data = {"x": [0.0, 1.0, 2.0], "y": [1.0, 3.0, 5.0]}
+    with pytest.raises(pmle.ModelError, match="index 2 is out of bounds for axis 0 with size 2"):
+        pmle.fit(line(2), data)
+    fit = pmle.fit(line(-1), data)
+    assert_allclose(fit.params["b"], [1, 2])
+    with pytest.raises(pmle.ModelError, match="index -3 is out of bounds"):
+        pmle.wald(fit, lambda p: p["b"][-3])
+
+
 def test_an_index_that_would_wrap_is_refused():
     with pytest.raises(pmle.DataError, match=r"'x' that could pass the limit"):
         evaluated(lambda r: jnp.arange(3.0)[r["x"] ** 2 % 3], x=BIG)

@@ -1,16 +1,17 @@
-"""Correct the operators that silently give a wrong answer on a column of an unexpected type.
+"""Correct the operators that silently give a wrong answer in a model.
 
-In JAX, booleans add as a logical OR, `~` turns a flag that is stored as 0 or 1 into -1 or -2, and a
-number compared with text is plain False. The mistakes cannot all be seen in the graph, and a
-wrapper around the values could not be used as an index or given to `lax`. So the operators of JAX's
-tracers are wrapped. They act differently only in the thread that traces a model, while it does, and
-never for JAX's own code.
+In JAX, booleans add as a logical OR, `~` turns a flag that is stored as 0 or 1 into -1 or -2, a
+number compared with text is plain False, and `b[2]` of two entries is `b[1]`. These mistakes cannot
+all be seen in the graph, and a wrapper around the values could not be used as an index or given to
+`lax`. So the operators of JAX's tracers are wrapped. They act differently only in the thread that
+traces a model, while it does, and never for JAX's own code.
 """
 
 import contextlib
 import contextvars
 import functools
 import sys
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -118,6 +119,16 @@ def _comparison(operands: Operands, operator: Operator, value: Array, other: obj
     )
 
 
+def _lookup(operands: Operands, operator: Operator, value: Array, index: object) -> object:
+    """`value[index]`, where a whole number past the end raises NumPy's `IndexError`."""
+    result, entries = operator(value, index), index if isinstance(index, tuple) else (index,)
+    if not any(map(_is_boolean, entries)):
+        plain = (int, np.integer, types.NoneType, types.EllipsisType)
+        stand_in = np.broadcast_to(0, value.shape)
+        stand_in[tuple(entry if isinstance(entry, plain) else slice(None) for entry in entries)]
+    return result
+
+
 @functools.cache
 def _install() -> None:
     def wrap(name: str, careful: Operator) -> None:
@@ -137,6 +148,7 @@ def _install() -> None:
         ("and", "rand"): _conjunction,
         ("or", "ror", "xor", "rxor"): _logical,
         ("invert",): _negation,
+        ("getitem",): _lookup,
         ("eq", "ne"): _comparison,
     }
     for names, careful in replacements.items():
