@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import re
 from pathlib import Path
 
 import pmle
@@ -49,3 +50,10 @@ def test_every_folder_says_what_it_is_for():
         f for f in folders if not ast.get_docstring(ast.parse((f / "__init__.py").read_text()))
     ]
     assert not silent
+
+
+def test_the_architecture_page_names_real_files():
+    page = (ROOT.parent / "docs" / "architecture.md").read_text()
+    paths = re.findall(r"`(\w+/[\w/.]+)`", page)
+    assert len(paths) > 30
+    assert [p for p in paths if not ((ROOT / p).exists() or (ROOT.parent / p).exists())] == []

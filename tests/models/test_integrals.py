@@ -8,6 +8,10 @@ from scipy import integrate, special, stats
 
 import pmle
 from pmle import dist
+from pmle.data.binding import Binding
+from pmle.data.dataset import Dataset
+from pmle.models.model import definition_of
+from pmle.numerics.settings import pmle_settings
 
 X, W = special.roots_hermitenorm(80)
 W = W / W.sum()
@@ -170,3 +174,18 @@ def test_a_kink_in_a_latent_gets_no_verdict():
     data = medians.sample({"mean": 1.0, "scale": [2.0, 1.0]}, {"g": np.arange(30) // 3})
     with pytest.warns(pmle.FitWarning, match="kink in a continuous latent"):
         assert pmle.fit(medians, data).status == "unfinished"
+
+
+def test_a_fold_or_replicate_checks_the_integrals_of_its_own_units():
+    @pmle.story({"mean": pmle.real()}, quadrature=5)
+    def partly_kinked(p, row):
+        u = row.latent("u", dist.Normal(p["mean"], 1.0), per="g")
+        row.draw("y", dist.Normal(u, 1.0))
+        row.add(-9.0 * row["kinked"] * jnp.abs(u))
+
+    data = {"g": [0, 0, 1, 1], "kinked": [1.0, 1.0, 0.0, 0.0], "y": [0.1, -0.2, 0.5, 0.3]}
+    with pmle_settings():
+        rows = definition_of(partly_kinked).afresh().bind(Dataset(data), Binding()).rows
+        for weights in np.eye(2):
+            fold = rows.with_parts(rows.units().reweighted(weights), weights)
+            assert fold.integral.is_kinked({"mean": np.zeros(())}) == (weights[0] == 1)
