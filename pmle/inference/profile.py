@@ -35,8 +35,10 @@ _FAR_OUT, _MOST_LEVEL_STRIDES = 12.0, 12
 """A level profile is open after this many strides, or after two beyond this log or logit."""
 _END_OF_FLOATS = 36.0
 """A log or logit that has moved this far has changed its value by more than float64's 16 digits."""
-_FIRST_STIFFNESS, _MOST_STIFFNESS = 10.0, 1e4
-"""A stride in widths of the penalty. With more, the penalty would swamp the objective's digits."""
+_STIFFNESS = 10.0
+"""The length of a stride, in widths of the penalty."""
+_SHORTENING, _MOST_STILL_STRIDES = 30.0, 3
+"""A stride that falls short is divided by this. After so many that do not move, the walk ends."""
 _PRECISION = 1e-7
 """In standard errors, or in the penalty's width. A smaller move is no move."""
 
@@ -162,7 +164,7 @@ class _Walk:
             return self.start
         # Aim close to the estimate, so that the point is inside an interval of any level.
         change *= min(self.critical**2, 1.0) / 8
-        target, width = self.value + change, abs(change) / _FIRST_STIFFNESS
+        target, width = self.value + change, abs(change) / _STIFFNESS
         point = self._visit(self.start._replace(z=points[best]), target, width)
         self.stepped |= not abs(point.links[0] - target) < abs(change) / 2 or point.drop < _LEVEL
         return None if self.stepped else point
@@ -175,19 +177,23 @@ class _Walk:
         last = self._aside(side) if self.lacks_slope else self.start
         if last is None:
             return np.nan
-        stride, level_strides, stiffness = self.scale / 2, 0, _FIRST_STIFFNESS
+        stride, level_strides, still_strides = self.scale / 2, 0, 0
         for _ in range(_MOST_STRIDES):
-            here, width = last.links[0], stride / stiffness
+            here, width = last.links[0], stride / _STIFFNESS
             point = self._visit(last, target := here + side * stride, width)
             if np.isnan(point.drop):
                 return np.nan
             if self._excess(point) >= 0:
                 return self._crossing(last, point, target, width)
             moved, rise = side * (point.links[0] - here), abs(point.drop - last.drop)
-            if moved < stride / 2:  # Either the penalty is too weak, or no such value is possible.
-                if moved < _PRECISION * self.scale and stiffness > _FIRST_STIFFNESS:
-                    return self._value_at(point if moved > 0 else last)
-                last, stiffness = point, min(10 * stiffness, _MOST_STIFFNESS)
+            is_still = moved < min(_PRECISION * self.scale, stride / 2) and rise < _LEVEL
+            still_strides = still_strides + 1 if is_still else 0
+            if still_strides == _MOST_STILL_STRIDES:
+                return self._value_at(point)  # The data or the quantity allow no further value.
+            if moved < stride / 2:
+                # The quantity is near the end of its range, or the profile is steep. A shorter
+                # stride has a narrower penalty, which pulls harder.
+                last, stride = point, stride / _SHORTENING
                 continue
             is_level = rise < _LEVEL and side * here > 0
             level_strides = level_strides + 1 if is_level else 0

@@ -199,6 +199,13 @@ def test_a_profile_reaches_a_turning_point_of_its_quantity(count):
     assert_allclose([found.lower, found.upper], expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("power", [8, 40])
+def test_a_profile_of_a_tiny_probability_is_the_parameters_own_transformed(power):
+    fit = pmle.fit(alleles, {"count": [12]})
+    plain, found = pmle.profile(fit, "q"), pmle.profile(fit, lambda p: p["q"] ** power)
+    assert_allclose([found.lower, found.upper], np.power([plain.lower, plain.upper], power), 1e-5)
+
+
 def test_a_quantity_with_steps_gets_no_interval_of_zero_width():
     fit = pmle.fit(alleles, {"count": [17]})
 
