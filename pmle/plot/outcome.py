@@ -53,11 +53,11 @@ def outcome(fit: Fit, name: str | None) -> Outcome:
 
 
 def _of_story(source: StoryRows, params: Params, name: str | None) -> Outcome:
-    sketch, rows, order = source.sketch, source.rows, list(source.sketch.variables)
+    sketch, rows, order = source.trace, source.rows, list(source.trace.variables)
     name = _choose(
         name, [v.name for v in sketch.variables.values() if v.role == "draw" and not v.shape]
     )
-    variable, arrays = sketch.variables[name], rows.cells.arrays
+    variable, arrays = sketch.variables[name], rows.inputs.arrays
     low = arrays[key(name, "value")]
     high = arrays.get(key(name, "upper"), low)
     if variable.censored and variable.upper is None:

@@ -17,9 +17,9 @@ from pmle.models.definition import Definition
 from pmle.models.pieces import bucket
 from pmle.models.problem import Part, Parts, Problem
 from pmle.models.program import Program
-from pmle.models.story.cells import Cells
-from pmle.models.story.rows import Rows
-from pmle.models.story.sketch import Sketch
+from pmle.models.story.inputs import RowInputs
+from pmle.models.story.rows import PackedRows
+from pmle.models.story.trace import StoryTrace
 
 LARGEST_PADDED = 4096
 """A larger group has enough work in it to be fitted on its own."""
@@ -101,7 +101,7 @@ class Stack:
 
 
 def story_stacks(
-    sketch: Sketch,
+    sketch: StoryTrace,
     data: Dataset,
     weights: np.ndarray,
     grouping: Grouping,
@@ -118,13 +118,15 @@ def story_stacks(
         np.arange(sizes.sum()) + np.repeat(grouping.starts[groups] - firsts, sizes)
     ]
     try:
-        cells = Cells(sketch, Subset(data, rows, len(weights)), len(rows), drop=drop)
-        program = Rows(sketch, cells).program
+        cells = RowInputs(sketch, Subset(data, rows, len(weights)), len(rows), drop=drop)
+        program = PackedRows(sketch, cells).program
     except DataError:
         for half in np.array_split(groups, 2) if len(groups) > 1 else ():
             yield from story_stacks(sketch, data, weights, grouping, half, drop)
         return
-    if cells.plan.held or not all(isinstance(array, np.ndarray) for array in cells.arrays.values()):
+    if cells.plan.integrated or not all(
+        isinstance(array, np.ndarray) for array in cells.arrays.values()
+    ):
         return
     counted = weights[rows] if cells.dropped is None else weights[rows] * ~cells.dropped
     n_obs = np.add.reduceat(counted * cells.informative, firsts)

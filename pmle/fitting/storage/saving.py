@@ -69,7 +69,7 @@ def _effects_record(effects: Effects) -> Record:
     return {
         "labels": effects.labels,
         "within": sorted(effects.within),
-        "held": effects.held,
+        "held": effects.integrated,
         "places": effects.places,
         "means": effects.means,
         "roots": effects.roots,

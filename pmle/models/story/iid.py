@@ -16,8 +16,8 @@ from pmle.models.problem import Problem
 from pmle.models.story import first_guesses
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.row import Row
-from pmle.models.story.sketch import Sketch
 from pmle.models.story.story import Story
+from pmle.models.story.trace import StoryTrace
 from pmle.params import declarations
 
 NAME = "x"
@@ -44,7 +44,7 @@ class Iid(StoryDefinition):
 
     def read(
         self, data: Dataset, skipped: Collection[str] = (), methods: tuple[str, ...] = ()
-    ) -> tuple[Sketch, Dataset]:
+    ) -> tuple[StoryTrace, Dataset]:
         """A table's one column is the draw, whatever its name."""
         covariates = [name for name in self.function.known.values() if isinstance(name, str)]
         others = [name for name in data.names if name not in covariates]

@@ -16,23 +16,23 @@ from pmle.models.pieces import over_chunks
 from pmle.models.problem import Part
 from pmle.models.program import Graphs, Program
 from pmle.models.story import elimination
-from pmle.models.story.cells import Plan
 from pmle.models.story.elimination import Factor, Scope
+from pmle.models.story.inputs import Plan
 from pmle.models.story.replay import Replay
-from pmle.models.story.sketch import Sketch
+from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import column_of, key
 from pmle.models.tracing import graph
 
 
 class RowProgram(Program):
-    """A sketch with a plan: which variables are read from cells and which are summed over."""
+    """A trace with a plan: which variables are read from cells and which are summed over."""
 
-    def __init__(self, sketch: Sketch, plan: Plan) -> None:
-        super().__init__(sketch.layout, sketch.graphs, (sketch.key, plan))
-        self.sketch, self.plan = sketch, plan
-        variables = sketch.variables
-        self.sizes = {name: variables[name].values for name in plan.summed}
-        self._continuous = [name for name in plan.held if not variables[name].discrete]
+    def __init__(self, trace: StoryTrace, plan: Plan) -> None:
+        super().__init__(trace.layout, trace.graphs, (trace.key, plan))
+        self.trace, self.plan = trace, plan
+        variables = trace.variables
+        self.sizes = {name: variables[name].value_count for name in plan.summed}
+        self._continuous = [name for name in plan.integrated if not variables[name].discrete]
         self.scopes: dict[str, Scope] = {
             name: self.summed_above(name) + (name,) * (name in self.sizes) for name in plan.terms
         }
@@ -42,41 +42,41 @@ class RowProgram(Program):
             * (1 if variables[name].sparse else math.prod(variables[name].shape))
             for name, scope in self.scopes.items()
         )
-        dense = [name for name, _ in sketch.reads if name in sketch.present]
-        self.cost += sum(math.prod(sketch.forms[name].shape) for name in dense)
-        self.mixes = sketch.mixes or any(
+        dense = [name for name, _ in trace.reads if name in trace.present]
+        self.cost += sum(math.prod(trace.forms[name].shape) for name in dense)
+        self.mixes = trace.mixes or any(
             key(name, "value") not in plan.cells for name in plan.summed
         )
         self.by_hand = any(variable.role == "add" for variable in variables.values())
         self.may_mix = any(key(name, "free") in plan.cells for name in plan.summed) or (
-            self.by_hand and graph.adds_densities(sketch.jaxpr)
+            self.by_hand and graph.adds_densities(trace.jaxpr)
         )
         self.index_sources = self.shared.get("index sources", self._index_sources)
         """The columns behind each index that the story takes from the data."""
 
     def using(self, graphs: Graphs) -> Self:
         other = super().using(graphs)
-        other.sketch = self.sketch.using(graphs)
+        other.trace = self.trace.using(graphs)
         return other
 
     def summed_above(self, name: str) -> Scope:
         """The summed variables that a variable depends on, through continuous latents too."""
         found: list[str] = []
-        for parent in (*self.sketch.parents[name], *self.sketch.flag_parents[name]):
+        for parent in (*self.trace.parents[name], *self.trace.flag_parents[name]):
             found += self.summed_above(parent) if parent in self._continuous else [parent]
         return tuple(own for own in dict.fromkeys(found) if own in self.sizes)
 
     def options(self, name: str) -> np.ndarray:
         """Every value of a finite variable, along axis 0."""
-        variable = self.sketch.variables[name]
+        variable = self.trace.variables[name]
         every = itertools.product(variable.outcomes or (), repeat=math.prod(variable.shape))
         return np.array(list(every), float).reshape((-1, *variable.shape))
 
     def complete(self, cells: dict[str, Any]) -> dict[str, Any]:
         """A row's cells, with stand-ins for what it lacks and nothing depends on."""
-        blank = self.sketch.blank_cells()
+        blank = self.trace.blank_cells()
         for name in self._continuous:
-            blank[key(name, "coordinates")] = np.zeros(self.sketch.variables[name].coordinates)
+            blank[key(name, "coordinates")] = np.zeros(self.trace.variables[name].coordinates)
         return blank | {cell: value for cell, value in cells.items() if cell}
 
     def over(
@@ -99,7 +99,7 @@ class RowProgram(Program):
         cells = self.complete(cells)
 
         def terms(params: Any, cells: dict[str, Any]) -> list[Array]:
-            replay = Replay(self.sketch, params, cells)
+            replay = Replay(self.trace, params, cells)
             return [replay.term(name) for name in self.plan.terms]
 
         jaxpr = jax.make_jaxpr(terms)(params, cells)
@@ -143,16 +143,18 @@ class RowProgram(Program):
         self, cells: dict[str, Any], known: set[str]
     ) -> tuple[list[graph.Site], list[graph.Tags]]:
         """The indices in one row that depend on the `known` columns alone, and on which."""
-        sketch = self.sketch
-        dense = sketch.blank_cells()
+        trace = self.trace
+        dense = trace.blank_cells()
         dense |= {c: cells[c] for c in dense if c in cells and not isinstance(cells[c], SparseRow)}
         reader = graph.IndexReader(lambda tags: bool(tags) and tags <= known)
-        _, sites = reader.run(sketch.jaxpr, sketch.arguments(sketch.params, dense), sketch.tags)
+        _, sites = reader.run(trace.jaxpr, trace.arguments(trace.params, dense), trace.tags)
         return [(i, jnp.broadcast_to(n, i.shape)) for i, n in sites], reader.sources
 
     def _row_indices(self, cells: dict[str, Any]) -> tuple[list[graph.Site], list[graph.Tags]]:
         """The indices in one row, at both ends of what is summed over."""
-        finite = [name for name in (*self.sizes, *self.plan.held) if name not in self._continuous]
+        finite = [
+            name for name in (*self.sizes, *self.plan.integrated) if name not in self._continuous
+        ]
         known = {*map(column_of, self.plan.cells), *finite} - set(self._continuous)
         sites: list[graph.Site] = []
         sources: list[graph.Tags] = []
@@ -164,9 +166,9 @@ class RowProgram(Program):
 
     def _index_sources(self) -> list[graph.Tags]:
         sources: list[graph.Tags] = []
-        if graph.has_index_sites(self.sketch.jaxpr):
+        if graph.has_index_sites(self.trace.jaxpr):
             jax.eval_shape(
-                lambda cells: sources.extend(self._row_indices(cells)[1]), self.sketch.blank_cells()
+                lambda cells: sources.extend(self._row_indices(cells)[1]), self.trace.blank_cells()
             )
         return sources
 

@@ -174,7 +174,7 @@ class _Recorder:
             traits.with_array_arguments(family) if isinstance(family, Distribution) else None
         )
         self.results[name] = {"declared": (arguments, declared.flag)}
-        if not variable.own_family:
+        if not variable.builtin:
             self.results[name] |= self._methods(variable, family)
 
     def _variable(self, declared: Declared) -> Variable:
@@ -204,7 +204,7 @@ class _Recorder:
             upper=None if latent else declared.upper,
             per=declared.per,
             family=type(family).__name__,
-            own_family=traits.is_builtin(family),
+            builtin=traits.is_builtin(family),
             event_ndim=traits.event_ndim(family),
             on_simplex=traits.on_simplex(family),
             coordinates=coordinates.count(family, shape),
@@ -315,7 +315,7 @@ def suits(recording: Recording, model: Any, data: Dataset, methods: tuple[str, .
 
 def all_builtin(script: Script) -> bool:
     """Whether all of a story's families are pmle's own."""
-    return all(own.own_family or own.role == "add" for own in script.variables.values())
+    return all(own.builtin or own.role == "add" for own in script.variables.values())
 
 
 def _casts(recording: Recording, name: str, now: Form, then: Form) -> bool:

@@ -69,8 +69,8 @@ class RecordedFamily:
 class Replay:
     """One run of a story on a row's cells. It keeps each variable's family, flag and value."""
 
-    def __init__(self, sketch: Any, params: Any, cells: dict[str, Any]) -> None:
-        self.sketch, self.params, self.cells = sketch, params, cells
+    def __init__(self, trace: Any, params: Any, cells: dict[str, Any]) -> None:
+        self.trace, self.params, self.cells = trace, params, cells
         self.families: dict[str, Any] = {}
         self.arguments: dict[str, Distribution | None] = {}
         """Each family as the story made it, if it is a `Distribution`."""
@@ -81,28 +81,28 @@ class Replay:
             wanted: _dense(cells.get(key(wanted.column, wanted.part)), like)
             if wanted.part in ("value", "code")
             else np.zeros(like.shape, like.dtype)
-            for wanted, like in sketch.inputs.items()
+            for wanted, like in trace.graph_inputs.items()
         }
-        for name, variable in sketch.variables.items():
+        for name, variable in trace.variables.items():
             if variable.role == "add":
                 self._terms[name] = self._call(name, "term")
                 continue
             self.arguments[name], self.flags[name] = self._call(name, "declared")
             family: Any = self.arguments[name]
-            if not variable.own_family:
+            if not variable.builtin:
                 family = RecordedFamily(variable, functools.partial(self._call, name))
             self.families[name] = family
             self.outcomes[name] = self._values[Input(name, "value")] = self.outcome(variable)
 
     def _call(self, name: str, result: str, **given: Array) -> Any:
         """One result of the graph, at the values so far and with any inputs given anew."""
-        if (name, result) in self.sketch.failures:
-            raise ModelError(self.sketch.failures[name, result])
+        if (name, result) in self.trace.failures:
+            raise ModelError(self.trace.failures[name, result])
         values = dict(self._values)
         for part, value in given.items():
             wanted = Input(name, part)
-            values[wanted] = jnp.broadcast_to(value, self.sketch.inputs[wanted].shape)
-        traced: Traced = self.sketch.graphs.function
+            values[wanted] = jnp.broadcast_to(value, self.trace.graph_inputs[wanted].shape)
+        traced: Traced = self.trace.graphs.function
         return traced.part(name, result)(self.params, list(values.values()))
 
     def outcome(self, variable: Variable) -> Array:
@@ -120,7 +120,7 @@ class Replay:
         """A variable's share of the row's log-likelihood."""
         if name in self._terms:
             return self._terms[name]
-        variable, family = self.sketch.variables[name], self.families[name]
+        variable, family = self.trace.variables[name], self.families[name]
         value, seen, upper = (
             self.cells.get(key(name, part)) for part in ("value", "seen", "upper")
         )

@@ -12,23 +12,25 @@ from pmle.models import explain
 from pmle.models.pieces import gather
 from pmle.models.problem import Part
 from pmle.models.story import packing
-from pmle.models.story.cells import Cells
+from pmle.models.story.inputs import RowInputs
 from pmle.models.story.program import RowProgram
 from pmle.models.story.replay import Replay
-from pmle.models.story.sketch import Sketch
+from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import key
 from pmle.models.tracing import checks
 
 
-class Rows:
+class PackedRows:
     """Rows' cells, packed, with the program that reads them and their indices checked."""
 
-    def __init__(self, sketch: Sketch, cells: Cells, weights: np.ndarray | None = None) -> None:
-        self.sketch, self.cells, self.count = sketch, cells, cells.count
-        origins = (cells.data[name].origin for name in sketch.present)
+    def __init__(
+        self, trace: StoryTrace, cells: RowInputs, weights: np.ndarray | None = None
+    ) -> None:
+        self.trace, self.inputs, self.count = trace, cells, cells.count
+        origins = (cells.data[name].origin for name in trace.present)
         self.origin: Any = next((own for own in origins if own is not None), range(cells.count))
         """Each row's place in the user's data."""
-        self.program = RowProgram(sketch, cells.plan)
+        self.program = RowProgram(trace, cells.plan)
         self._weights = weights
         if self.program.index_sources:
             self._check_indices()
@@ -36,7 +38,7 @@ class Rows:
     @functools.cached_property
     def pieces(self) -> list[tuple[Any, Part]]:
         """Padded pieces of the rows, each with the rows that it holds."""
-        return list(packing.pack(self.cells.arrays, self._weights, self.count, self.program.cost))
+        return list(packing.pack(self.inputs.arrays, self._weights, self.count, self.program.cost))
 
     def _check_indices(self) -> None:
         program = self.program
@@ -61,9 +63,9 @@ class Rows:
 
     def check_outcomes(self) -> None:
         """Raise for a value that a finite variable can never take."""
-        data = self.cells.data
-        for name, variable in self.sketch.variables.items():
-            values, outcomes = self.cells.arrays.get(key(name, "value")), variable.outcomes
+        data = self.inputs.data
+        for name, variable in self.trace.variables.items():
+            values, outcomes = self.inputs.arrays.get(key(name, "value")), variable.outcomes
             if outcomes is None or variable.censored or not isinstance(values, np.ndarray):
                 continue
             if (missing := data[name].missing) is not None:
@@ -83,10 +85,10 @@ class Rows:
 
     def check_covariates(self, params: Any) -> None:
         """Raise if the only rows that fail are those with an infinite covariate."""
-        data = self.cells.data
+        data = self.inputs.data
         infinite: dict[str, Any] = {}
-        for name in (name for name, coded in self.sketch.reads if not coded):
-            values = self.cells.arrays.get(key(name, "value"))
+        for name in (name for name, coded in self.trace.reads if not coded):
+            values = self.inputs.arrays.get(key(name, "value"))
             if isinstance(values, np.ndarray) and values.dtype == float and np.isinf(values).any():
                 infinite[name] = np.isinf(values).reshape(self.count, -1).any(axis=1)
         bad = self._bad_rows(params) if infinite else np.zeros(0, int)
@@ -101,12 +103,12 @@ class Rows:
 
     def check_fixed(self, params: Any) -> None:
         """Raise for a variable that values fixed on the edge of their range leave undefined."""
-        layout = self.sketch.layout
+        layout = self.trace.layout
         on_edge = (layout.fixed == layout.low) | (layout.fixed == layout.high)
         for name in self.program.plan.terms if on_edge.any() else ():
-            blocks = [layout.blocks[own].scalars for own in self.sketch.parameters[name]]
+            blocks = [layout.blocks[own].scalars for own in self.trace.parameters[name]]
             scalars = [i for own in blocks for i in range(own.start, own.stop) if on_edge[i]]
-            variable = self.sketch.variables[name]
+            variable = self.trace.variables[name]
             if not scalars or variable.role != "latent" or variable.normal:
                 continue
             tables = dict(zip(self.program.scopes, self._inspect(params, 0)[1], strict=True))
@@ -134,14 +136,14 @@ class Rows:
         """One row's cells, its factors, and each variable's family and censoring flag."""
         cells = {
             cell: array[row] if isinstance(array, np.ndarray) else array[[row]].toarray()[0]
-            for cell, array in self.cells.arrays.items()
+            for cell, array in self.inputs.arrays.items()
         }
         tables, declared = self.program.compiled(_inspect)(params, cells)
         return cells, tables, declared
 
     def _fault(self, params: Any, row: int, edges_only: bool) -> tuple[int, Exception] | None:
         """Why a row is impossible, with a rank that is lower the more exact the reason is."""
-        data, (cells, tables, declared) = self.cells.data, self._inspect(params, row)
+        data, (cells, tables, declared) = self.inputs.data, self._inspect(params, row)
         for name, table in zip(self.program.scopes, tables, strict=True):
             if np.isfinite(table).any() and not np.isnan(table).any():
                 continue
@@ -150,11 +152,11 @@ class Rows:
                 return 0, error
             if edges_only:
                 continue
-            sources = [name, *self.sketch.parents[name], *self.sketch.flag_parents[name]]
+            sources = [name, *self.trace.parents[name], *self.trace.flag_parents[name]]
             told = "; ".join(
                 data[own].describe((row,))
                 for own in sources
-                if own in self.sketch.present and not data[own].sparse
+                if own in self.trace.present and not data[own].sparse
             )
             if flag is not None and not np.isin(flag, (0, 1)).all():
                 return 0, DataError(
@@ -175,7 +177,7 @@ class Rows:
         self, name: str, family: Any, cells: dict[str, Any], row: int, edges_only: bool
     ) -> ValueError | None:
         """The error for a row's value that its family cannot give, if it is one."""
-        value, data = cells.get(key(name, "value")), self.cells.data
+        value, data = cells.get(key(name, "value")), self.inputs.data
         if family is None or value is None or name not in data or key(name, "upper") in cells:
             return None
         family = getattr(family, "emission", family)
@@ -195,6 +197,6 @@ def _inspect(
     program: RowProgram, params: Any, cells: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """One row's factors, and the family and censoring flag of each of its draws."""
-    replay = Replay(program.sketch, params, program.complete(cells))
+    replay = Replay(program.trace, params, program.complete(cells))
     declared = {name: (family, replay.flags[name]) for name, family in replay.arguments.items()}
     return [factor.table for factor in program.factors(params, cells)], declared

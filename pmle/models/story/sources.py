@@ -16,14 +16,14 @@ from pmle.models.definition import Labels
 from pmle.models.pieces import bucket
 from pmle.models.problem import Part, Parts, RowSource, Units
 from pmle.models.story import packing
-from pmle.models.story.cells import Cells, row_count
+from pmle.models.story.inputs import RowInputs, row_count
 from pmle.models.story.integral.accuracy import Quadrature
 from pmle.models.story.integral.chunks import Chunks
-from pmle.models.story.integral.grouped import Grouped
+from pmle.models.story.integral.units import PackedUnits
 from pmle.models.story.queries import sampling
 from pmle.models.story.recording import SAMPLING
-from pmle.models.story.rows import Rows
-from pmle.models.story.sketch import Sketch
+from pmle.models.story.rows import PackedRows
+from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import key
 from pmle.numerics.arrays import Params
 
@@ -34,22 +34,22 @@ _SHUFFLED_ROWS = 2**16
 class StoryRows(RowSource):
     """Rows that are each a unit."""
 
-    sketch: Sketch
+    trace: StoryTrace
     weights: np.ndarray | None
     given_rows: int
     """How many rows there were before any was left out."""
-    packed_rows: Rows
+    packed_rows: PackedRows
     """The rows that `parts` were made from, in which equal ones may be folded into one."""
     is_copy: bool = False
     """Whether `parts` hold a replicate, a fold or a subsample, and no longer match `data`."""
 
     @functools.cached_property
-    def rows(self) -> Rows:
+    def rows(self) -> PackedRows:
         """The rows, one by one."""
-        if self.packed_rows.cells.data is self.data:
+        if self.packed_rows.inputs.data is self.data:
             return self.packed_rows
-        cells = Cells(self.sketch, self.data, row_count(self.data, self.sketch.present))
-        return Rows(self.sketch, cells, self.weights)
+        cells = RowInputs(self.trace, self.data, row_count(self.data, self.trace.present))
+        return PackedRows(self.trace, cells, self.weights)
 
     def with_parts(self, parts: Parts, weights: np.ndarray) -> Self:
         return dataclasses.replace(self, parts=parts, is_copy=True)
@@ -60,7 +60,7 @@ class StoryRows(RowSource):
             return None
         rows = self.rows
         chosen = np.sort(rng.choice(rows.count, count, replace=False, shuffle=False))
-        arrays = {cell: array[chosen] for cell, array in rows.cells.arrays.items()}
+        arrays = {cell: array[chosen] for cell, array in rows.inputs.arrays.items()}
         weights = (
             rows.count / count * (np.ones(count) if self.weights is None else self.weights[chosen])
         )
@@ -68,11 +68,11 @@ class StoryRows(RowSource):
         return self.with_parts(tuple(part for _, part in pieces), weights)
 
     def groupings(self) -> dict[str, Labels]:
-        columns = {variable.per for variable in self.sketch.variables.values()}
-        return {per: self.data[per].labels or () for per in self.sketch.present if per in columns}
+        columns = {variable.per for variable in self.trace.variables.values()}
+        return {per: self.data[per].labels or () for per in self.trace.present if per in columns}
 
     def suggestion(self) -> dict[str, np.ndarray]:
-        return self.sketch.model.suggestion(self.data, None, self.weights)
+        return self.trace.model.suggestion(self.data, None, self.weights)
 
     def check_early(self, params: Params) -> None:
         try:
@@ -90,7 +90,7 @@ class StoryRows(RowSource):
         for start in range(0, count, chunks):
             # The last minibatch is filled from the first.
             index = order[(start * size + np.arange(chunks * size).reshape(-1, size)) % rows.count]
-            arrays = {cell: packing.take(own, index) for cell, own in rows.cells.arrays.items()}
+            arrays = {cell: packing.take(own, index) for cell, own in rows.inputs.arrays.items()}
             yield Part(arrays, weights[index], np.int64(min(chunks, count - start))), size
 
     def units(self) -> Units:
@@ -103,7 +103,7 @@ class StoryRows(RowSource):
     def row_weights(self) -> np.ndarray:
         return np.ones(self.rows.count) if self.weights is None else self.weights
 
-    def _packer(self, cells: Cells) -> Callable[[dict[str, Any]], "StoryRows"]:
+    def _packer(self, cells: RowInputs) -> Callable[[dict[str, Any]], "StoryRows"]:
         """A function from other values of these cells to the rows that hold them."""
 
         def pack(arrays: dict[str, Any]) -> StoryRows:
@@ -113,13 +113,13 @@ class StoryRows(RowSource):
         return pack
 
     def outcomes(self) -> list[Column]:
-        draws = [v for v in self.sketch.variables.values() if v.role == "draw"]
+        draws = [v for v in self.trace.variables.values() if v.role == "draw"]
         return [self.data[variable.name] for variable in draws]
 
     def simulator(self, params: Params) -> Callable[[np.ndarray], list["StoryRows"]]:
         """A function from seeds to new data sets, with the same covariates and missing cells."""
-        sketch, data, count = self.sketch, self.data, self.rows.count
-        for variable in sketch.variables.values():
+        trace, data, count = self.trace, self.data, self.rows.count
+        for variable in trace.variables.values():
             if variable.censored:
                 raise ModelError(
                     f"{variable.name!r} is censored, and the story does not say how "
@@ -129,9 +129,9 @@ class StoryRows(RowSource):
             if (self.weights % 1).any():
                 raise DataError("simulating needs weights that are whole numbers of rows")
             rows = np.repeat(np.arange(count), self.weights.astype(int))
-            data, count = data.take(sketch.present, rows), len(rows)
-        cells = Cells(sketch, data, count)
-        source = sampling.draw_rows(self.sketch.model.sketch(data, SAMPLING), data, count)
+            data, count = data.take(trace.present, rows), len(rows)
+        cells = RowInputs(trace, data, count)
+        source = sampling.draw_rows(self.trace.model.trace(data, SAMPLING), data, count)
         arrays, pack = cells.arrays, self._packer(cells)
 
         def packed(drawn: dict[str, np.ndarray]) -> StoryRows:
@@ -151,7 +151,7 @@ class StoryRows(RowSource):
         return simulate
 
     def columns(self) -> list[Column]:
-        return [self.data[name] for name in self.sketch.present]
+        return [self.data[name] for name in self.trace.present]
 
     def terms(self, params: Params, points: int) -> np.ndarray:
         return self.rows.terms(params)
@@ -162,7 +162,7 @@ class StoryRows(RowSource):
             self._blame_covariates()
 
     def _blame_covariates(self) -> None:
-        read = [self.data[name] for name, _ in self.sketch.reads if name in self.data]
+        read = [self.data[name] for name, _ in self.trace.reads if name in self.data]
         explain.blame_cells([column for column in read if column.missing is None], np.array(False))
 
 
@@ -174,15 +174,15 @@ class GroupedRows(StoryRows):
     """Over the units that `parts` hold, which may be folded."""
 
     @functools.cached_property
-    def grouped(self) -> Grouped:
+    def grouped(self) -> PackedUnits:
         """The units, one by one."""
         packed = self.integral.grouped
-        return packed if packed.cells.data is self.data else Grouped(self.rows, self.weights)
+        return packed if packed.inputs.data is self.data else PackedUnits(self.rows, self.weights)
 
     def with_parts(self, parts: Parts, weights: np.ndarray) -> Self:
         return self._of(self.grouped.with_parts(parts, weights))
 
-    def _of(self, grouped: Grouped) -> Self:
+    def _of(self, grouped: PackedUnits) -> Self:
         integral = dataclasses.replace(self.integral, grouped=grouped)
         return dataclasses.replace(
             self, parts=tuple(grouped.parts), integral=integral, is_copy=True
@@ -211,15 +211,15 @@ class GroupedRows(StoryRows):
         grouped, count = self.grouped, self.rows.count
         shuffle = rng.permutation(len(grouped.weights))
         chunks = Chunks(grouped.design, grouped.groups, size * count // len(shuffle), shuffle)
-        for part in chunks.parts(grouped.cells.arrays, grouped.weights):
+        for part in chunks.parts(grouped.inputs.arrays, grouped.weights):
             if part.chunks is None:
                 part = jax.tree.map(lambda own: own[None], part)._replace(chunks=np.int64(1))
             yield part, count / chunks.count
 
-    def _packer(self, cells: Cells) -> Callable[[dict[str, Any]], "StoryRows"]:
+    def _packer(self, cells: RowInputs) -> Callable[[dict[str, Any]], "StoryRows"]:
         if self.weights is not None and cells.groups:
             raise DataError("weighted units cannot be simulated: repeat them under new labels")
-        grouped = Grouped(Rows(self.sketch, cells))
+        grouped = PackedUnits(PackedRows(self.trace, cells))
         chunks, weights = grouped.chunks, grouped.weights
         return lambda arrays: self._of(
             grouped.with_parts(tuple(chunks.parts(arrays, None)), weights)

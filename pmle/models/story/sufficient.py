@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from pmle.models.problem import Part
-from pmle.models.story.cells import Cells
-from pmle.models.story.sketch import Sketch
+from pmle.models.story.inputs import RowInputs
+from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import key
 
 _FEWEST_ROWS = 256
@@ -48,12 +48,10 @@ _RULES: dict[str, Callable[[np.ndarray, Average], np.ndarray | None]] = {
 }
 
 
-def summary(sketch: Sketch, cells: Cells, weights: np.ndarray | None) -> Part | None:
+def summary(trace: StoryTrace, cells: RowInputs, weights: np.ndarray | None) -> Part | None:
     """Two rows that stand for all, if the story is one draw whose family does not vary by row."""
-    (name, variable), *others = sketch.variables.items()
-    plain = (
-        not (others or sketch.reads or variable.shape or variable.censored) and variable.own_family
-    )
+    (name, variable), *others = trace.variables.items()
+    plain = not (others or trace.reads or variable.shape or variable.censored) and variable.builtin
     if not plain or cells.count < _FEWEST_ROWS or variable.family not in _RULES:
         return None
     x, seen = cells.arrays[key(name, "value")], cells.arrays.get(key(name, "seen"))

@@ -30,7 +30,7 @@ class Variable:
     upper: str | None = None
     per: str | None = None
     family: str = ""
-    own_family: bool = False
+    builtin: bool = False
     """Whether the family, with all its components, is pmle's own."""
     event_ndim: int = 0
     """How many axes of `shape` the family ties together."""
@@ -41,7 +41,7 @@ class Variable:
     """Whether those coordinates have a normal density."""
 
     @property
-    def values(self) -> int:
+    def value_count(self) -> int:
         """How many values it has, if it is finite."""
         return len(self.outcomes or ()) ** math.prod(self.shape)
 

@@ -19,9 +19,9 @@ from pmle.latents.rules import LADDERS, MOST_NODES, hermite
 from pmle.models.pieces import gather
 from pmle.models.problem import Review
 from pmle.models.story.integral.effects import Effects
-from pmle.models.story.integral.grouped import Grouped
 from pmle.models.story.integral.posterior import LatentPosterior
 from pmle.models.story.integral.program import UnitProgram, count_kinks
+from pmle.models.story.integral.units import PackedUnits
 from pmle.models.story.variables import column_of
 from pmle.numerics.arrays import Params
 
@@ -54,7 +54,7 @@ class Accuracy(NamedTuple):
 class Quadrature:
     """The `Integral` of units in memory, by adaptive Gauss-Hermite quadrature."""
 
-    grouped: Grouped
+    grouped: PackedUnits
     asked: int | None
     """The points that the user asked for, if any."""
     notes: tuple[str, ...] = ()
@@ -75,7 +75,7 @@ class Quadrature:
 
     @property
     def has_effects(self) -> bool:
-        return bool(self.grouped.cells.groups)
+        return bool(self.grouped.inputs.groups)
 
     def program(self, points: int) -> UnitProgram:
         return self.grouped.program(points)
@@ -86,8 +86,10 @@ class Quadrature:
 
     def review(self, params: Params, points: int) -> Review:
         needed, method, doubts = self._accuracy(params, points)
-        cells = self.grouped.cells
-        names = (name for latent in cells.plan.held for name in cells.sketch.parameters[latent])
+        cells = self.grouped.inputs
+        names = (
+            name for latent in cells.plan.integrated for name in cells.trace.parameters[latent]
+        )
         notes = (self._summary(method), *self.notes)
         return Review(needed, notes, doubts, tuple(dict.fromkeys(names)))
 
@@ -167,7 +169,7 @@ class Quadrature:
         evaluate = self._evaluator(params)
         if least == 1 and not evaluate(1)[1].any():
             return Accuracy(1, "exactly (the integrand is normal)")
-        cheap = _CHECK_POINTS**design.dimensions * self.grouped.cells.count < _CHECK_WORK
+        cheap = _CHECK_POINTS**design.dimensions * self.grouped.inputs.count < _CHECK_WORK
         if self.choices:
             points, gap, enough = self._fewest(evaluate, least)
             remedy = "The latents' posterior is far from normal: treat the last digits with care."

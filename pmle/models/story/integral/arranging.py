@@ -9,7 +9,7 @@ import numpy as np
 from pmle.errors import ModelError, listing
 from pmle.latents.design import BLOCK, Design, LatentGroup, Relation, joined, latents_in_blocks
 from pmle.latents.groups import ROW
-from pmle.models.story.cells import Cells
+from pmle.models.story.inputs import RowInputs
 from pmle.models.story.variables import column_of, grouping_of
 
 MOST_CROSSED = 2000
@@ -26,19 +26,25 @@ def _told(levels: Collection[LatentGroup]) -> str:
     )
 
 
-def arrange(cells: Cells, within: Relation) -> tuple[Design, dict[str, np.ndarray]]:
+def arrange(cells: RowInputs, within: Relation) -> tuple[Design, dict[str, np.ndarray]]:
     """The design, and each row's group in each of its groupings."""
-    variables, groups = cells.sketch.variables, cells.groups | {ROW: np.arange(cells.count)}
+    variables, groups = cells.trace.variables, cells.groups | {ROW: np.arange(cells.count)}
 
     def inner(a: LatentGroup, b: LatentGroup) -> bool:
         return a.key in (ROW, b.key) or (a.key, b.key) in within
 
     def levels(finite: bool) -> list[LatentGroup]:
-        own = [variables[name] for name in cells.plan.held if variables[name].discrete == finite]
+        own = [
+            variables[name] for name in cells.plan.integrated if variables[name].discrete == finite
+        ]
         found = []
         for key in dict.fromkeys(map(grouping_of, own)):
             same = [variable for variable in own if grouping_of(variable) == key]
-            size = math.prod(v.values for v in same) if finite else sum(v.coordinates for v in same)
+            size = (
+                math.prod(v.value_count for v in same)
+                if finite
+                else sum(v.coordinates for v in same)
+            )
             normal = tuple(v.normal for v in same for _ in range(0 if finite else v.coordinates))
             found.append(LatentGroup(key, tuple(variable.name for variable in same), size, normal))
         return sorted(found, key=lambda a: -sum(inner(a, b) for b in found))

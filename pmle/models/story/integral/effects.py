@@ -26,7 +26,7 @@ class Effects:
     labels: dict[str, tuple[Any, ...]]
     """The groups of each grouping."""
     within: Relation
-    held: tuple[str, ...]
+    integrated: tuple[str, ...]
     """The shared latents."""
     places: dict[str, np.ndarray]
     """For each continuous latent, where each group's coordinates are in `means` and `roots`."""
@@ -71,7 +71,8 @@ def combined(blocks: list[Effects]) -> Effects:
     """The effects of blocks of rows that have no group in common."""
     first = blocks[0]
     if any(
-        (own.held, own.frame, [*own.tables]) != (first.held, first.frame, [*first.tables])
+        (own.integrated, own.frame, [*own.tables])
+        != (first.integrated, first.frame, [*first.tables])
         for own in blocks
     ):
         raise DataError("the groupings nest differently in different blocks of the rows")
@@ -79,7 +80,7 @@ def combined(blocks: list[Effects]) -> Effects:
     return Effects(
         {key: tuple(label for own in blocks for label in own.labels[key]) for key in first.labels},
         frozenset.intersection(*(own.within for own in blocks)),
-        first.held,
+        first.integrated,
         {
             name: np.vstack(
                 [own.places[name] + at for own, at in zip(blocks, starts, strict=False)]

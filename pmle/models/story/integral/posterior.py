@@ -27,8 +27,8 @@ from pmle.latents.tree import Tree
 from pmle.models.pieces import gather, over_chunks
 from pmle.models.problem import Part
 from pmle.models.story.integral.effects import Effects, labels_of
-from pmle.models.story.integral.grouped import Grouped
 from pmle.models.story.integral.program import UnitProgram, joint_of, names_of, over, split
+from pmle.models.story.integral.units import PackedUnits
 from pmle.models.story.variables import column_of, key
 
 _FAINTEST = -80.0
@@ -95,7 +95,7 @@ class LatentPosterior:
 
     def __init__(
         self,
-        grouped: Grouped,
+        grouped: PackedUnits,
         params: Any,
         known: Effects | None = None,
         seen: Mapping[str, np.ndarray] | None = None,
@@ -121,7 +121,7 @@ class LatentPosterior:
     def _place(self) -> None:
         """Give each coordinate of each group a place, and find the known ones' own."""
         self.places: dict[str, np.ndarray] = {}
-        variables, columns, sources, start = self.grouped.cells.sketch.variables, [], [], 0
+        variables, columns, sources, start = self.grouped.inputs.trace.variables, [], [], 0
         for level in self.design.continuous:
             seen = self.seen[level.key]
             own = start + np.arange(len(seen) * level.size).reshape(-1, level.size)
@@ -134,11 +134,11 @@ class LatentPosterior:
             columns.append(own[self.groups[level.key]])
             sources.append(source.ravel())
             start += own.size
-        self.index = np.hstack([np.zeros((self.grouped.cells.count, 0), int), *columns])
+        self.index = np.hstack([np.zeros((self.grouped.inputs.count, 0), int), *columns])
         self._source = np.concatenate([np.zeros(0, int), *sources])
 
     def _run(self, function: Any, *shared: Any, **extra: np.ndarray) -> list[Any]:
-        compiled, arrays = self.program.compiled(function), self.grouped.cells.arrays | extra
+        compiled, arrays = self.program.compiled(function), self.grouped.inputs.arrays | extra
         return [compiled(self.params, *shared, p) for p in self.grouped.chunks.parts(arrays, None)]
 
     def _gathered(self, results: list[Any], key: str) -> Any:
@@ -274,8 +274,8 @@ class LatentPosterior:
 
     def effects(self) -> Effects:
         """What is known of the shared latents, with all that belongs to single rows left out."""
-        cells = self.grouped.cells
-        held = tuple(name for name in cells.plan.held if cells.sketch.variables[name].per)
+        cells = self.grouped.inputs
+        held = tuple(name for name in cells.plan.integrated if cells.trace.variables[name].per)
         start = sum(own.size for name, own in self.places.items() if name not in held)
         places = {name: own - start for name, own in self.places.items() if name in held}
         return Effects(

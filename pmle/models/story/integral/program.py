@@ -38,7 +38,7 @@ def split(row: RowProgram, design: Design, point: Any) -> dict[str, Any]:
     """Coordinates on a last axis, as each latent's cell."""
     cells, start = {}, 0
     for name in (name for level in design.continuous for name in level.names):
-        end = start + row.sketch.variables[name].coordinates
+        end = start + row.trace.variables[name].coordinates
         cells[key(name, "coordinates")], start = point[..., start:end], end
     return cells
 

@@ -1,6 +1,6 @@
 """A story's graphical model, as DOT text."""
 
-from pmle.models.story.sketch import Sketch
+from pmle.models.story.trace import StoryTrace
 
 
 def _quoted(text: object) -> str:
@@ -8,11 +8,11 @@ def _quoted(text: object) -> str:
     return '"' + escaped.replace("\n", "\\n") + '"'
 
 
-def to_dot(sketch: Sketch) -> str:
+def to_dot(trace: StoryTrace) -> str:
     """Seen variables are shaded, latents open, covariates boxed, and parameters bare."""
-    used = dict.fromkeys(name for own in sketch.parameters.values() for name in own)
-    covariates = dict.fromkeys(name for name, _ in sketch.reads)
-    ids = {("column", name): f"v{k}" for k, name in enumerate([*covariates, *sketch.variables])}
+    used = dict.fromkeys(name for own in trace.parameters.values() for name in own)
+    covariates = dict.fromkeys(name for name, _ in trace.reads)
+    ids = {("column", name): f"v{k}" for k, name in enumerate([*covariates, *trace.variables])}
     ids |= {("parameter", name): f"p{k}" for k, name in enumerate(used)}
 
     def node(kind: str, name: str, style: str) -> str:
@@ -23,7 +23,7 @@ def to_dot(sketch: Sketch) -> str:
     plates: dict[str | None, list[str]] = {
         None: [node("column", n, f"shape=box, {shaded}") for n in covariates]
     }
-    for name, variable in sketch.variables.items():
+    for name, variable in trace.variables.items():
         plates.setdefault(variable.per, []).append(node("column", name, styles[variable.role]))
 
     lines = [node("parameter", name, "shape=plaintext") for name in used]
@@ -31,13 +31,12 @@ def to_dot(sketch: Sketch) -> str:
         label = _quoted("each row" if per is None else f"each {per}")
         lines += [f"subgraph cluster_{k} {{", f"  label={label}; labelloc=b; labeljust=r;"]
         lines += [*(f"  {line}" for line in nodes), "}"]
-    for name in sketch.variables:
-        sources = [("parameter", own) for own in sketch.parameters[name]]
+    for name in trace.variables:
+        sources = [("parameter", own) for own in trace.parameters[name]]
         sources += [
-            ("column", own)
-            for own in dict.fromkeys(sketch.parents[name] + sketch.flag_parents[name])
+            ("column", own) for own in dict.fromkeys(trace.parents[name] + trace.flag_parents[name])
         ]
         lines += [f"{ids[source]} -> {ids['column', name]};" for source in sources]
     return "\n".join(
-        [f"digraph {_quoted(sketch.model.name)} {{", *(f"  {line}" for line in lines), "}", ""]
+        [f"digraph {_quoted(trace.model.name)} {{", *(f"  {line}" for line in lines), "}", ""]
     )

@@ -129,7 +129,7 @@ def table(query: Query, keep: Scope) -> np.ndarray:
     for row in np.flatnonzero(np.isnan(probs).reshape(query.count, -1).any(axis=1))[:1]:
         told = "; ".join(
             data[name].describe((int(row),))
-            for name in query.sketch.present
+            for name in query.trace.present
             if name not in keep and not data[name].sparse
         )
         raise DataError(
@@ -140,12 +140,12 @@ def table(query: Query, keep: Scope) -> np.ndarray:
 
 def posterior(query: Query, name: str) -> Posterior:
     """The posterior of the variable that the query wants."""
-    sketch, program = query.sketch, query.rows.program
-    variable, labels = sketch.variables[name], sketch.labels(name)
-    if variable.discrete and name in (*program.sizes, *program.plan.held):
+    trace, program = query.trace, query.rows.program
+    variable, labels = trace.variables[name], trace.labels(name)
+    if variable.discrete and name in (*program.sizes, *program.plan.integrated):
         options = program.options(name)[..., None] == np.array(variable.outcomes)
         return Posterior(name, labels, np.tensordot(table(query, (name,)), options, 1))
-    if query.beliefs is None:
+    if query.latent_posterior is None:
         table(query, ())
 
     def ask(what: str, at: Any) -> np.ndarray:

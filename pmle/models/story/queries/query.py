@@ -14,12 +14,12 @@ from pmle.latents import groups as grouping
 from pmle.latents.design import joined
 from pmle.models.pieces import bucket, gather
 from pmle.models.story import packing
-from pmle.models.story.cells import Cells
+from pmle.models.story.inputs import RowInputs
 from pmle.models.story.integral.effects import Effects
-from pmle.models.story.integral.grouped import Grouped
 from pmle.models.story.integral.posterior import LatentPosterior
-from pmle.models.story.rows import Rows
-from pmle.models.story.sketch import Sketch
+from pmle.models.story.integral.units import PackedUnits
+from pmle.models.story.rows import PackedRows
+from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import column_of
 
 _BLOCK_CELLS = 2**22
@@ -34,7 +34,7 @@ class Query:
 
     def __init__(
         self,
-        sketch: Sketch,
+        trace: StoryTrace,
         params: Any,
         data: Dataset,
         count: int,
@@ -45,36 +45,36 @@ class Query:
         shown: Collection[str] = (),
         groups: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        self.sketch, self.params, self.data, self.chosen = sketch, params, data, np.arange(count)
+        self.trace, self.params, self.data, self.chosen = trace, params, data, np.arange(count)
         ignored = [] if hidden is None else [hidden]
         read = functools.partial(
-            Cells, sketch, data, count, ignored=ignored, shown=shown, groups=groups
+            RowInputs, trace, data, count, ignored=ignored, shown=shown, groups=groups
         )
         cells = read(wanted=wanted)
-        if not cells.groups or (known is not None and set(shown) & set(known.held)):
+        if not cells.groups or (known is not None and set(shown) & set(known.integrated)):
             known = None
         if known is not None and known.tables:  # which cover all of the shared latents at once
-            wanted = [*wanted, *known.held]
+            wanted = [*wanted, *known.integrated]
             cells = read(wanted=wanted)
         seen = {
             key: known.find(key, data[column_of(key)], own)
             for key, own in cells.groups.items()
             if known is not None and key in known.labels and column_of(key) in data
         }
-        if hidden in sketch.present and sketch.variables[hidden].role == "draw" and cells.groups:
+        if hidden in trace.present and trace.variables[hidden].role == "draw" and cells.groups:
             cells, seen = self._leave_out(cells, seen, hidden, wanted)
-        self.rows = Rows(sketch, cells)
-        self.beliefs: LatentPosterior | None = None
-        if cells.plan.held:
-            grouped = Grouped(self.rows, nesting=None if known is None else known.within)
+        self.rows = PackedRows(trace, cells)
+        self.latent_posterior: LatentPosterior | None = None
+        if cells.plan.integrated:
+            grouped = PackedUnits(self.rows, nesting=None if known is None else known.within)
             with np.errstate(invalid="ignore", divide="ignore"):
-                self.beliefs = LatentPosterior(grouped, params, known, seen)
+                self.latent_posterior = LatentPosterior(grouped, params, known, seen)
 
     def _leave_out(
-        self, cells: Cells, seen: dict[str, np.ndarray], name: str, wanted: Collection[str]
-    ) -> tuple[Cells, dict[str, np.ndarray]]:
+        self, cells: RowInputs, seen: dict[str, np.ndarray], name: str, wanted: Collection[str]
+    ) -> tuple[RowInputs, dict[str, np.ndarray]]:
         """Let the other rows of a new group count: each row asks in a copy of its unit."""
-        column, count, sketch = self.data[name], cells.count, self.sketch
+        column, count, trace = self.data[name], cells.count, self.trace
         links = [
             np.where(seen[key][own] < 0, own, own.max() + 1 + np.arange(count))
             if key in seen
@@ -102,8 +102,8 @@ class Query:
         copy = np.append(np.zeros(count, int), np.repeat(1 + np.arange(len(askers)), lengths))
         self.chosen[askers] = np.flatnonzero(rows == np.append(-1, askers)[copy])
 
-        columns = {own: self.data[own].take(rows) for own in sketch.present}
-        for own in filter(None, (name, sketch.variables[name].upper)):
+        columns = {own: self.data[own].take(rows) for own in trace.present}
+        for own in filter(None, (name, trace.variables[name].upper)):
             values = columns[own].values.astype(int if columns[own].text else float)
             values[self.chosen[askers]] = -1 if columns[own].text else np.nan
             columns[own] = dataclasses.replace(columns[own], values=values)
@@ -115,7 +115,7 @@ class Query:
             key: own[cells.groups[key][rows[grouping.firsts(groups[key])]]]
             for key, own in seen.items()
         }
-        return Cells(sketch, Dataset(columns), len(rows), wanted=wanted, groups=groups), seen
+        return RowInputs(trace, Dataset(columns), len(rows), wanted=wanted, groups=groups), seen
 
     @property
     def count(self) -> int:
@@ -125,7 +125,7 @@ class Query:
     @property
     def shape(self) -> tuple[int, int, int]:
         """How many outside values, nodes and inside values a row's points have."""
-        return (1, 1, 1) if self.beliefs is None else self.beliefs.shape
+        return (1, 1, 1) if self.latent_posterior is None else self.latent_posterior.shape
 
     def each(self, function: Callable[..., Any], *static: Any, **extra: np.ndarray) -> np.ndarray:
         """`function(program, *static, params, piece)` over the rows, with any `extra` cells.
@@ -138,12 +138,12 @@ class Query:
         step = bucket(_BLOCK_CELLS // points) // 2 or 1
         for start in range(0, self.count, step):
             rows = self.chosen[start : start + step]
-            arrays = {cell: own[rows] for cell, own in self.rows.cells.arrays.items()}
+            arrays = {cell: own[rows] for cell, own in self.rows.inputs.arrays.items()}
             arrays |= {name: own[start : start + step] for name, own in extra.items()}
             cells, arrays["logs"] = (
                 ({}, np.zeros((len(rows), 1)))
-                if self.beliefs is None
-                else self.beliefs.points(rows)
+                if self.latent_posterior is None
+                else self.latent_posterior.points(rows)
             )
             arrays |= {f"point {cell}": own for cell, own in cells.items()}
             pieces = list(packing.pack(arrays, None, len(rows), cost))

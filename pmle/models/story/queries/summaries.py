@@ -52,7 +52,7 @@ class _Mixture:
         """`function` of the story's run for each component, stacked."""
 
         def one(cells: dict[str, Any]) -> Any:
-            return function(Replay(self.program.sketch, self.params, cells))
+            return function(Replay(self.program.trace, self.params, cells))
 
         values = self._at_points(lambda cells: self.program.over(self.scope, one, cells))
         skipped = 1 + len(self.scope)
@@ -126,7 +126,7 @@ def _merged(weights: Array, each: Each, kind: Any) -> Each:
 
 def _of_observable(mixture: _Mixture, name: str, what: str, at: Array) -> Array:
     """Its own family, mixed over what is unseen."""
-    weights, variable = mixture.weights, mixture.program.sketch.variables[name]
+    weights, variable = mixture.weights, mixture.program.trace.variables[name]
 
     def families(function: Callable[[Any], Any]) -> Any:
         return mixture.each(lambda replay: function(replay.families[name]))
@@ -144,7 +144,7 @@ def _of_observable(mixture: _Mixture, name: str, what: str, at: Array) -> Array:
     )
     each = (
         _merged(weights, families, kind)
-        if kind and variable.own_family and mixture.points
+        if kind and variable.builtin and mixture.points
         else families
     )
 
@@ -205,7 +205,7 @@ def piece_summary(
         mixture = _Mixture(program, params, cells, program.summed_above(name))
 
         def summarise(at: Array) -> Array:
-            if name in program.plan.held:
+            if name in program.plan.integrated:
                 value = _of_latent(mixture, name, counts, what, at)
             else:
                 value = _of_observable(mixture, name, what, at)

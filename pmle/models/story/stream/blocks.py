@@ -17,8 +17,8 @@ from pmle.latents.design import joined
 from pmle.models.hosts import Hosts
 from pmle.models.problem import Problem
 from pmle.models.story.binding import require_columns
-from pmle.models.story.cells import row_count
 from pmle.models.story.definition import StoryDefinition
+from pmle.models.story.inputs import row_count
 
 Block = dict[Any, Column]
 _FEW_BLOCKS = 2
@@ -47,14 +47,14 @@ class Blocks:
         self._heads: dict[Any, Column] = {}
         survey = View(self.whole, self._head)
         weights, named = binding.weights, binding.columns
-        sketch, read = story.read(story.without(survey, named))
-        require_columns(sketch, read)
-        self.story: StoryDefinition = sketch.model
+        trace, read = story.read(story.without(survey, named))
+        require_columns(trace, read)
+        self.story: StoryDefinition = trace.model
         if self.source is None and weights is not None and not named:
             weights = self.whole.option(weights, "weights").values
         self.names, self.weights = list(self._heads), weights
         self._shapes = {name: own.values.shape[1:] for name, own in self._heads.items()}
-        self.pers = list({v.per: None for v in sketch.variables.values() if v.per})
+        self.pers = list({v.per: None for v in trace.variables.values() if v.per})
         if self.source is None:
             self.count = row_count(self.whole, self.names)
         else:

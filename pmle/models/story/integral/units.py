@@ -15,21 +15,21 @@ from pmle.models.story import packing
 from pmle.models.story.integral.arranging import arrange
 from pmle.models.story.integral.chunks import Chunks
 from pmle.models.story.integral.program import UnitProgram
-from pmle.models.story.rows import Rows
+from pmle.models.story.rows import PackedRows
 from pmle.models.story.variables import column_of, key
 
 
-class Grouped:
+class PackedUnits:
     """Rows whose plan holds latents. `weights` has one entry a row, equal within each unit."""
 
     def __init__(
         self,
-        rows: Rows,
+        rows: PackedRows,
         weights: np.ndarray | None = None,
         nesting: designs.Relation | None = None,
     ) -> None:
-        self.rows, self.cells = rows, rows.cells
-        cells = rows.cells
+        self.rows, self.inputs = rows, rows.inputs
+        cells = rows.inputs
         self.within = designs.relation(cells.groups)
         if nesting is not None:
             self.within &= nesting
@@ -57,7 +57,7 @@ class Grouped:
 
     def describe(self, row: int) -> str:
         """A phrase that points to a row's unit."""
-        design, data = self.design, self.cells.data
+        design, data = self.design, self.inputs.data
         shared = [level.key for level in design.continuous + design.outside if level.key != ROW]
         if not shared:
             return f"row {self.rows.origin[row]}"
@@ -78,31 +78,31 @@ class Grouped:
     @functools.cached_property
     def parts(self) -> list[Part]:
         """Padded pieces of the units."""
-        return self.chunks.parts(self.cells.arrays, self.weights)
+        return self.chunks.parts(self.inputs.arrays, self.weights)
 
     @property
     def pieces(self) -> list[Piece]:
         """The parts, each with the units that it holds."""
         return list(zip(self.chunks.places(self.design.unit), self.parts, strict=True))
 
-    def rows_alone(self) -> Rows:
+    def rows_alone(self) -> PackedRows:
         """The rows as if they shared nothing, which shows their own faults with no integral."""
-        plan, variables = self.cells.plan, self.cells.sketch.variables
-        finite = tuple(name for name in plan.held if variables[name].discrete)
+        plan, variables = self.inputs.plan, self.inputs.trace.variables
+        finite = tuple(name for name in plan.integrated if variables[name].discrete)
         # On its own, a row sums over the finite latents that it would share.
-        alone, masks = copy.copy(self.cells), {key(name, "seen") for name in finite}
+        alone, masks = copy.copy(self.inputs), {key(name, "seen") for name in finite}
         alone.arrays = {cell: own for cell, own in alone.arrays.items() if cell not in masks}
         alone.plan = dataclasses.replace(
             plan,
             summed=plan.summed + finite,
             cells=tuple(sorted(alone.arrays)),
-            held=tuple(name for name in plan.held if name not in finite),
+            integrated=tuple(name for name in plan.integrated if name not in finite),
         )
-        return Rows(alone.sketch, alone)
+        return PackedRows(alone.trace, alone)
 
     def failure(self, row: int, *, impossible: bool) -> ValueError:
         """The error for a unit whose latents have no posterior."""
-        names, where = listing(map(repr, self.cells.plan.held)), self.describe(row)
+        names, where = listing(map(repr, self.inputs.plan.integrated)), self.describe(row)
         if impossible:
             return DataError(f"no value of {names} makes all the rows of a unit possible ({where})")
         return ModelError(

@@ -38,13 +38,13 @@ class Dependence(NamedTuple):
     parameters: dict[str, list[str]]
 
 
-class Sketch:
+class StoryTrace:
     """The structure of a story, for data whose columns have certain forms and levels."""
 
     def __init__(self, recording: Recording, model: Any, data: Dataset) -> None:
         script = recording.notes
         self.variables, self.failures, self.mixes = script.variables, script.failures, script.mixes
-        self.inputs, self.reads = recording.inputs, list(script.reads)
+        self.graph_inputs, self.reads = recording.inputs, list(script.reads)
         self.looked_for = list(script.looked_for)
         self.present = {name: Form.of(data[name]) for name in self.looked_for if name in data}
         self.forms = script.forms | self.present
@@ -58,11 +58,11 @@ class Sketch:
         self.graphs: Graphs = model.graphs(recording.traced)
         self.key = (
             jax.tree.structure(self.graphs),
-            *map(tuple, (self.variables.values(), self.inputs, self.reads, self.looked_for)),
+            *map(tuple, (self.variables.values(), self.graph_inputs, self.reads, self.looked_for)),
             tuple(self.failures.items()),
             tuple(self.present),
         )
-        """All that code compiled for this sketch depends on."""
+        """All that code compiled for this trace depends on."""
         found = shared(self.key).get("dependence", self._dependence)
         self.jaxpr, self.tags, self.parents, self.flag_parents, self.parameters = found
 
@@ -81,7 +81,7 @@ class Sketch:
         """Dense cells of the right types for one row."""
         return {
             key(str(wanted.column), wanted.part): np.zeros(like.shape, like.dtype)
-            for wanted, like in self.inputs.items()
+            for wanted, like in self.graph_inputs.items()
             if wanted.part in ("value", "code")
         }
 

@@ -11,7 +11,7 @@ from pmle.data.column import Column, shared_length
 from pmle.data.dataset import Dataset, absent_error
 from pmle.errors import DataError, ModelError
 from pmle.latents import groups as grouping
-from pmle.models.story.sketch import Sketch
+from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import Variable, grouping_of, key
 
 _FEW_CLASSES = 64
@@ -24,7 +24,7 @@ class Plan:
     terms: tuple[str, ...]
     summed: tuple[str, ...]
     cells: tuple[str, ...]
-    held: tuple[str, ...] = ()
+    integrated: tuple[str, ...] = ()
     """The latents that a row does not sum over itself: continuous ones, and shared ones."""
 
 
@@ -45,7 +45,7 @@ def _filled(values: np.ndarray, missing: np.ndarray | None) -> np.ndarray:
     return np.where(missing, 0 if missing[first] else values[first], values)
 
 
-class Cells:
+class RowInputs:
     """The cells of all rows, as arrays with the rows on axis 0.
 
     A variable is needed in a row if it, or anything that depends on it, is seen there. One that
@@ -56,7 +56,7 @@ class Cells:
 
     def __init__(
         self,
-        sketch: Sketch,
+        trace: StoryTrace,
         data: Dataset,
         count: int,
         *,
@@ -67,7 +67,7 @@ class Cells:
         covariates_only: bool = False,
         groups: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        self.sketch, self.data, self.count, self.drop = sketch, data, count, drop
+        self.trace, self.data, self.count, self.drop = trace, data, count, drop
         self.arrays: dict[str, Any] = {}
         self.dropped: np.ndarray | None = None
         self.informative: Any = np.False_
@@ -77,19 +77,19 @@ class Cells:
         self.groups: dict[str, np.ndarray] = {}
         """Each row's group, in each grouping that shares a latent."""
         treated: dict[str, str] = {}
-        for variable in reversed(sketch.variables.values()):
+        for variable in reversed(trace.variables.values()):
             name = variable.name
             if covariates_only:
-                self._need(sketch.parents[name], np.True_)
+                self._need(trace.parents[name], np.True_)
                 if variable.per:
                     self._group(variable)
                 continue
             readable = (variable.role == "draw" or name in shown) and name not in ignored
             treated[name] = self._take(variable, readable and name in data, name in wanted)
-        for name, coded in sketch.reads:
+        for name, coded in trace.reads:
             self._covariate(name, coded)
         self._hold_classes(treated)
-        for variable in sketch.variables.values():
+        for variable in trace.variables.values():
             if variable.per and not drop and (covariates_only or treated[variable.name] == "held"):
                 self._check_shared(variable, treated)
 
@@ -108,9 +108,9 @@ class Cells:
 
     def _take(self, variable: Variable, readable: bool, wanted: bool) -> str:
         """Make a variable's cells. Returns whether it is "absent", "seen", "summed" or "held"."""
-        name, sketch = variable.name, self.sketch
+        name, trace = variable.name, self.trace
         if variable.role == "add":
-            self._need(sketch.parents[name], np.True_)
+            self._need(trace.parents[name], np.True_)
             self.informative = np.True_
             return "seen"
         missing: Any
@@ -125,8 +125,8 @@ class Cells:
         hidden = variable.role == "latent" or (variable.coordinates > 0 and below.any())
         if hidden and not readable and (variable.per or not finite):
             return self._hold(variable, needed) if needed.any() else "absent"
-        self._need(sketch.parents[name], needed)
-        self._need(sketch.flag_parents[name], some)
+        self._need(trace.parents[name], needed)
+        self._need(trace.flag_parents[name], some)
 
         unknown = lacks & below
         free = finite and (
@@ -174,7 +174,7 @@ class Cells:
             )
         elif not needed.all():
             self.arrays[key(name, "free")] = ~needed
-        self._need(self.sketch.parents[name], needed)
+        self._need(self.trace.parents[name], needed)
         return "held"
 
     def _group(self, variable: Variable) -> np.ndarray:
@@ -197,7 +197,7 @@ class Cells:
 
         Their mixture may have several peaks, while each of its parts has one.
         """
-        variables, parents = self.sketch.variables, self.sketch.parents
+        variables, parents = self.trace.variables, self.trace.parents
         held = [variables[name] for name, own in treated.items() if own == "held"]
         continuous = {variable.name for variable in held if not variable.discrete}
         met = {p for name, own in parents.items() if continuous & {name, *own} for p in own}
@@ -207,15 +207,15 @@ class Cells:
             if own == "summed" and name in met
             if not {key(name, "value"), key(name, "seen")} & self.arrays.keys()
         ]
-        few = math.prod(variables[name].values for name in classes) <= _FEW_CLASSES
+        few = math.prod(variables[name].value_count for name in classes) <= _FEW_CLASSES
         if few and not any(variables[name].per for name in continuous):
             treated.update(dict.fromkeys(classes, "held"))
 
     def _check_shared(self, variable: Variable, treated: dict[str, str]) -> None:
         """Refuse a shared latent whose distribution varies among the rows that share it."""
         groups, per = self._group(variable), variable.per
-        for name in self.sketch.parents[variable.name]:
-            parent = self.sketch.variables.get(name)
+        for name in self.trace.parents[variable.name]:
+            parent = self.trace.variables.get(name)
             if parent is None or treated.get(name) == "seen":
                 own = self.arrays.get(key(name, "value"), self.arrays.get(key(name, "code")))
             elif parent.per and treated.get(name, "held") == "held":
@@ -236,9 +236,9 @@ class Cells:
 
     def _feeds_sparse(self, variable: Variable) -> bool:
         """Summing over a seen parent keeps a sparse draw's parameters from being copied a row."""
-        sketch = self.sketch
+        trace = self.trace
         children = (
-            sketch.variables[name] for name, own in sketch.parents.items() if variable.name in own
+            trace.variables[name] for name, own in trace.parents.items() if variable.name in own
         )
         return not variable.shape and any(child.sparse for child in children)
 
@@ -249,9 +249,7 @@ class Cells:
             return _checked_sparse(column), None
         if variable.upper is not None:
             return self._interval(column, variable.upper)
-        values = (
-            column.codes(self.sketch.model.levels[name]) if variable.levelled else column.values
-        )
+        values = column.codes(self.trace.model.levels[name]) if variable.levelled else column.values
         return _filled(values, column.missing).astype(float, copy=False), column.missing
 
     def _interval(self, lower: Column, name: str) -> tuple[np.ndarray, np.ndarray | None]:
@@ -270,7 +268,7 @@ class Cells:
         needed, cell = self._needed.get(name, np.False_), key(name, "code" if coded else "value")
         if name not in self.data:
             # Text that is absent compares as False with no trace, so "unused" cannot be trusted.
-            if needed.any() or name in self.sketch.unused():
+            if needed.any() or name in self.trace.unused():
                 raise absent_error(name, self.data.names)
             return
         column = self.data[name]
@@ -280,7 +278,7 @@ class Cells:
         if column.missing is not None and (rows := needed & _by_row(column.missing, np.any)).any():
             self._refuse(name, column.missing, rows, "it is a covariate of something that is seen")
         values = (
-            column.codes(self.sketch.model.levels[name]) if coded or column.text else column.values
+            column.codes(self.trace.model.levels[name]) if coded or column.text else column.values
         )
         self.arrays[cell] = _filled(values, column.missing)
 
