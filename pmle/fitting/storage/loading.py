@@ -95,7 +95,7 @@ def _effects(record: Record) -> Effects:
     return Effects(
         labels=record["labels"],
         within=frozenset(record["within"]),
-        held=record["held"],
+        integrated=record["held"],
         places=record["places"],
         means=record["means"],
         roots=record["roots"],
