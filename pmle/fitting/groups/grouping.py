@@ -18,7 +18,7 @@ from pmle.models.pieces import bucket
 from pmle.models.problem import Part, Parts, Problem
 from pmle.models.program import Program
 from pmle.models.story.inputs import RowInputs
-from pmle.models.story.rows import PackedRows
+from pmle.models.story.packing import PackedRows
 from pmle.models.story.trace import StoryTrace
 
 LARGEST_PADDED = 4096
@@ -119,7 +119,7 @@ def story_stacks(
     ]
     try:
         cells = RowInputs(sketch, Subset(data, rows, len(weights)), len(rows), drop=drop)
-        program = PackedRows(sketch, cells).program
+        program = PackedRows(cells).program
     except DataError:
         for half in np.array_split(groups, 2) if len(groups) > 1 else ():
             yield from story_stacks(sketch, data, weights, grouping, half, drop)

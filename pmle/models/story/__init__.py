@@ -1,11 +1,15 @@
-"""Models that are told one row at a time.
+"""Models that are written as a generative story for one row of the data.
 
-`story` and `iid` are what the user calls, and `row` is what the user's function is handed.
-`recording` traces that function once, and `trace` works out what in it depends on what. `inputs`
-turns columns into each row's cells, and decides what must be summed out. `program` computes one
-row's log-likelihood, by `replay` and `elimination`. `binding` puts these together, and `sources`
-holds the resulting rows.
+- `story`, `iid` and `row` are what the user calls, and `definition` does their work.
+  `first_guesses` gives `iid` its start values.
+- `recording` traces the user's function into a graph, and `trace` finds what depends on what.
+  `variables` holds the records that describe variables and columns.
+- `inputs` turns columns into each row's cells, and plans which variables to marginalise.
+- `program` computes one row's log-likelihood. It runs the graph with `replay`, sums over finite
+  variables with `elimination`, and places continuous latents with `coordinates`.
+- `binding` joins a story to data, and `sources` presents the result to the fitting code. `packing`
+  cuts rows into padded pieces, `sufficient` shortens them, and `faults` explains bad ones.
 
-The folder `integral` handles continuous and shared latents, `stream` rows that are not all in
-memory, and `queries` sampling and posteriors.
+The folder `integral` handles continuous and shared latents, `stream` handles rows that are not all
+in memory, and `queries` handles sampling and posteriors.
 """

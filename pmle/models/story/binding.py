@@ -1,7 +1,9 @@
-"""Check the rows that a story is to be fitted to, and pack those that count."""
+"""Join a story to the data that it is to be fitted to, which makes a `Problem`."""
 
 import contextlib
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,11 +12,12 @@ from pmle.data.dataset import Dataset, absent_error
 from pmle.data.folding import fold
 from pmle.errors import DataError, EmptyError
 from pmle.models.problem import Problem
+from pmle.models.program import Program
 from pmle.models.story import sufficient
 from pmle.models.story.inputs import RowInputs, row_count
 from pmle.models.story.integral.accuracy import Quadrature
 from pmle.models.story.integral.units import PackedUnits
-from pmle.models.story.rows import PackedRows
+from pmle.models.story.packing import PackedRows
 from pmle.models.story.sources import GroupedRows, StoryRows
 from pmle.models.story.trace import StoryTrace
 
@@ -28,13 +31,8 @@ def require_columns(trace: StoryTrace, data: Dataset) -> None:
     """Raise if the data lack a column of the story."""
     for name in trace.looked_for:
         if name not in data:
-            error = absent_error(name, data.names)
-            hint = (
-                f" If it is never seen, fit story.hide({name!r})."
-                if name in trace.variables
-                else ""
-            )
-            raise DataError(f"{error}{hint}")
+            hint = f" If it is never seen, fit story.hide({name!r})." * (name in trace.variables)
+            raise DataError(f"{absent_error(name, data.names)}{hint}")
     if not trace.present:
         raise DataError(f"{trace.model.name} reads no column, so there is nothing to fit it to")
 
@@ -48,52 +46,61 @@ def bind(story: "StoryDefinition", given: Dataset, binding: Binding) -> Problem:
     if weights is not None and not weights.all():
         data, weights = data.take(trace.present, np.flatnonzero(weights)), weights[weights != 0]
         count = len(weights)
-    shared = any(variable.per for variable in trace.variables.values())
-    if (drop or shared) and len(kept := _kept(trace, data, count, drop, shared)) < count:
+    if (drop or trace.pers) and len(kept := _kept_rows(trace, data, count, drop)) < count:
         columns = {name: data[name].take(kept) for name in trace.present}
-        data = Dataset({name: own.compact() if drop else own for name, own in columns.items()})
+        data = Dataset({name: col.compact() if drop else col for name, col in columns.items()})
+        # The rows that are left may have fewer levels, so the story is traced for them again.
         trace, count = story.trace(data), len(kept)
         weights = None if weights is None else weights[kept]
 
-    rows, counts = None, weights
-    if not (shared or binding.sampling) and (
-        folded := fold([data[name] for name in trace.present], weights)
-    ):
-        # An error must name a row of the user's, so it is left for the unfolded rows to raise.
-        with contextlib.suppress(DataError):
-            short = Dataset({column.name: column for column in folded[0]})
-            rows, counts = (
-                PackedRows(trace, RowInputs(trace, short, len(folded[1])), folded[1]),
-                folded[1],
-            )
-    rows = rows or PackedRows(trace, RowInputs(trace, data, count), weights)
-    seen = np.broadcast_to(rows.inputs.informative, rows.count)
+    folded = None if trace.pers or binding.sampling else _folded(trace, data, weights)
+    rows = folded or PackedRows(RowInputs(trace, data, count), weights)
+    seen, counts = np.broadcast_to(rows.inputs.informative, rows.count), rows.weights
     if not seen.any():
         raise EmptyError(f"the data are empty: nothing that {story.name} draws is seen in any row")
     n_obs = float(np.count_nonzero(seen) if counts is None else binding.count(counts) @ seen)
-    doubtful = binding.is_doubtful(weights)
-    common: dict[str, Any] = {"data": data, "given": given, "given_rows": given_rows}
-    common |= {"trace": trace, "weights": weights, "packed_rows": rows}
-    if not rows.inputs.plan.integrated:
-        summary = sufficient.summary(trace, rows.inputs, counts)
+
+    program: Program = rows.program
+    make_source: Callable[..., StoryRows] = StoryRows
+    if rows.inputs.plan.integrated:
+        units = PackedUnits(rows, counts)
+        weighs_units = weights is not None and rows.inputs.groups and not binding.sampling
+        integral = Quadrature(units, story.quadrature, (_WEIGHTED_UNITS,) if weighs_units else ())
+        program = integral.program(story.quadrature or (story.points if integral.choices else 1))
+        parts, make_source = units.parts, functools.partial(GroupedRows, integral=integral)
+    else:
+        summary = sufficient.summary(rows.inputs, counts)
         parts = tuple(part for _, part in rows.pieces) if summary is None else (summary,)
-        source = StoryRows(parts=parts, **common)
-        return Problem(trace.model, rows.program, source, n_obs, binding, doubtful)
-    grouped = PackedUnits(rows, counts)
-    counts_units = weights is not None and rows.inputs.groups and not binding.sampling
-    integral = Quadrature(grouped, story.quadrature, (_WEIGHTED_UNITS,) if counts_units else ())
-    program = integral.program(story.quadrature or (story.points if integral.choices else 1))
-    source = GroupedRows(parts=tuple(grouped.parts), integral=integral, **common)
-    return Problem(trace.model, program, source, n_obs, binding, doubtful)
+    source = make_source(
+        data=data,
+        given=given,
+        parts=parts,
+        trace=trace,
+        weights=weights,
+        given_rows=given_rows,
+        packed_rows=rows,
+    )
+    return Problem(trace.model, program, source, n_obs, binding, binding.is_doubtful(weights))
 
 
-def _kept(trace: StoryTrace, data: Dataset, count: int, drop: bool, shared: bool) -> np.ndarray:
-    """The rows to fit. One that shows nothing must not make up a unit, or join two."""
-    cells, kept = RowInputs(trace, data, count, drop=True), np.ones(count, bool)
-    if shared and cells.informative.any():
-        kept &= cells.informative
-    if drop and cells.dropped is not None:
-        kept &= ~cells.dropped
+def _kept_rows(trace: StoryTrace, data: Dataset, count: int, drop: bool) -> np.ndarray:
+    """The rows to fit. A row in which nothing is seen must not make up a unit, or join two."""
+    inputs, kept = RowInputs(trace, data, count, drop=True), np.ones(count, bool)
+    if trace.pers and inputs.informative.any():
+        kept &= inputs.informative
+    if drop and inputs.dropped is not None:
+        kept &= ~inputs.dropped
     if not kept.any():
         raise EmptyError("every row lacks something that it needs, so the data are empty")
     return np.flatnonzero(kept)
+
+
+def _folded(trace: StoryTrace, data: Dataset, weights: np.ndarray | None) -> PackedRows | None:
+    """The distinct rows, each weighted by its count, or None if folding them does not help."""
+    if folded := fold([data[name] for name in trace.present], weights):
+        columns, counts = folded
+        # An error must name one of the user's rows, so it is left for the unfolded rows to raise.
+        with contextlib.suppress(DataError):
+            distinct = Dataset({column.name: column for column in columns})
+            return PackedRows(RowInputs(trace, distinct, len(counts)), counts)
+    return None

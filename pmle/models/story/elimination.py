@@ -1,4 +1,9 @@
-"""Variable elimination: sum a product of factors over finite variables, one variable at a time."""
+"""Variable elimination: sum a product of factors over finite variables, one variable at a time.
+
+This is the sum-product algorithm for exact inference in a graphical model, on the log scale. The
+order is chosen greedily by the min-weight heuristic: the next variable is the one whose elimination
+needs the smallest table.
+"""
 
 import functools
 import math
@@ -12,9 +17,12 @@ from pmle.errors import ModelError, listing
 from pmle.numerics.logspace import log_sum_exp
 
 LARGEST_TABLE = 2**16
-"""The most joint values of the unseen variables that one table may hold, for one row."""
+"""The most entries in one table. Every row has such a table, so this bounds time and memory."""
+_NAMES_SHOWN = 40
+"""An error lists this many variables, which is more than it takes to overflow a table."""
 
 Scope = tuple[str, ...]
+"""The variables that a factor depends on, in the order of its axes."""
 
 
 class Factor(NamedTuple):
@@ -27,36 +35,39 @@ class Factor(NamedTuple):
 def schedule(
     scopes: Sequence[Scope], sizes: Mapping[str, int], keep: Collection[str] = ()
 ) -> tuple[list[str], int]:
-    """A cheap order in which to sum out all but `keep`, and the cells of all its tables."""
-    groups = [set(scope) for scope in scopes]
-    left, order, work = [name for name in sizes if name not in keep], [], 0
+    """An order in which to sum out all variables but `keep`, and the total size of its tables."""
+    factors = [set(scope) for scope in scopes]
+    remaining, order, work = [name for name in sizes if name not in keep], [], 0
 
-    def joined(name: str) -> set[str]:
-        return set().union(*(group for group in groups if name in group))
+    def clique(name: str) -> set[str]:
+        """The variable, and all those that share a factor with it."""
+        return set().union(*(factor for factor in factors if name in factor))
 
-    def cells(group: Collection[str]) -> int:
-        return math.prod(sizes[name] for name in group)
+    def size(variables: Collection[str]) -> int:
+        return math.prod(sizes[name] for name in variables)
 
-    def checked(group: Collection[str]) -> int:
-        if cells(group) > LARGEST_TABLE:
-            names = listing((repr(name) for name in sizes if name in group), 40)
+    def checked_size(variables: Collection[str]) -> int:
+        if (entries := size(variables)) > LARGEST_TABLE:
+            names = listing((repr(name) for name in sizes if name in variables), _NAMES_SHOWN)
             raise ModelError(
-                f"summing out needs a table of {cells(group):,} joint values of {names}, and the "
+                f"summing out needs a table of {entries:,} joint values of {names}, and the "
                 f"limit is {LARGEST_TABLE:,}. Let fewer unseen variables meet in one draw."
             )
-        return cells(group)
+        return entries
 
-    while left:
-        name = min(left, key=lambda name: cells(joined(name)))
-        group = joined(name)
-        work += checked(group)
-        groups = [*(other for other in groups if name not in other), group - {name}]
-        left.remove(name)
+    while remaining:
+        name = min(remaining, key=lambda name: size(clique(name)))
+        joined = clique(name)
+        work += checked_size(joined)
+        factors = [*(factor for factor in factors if name not in factor), joined - {name}]
+        remaining.remove(name)
         order.append(name)
-    return order, work + checked(keep)
+    return order, work + checked_size(keep)
 
 
 def _product(factors: Sequence[Factor], scope: Scope) -> Array:
+    """The log of the factors' product, with an axis for each variable of `scope`."""
+
     def aligned(factor: Factor) -> Array:
         table = factor.table.transpose([factor.scope.index(v) for v in scope if v in factor.scope])
         return jnp.expand_dims(table, [k for k, v in enumerate(scope) if v not in factor.scope])

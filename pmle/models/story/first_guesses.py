@@ -1,4 +1,8 @@
-"""Start values for `iid`, from the moments or quantiles of each of several weighted samples."""
+"""Start values for `iid`, by the method of moments or from quantiles.
+
+Each rule works on several weighted samples at once, because `fit_each` needs a start for each
+group. The values need only be near the optimum, and inside the range that the data allow.
+"""
 
 import functools
 import math
@@ -7,6 +11,13 @@ from collections.abc import Callable
 import numpy as np
 
 from pmle import dist
+
+_TIE = 1e-12
+"""A cumulative weight within this share of a quartile's is taken to equal it, despite rounding."""
+_START_DF = 5.0
+"""The degrees of freedom at which a Student's t starts: heavy tails, but a finite variance."""
+_MARGIN = 0.1
+"""In standard deviations, how far outside the data an estimated end of the support starts."""
 
 Guess = dict[str, np.ndarray]
 """For each of a family's arguments, a value for each sample. It is not finite if there is none."""
@@ -51,13 +62,14 @@ class Samples:
             place = (below > share * below[:, -1:]).argmax(axis=1, keepdims=True)
             return np.take_along_axis(values, place, 1)[:, 0]
 
-        return [(first_above(q - 1e-12) + first_above(q + 1e-12)) / 2 for q in (0.25, 0.5, 0.75)]
+        return [(first_above(q - _TIE) + first_above(q + _TIE)) / 2 for q in (0.25, 0.5, 0.75)]
 
 
 def _robust(x: Samples) -> Guess:
+    """The median and half the interquartile range, for families with heavy tails."""
     low, middle, high = x.quartiles()
     scale = np.where(high > low, (high - low) / 2, x.sd)
-    return {"loc": middle, "scale": scale, "df": np.full_like(middle, 5.0)}
+    return {"loc": middle, "scale": scale, "df": np.full_like(middle, _START_DF)}
 
 
 def _moments(x: Samples) -> Guess:
@@ -65,6 +77,7 @@ def _moments(x: Samples) -> Guess:
 
 
 def _gamma(x: Samples) -> Guess:
+    """The usual closed-form approximation to the maximum-likelihood shape."""
     gap = np.log(x.mean) - x.map(np.log).mean
     shape = (3 - gap + np.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)
     return {"shape": shape, "scale": x.mean / shape}
@@ -76,12 +89,14 @@ def _inverse_gamma(x: Samples) -> Guess:
 
 
 def _weibull(x: Samples) -> Guess:
+    """The moments of the logs, whose negatives have a Gumbel distribution."""
     logs = x.map(np.log)
     shape = math.pi / math.sqrt(6) / logs.sd
     return {"shape": shape, "scale": np.exp(logs.mean + np.euler_gamma / shape)}
 
 
 def _gumbel(x: Samples) -> Guess:
+    """The moments: the scale is sqrt(6) / pi times the sd, and the mean is 0.577 scales up."""
     return {"loc": x.mean - 0.45 * x.sd, "scale": 0.78 * x.sd}
 
 
@@ -91,7 +106,7 @@ def _beta(x: Samples) -> Guess:
 
 
 def _uniform(x: Samples) -> Guess:
-    return {"low": x.least - 0.1 * x.sd, "high": x.values.max(axis=1) + 0.1 * x.sd}
+    return {"low": x.least - _MARGIN * x.sd, "high": x.values.max(axis=1) + _MARGIN * x.sd}
 
 
 def _multivariate_normal(x: Samples) -> Guess:
@@ -117,7 +132,7 @@ RULES: dict[type, Callable[[Samples], Guess]] = {
     dist.NegativeBinomial: lambda x: {"rate": x.mean},
     dist.Pareto: lambda x: {"minimum": 0.9 * x.least},
     dist.Uniform: _uniform,
-    dist.GeneralizedPareto: lambda x: {"loc": x.least - 0.1 * x.sd, "scale": x.sd},
+    dist.GeneralizedPareto: lambda x: {"loc": x.least - _MARGIN * x.sd, "scale": x.sd},
     dist.MultivariateNormal: _multivariate_normal,
 }
 SET_BY_EXTREMES = (dist.Uniform, dist.Pareto, dist.GeneralizedPareto)
@@ -126,10 +141,10 @@ SET_BY_EXTREMES = (dist.Uniform, dist.Pareto, dist.GeneralizedPareto)
 
 def guess(family: type, values: np.ndarray, weights: np.ndarray) -> Guess:
     """The family's arguments for each sample. Values that are not finite do not count."""
-    counts = np.isfinite(values).all(axis=tuple(range(2, values.ndim))) & (weights != 0)
-    if not counts.all():
-        # Padding repeats a value that counts, so it changes no extreme and has a finite log.
-        place = np.where(counts, np.arange(counts.shape[1]), counts.argmax(axis=1)[:, None])
+    usable = np.isfinite(values).all(axis=tuple(range(2, values.ndim))) & (weights != 0)
+    if not usable.all():
+        # A usable value replaces each of the others, so that no extreme or log is spoilt.
+        place = np.where(usable, np.arange(usable.shape[1]), usable.argmax(axis=1)[:, None])
         values = values[np.arange(len(values))[:, None], place]
     with np.errstate(all="ignore"):
-        return RULES[family](Samples(values.astype(float, copy=False), np.abs(weights) * counts))
+        return RULES[family](Samples(values.astype(float, copy=False), np.abs(weights) * usable))

@@ -1,9 +1,8 @@
-"""`pmle.iid`: each value is one draw from a family."""
+"""`pmle.iid`: the story in which each value is an independent draw from one family."""
 
 import inspect
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -18,19 +17,24 @@ from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.row import Row
 from pmle.models.story.story import Story
 from pmle.models.story.trace import StoryTrace
+from pmle.numerics.arrays import Params
 from pmle.params import declarations
 
 NAME = "x"
-_SAMPLE = 10_000
+"""The name of the one draw."""
+_GUESS_ROWS = 10_000
+"""Start values come from at most this many evenly spaced rows, which is plenty for a start."""
+_ZERO_BOUND = 1e-30
+"""A positive lower bound below this is a family's way to exclude 0, and is declared as 0."""
 
 
 class _Draw:
-    """The story's function. A class, so that it pickles."""
+    """The story's function. It is a class and not a closure, so that it can be pickled."""
 
-    def __init__(self, family: type[dist.Distribution], known: dict[str, Any]) -> None:
+    def __init__(self, family: type[dist.Distribution], known: dict[str, object]) -> None:
         self.family, self.known, self.__name__ = family, known, family.__name__
 
-    def __call__(self, p: dict[str, Any], row: Row) -> None:
+    def __call__(self, p: Params, row: Row) -> None:
         known = {name: row[v] if isinstance(v, str) else v for name, v in self.known.items()}
         row.draw(NAME, self.family(**p, **known))
 
@@ -45,7 +49,7 @@ class Iid(StoryDefinition):
     def read(
         self, data: Dataset, skipped: Collection[str] = (), methods: tuple[str, ...] = ()
     ) -> tuple[StoryTrace, Dataset]:
-        """A table's one column is the draw, whatever its name."""
+        """Take the table's one column that is not a covariate as the draw, whatever its name."""
         covariates = [name for name in self.function.known.values() if isinstance(name, str)]
         others = [name for name in data.names if name not in covariates]
         if NAME not in data and not data.bare and others:
@@ -71,20 +75,23 @@ class Iid(StoryDefinition):
         if family not in first_guesses.RULES or column.text or column.sparse:
             return {}
         if rows is None:
-            rows = np.arange(0, len(column.values), 1 + len(column.values) // _SAMPLE)
+            rows = np.arange(0, len(column.values), 1 + len(column.values) // _GUESS_ROWS)
             if family in first_guesses.SET_BY_EXTREMES and len(rows) < len(column.values):
                 rows = np.append(rows, [np.nanargmin(column.values), np.nanargmax(column.values)])
             rows, weights = rows[None], None if weights is None else weights[rows[None]]
         weights = np.ones(rows.shape) if weights is None else weights
         values = column.values[rows]
-        if not traits.event_ndim(family):  # a row of several values is several draws
+        if not traits.event_ndim(family):  # A row of several values is then several draws.
             weights = np.repeat(weights, values[0, 0].size, axis=1)
             values = values.reshape(weights.shape)
         guess = first_guesses.guess(family, values, weights)
-        return {name: own for name, own in guess.items() if name in self.declarations}
+        return {name: start for name, start in guess.items() if name in self.declarations}
 
 
-def _declaration(family: type, name: str, allowed: Any) -> Any:
+def _declaration(
+    family: type, name: str, allowed: support.Support | None
+) -> declarations.Declaration:
+    """The declaration of a parameter that covers the range of one argument of the family."""
     if isinstance(allowed, support.Covariances):
         return declarations.covariance(NAME)
     if isinstance(allowed, support.Simplex):
@@ -93,38 +100,35 @@ def _declaration(family: type, name: str, allowed: Any) -> Any:
         raise ModelError(
             f"iid cannot estimate {family.__name__}'s {name}: pass {name}=, or write a story"
         )
-    low = 0.0 if 0 < allowed.low < 1e-30 else allowed.low
+    low = 0.0 if 0 < allowed.low < _ZERO_BOUND else allowed.low
     return declarations.interval(low, allowed.high, NAME if traits.event_ndim(family) else ())
 
 
-def _make(family: Any, known: dict[str, Any]) -> Story:
+def _free_arguments(family: type[dist.Distribution], known: dict[str, object]) -> list[str]:
+    """The arguments of the family that are to be estimated."""
     for name in known.keys() - family.ranges.keys():
         raise ModelError(
             f"{family.__name__} has no argument {name!r}. {suggestion(name, family.ranges)}"
         )
-    # Keyword-only arguments are other ways to give the first ones, or are optional.
-    signature = inspect.signature(family.__init__).parameters
-    optional = {name for name, own in signature.items() if own.kind == own.KEYWORD_ONLY}
-    replaced = (
-        {name for name, own in signature.items() if own.default is None}
-        if known.keys() & optional - {"n"}
-        else set()
-    )
-    free = [name for name in family.ranges if name not in {*known, *optional, *replaced}]
-    params = {name: _declaration(family, name, family.ranges[name]) for name in free}
-    return Story(Iid.of(_Draw(family, known), params))
+    arguments = inspect.signature(family.__init__).parameters.values()
+    skipped = {argument.name for argument in arguments if argument.kind == argument.KEYWORD_ONLY}
+    # Apart from the count `n`, a keyword-only argument is another way to give an argument whose
+    # default is None. If the user gave one, that other argument is not estimated.
+    if known.keys() & (skipped - {"n"}):
+        skipped |= {argument.name for argument in arguments if argument.default is None}
+    return [name for name in family.ranges if name not in known and name not in skipped]
 
 
-def iid(family: Any, **known: Any) -> Story:
-    """The story "each value is one draw from this family", its parameters named as the family's.
+def iid(family: type[dist.Distribution], **known: object) -> Story:
+    """Make the story in which each value is an independent draw from one family.
 
     Args:
         family: a class of `pmle.dist`, such as `dist.Gamma`.
         known: any of its arguments that are not to be fitted, each a value or a column's name.
 
     Returns:
-        A `Story` whose draw is called "x". Fit it to a bare array or a table of one column. Its
-        start values come from the data.
+        A `Story` whose draw is called "x", and whose parameters are named as the family's. Fit it
+        to a bare array or to a table of one column. Its start values come from the data.
 
     >>> import pmle
     >>> print(pmle.fit(iid(dist.Binomial, n=10), [2, 3, 4]).params["prob"].round(9))
@@ -134,4 +138,6 @@ def iid(family: Any, **known: Any) -> Story:
         raise ModelError(
             f"iid takes a family such as dist.Gamma, without arguments, not {family!r}"
         )
-    return _make(family, known)
+    free = _free_arguments(family, known)
+    params = {name: _declaration(family, name, family.ranges[name]) for name in free}
+    return Story(Iid.of(_Draw(family, known), params))

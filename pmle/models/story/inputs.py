@@ -1,31 +1,46 @@
-"""Turn columns into the cells that a story's rows read, and decide what is to be summed over."""
+"""Turn columns into the cells that a story's rows read, and plan which variables to marginalise.
+
+A variable is *needed* in a row if it is seen there, or if anything that depends on it is. One that
+is not needed (a barren node, in a Bayesian network) sums to 1, and is masked out. One that is
+needed but missing is summed over if it is finite, and integrated out if it has no column at all.
+Anything else is an error. One pass from the last variable to the first settles all of this.
+"""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from pmle.data.column import Column, shared_length
 from pmle.data.dataset import Dataset, absent_error
 from pmle.errors import DataError, ModelError
-from pmle.latents import groups as grouping
+from pmle.latents.groups import counted, firsts, strays
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import Variable, grouping_of, key
+from pmle.models.story.variables import RowArray, Variable, grouping_of, key
 
-_FEW_CLASSES = 64
+_MOST_CLASSES = 64
+"""The most joint values of finite latents for which a row takes one integral for each value."""
+
+Mask = np.ndarray | np.bool_
+"""A boolean for each row, or a single one that holds for all rows."""
+Treatment = Literal["absent", "seen", "summed", "integrated"]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Which variables have a term, which of those are summed over, and which cells a row has."""
+    """How a row's log-likelihood is computed. Data with equal plans share compiled code."""
 
     terms: tuple[str, ...]
+    """The variables that have a term."""
     summed: tuple[str, ...]
+    """Those that each row sums over by variable elimination."""
     cells: tuple[str, ...]
     integrated: tuple[str, ...] = ()
-    """The latents that a row does not sum over itself: continuous ones, and shared ones."""
+    """The latents that are left to `integral`: the continuous ones, the shared ones, and finite
+    ones that are summed outside a row's integral."""
 
 
 def row_count(data: Dataset, names: Collection[str]) -> int:
@@ -33,12 +48,12 @@ def row_count(data: Dataset, names: Collection[str]) -> int:
     return shared_length({name: data[name].values.shape[0] for name in names})
 
 
-def _by_row(mask: np.ndarray, reduce: Any) -> np.ndarray:
+def _by_row(mask: Mask, reduce: Callable[..., Mask]) -> Mask:
     return reduce(mask, axis=tuple(range(1, mask.ndim))) if mask.ndim > 1 else mask
 
 
 def _filled(values: np.ndarray, missing: np.ndarray | None) -> np.ndarray:
-    """The values, with a harmless one from the column in each missing cell."""
+    """The values, with the first one that is seen in each gap, so that no NaN enters a gradient."""
     if missing is None:
         return values
     first = np.unravel_index(np.argmin(missing), missing.shape)
@@ -46,12 +61,18 @@ def _filled(values: np.ndarray, missing: np.ndarray | None) -> np.ndarray:
 
 
 class RowInputs:
-    """The cells of all rows, as arrays with the rows on axis 0.
+    """The cells of all rows, as arrays with the rows on axis 0, and the `Plan` for them.
 
-    A variable is needed in a row if it, or anything that depends on it, is seen there. One that
-    is not needed sums to 1 and is masked out. One that is needed but missing is summed over if it
-    is finite, integrated out if it has no column, and otherwise an error. `wanted` variables count
-    as needed, and `ignored` ones as missing; `shown` latents are read as if they were draws.
+    Args:
+        trace: the story, as traced for these data.
+        data: the columns.
+        count: the number of rows.
+        wanted: variables that count as needed in every row, because a query asks about them.
+        ignored: draws whose columns are treated as absent.
+        shown: latents that are read from a column, as if they were draws.
+        drop: whether a row that lacks something is marked in `dropped`, instead of raising.
+        covariates_only: whether to read only covariates and groups, as sampling does.
+        groups: each row's group, for groupings that are not to be read from the data.
     """
 
     def __init__(
@@ -67,96 +88,100 @@ class RowInputs:
         covariates_only: bool = False,
         groups: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        self.trace, self.data, self.count, self.drop = trace, data, count, drop
-        self.arrays: dict[str, Any] = {}
+        self.trace, self.data, self.count = trace, data, count
+        self.arrays: dict[str, RowArray] = {}
         self.dropped: np.ndarray | None = None
-        self.informative: Any = np.False_
+        self.informative: Mask = np.False_
         """Which rows have anything seen."""
-        self._needed: dict[str, Any] = {}
-        self._given_groups = groups or {}
         self.groups: dict[str, np.ndarray] = {}
         """Each row's group, in each grouping that shares a latent."""
-        treated: dict[str, str] = {}
-        for variable in reversed(trace.variables.values()):
-            name = variable.name
+        self._drop, self._given_groups = drop, groups or {}
+        self._needed: dict[str, Mask] = {}
+        """For each covariate and variable, the rows in which something needed depends on it."""
+        self._treatments: dict[str, Treatment] = {}
+        for name, variable in reversed(trace.variables.items()):
             if covariates_only:
                 self._need(trace.parents[name], np.True_)
                 if variable.per:
-                    self._group(variable)
+                    self._groups_of(variable)
                 continue
             readable = (variable.role == "draw" or name in shown) and name not in ignored
-            treated[name] = self._take(variable, readable and name in data, name in wanted)
+            self._treatments[name] = self._treat(
+                variable, readable=readable and name in data, wanted=name in wanted
+            )
         for name, coded in trace.reads:
-            self._covariate(name, coded)
-        self._hold_classes(treated)
-        for variable in trace.variables.values():
-            if variable.per and not drop and (covariates_only or treated[variable.name] == "held"):
-                self._check_shared(variable, treated)
+            self._read_covariate(name, coded=coded)
+        self._sum_classes_outside()
+        integrated = self._treated("integrated")
+        for name, variable in trace.variables.items():
+            if variable.per and not drop and (covariates_only or name in integrated):
+                self._check_shared(variable)
+        terms = self._treated("seen", "summed", "integrated")
+        self.plan = Plan(terms, self._treated("summed"), tuple(sorted(self.arrays)), integrated)
 
-        def names(*treatments: str) -> tuple[str, ...]:
-            return tuple(name for name in reversed(treated) if treated[name] in treatments)
+    def _treated(self, *treatments: Treatment) -> tuple[str, ...]:
+        """The variables that have one of these treatments, in the story's order."""
+        return tuple(n for n in self.trace.variables if self._treatments.get(n) in treatments)
 
-        terms, cells = names("seen", "summed", "held"), tuple(sorted(self.arrays))
-        self.plan = Plan(terms, names("summed"), cells, names("held"))
-
-    def _need(self, names: Collection[str], rows: Any) -> None:
+    def _need(self, names: Collection[str], rows: Mask) -> None:
         for name in names:
             self._needed[name] = self._needed.get(name, np.False_) | rows
 
-    def _rows(self, mask: Any) -> np.ndarray:
-        return np.broadcast_to(mask, (self.count,))
-
-    def _take(self, variable: Variable, readable: bool, wanted: bool) -> str:
-        """Make a variable's cells. Returns whether it is "absent", "seen", "summed" or "held"."""
+    def _treat(self, variable: Variable, *, readable: bool, wanted: bool) -> Treatment:
+        """Make a variable's cells, and mark the rows in which its parents are needed."""
         name, trace = variable.name, self.trace
         if variable.role == "add":
             self._need(trace.parents[name], np.True_)
             self.informative = np.True_
             return "seen"
-        missing: Any
-        values, missing = self._read(variable) if readable else (None, np.True_)
-        whole = missing is None
-        some = np.True_ if whole else ~_by_row(missing, np.all)
-        lacks = np.False_ if whole else _by_row(missing, np.any)
-        below = self._needed.get(name, np.False_)
-        needed = some | below | wanted
-        self.informative = self.informative | some
+        values, missing = self._read_draw(variable) if readable else (None, None)
+        gaps = np.bool_(not readable) if missing is None else missing
+        any_seen, any_missing = ~_by_row(gaps, np.all), _by_row(gaps, np.any)
+        has_dependant = self._needed.get(name, np.False_)
+        needed = any_seen | has_dependant | wanted
+        self.informative = self.informative | any_seen
         finite = variable.outcomes is not None
-        hidden = variable.role == "latent" or (variable.coordinates > 0 and below.any())
-        if hidden and not readable and (variable.per or not finite):
-            return self._hold(variable, needed) if needed.any() else "absent"
+        as_latent = variable.role == "latent" or (variable.coordinates > 0 and has_dependant.any())
+        if as_latent and not readable and (variable.per or not finite):
+            return self._integrate(variable, needed) if needed.any() else "absent"
         self._need(trace.parents[name], needed)
-        self._need(trace.flag_parents[name], some)
+        self._need(trace.flag_parents[name], any_seen)
 
-        unknown = lacks & below
-        free = finite and (
-            unknown.any() or (wanted and not variable.shape) or self._feeds_sparse(variable)
-        )
+        unknown = any_missing & has_dependant
         if not finite and unknown.any():
             why = "something that is seen depends on it. Only finite variables can be summed over"
+            if missing is None:
+                raise DataError(f"{name!r} is not given, but {why}")
             self._refuse(name, missing, unknown, why)
-        if not readable and not free:
-            return "absent"
         if values is not None:
             self.arrays[key(name, "value")] = values
-        if free:
-            if values is not None and not whole:
-                self.arrays[key(name, "free")] = missing & needed.reshape(
-                    (-1,) + (1,) * len(variable.shape)
-                )
+        if finite and (
+            unknown.any() or (not variable.shape and (wanted or self._has_sparse_child(name)))
+        ):
+            if missing is not None:
+                by_element = needed.reshape((-1,) + (1,) * len(variable.shape))
+                self.arrays[key(name, "free")] = missing & by_element
             if not needed.all():
-                self.arrays[key(name, "seen")] = self._rows(needed)
+                self.arrays[key(name, "seen")] = np.broadcast_to(needed, (self.count,))
             return "summed"
-        if not whole:
-            partly = some & lacks
+        if missing is not None:
+            partly = any_seen & any_missing
             if partly.any() and not variable.partial:
                 self._refuse(name, missing, partly, f"a {variable.family} cannot be seen in part")
-            self.arrays[key(name, "seen")] = (
-                ~missing if partly.any() and variable.partial else ~lacks
-            )
-        return "seen"
+            masked = missing if partly.any() and variable.partial else any_missing
+            self.arrays[key(name, "seen")] = ~masked
+        return "seen" if readable else "absent"
 
-    def _hold(self, variable: Variable, needed: Any) -> str:
+    def _has_sparse_child(self, name: str) -> bool:
+        """Whether a sparse draw depends on this variable, which is then summed over even if seen.
+
+        The draw's long parameter vectors are then computed once for each value, not for each row.
+        """
+        children = self.trace.variables.values()
+        return any(child.sparse and name in self.trace.parents[child.name] for child in children)
+
+    def _integrate(self, variable: Variable, needed: Mask) -> Treatment:
+        """Make the cells of a latent that is continuous or is shared by a group."""
         name = variable.name
         if variable.discrete and variable.outcomes is None:
             raise ModelError(
@@ -166,22 +191,21 @@ class RowInputs:
         if not (variable.discrete or variable.coordinates):
             raise ModelError(f"the latent {name!r} cannot be integrated out of a {variable.family}")
         if variable.per:
-            groups = self._group(variable)
-            needed = (np.bincount(groups, self._rows(needed)) > 0)[groups]
-            # A group's one draw has its term in the group's first row.
-            self.arrays[key(name, "seen")] = grouping.firsts(groups)[groups] == np.arange(
-                self.count
-            )
+            groups = self._groups_of(variable)
+            needed = (np.bincount(groups, np.broadcast_to(needed, (self.count,))) > 0)[groups]
+            # The latent is drawn once for the group, so only the group's first row has its term.
+            self.arrays[key(name, "seen")] = firsts(groups)[groups] == np.arange(self.count)
         elif not needed.all():
             self.arrays[key(name, "free")] = ~needed
         self._need(self.trace.parents[name], needed)
-        return "held"
+        return "integrated"
 
-    def _group(self, variable: Variable) -> np.ndarray:
-        name, per = grouping_of(variable), variable.per or ""
-        if name in self._given_groups:
-            self.groups[name] = self._given_groups[name]
-        if name not in self.groups:
+    def _groups_of(self, variable: Variable) -> np.ndarray:
+        """Each row's group, in the grouping that shares this latent."""
+        grouping, per = grouping_of(variable), variable.per or ""
+        if grouping in self._given_groups:
+            self.groups[grouping] = self._given_groups[grouping]
+        if grouping not in self.groups:
             if per not in self.data:
                 raise absent_error(per, self.data.names)
             column = self.data[per]
@@ -189,70 +213,73 @@ class RowInputs:
                 why = f"it says which rows share {variable.name!r}"
                 self._refuse(per, column.missing, _by_row(column.missing, np.any), why)
                 return np.arange(self.count)
-            self.groups[name] = grouping.counted(column)
-        return self.groups[name]
+            self.groups[grouping] = counted(column)
+        return self.groups[grouping]
 
-    def _hold_classes(self, treated: dict[str, str]) -> None:
-        """If no continuous latent is shared, integrate once for each value of the finite ones.
+    def _sum_classes_outside(self) -> None:
+        """Take one integral for each value of the finite latents, if no continuous one is shared.
 
-        Their mixture may have several peaks, while each of its parts has one.
+        Summing them first would make the integrand a mixture, which may have several modes.
+        Quadrature finds only one, whereas each component of the mixture usually has only one.
         """
-        variables, parents = self.trace.variables, self.trace.parents
-        held = [variables[name] for name, own in treated.items() if own == "held"]
-        continuous = {variable.name for variable in held if not variable.discrete}
-        met = {p for name, own in parents.items() if continuous & {name, *own} for p in own}
+        variables = self.trace.variables
+        continuous = {name for name in self._treated("integrated") if not variables[name].discrete}
+        neighbours = {
+            parent
+            for child, parents in self.trace.parents.items()
+            if continuous & {child, *parents}
+            for parent in parents
+        }
         classes = [
             name
-            for name, own in treated.items()
-            if own == "summed" and name in met
+            for name in self._treated("summed")
+            if name in neighbours
             if not {key(name, "value"), key(name, "seen")} & self.arrays.keys()
         ]
-        few = math.prod(variables[name].value_count for name in classes) <= _FEW_CLASSES
+        few = math.prod(variables[name].value_count for name in classes) <= _MOST_CLASSES
         if few and not any(variables[name].per for name in continuous):
-            treated.update(dict.fromkeys(classes, "held"))
+            self._treatments.update(dict.fromkeys(classes, "integrated"))
 
-    def _check_shared(self, variable: Variable, treated: dict[str, str]) -> None:
+    def _check_shared(self, variable: Variable) -> None:
         """Refuse a shared latent whose distribution varies among the rows that share it."""
-        groups, per = self._group(variable), variable.per
+        groups, per = self._groups_of(variable), variable.per
         for name in self.trace.parents[variable.name]:
             parent = self.trace.variables.get(name)
-            if parent is None or treated.get(name) == "seen":
-                own = self.arrays.get(key(name, "value"), self.arrays.get(key(name, "code")))
-            elif parent.per and treated.get(name, "held") == "held":
-                own = self._group(parent)
-                name = parent.per
-            else:
-                own = np.arange(self.count)
-            if own is None:
+            if parent is None or self._treatments.get(name) == "seen":
+                values = self.arrays.get(key(name, "value"), self.arrays.get(key(name, "code")))
+            elif parent.per and self._treatments.get(name, "integrated") == "integrated":
+                values, name = self._groups_of(parent), parent.per
+            else:  # The parent is unseen, so it may differ in every row.
+                values = np.arange(self.count)
+            if values is None:
                 continue
-            own = own if isinstance(own, np.ndarray) else own.toarray()
-            strays = grouping.strays(groups, own) & self._needed.get(variable.name, True)
-            for row in np.flatnonzero(strays)[:1]:
+            dense = values if isinstance(values, np.ndarray) else values.toarray()
+            differs = strays(groups, dense) & self._needed.get(variable.name, True)
+            for row in np.flatnonzero(differs)[:1]:
                 raise DataError(
                     f"{variable.name!r} is drawn once for each {per!r}, so its distribution cannot "
                     f"depend on {name!r}, which varies or is unseen within a group "
                     f"({self.data[per].describe((int(row),))})"
                 )
 
-    def _feeds_sparse(self, variable: Variable) -> bool:
-        """Summing over a seen parent keeps a sparse draw's parameters from being copied a row."""
-        trace = self.trace
-        children = (
-            trace.variables[name] for name, own in trace.parents.items() if variable.name in own
-        )
-        return not variable.shape and any(child.sparse for child in children)
-
-    def _read(self, variable: Variable) -> tuple[Any, np.ndarray | None]:
-        """A variable's values as its family counts them, and which are missing."""
-        name, column = variable.name, self.data[variable.name]
+    def _read_draw(self, variable: Variable) -> tuple[RowArray, np.ndarray | None]:
+        """A variable's values as its family counts them, and which are missing, if any is."""
+        column = self.data[variable.name]
         if column.sparse:
             return _checked_sparse(column), None
         if variable.upper is not None:
-            return self._interval(column, variable.upper)
-        values = column.codes(self.trace.model.levels[name]) if variable.levelled else column.values
-        return _filled(values, column.missing).astype(float, copy=False), column.missing
+            return self._read_interval(column, variable.upper)
+        values = self._dense(variable.name, coded=variable.levelled)
+        return values.astype(float, copy=False), column.missing
 
-    def _interval(self, lower: Column, name: str) -> tuple[np.ndarray, np.ndarray | None]:
+    def _dense(self, name: str, *, coded: bool) -> np.ndarray:
+        """A column's values, or their positions among its levels, with the gaps filled."""
+        column = self.data[name]
+        values = column.codes(self.trace.model.levels[name]) if coded else column.values
+        return _filled(values, column.missing)
+
+    def _read_interval(self, lower: Column, name: str) -> tuple[np.ndarray, np.ndarray | None]:
+        """Store the upper ends. Return the lower ends, and where both ends are open."""
         upper = self.data[name]
         if upper.text or upper.values.shape != lower.values.shape:
             raise DataError(f"column {name!r} must be numbers shaped like {lower.name!r}")
@@ -264,10 +291,11 @@ class RowInputs:
         missing = np.isneginf(low) & np.isposinf(high)
         return low, missing if missing.any() else None
 
-    def _covariate(self, name: str, coded: bool) -> None:
+    def _read_covariate(self, name: str, *, coded: bool) -> None:
         needed, cell = self._needed.get(name, np.False_), key(name, "code" if coded else "value")
         if name not in self.data:
-            # Text that is absent compares as False with no trace, so "unused" cannot be trusted.
+            # An absent column was traced as numbers. If the story compares it with text, that gives
+            # a constant False, so a covariate that seems to be unused may well be needed.
             if needed.any() or name in self.trace.unused():
                 raise absent_error(name, self.data.names)
             return
@@ -277,17 +305,12 @@ class RowInputs:
             return
         if column.missing is not None and (rows := needed & _by_row(column.missing, np.any)).any():
             self._refuse(name, column.missing, rows, "it is a covariate of something that is seen")
-        values = (
-            column.codes(self.trace.model.levels[name]) if coded or column.text else column.values
-        )
-        self.arrays[cell] = _filled(values, column.missing)
+        self.arrays[cell] = self._dense(name, coded=coded or column.text)
 
-    def _refuse(self, name: str, missing: Any, rows: Any, why: str) -> None:
-        """Drop these rows if that was asked for, or else raise."""
-        if not np.ndim(missing):
-            raise DataError(f"{name!r} is not given, but {why}")
-        if self.drop:
-            self.dropped = rows if self.dropped is None else self.dropped | rows
+    def _refuse(self, name: str, missing: np.ndarray, rows: Mask, why: str) -> None:
+        """Mark these rows as dropped if that was asked for, or else raise for the first."""
+        if self._drop:
+            self.dropped = np.asarray(rows if self.dropped is None else self.dropped | rows)
             return
         row = int(np.argmax(rows))
         cell = (row, *map(int, np.argwhere(missing[row])[0])) if missing.ndim > 1 else (row,)
@@ -297,10 +320,10 @@ class RowInputs:
         )
 
 
-def _checked_sparse(column: Column) -> Any:
+def _checked_sparse(column: Column) -> csr_array:
     matrix = column.values
-    for at in np.flatnonzero(~np.isfinite(matrix.data))[:1]:
-        row = int(np.searchsorted(matrix.indptr, at, side="right")) - 1
-        where = column.describe((row, int(matrix.indices[at])))
+    for entry in np.flatnonzero(~np.isfinite(matrix.data))[:1]:
+        row = int(np.searchsorted(matrix.indptr, entry, side="right")) - 1
+        where = column.describe((row, int(matrix.indices[entry])))
         raise DataError(f"{where}, but a sparse column must be complete and finite")
     return matrix

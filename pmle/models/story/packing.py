@@ -1,101 +1,161 @@
-"""Cut rows into padded pieces of a few standard shapes, so that new data rarely recompile."""
+"""Cut rows into padded pieces of a few standard shapes, so that new data rarely compile again.
 
-from collections.abc import Iterator
-from typing import Any
+A *piece* is the argument of one call of compiled code. A large piece stacks several *chunks*, which
+that code takes one after another, so that its intermediate arrays stay small.
+"""
 
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+import jax
 import numpy as np
+from scipy.sparse import csr_array
 
 from pmle.dist.observed import SparseRow
-from pmle.models.pieces import bucket
-from pmle.models.problem import Part
+from pmle.models.pieces import bucket, gather
+from pmle.models.problem import Part, Piece
+from pmle.models.story.inputs import RowInputs
+from pmle.models.story.program import RowProgram
+from pmle.models.story.variables import RowArray
+from pmle.models.tracing import checks
+from pmle.numerics.arrays import Params, PyTree
 from pmle.numerics.compiling import on_cpu
 
 _FEWEST_ROWS = 32
-_CHUNK_ROWS = 1024
-"""A chunk's intermediate arrays should stay in the processor's cache."""
-_CHUNK_CELLS = 2**20
+"""A piece is padded to at least this many rows, so that all small data share one shape."""
+_CHUNK_ROWS, _CHUNK_CELLS = 1024, 2**20
+"""The most rows, and the most numbers, in a chunk. Its arrays then stay in a CPU's cache."""
+_DEVICE_ROWS, _DEVICE_CELLS = 2**18, 2**24
+"""The same limits on an accelerator, which needs large chunks to be kept busy."""
 PIECE_CHUNKS = 64
+"""The most chunks in a piece. More rows than that make several pieces of the same shape."""
+_CHUNK_COUNTS = (4, 16, PIECE_CHUNKS)
+"""The numbers of chunks to which a piece is padded. Each is compiled separately."""
+_LEAST_WIDTH, _WIDTH_RATIO = 16, 4
+"""A sparse row is padded to at least this many entries, and to a power of this ratio."""
+_LOG_SLACK = 1e-9
+"""This is taken from a logarithm before rounding it up, so that an exact power stays as it is."""
+
+
+class PackedRows:
+    """Rows in pieces, with the program that reads them. Making one checks the rows' indices."""
+
+    def __init__(self, inputs: RowInputs, weights: np.ndarray | None = None) -> None:
+        self.trace, self.inputs, self.count = inputs.trace, inputs, inputs.count
+        origins = (inputs.data[name].origin for name in self.trace.present)
+        self.origin = next((found for found in origins if found is not None), range(self.count))
+        """Each row's number in the user's data."""
+        self.program = RowProgram(self.trace, inputs.plan)
+        self.weights = weights
+        if self.program.index_sources:
+            self._check_indices()
+
+    @functools.cached_property
+    def pieces(self) -> list[Piece]:
+        """The padded pieces, each with the rows that it holds."""
+        return pack(self.inputs.arrays, self.weights, self.count, self.program.cost)
+
+    def _check_indices(self) -> None:
+        program = self.program
+        for rows, part in self.pieces:
+            if not program.compiled(RowProgram.piece_in_range)(part):
+                sites = program.compiled(RowProgram.piece_indices)(part)
+                origins = [self.origin[row] for row in rows]
+                checks.check_indices(sites, program.index_sources, origins)
+
+    def each(self, function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+        """Compile `function(program, *arguments, part)`, and gather its results for all rows."""
+        return gather(self.pieces, functools.partial(self.program.compiled(function), *arguments))
+
+    def terms(self, params: Params) -> np.ndarray:
+        """The log-likelihood of each row."""
+        return self.each(RowProgram.piece_terms, params)
 
 
 def chunk_rows(cost: int) -> int:
-    """How many rows a chunk should hold, if each is this much work."""
-    budget = _CHUNK_CELLS * (1 if on_cpu() else 16) // cost
-    return int(np.clip(bucket(budget) // 2, 1, _CHUNK_ROWS * (1 if on_cpu() else 256)))
+    """How many rows a chunk should hold, if each row's computation holds `cost` numbers."""
+    rows, cells = (_CHUNK_ROWS, _CHUNK_CELLS) if on_cpu() else (_DEVICE_ROWS, _DEVICE_CELLS)
+    return int(np.clip(bucket(cells // cost) // 2, 1, rows))
 
 
-def take(array: Any, rows: np.ndarray) -> Any:
-    """The cells of these rows, in the shape of `rows`."""
+def take(array: RowArray, rows: np.ndarray) -> np.ndarray | SparseRow:
+    """One cell of these rows, with the axes of `rows` first."""
     if isinstance(array, np.ndarray):
         return array[rows]
-    own = _sparse_rows(array[rows.ravel()], bucket(np.diff(array.indptr).max(), 16))
-    return SparseRow(*(half.reshape((*rows.shape, -1)) for half in own))
+    flat = _sparse_rows(array[rows.ravel()], bucket(np.diff(array.indptr).max(), _LEAST_WIDTH))
+    return SparseRow(*(field.reshape((*rows.shape, -1)) for field in flat))
 
 
-def _sparse_rows(matrix: Any, width: int) -> SparseRow:
-    lengths = np.diff(matrix.indptr)
-    used = np.arange(width) < lengths[:, None]
+def _sparse_rows(matrix: csr_array, width: int) -> SparseRow:
+    """Each row's non-zero entries and their positions, padded with zeros to this width."""
+    used = np.arange(width) < np.diff(matrix.indptr)[:, None]
     positions, counts = np.zeros(used.shape, np.int32), np.zeros(used.shape)
     positions[used], counts[used] = matrix.indices, matrix.data
     return SparseRow(positions, counts)
 
 
-def _groups(arrays: dict[str, Any], count: int) -> Iterator[tuple[Any, int]]:
-    """Sets of rows that are packed together, each with the width of its sparse cells."""
-    sparse = [
-        np.diff(array.indptr) for array in arrays.values() if not isinstance(array, np.ndarray)
-    ]
+def _by_width(arrays: PyTree, count: int) -> Iterator[tuple[range | np.ndarray, int]]:
+    """Sets of rows that are packed together, each with the width of its sparse cells.
+
+    Rows of similar length go together, so that one long row does not pad all the others.
+    """
+    sparse = [array for array in jax.tree.leaves(arrays) if not isinstance(array, np.ndarray)]
     if not sparse:
-        yield range(count), 0
+        yield range(count), 1
         return
-    # Rows of like length go together, so that one long row does not pad all the others.
-    lengths = np.max(sparse, axis=0)
-    widths = 4 ** np.ceil(np.log(np.maximum(lengths, 16)) / np.log(4) - 1e-9).astype(int)
-    if len(lengths) * lengths.max() < _CHUNK_CELLS:
+    lengths = np.max([np.diff(matrix.indptr) for matrix in sparse], axis=0)
+    powers = np.log(np.maximum(lengths, _LEAST_WIDTH)) / np.log(_WIDTH_RATIO)
+    widths = _WIDTH_RATIO ** np.ceil(powers - _LOG_SLACK).astype(int)
+    if len(lengths) * lengths.max() < _CHUNK_CELLS:  # Padding is then cheaper than compiling twice.
         widths[:] = widths.max()
     for width in np.unique(widths):
         yield np.flatnonzero(widths == width), int(width)
 
 
-def pack(
-    arrays: dict[str, Any], weights: np.ndarray | None, count: int, cost: int
-) -> Iterator[tuple[Any, Part]]:
-    """Pieces of the rows, each with the rows that it holds. `cost` is the work for one row.
-
-    Padding repeats a real row with weight 0. A full piece of dense cells is a view, not a copy.
-    """
-    for rows, width in _groups(arrays, count):
-        chunk = chunk_rows(cost * max(width, 1))
+def pack(arrays: PyTree, weights: np.ndarray | None, count: int, cost: int) -> list[Piece]:
+    """Cut a pytree of `RowArray`s into pieces. `cost` is as for `chunk_rows`."""
+    pieces = []
+    for rows, width in _by_width(arrays, count):
+        chunk = chunk_rows(cost * width)
         if len(rows) <= chunk:
             shape: tuple[int, ...] = (min(bucket(len(rows), _FEWEST_ROWS), chunk),)
         else:
-            needed = -(-len(rows) // chunk)
-            shape = (4 if needed <= 4 else 16 if needed <= 16 else PIECE_CHUNKS, chunk)
-        size = int(np.prod(shape))
+            shape = (
+                next((n for n in _CHUNK_COUNTS if n * chunk >= len(rows)), PIECE_CHUNKS),
+                chunk,
+            )
+        size = math.prod(shape)
         for start in range(0, len(rows), size):
-            own = rows[start : start + size]
-            yield own, _piece(arrays, weights, own, shape, width)
+            chosen = rows[start : start + size]
+            pieces.append((chosen, _part(arrays, weights, chosen, shape, width)))
+    return pieces
 
 
-def _piece(
-    arrays: dict[str, Any], weights: Any, rows: Any, shape: tuple[int, ...], width: int
+def _part(
+    arrays: PyTree,
+    weights: np.ndarray | None,
+    rows: range | np.ndarray,
+    shape: tuple[int, ...],
+    width: int,
 ) -> Part:
-    size, index = (
-        int(np.prod(shape)),
-        slice(rows.start, rows.stop) if isinstance(rows, range) else rows,
-    )
+    """These rows in this shape. The padding repeats the first row, with weight 0."""
+    size = math.prod(shape)
+    # With a slice, a full piece of dense cells is a view of the data and not a copy.
+    index = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
 
-    def padded(array: np.ndarray, filler: Any = None) -> np.ndarray:
+    def padded(array: np.ndarray, filler: float | None = None) -> np.ndarray:
         if len(array) < size:
             whole = np.empty((size, *array.shape[1:]), array.dtype)
             whole[: len(array)], whole[len(array) :] = array, array[0] if filler is None else filler
             array = whole
         return array.reshape(shape + array.shape[1:])
 
-    cells = {
-        name: padded(array[index])
-        if isinstance(array, np.ndarray)
-        else SparseRow(*map(padded, _sparse_rows(array[index], width)))
-        for name, array in arrays.items()
-    }
-    own = np.broadcast_to(1.0, len(rows)) if weights is None else weights[index]
-    return Part(cells, padded(own, 0.0), np.int64(-(-len(rows) // shape[1])) if shape[1:] else None)
+    def cell(array: RowArray) -> np.ndarray | SparseRow:
+        if isinstance(array, np.ndarray):
+            return padded(array[index])
+        return SparseRow(*map(padded, _sparse_rows(array[index], width)))
+
+    row_weights = np.broadcast_to(1.0, len(rows)) if weights is None else weights[index]
+    chunks = np.int64(math.ceil(len(rows) / shape[1])) if len(shape) > 1 else None
+    return Part(jax.tree.map(cell, arrays), padded(row_weights, 0.0), chunks)

@@ -1,15 +1,20 @@
-"""A story as a JAX function from one row's cells to its log-likelihood."""
+"""A story as a JAX function from one row's cells to its log-likelihood.
+
+Each term of the story becomes a factor: a table of its values over the summed variables that it
+depends on. Variable elimination then sums the product of the factors over those variables.
+"""
 
 import functools
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from pmle.dist.observed import SparseRow
 from pmle.models.pieces import over_chunks
@@ -20,12 +25,18 @@ from pmle.models.story.elimination import Factor, Scope
 from pmle.models.story.inputs import Plan
 from pmle.models.story.replay import Replay
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import column_of, key
+from pmle.models.story.variables import Cells, column_of, key
 from pmle.models.tracing import graph
+from pmle.numerics.arrays import Params, PyTree
+
+Result = TypeVar("Result")
+"""A pytree of arrays, which a mapping function returns with more leading axes."""
+Indices = tuple[list[graph.Site], list[graph.Tags]]
+"""Each index that a story takes from the data, with its axis's length; and the columns behind."""
 
 
 class RowProgram(Program):
-    """A trace with a plan: which variables are read from cells and which are summed over."""
+    """A traced story, with a plan of which variables are read and which are summed over."""
 
     def __init__(self, trace: StoryTrace, plan: Plan) -> None:
         super().__init__(trace.layout, trace.graphs, (trace.key, plan))
@@ -34,7 +45,7 @@ class RowProgram(Program):
         self.sizes = {name: variables[name].value_count for name in plan.summed}
         self._continuous = [name for name in plan.integrated if not variables[name].discrete]
         self.scopes: dict[str, Scope] = {
-            name: self.summed_above(name) + (name,) * (name in self.sizes) for name in plan.terms
+            name: self.summed_parents(name) + (name,) * (name in self.sizes) for name in plan.terms
         }
         self.order, work = elimination.schedule(list(self.scopes.values()), self.sizes)
         self.cost = work + sum(
@@ -42,11 +53,11 @@ class RowProgram(Program):
             * (1 if variables[name].sparse else math.prod(variables[name].shape))
             for name, scope in self.scopes.items()
         )
-        dense = [name for name, _ in trace.reads if name in trace.present]
-        self.cost += sum(math.prod(trace.forms[name].shape) for name in dense)
-        self.mixes = trace.mixes or any(
-            key(name, "value") not in plan.cells for name in plan.summed
-        )
+        """About how many numbers one row's computation holds, which sets the size of a chunk."""
+        read = [name for name in trace.covariates if name in trace.present]
+        self.cost += sum(math.prod(trace.forms[name].shape) for name in read)
+        never_seen = any(key(name, "value") not in plan.cells for name in plan.summed)
+        self.mixes = trace.mixes or never_seen
         self.by_hand = any(variable.role == "add" for variable in variables.values())
         self.may_mix = any(key(name, "free") in plan.cells for name in plan.summed) or (
             self.by_hand and graph.adds_densities(trace.jaxpr)
@@ -59,109 +70,114 @@ class RowProgram(Program):
         other.trace = self.trace.using(graphs)
         return other
 
-    def summed_above(self, name: str) -> Scope:
-        """The summed variables that a variable depends on, through continuous latents too."""
+    def summed_parents(self, name: str) -> Scope:
+        """The summed variables that a variable depends on, directly or by continuous latents."""
         found: list[str] = []
-        for parent in (*self.trace.parents[name], *self.trace.flag_parents[name]):
-            found += self.summed_above(parent) if parent in self._continuous else [parent]
-        return tuple(own for own in dict.fromkeys(found) if own in self.sizes)
+        for parent in self.trace.all_parents(name):
+            found += self.summed_parents(parent) if parent in self._continuous else [parent]
+        return tuple(parent for parent in dict.fromkeys(found) if parent in self.sizes)
 
-    def options(self, name: str) -> np.ndarray:
+    def values_of(self, name: str) -> np.ndarray:
         """Every value of a finite variable, along axis 0."""
         variable = self.trace.variables[name]
         every = itertools.product(variable.outcomes or (), repeat=math.prod(variable.shape))
         return np.array(list(every), float).reshape((-1, *variable.shape))
 
-    def complete(self, cells: dict[str, Any]) -> dict[str, Any]:
-        """A row's cells, with stand-ins for what it lacks and nothing depends on."""
-        blank = self.trace.blank_cells()
+    def complete(self, cells: Cells) -> Cells:
+        """A row's cells, with zeros for those that it lacks and does not need."""
+        blank: PyTree = self.trace.blank_cells()
         for name in self._continuous:
             blank[key(name, "coordinates")] = np.zeros(self.trace.variables[name].coordinates)
+        # `over_chunks` adds the weights under an empty name, and they are not a cell.
         return blank | {cell: value for cell, value in cells.items() if cell}
 
-    def over(
-        self, scope: Scope, function: Callable[[dict[str, Any]], Any], cells: dict[str, Any]
-    ) -> Any:
-        """`function(cells)` at every joint value of the scope, with a leading axis for each."""
+    def replay(self, params: Params, cells: Cells) -> Replay:
+        """The story's run on one row's cells."""
+        return Replay(self.trace, params, self.complete(cells))
 
-        def at(*values: Any) -> Any:
-            return function(
-                cells
-                | {key(name, "value"): value for name, value in zip(scope, values, strict=True)}
-            )
+    def tabulate(self, scope: Scope, function: Callable[[Cells], Result], cells: Cells) -> Result:
+        """`function(cells)` at every joint value of the scope, with a leading axis a variable."""
+        value_cells = [key(name, "value") for name in scope]
+
+        def at(*values: PyTree) -> Result:
+            return function(cells | dict(zip(value_cells, values, strict=True)))
 
         for axis in reversed(range(len(scope))):
             at = jax.vmap(at, tuple(0 if k == axis else None for k in range(len(scope))))
-        return at(*map(self.options, scope))
+        return at(*map(self.values_of, scope))
 
-    def factors(self, params: Any, cells: dict[str, Any]) -> list[Factor]:
-        """One factor for each term. The story is traced once, and each takes its own slice."""
+    def factors(self, params: Params, cells: Cells) -> list[Factor]:
+        """One factor for each term.
+
+        The story is replayed once into a graph, and each factor evaluates only the part of that
+        graph which its term needs.
+        """
         cells = self.complete(cells)
 
-        def terms(params: Any, cells: dict[str, Any]) -> list[Array]:
+        def terms(params: Params, cells: Cells) -> list[Array]:
             replay = Replay(self.trace, params, cells)
             return [replay.term(name) for name in self.plan.terms]
 
         jaxpr = jax.make_jaxpr(terms)(params, cells)
         factors = []
         for k, (name, scope) in enumerate(self.scopes.items()):
-            table = self.over(scope, functools.partial(graph.output(jaxpr, k), params), cells)
+            table = self.tabulate(scope, functools.partial(graph.output(jaxpr, k), params), cells)
             if name in self.sizes and key(name, "value") in self.plan.cells:
-                table = jnp.where(self._agrees(name, cells), table, -jnp.inf)
+                table = jnp.where(self._evidence(name, cells), table, -jnp.inf)
             elif name in self.sizes and (seen := cells.get(key(name, "seen"))) is not None:
+                # A masked variable has the term 0 at every value. Keeping one makes it sum to 1.
                 table = jnp.where(seen | (np.arange(self.sizes[name]) == 0), table, -jnp.inf)
             factors.append(Factor(scope, jnp.asarray(table)))
         return factors
 
-    def _agrees(self, name: str, cells: dict[str, Any]) -> Array:
+    def _evidence(self, name: str, cells: Cells) -> Array:
         """Which values of a summed variable agree with what the row shows of it."""
-        same = (self.options(name) == cells[key(name, "value")]) | cells.get(
-            key(name, "free"), False
-        )
-        return same.reshape(len(same), -1).all(axis=1)
+        free = cells.get(key(name, "free"), False)
+        agrees = (self.values_of(name) == cells[key(name, "value")]) | free
+        return agrees.reshape(len(agrees), -1).all(axis=1)
 
-    def row_term(self, params: Any, cells: dict[str, Any]) -> Array:
+    def row_term(self, params: Params, cells: Cells) -> Array:
         """The log-likelihood of one row."""
         return elimination.eliminate(self.factors(params, cells), self.order)
 
-    def row_table(self, params: Any, cells: dict[str, Any], keep: Scope) -> Array:
-        """The log joint of what one row shows and each value of the summed variables `keep`."""
+    def row_table(self, params: Params, cells: Cells, keep: Scope) -> Array:
+        """The log joint density of what one row shows and each value of the variables `keep`."""
         order, _ = elimination.schedule(list(self.scopes.values()), self.sizes, keep)
         return elimination.eliminate(self.factors(params, cells), order, keep)
 
-    def terms(self, params: Any, arrays: Any) -> Array:
+    def terms(self, params: Params, arrays: PyTree) -> Array:
         return self.traced_once(RowProgram._row_terms)(params, arrays)
 
-    def _row_terms(self, params: Any, arrays: Any) -> Array:
+    def _row_terms(self, params: Params, arrays: Cells) -> Array:
         return jax.vmap(self.row_term, (None, 0))(params, arrays)
 
-    def piece_terms(self, params: Any, part: Part) -> Array:
+    def piece_terms(self, params: Params, part: Part) -> Array:
         """The log-likelihood of each row of a piece."""
         return over_chunks(functools.partial(self.terms, params), part)
 
-    def indices(
-        self, cells: dict[str, Any], known: set[str]
-    ) -> tuple[list[graph.Site], list[graph.Tags]]:
-        """The indices in one row that depend on the `known` columns alone, and on which."""
-        trace = self.trace
-        dense = trace.blank_cells()
-        dense |= {c: cells[c] for c in dense if c in cells and not isinstance(cells[c], SparseRow)}
-        reader = graph.IndexReader(lambda tags: bool(tags) and tags <= known)
-        _, sites = reader.run(trace.jaxpr, trace.arguments(trace.params, dense), trace.tags)
-        return [(i, jnp.broadcast_to(n, i.shape)) for i, n in sites], reader.sources
+    # JAX clamps an index that is out of range, which would give a wrong answer in silence. The
+    # methods below compute the indices that come from the data, so that they can be checked first.
 
-    def _row_indices(self, cells: dict[str, Any]) -> tuple[list[graph.Site], list[graph.Tags]]:
-        """The indices in one row, at both ends of what is summed over."""
-        finite = [
-            name for name in (*self.sizes, *self.plan.integrated) if name not in self._continuous
-        ]
+    def indices(self, cells: Mapping[str, ArrayLike], known: set[str]) -> Indices:
+        """The indices in one row that depend on the `known` columns alone."""
+        trace = self.trace
+        dense = {cell: value for cell, value in cells.items() if not isinstance(value, SparseRow)}
+        arguments = trace.arguments(trace.blank_params, {**trace.blank_cells(), **dense})
+        reader = graph.IndexReader(lambda tags: bool(tags) and tags <= known)
+        _, sites = reader.run(trace.jaxpr, arguments, trace.tags)
+        return [(i, jnp.broadcast_to(size, i.shape)) for i, size in sites], reader.sources
+
+    def _row_indices(self, cells: Cells) -> Indices:
+        """The indices in one row, with the unseen finite variables at their least and greatest."""
+        unseen = (*self.plan.summed, *self.plan.integrated)
+        finite = [name for name in unseen if name not in self._continuous]
         known = {*map(column_of, self.plan.cells), *finite} - set(self._continuous)
         sites: list[graph.Site] = []
         sources: list[graph.Tags] = []
         for end in (0, -1) if finite else (0,):
-            ends = {key(name, "value"): self.options(name)[end] for name in finite}
-            own, tags = self.indices(cells | ends, known)
-            sites, sources = sites + own, sources + tags
+            extremes = {key(name, "value"): self.values_of(name)[end] for name in finite}
+            new_sites, new_sources = self.indices(cells | extremes, known)
+            sites, sources = sites + new_sites, sources + new_sources
         return sites, sources
 
     def _index_sources(self) -> list[graph.Tags]:
@@ -178,4 +194,5 @@ class RowProgram(Program):
 
     def piece_in_range(self, part: Part) -> Array:
         """Whether all the indices of a piece are in range."""
-        return jnp.array([((i >= 0) & (i < n)).all() for i, n in self.piece_indices(part)]).all()
+        sites = self.piece_indices(part)
+        return jnp.array([((index >= 0) & (index < size)).all() for index, size in sites]).all()

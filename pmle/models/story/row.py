@@ -1,13 +1,22 @@
-"""The `row` that a story is given."""
+"""`Row`, the object through which a story's function reads covariates and declares variables."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
+from pmle.data.text import Text
 from pmle.errors import ModelError
 from pmle.models.tracing.operators import as_flag
+
+
+class Family(Protocol):
+    """A distribution from `pmle.dist`, or any other object that has `log_prob`."""
+
+    def log_prob(self, x: Array, /) -> Array:
+        """The log density or mass at x."""
 
 
 @dataclass(frozen=True)
@@ -15,53 +24,106 @@ class Declared:
     """One call of `row.draw` or `row.latent`."""
 
     name: str
-    family: Any
+    family: Family
     latent: bool = False
     flag: Array | None = None
+    """Whether the value is right-censored."""
     upper: str | None = None
     per: str | None = None
 
 
 class Listener(Protocol):
-    """What stands behind a row while its story is traced."""
+    """What a `Row` passes its calls to while the story is traced."""
 
-    def value(self, name: str) -> Any:
-        """A covariate, or a variable that has been declared."""
+    def value(self, name: str) -> Array | Text:
+        """The value of a covariate, or of a variable that has been declared."""
 
     def code(self, name: str) -> Array:
         """The position of that value among its levels."""
 
     def declare(self, declared: Declared) -> None:
-        """Take note of a draw or a latent."""
+        """Record a draw or a latent."""
 
     def add(self, term: Array) -> None:
-        """Take note of a term of `row.add`."""
+        """Record a term of `row.add`."""
 
 
 class Row:
-    """One row of the data, as a story reads and writes it."""
+    """One row of the data, as a story's function sees it.
+
+    A value is a JAX array, or a `Text` if its column holds text. The data decide which, so the
+    methods that return one are typed `Any`.
+    """
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
 
     def __getitem__(self, name: str | list[str]) -> Any:
-        """A covariate: given, not modelled. A 2-D column, or a list of names, gives a vector."""
+        """Read a covariate, which is a column that is given and not modelled.
+
+        Args:
+            name: a column's name, or a list of names.
+
+        Returns:
+            The row's value. A 2-D column, or a list of names, gives a vector.
+
+        >>> import pmle
+        >>> @pmle.story({"rate": pmle.positive()})
+        ... def claims(p, row):
+        ...     row.draw("count", pmle.dist.Poisson(p["rate"] * row["years"]))
+        >>> claims.predict({"rate": 0.5}, "count", {"years": [2.0, 6.0]}).round(6)
+        array([1., 3.])
+        """
         if isinstance(name, list):
             return jnp.stack([self[one] for one in name], axis=-1)
         return self._listener.value(name)
 
     def code(self, name: str) -> Array:
-        """The position of a covariate's or a drawn variable's value among its levels."""
+        """Read a value as its position among its levels, for use as an index.
+
+        Args:
+            name: a covariate, or a variable that has been declared.
+
+        Returns:
+            A whole number that counts from 0.
+
+        >>> import pmle
+        >>> @pmle.story({"rate": pmle.positive("site")})
+        ... def visits(p, row):
+        ...     row.draw("count", pmle.dist.Poisson(p["rate"][row.code("site")]))
+        >>> visits.predict({"rate": [1.0, 4.0]}, "count", {"site": ["b", "a"]}).round(6)
+        array([4., 1.])
+        """
         return self._listener.code(name)
 
     def draw(
-        self, name: str, d: Any, *, right_censored: Any = None, upper: str | None = None
+        self,
+        name: str,
+        d: Family,
+        *,
+        right_censored: str | ArrayLike | None = None,
+        upper: str | None = None,
     ) -> Any:
-        """Declare that the column `name` is drawn from `d`, and return its value.
+        """Declare that a column is drawn from a distribution.
 
-        Where `right_censored` holds, the variable is only known to exceed its column. With
-        `upper`, it is known to lie between its column and that one, ends included: equal ends are
-        an exact value, and a missing end is open.
+        Args:
+            name: the column.
+            d: a distribution from `pmle.dist`, or any other object that has `log_prob`.
+            right_censored: a condition, or the name of a column that holds one. Where it is true,
+                the variable is only known to exceed the value in its column.
+            upper: the name of another column. The variable is known to lie between its column and
+                that one, ends included. Equal ends are an exact value, and a missing end is open.
+
+        Returns:
+            The variable's value, which later draws may depend on.
+
+        >>> import pmle
+        >>> @pmle.story({"rate": pmle.positive()})
+        ... def lifetime(p, row):
+        ...     row.draw("time", pmle.dist.Exponential(p["rate"]), right_censored="alive")
+        >>> data = {"time": [1.0, 3.0, 4.0], "alive": [False, False, True]}
+        >>> print(pmle.fit(lifetime, data).params["rate"].round(6))
+        0.25
         """
         if right_censored is not None and upper is not None:
             raise ModelError(f"{name!r} takes right_censored or upper, not both")
@@ -71,19 +133,44 @@ class Row:
         flag = None if flag is None else jnp.asarray(as_flag(flag))
         return self._declare(Declared(name, d, flag=flag, upper=upper))
 
-    def latent(self, name: str, d: Any, *, per: str | None = None) -> Any:
-        """Declare a variable with no column, which is summed or integrated out; return its value.
+    def latent(self, name: str, d: Family, *, per: str | None = None) -> Any:
+        """Declare a variable that has no column, and so is summed or integrated out.
 
-        With `per`, all rows that have the same value in that column share one draw, and `d` must
-        be the same for all of them.
+        Args:
+            name: the name by which `posterior` and `sample` know it.
+            d: its distribution.
+            per: the name of a column. All rows that have the same value in it share one draw, as
+                with a random effect. `d` must then be the same for all of those rows.
+
+        Returns:
+            The variable's value, which later draws may depend on.
+
+        >>> import pmle
+        >>> @pmle.story({"share": pmle.unit_interval()})
+        ... def screening(p, row):
+        ...     ill = row.latent("ill", pmle.dist.Bernoulli(p["share"]))
+        ...     row.draw("positive", pmle.dist.Bernoulli(0.1 + 0.8 * ill))
+        >>> screening.posterior({"share": 0.1}, "ill", {"positive": [1]}).probs.round(6)
+        array([[0.5, 0.5]])
         """
         return self._declare(Declared(name, d, latent=True, per=per))
 
-    def add(self, log_term: Any) -> None:
-        """Add any other term to the row's log-density."""
+    def add(self, log_term: ArrayLike) -> None:
+        """Add any other term to the row's log-density. A story that does so cannot be sampled.
+
+        Args:
+            log_term: a number, or an array whose elements are summed.
+
+        >>> import pmle
+        >>> @pmle.story({"centre": pmle.real()})
+        ... def least_squares(p, row):
+        ...     row.add(-((row["y"] - p["centre"]) ** 2))
+        >>> print(pmle.fit(least_squares, {"y": [1.0, 2.0, 6.0]}).params["centre"].round(6))
+        3.0
+        """
         self._listener.add(jnp.sum(jnp.asarray(log_term, float)))
 
-    def _declare(self, declared: Declared) -> Any:
+    def _declare(self, declared: Declared) -> Array | Text:
         name = declared.name
         if not isinstance(name, str):
             raise ModelError(f"a variable's name must be text, not {name!r}")

@@ -1,13 +1,15 @@
-"""The rows, held in memory, that a story is fitted to."""
+"""A story's rows in memory, as the `RowSource` through which fitting and inference read them."""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
+from scipy.sparse import csr_array
 
 from pmle.data.column import Column
 from pmle.errors import DataError, ModelError
@@ -15,24 +17,29 @@ from pmle.models import explain
 from pmle.models.definition import Labels
 from pmle.models.pieces import bucket
 from pmle.models.problem import Part, Parts, RowSource, Units
-from pmle.models.story import packing
+from pmle.models.story import faults, packing
 from pmle.models.story.inputs import RowInputs, row_count
 from pmle.models.story.integral.accuracy import Quadrature
 from pmle.models.story.integral.chunks import Chunks
 from pmle.models.story.integral.units import PackedUnits
+from pmle.models.story.packing import PackedRows
 from pmle.models.story.queries import sampling
 from pmle.models.story.recording import SAMPLING
-from pmle.models.story.rows import PackedRows
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import key
+from pmle.models.story.variables import RowArray, key
 from pmle.numerics.arrays import Params
 
+LEAST_SAVING = 4
+"""A subsample is worth a stage of the fit only if the data have this many times as many rows."""
 _SHUFFLED_ROWS = 2**16
+"""About this many rows are copied into minibatches at a time, which bounds the extra memory."""
+
+_Packer = Callable[[dict[str, RowArray]], "StoryRows"]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StoryRows(RowSource):
-    """Rows that are each a unit."""
+    """The rows of a story that needs no integral, so that each row is an independent unit."""
 
     trace: StoryTrace
     weights: np.ndarray | None
@@ -45,76 +52,74 @@ class StoryRows(RowSource):
 
     @functools.cached_property
     def rows(self) -> PackedRows:
-        """The rows, one by one."""
+        """The rows as they are in `data`, with none folded."""
         if self.packed_rows.inputs.data is self.data:
             return self.packed_rows
-        cells = RowInputs(self.trace, self.data, row_count(self.data, self.trace.present))
-        return PackedRows(self.trace, cells, self.weights)
+        inputs = RowInputs(self.trace, self.data, row_count(self.data, self.trace.present))
+        return PackedRows(inputs, self.weights)
 
     def with_parts(self, parts: Parts, weights: np.ndarray) -> Self:
         return dataclasses.replace(self, parts=parts, is_copy=True)
 
+    def _with_arrays(
+        self, arrays: dict[str, RowArray], weights: np.ndarray | None, count: int
+    ) -> Self:
+        """A copy that holds these cells, for the same program."""
+        pieces = packing.pack(arrays, weights, count, self.rows.program.cost)
+        parts = tuple(part for _, part in pieces)
+        return self.with_parts(parts, np.ones(count) if weights is None else weights)
+
     def subsample(self, count: int, rng: np.random.Generator) -> Self | None:
         packed = sum(part.weights.size for part in self.parts)
-        if self.is_copy or packed < 4 * count or self.rows.count < 4 * count:
+        if self.is_copy or packed < LEAST_SAVING * count or self.rows.count < LEAST_SAVING * count:
             return None
         rows = self.rows
         chosen = np.sort(rng.choice(rows.count, count, replace=False, shuffle=False))
         arrays = {cell: array[chosen] for cell, array in rows.inputs.arrays.items()}
-        weights = (
-            rows.count / count * (np.ones(count) if self.weights is None else self.weights[chosen])
-        )
-        pieces = packing.pack(arrays, weights, count, rows.program.cost)
-        return self.with_parts(tuple(part for _, part in pieces), weights)
+        weights = np.ones(count) if self.weights is None else self.weights[chosen]
+        return self._with_arrays(arrays, rows.count / count * weights, count)
 
     def groupings(self) -> dict[str, Labels]:
-        columns = {variable.per for variable in self.trace.variables.values()}
-        return {per: self.data[per].labels or () for per in self.trace.present if per in columns}
+        pers = [name for name in self.trace.present if name in self.trace.pers]
+        return {per: self.data[per].labels or () for per in pers}
 
     def suggestion(self) -> dict[str, np.ndarray]:
         return self.trace.model.suggestion(self.data, None, self.weights)
 
     def check_early(self, params: Params) -> None:
         try:
-            self.packed_rows.check_outcomes()
+            faults.check_outcomes(self.packed_rows)
         except DataError:
-            self.rows.check_outcomes()  # which names a row of the user's, even if they were folded
+            # The folded rows are quicker to check, but the error must name one of the user's rows.
+            faults.check_outcomes(self.rows)
 
     def count_rows(self) -> int:
         return self.rows.count
 
     def minibatches(self, size: int, rng: np.random.Generator) -> Iterator[tuple[Part, float]]:
         rows, weights, size = self.rows, self.row_weights(), min(size, self.rows.count)
-        order, count = rng.permutation(rows.count), -(-rows.count // size)
-        chunks = min(bucket(count), bucket(_SHUFFLED_ROWS // size))
-        for start in range(0, count, chunks):
-            # The last minibatch is filled from the first.
+        order, batches = rng.permutation(rows.count), math.ceil(rows.count / size)
+        chunks = min(bucket(batches), bucket(_SHUFFLED_ROWS // size))
+        for start in range(0, batches, chunks):
+            # The last minibatch is filled up with rows of the first, so that all have one shape.
             index = order[(start * size + np.arange(chunks * size).reshape(-1, size)) % rows.count]
-            arrays = {cell: packing.take(own, index) for cell, own in rows.inputs.arrays.items()}
-            yield Part(arrays, weights[index], np.int64(min(chunks, count - start))), size
+            cells = {cell: packing.take(array, index) for cell, array in rows.inputs.arrays.items()}
+            yield Part(cells, weights[index], np.int64(min(chunks, batches - start))), size
 
     def units(self) -> Units:
-        return Units(self.rows.pieces, self.row_weights(), self._labels)
+        return Units(self.rows.pieces, self.row_weights(), self._row_labels)
 
-    def _labels(self, given: object, what: str) -> np.ndarray:
+    def _row_labels(self, given: object, what: str) -> np.ndarray:
+        """Each row's group in a column that the user gave for all rows, dropped ones included."""
         column = self.given.per_row(given, what, self.given_rows, "row")
         return column.take(np.asarray(self.rows.origin)).groups()
 
     def row_weights(self) -> np.ndarray:
         return np.ones(self.rows.count) if self.weights is None else self.weights
 
-    def _packer(self, cells: RowInputs) -> Callable[[dict[str, Any]], "StoryRows"]:
-        """A function from other values of these cells to the rows that hold them."""
-
-        def pack(arrays: dict[str, Any]) -> StoryRows:
-            pieces = packing.pack(arrays, None, cells.count, self.rows.program.cost)
-            return self.with_parts(tuple(part for _, part in pieces), np.ones(cells.count))
-
-        return pack
-
     def outcomes(self) -> list[Column]:
-        draws = [v for v in self.trace.variables.values() if v.role == "draw"]
-        return [self.data[variable.name] for variable in draws]
+        variables = self.trace.variables.values()
+        return [self.data[variable.name] for variable in variables if variable.role == "draw"]
 
     def simulator(self, params: Params) -> Callable[[np.ndarray], list["StoryRows"]]:
         """A function from seeds to new data sets, with the same covariates and missing cells."""
@@ -128,27 +133,29 @@ class StoryRows(RowSource):
         if self.weights is not None:
             if (self.weights % 1).any():
                 raise DataError("simulating needs weights that are whole numbers of rows")
-            rows = np.repeat(np.arange(count), self.weights.astype(int))
-            data, count = data.take(trace.present, rows), len(rows)
-        cells = RowInputs(trace, data, count)
-        source = sampling.draw_rows(self.trace.model.trace(data, SAMPLING), data, count)
-        arrays, pack = cells.arrays, self._packer(cells)
+            repeated = np.repeat(np.arange(count), self.weights.astype(int))
+            data, count = data.take(trace.present, repeated), len(repeated)
+        inputs = RowInputs(trace, data, count)
+        covariates = sampling.covariate_rows(trace.model.trace(data, SAMPLING), data, count)
+        pack = self._packer(inputs)
 
-        def packed(drawn: dict[str, np.ndarray]) -> StoryRows:
-            new = dict(arrays)
-            for cell in drawn.keys() & arrays.keys():
-                dense = isinstance(arrays[cell], np.ndarray)
-                new[cell] = drawn[cell] if dense else type(arrays[cell])(drawn[cell])
-            return pack(new)
+        def replicate(draws: dict[str, np.ndarray], k: int) -> StoryRows:
+            arrays = dict(inputs.arrays)
+            for name, values in draws.items():
+                if (old := arrays.get(cell := key(name, "value"))) is not None:
+                    dense = isinstance(old, np.ndarray)
+                    arrays[cell] = values[:, k] if dense else csr_array(values[:, k])
+            return pack(arrays)
 
         def simulate(seeds: np.ndarray) -> list[StoryRows]:
-            draws = sampling.draw(source, params, seeds).items()
-            return [
-                packed({key(name, "value"): own[:, k] for name, own in draws})
-                for k in range(len(seeds))
-            ]
+            draws = sampling.draw(covariates, params, seeds)
+            return [replicate(draws, k) for k in range(len(seeds))]
 
         return simulate
+
+    def _packer(self, inputs: RowInputs) -> _Packer:
+        """A function from other values of these cells to the rows that hold them."""
+        return lambda arrays: self._with_arrays(arrays, None, inputs.count)
 
     def columns(self) -> list[Column]:
         return [self.data[name] for name in self.trace.present]
@@ -157,79 +164,76 @@ class StoryRows(RowSource):
         return self.rows.terms(params)
 
     def explain(self, params: Params, *, edges_only: bool = False) -> None:
-        self.rows.explain(params, edges_only=edges_only)
-        if not edges_only:
-            self._blame_covariates()
+        self._explain_rows(self.rows, params, edges_only)
 
-    def _blame_covariates(self) -> None:
-        read = [self.data[name] for name, _ in self.trace.reads if name in self.data]
-        explain.blame_cells([column for column in read if column.missing is None], np.array(False))
+    def _explain_rows(self, rows: PackedRows, params: Params, edges_only: bool) -> None:
+        faults.explain_rows(rows, params, edges_only=edges_only)
+        if not edges_only:
+            read = [self.data[name] for name in self.trace.covariates if name in self.data]
+            complete = [column for column in read if column.missing is None]
+            explain.blame_cells(complete, np.array(False))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GroupedRows(StoryRows):
-    """Rows whose latents are continuous, or are shared and so join them into units."""
+    """Rows whose latents are continuous, or are shared and so join the rows into larger units."""
 
     integral: Quadrature
-    """Over the units that `parts` hold, which may be folded."""
+    """The integral over the units that `parts` hold, which may be folded."""
 
     @functools.cached_property
-    def grouped(self) -> PackedUnits:
-        """The units, one by one."""
-        packed = self.integral.grouped
-        return packed if packed.inputs.data is self.data else PackedUnits(self.rows, self.weights)
+    def unfolded(self) -> PackedUnits:
+        """The units as they are in `data`, with none folded."""
+        units = self.integral.units
+        return units if units.inputs.data is self.data else PackedUnits(self.rows, self.weights)
 
     def with_parts(self, parts: Parts, weights: np.ndarray) -> Self:
-        return self._of(self.grouped.with_parts(parts, weights))
+        return self._with_units(self.unfolded.with_parts(parts, weights))
 
-    def _of(self, grouped: PackedUnits) -> Self:
-        integral = dataclasses.replace(self.integral, grouped=grouped)
-        return dataclasses.replace(
-            self, parts=tuple(grouped.parts), integral=integral, is_copy=True
-        )
+    def _with_units(self, units: PackedUnits) -> Self:
+        integral = dataclasses.replace(self.integral, units=units)
+        return dataclasses.replace(self, parts=units.parts, integral=integral, is_copy=True)
 
     def subsample(self, count: int, rng: np.random.Generator) -> None:
         return None
 
     def units(self) -> Units:
-        grouped = self.grouped
+        units = self.unfolded
 
         def labels(given: object, what: str) -> np.ndarray:
-            own = self._labels(given, what)
-            grouped.require_constant(own, what, "Name a grouping that holds whole units")
-            return own[grouped.firsts]
+            of_rows = self._row_labels(given, what)
+            units.require_constant(of_rows, what, "Name a grouping that holds whole units")
+            return of_rows[units.first_rows]
 
-        return Units(grouped.pieces, grouped.weights, labels)
+        return Units(units.pieces, units.weights, labels)
 
     def check_early(self, params: Params) -> None:
         super().check_early(params)
-        rows = self.integral.grouped.rows_alone()
-        rows.check_fixed(params)
-        rows.check_covariates(params)
+        rows = self.integral.units.independent_rows()
+        faults.check_fixed(rows, params)
+        faults.check_covariates(rows, params)
 
     def minibatches(self, size: int, rng: np.random.Generator) -> Iterator[tuple[Part, float]]:
-        grouped, count = self.grouped, self.rows.count
-        shuffle = rng.permutation(len(grouped.weights))
-        chunks = Chunks(grouped.design, grouped.groups, size * count // len(shuffle), shuffle)
-        for part in chunks.parts(grouped.inputs.arrays, grouped.weights):
+        units, count = self.unfolded, self.rows.count
+        shuffle = rng.permutation(len(units.weights))
+        chunks = Chunks(units.design, units.groups, size * count // len(shuffle), shuffle)
+        for part in chunks.parts(units.inputs.arrays, units.weights):
             if part.chunks is None:
-                part = jax.tree.map(lambda own: own[None], part)._replace(chunks=np.int64(1))
+                part = jax.tree.map(lambda array: array[None], part)._replace(chunks=np.int64(1))
             yield part, count / chunks.count
 
-    def _packer(self, cells: RowInputs) -> Callable[[dict[str, Any]], "StoryRows"]:
-        if self.weights is not None and cells.groups:
+    def _packer(self, inputs: RowInputs) -> _Packer:
+        if self.weights is not None and inputs.groups:
             raise DataError("weighted units cannot be simulated: repeat them under new labels")
-        grouped = PackedUnits(PackedRows(self.trace, cells))
-        chunks, weights = grouped.chunks, grouped.weights
-        return lambda arrays: self._of(
-            grouped.with_parts(tuple(chunks.parts(arrays, None)), weights)
+        units = PackedUnits(PackedRows(inputs))
+        return lambda arrays: self._with_units(
+            units.with_parts(units.chunks.parts(arrays, None), units.weights)
         )
 
     def terms(self, params: Params, points: int) -> np.ndarray:
-        return Quadrature(self.grouped, self.integral.asked).terms(params, points)
+        return Quadrature(self.unfolded, self.integral.asked).terms(params, points)
 
     def explain(self, params: Params, *, edges_only: bool = False) -> None:
-        self.grouped.rows_alone().explain(params, edges_only=edges_only)
+        self._explain_rows(self.unfolded.independent_rows(), params, edges_only)
         if not edges_only:
-            self._blame_covariates()
-            Quadrature(self.grouped, self.integral.asked).explain_units(params)
+            Quadrature(self.unfolded, self.integral.asked).explain_units(params)

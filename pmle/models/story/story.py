@@ -1,9 +1,9 @@
-"""`pmle.story`: one description that fits, samples and infers."""
+"""`pmle.story` and `Story`: one description of a row that serves to fit, sample and infer."""
 
 import importlib.util
 import shutil
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -36,9 +36,10 @@ def story(
         params: each parameter's declaration, such as `pmle.positive()`, by name. It may be nested.
         log_prior: a function of `p`, for priors that tie parameters together.
         levels: for some variables, their labels in order.
-        quadrature: the number of adaptive Gauss-Hermite points a continuous dimension, where 1 is
-            Laplace's approximation. By default, if a unit has at most two such dimensions, points
-            are added until the answer stops changing. With more, the default is Laplace's.
+        quadrature: the number of adaptive Gauss-Hermite points for each dimension of the continuous
+            latents, where 1 is Laplace's approximation. By default, if a unit has at most two such
+            dimensions, points are added until the answer stops changing. With more dimensions, the
+            default is Laplace's approximation.
 
     Returns:
         A decorator that turns the function into a `Story`.
@@ -52,8 +53,8 @@ def story(
     """
     if callable(params):
         raise ModelError('story needs the parameters: @pmle.story({"mu": pmle.real()})')
-    counts = type(quadrature) is not bool and isinstance(quadrature, int | np.integer)
-    if quadrature is not None and not (counts and 1 <= quadrature <= MOST_POINTS):
+    whole = type(quadrature) is not bool and isinstance(quadrature, int | np.integer)
+    if quadrature is not None and not (whole and 1 <= quadrature <= MOST_POINTS):
         raise ModelError(
             f"quadrature must be a whole number from 1 to {MOST_POINTS}, not {quadrature!r}"
         )
@@ -64,10 +65,10 @@ def story(
 
 
 class Story(Model):
-    """A model told one row at a time. Make one with `pmle.story` or `pmle.iid`.
+    """A model that is written for one row of the data. Make one with `pmle.story` or `pmle.iid`.
 
-    Its methods work at any parameter values, which they take as `params`: a value for each
-    parameter that is not fixed. A `Fit` has each of them without that argument.
+    Its methods work at any parameter values, which they take as `params`. A `Fit` has the same
+    methods without that argument.
 
     >>> import pmle
     >>> @pmle.story({"rain": pmle.unit_interval()})
@@ -80,28 +81,47 @@ class Story(Model):
     array([0.2, 0.8])
     >>> round(lawn.joint({"rain": 0.5}, "rain", "wet").prob(rain=1, wet=1), 6)
     0.4
-    >>> sorted(lawn.sample({"rain": 0.5}, 10))
-    ['rain', 'wet']
     """
 
     _definition: StoryDefinition
 
     def hide(self, *names: str) -> Self:
-        """The same story, in which these draws are never seen, whatever the data hold."""
+        """Treat some draws as latents, whatever the data hold.
+
+        Args:
+            names: the draws that are never to be seen.
+
+        Returns:
+            A new story. This one is unchanged.
+
+        >>> import pmle
+        >>> @pmle.story({"rain": pmle.unit_interval()})
+        ... def lawn(p, row):
+        ...     rain = row.draw("rain", pmle.dist.Bernoulli(p["rain"]))
+        ...     row.draw("wet", pmle.dist.Bernoulli(0.2 + 0.6 * rain))
+        >>> print(pmle.fit(lawn.hide("rain"), {"wet": [0, 1]}).params["rain"].round(6))
+        0.5
+        """
         story = self._definition.afresh()
         return type(self)(story.replace(hidden=story.hidden | set(names)))
 
     def sample(
         self, params: Mapping[str, object], n_or_covariates: object, *, seed: int = 0
-    ) -> dict[str, Any]:
-        """New rows, ready to be fitted.
+    ) -> dict[str, np.ndarray]:
+        """Draw new rows, in a form that `pmle.fit` takes.
 
         Args:
+            params: a value for each parameter that is not fixed.
             n_or_covariates: the number of rows or, if the story has covariates, a table of them.
             seed: the same seed gives the same rows.
 
         Returns:
-            The given columns and one for each variable, latents too, in your labels and uncensored.
+            The given columns, and one for each draw and each latent. The values are in your
+            labels, and none is censored.
+
+        >>> import pmle
+        >>> pmle.iid(pmle.dist.Exponential).sample({"rate": 2.0}, 10)["x"].shape
+        (10,)
         """
         return self._definition.afresh().sample(params, n_or_covariates, seed)
 
@@ -109,29 +129,72 @@ class Story(Model):
         """The distribution of one variable in each row, given the other columns of `data`.
 
         Args:
-            name: a draw or a latent. Each row's own cell of it is ignored.
+            params: a value for each parameter that is not fixed.
+            name: a draw or a latent. A row's value of it is ignored in that row's answer.
             data: the rows. Draws that they lack are marginalised, and rows that share a latent
                 inform one another.
+
+        Returns:
+            A `Posterior`, whose arrays have the rows on their first axis.
+
+        >>> import pmle
+        >>> counts = pmle.iid(pmle.dist.Poisson, rate="exposure")
+        >>> counts.posterior({}, "x", {"exposure": [4.0, 9.0]}).sd.round(6)
+        array([2., 3.])
         """
         return self._definition.afresh().posterior(params, name, data, None)
 
     def predict(self, params: Mapping[str, object], name: str, data: object) -> np.ndarray:
-        """From each row's `posterior`: the most probable label of text, or else the mean."""
+        """Predict one variable in each row from the other columns of `data`.
+
+        Args:
+            params: a value for each parameter that is not fixed.
+            name: a draw or a latent.
+            data: the rows, as for `posterior`.
+
+        Returns:
+            For each row, the most probable label of a text variable, or else the posterior mean.
+
+        >>> import pmle
+        >>> successes = pmle.iid(pmle.dist.Binomial, n="trials")
+        >>> successes.predict({"prob": 0.25}, "x", {"trials": [4, 8]}).round(6)
+        array([1., 2.])
+        """
         return prediction(self.posterior(params, name, data))
 
     def joint(
         self, params: Mapping[str, object], *names: str, given: Mapping[str, object] | None = None
     ) -> Table:
-        """The joint distribution of some finite variables, as a `Table`.
+        """The joint distribution of some finite variables in one new row.
 
         Args:
+            params: a value for each parameter that is not fixed.
             names: the variables, in the order of the table's axes.
             given: one value for each covariate, and for any variable to condition on.
+
+        Returns:
+            A `Table` of probabilities.
+
+        >>> import pmle
+        >>> heads = pmle.iid(pmle.dist.Binomial, n=2)
+        >>> round(heads.joint({"prob": 0.5}, "x").prob(x=2), 6)
+        0.25
         """
         return self._definition.afresh().joint(params, names, dict(given or {}), None)
 
     def to_dot(self, data: object = None) -> str:
-        """The graphical model as DOT text. `data` is needed only to give a covariate its shape."""
+        """Draw the story as a graphical model.
+
+        Args:
+            data: some rows. They are needed only to give a covariate its shape.
+
+        Returns:
+            Text in Graphviz's DOT language.
+
+        >>> import pmle
+        >>> print(pmle.iid(pmle.dist.Poisson).to_dot().splitlines()[0])
+        digraph "Poisson" {
+        """
         return diagram.to_dot(self._definition.outline(as_dataset(data)))
 
     def _repr_svg_(self) -> str | None:
@@ -139,6 +202,6 @@ class Story(Model):
             return None
         try:
             dot = self.to_dot()
-        except DataError:  # it cannot be traced until it meets data
+        except DataError:  # The story cannot be traced without data.
             return None
         return importlib.import_module("graphviz").Source(dot).pipe(format="svg", encoding="utf-8")

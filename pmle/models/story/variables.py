@@ -1,26 +1,48 @@
-"""A story's variables, the forms of its columns, and the names of a row's cells."""
+"""A story's variables, the forms of its columns, and the names of a row's cells.
+
+A *cell* is one named input of a row's log-likelihood. Its name is `key(column, part)`, where the
+part is one of these:
+
+- "value": a covariate, or a variable's value as its family counts it.
+- "code": the position of a covariate's value among its levels.
+- "upper": the upper end of an interval-censored value.
+- "seen": a mask that is false where the variable adds no term.
+- "free": for a summed variable, the elements that are summed over. For a continuous latent, whether
+  nothing in the row depends on it.
+- "coordinates": a continuous latent on its unconstrained scale.
+- "unit": in sampling, the number of the row or group, from which its random key is made.
+"""
 
 import math
 from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from jax import Array
+from scipy.sparse import csr_array
 
 from pmle.data.column import Column
 from pmle.errors import DataError
 from pmle.latents.groups import ROW
 
+Cells = dict[str, Array]
+"""One row's cells in JAX code. A sparse column has a `SparseRow` in place of an array."""
+RowArray = np.ndarray | csr_array
+"""One cell of every row, with the rows on axis 0."""
+
 
 @dataclass(frozen=True)
 class Variable:
-    """What a story's trace shows about one draw, latent or added term."""
+    """What a story's trace shows about one draw, one latent or one term of `row.add`."""
 
     name: str
-    role: str
-    """"draw", "latent" or "add"."""
+    role: Literal["draw", "latent", "add"]
     shape: tuple[int, ...] = ()
     discrete: bool = False
     outcomes: range | None = None
-    """The values of each element, if there are finitely many."""
+    """The values that each element can take, if there are finitely many."""
     categories: bool = False
-    """Whether its outcomes only number some categories."""
+    """Whether its outcomes only number some categories, as opposed to counting something."""
     levelled: bool = False
     """Whether outcome k stands for level k of the variable."""
     partial: bool = False
@@ -28,31 +50,33 @@ class Variable:
     sparse: bool = False
     censored: bool = False
     upper: str | None = None
+    """The column that holds the upper ends of its intervals."""
     per: str | None = None
+    """The column whose groups each share one draw."""
     family: str = ""
     builtin: bool = False
-    """Whether the family, with all its components, is pmle's own."""
+    """Whether the family and all its components come from `pmle.dist`."""
     event_ndim: int = 0
-    """How many axes of `shape` the family ties together."""
+    """How many axes of `shape` the family treats as one value."""
     on_simplex: bool = False
     coordinates: int = 0
-    """How many dimensions an integral over it has; 0 if it has none."""
+    """How many dimensions an integral over it has, which is 0 if it cannot be integrated over."""
     normal: bool = False
     """Whether those coordinates have a normal density."""
 
     @property
     def value_count(self) -> int:
-        """How many values it has, if it is finite."""
+        """How many values it can take, if it is finite."""
         return len(self.outcomes or ()) ** math.prod(self.shape)
 
 
 @dataclass(frozen=True)
 class Form:
-    """What a row of a column looks like."""
+    """The shape and type of one row of a column."""
 
     shape: tuple[int, ...]
     kind: str
-    """As `Column.kind`."""
+    """The letter that `Column.kind` gives."""
 
     @staticmethod
     def of(column: Column) -> "Form":
@@ -63,15 +87,18 @@ class Form:
 
 
 def key(name: str, part: str) -> str:
-    """The name of one of a row's cells, such as a column's "value", "code", "seen" or "upper"."""
+    """The name of a cell or, with the part "group", of a column's grouping.
+
+    It is a string because JAX sorts the keys of a dict, and because saved fits hold groupings.
+    """
     return f"{part}:{name}"
 
 
 def column_of(cell: str) -> str:
-    """The column that a cell belongs to."""
+    """The column that a cell or a grouping belongs to."""
     return cell.partition(":")[2]
 
 
 def grouping_of(variable: Variable) -> str:
-    """The name of the grouping that has one draw of a variable a group."""
+    """The grouping in which each group has one draw of the variable."""
     return key(variable.per, "group") if variable.per else ROW

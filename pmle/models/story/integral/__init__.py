@@ -1,6 +1,8 @@
-"""A story's shared and continuous latents, joined to the integrals of `pmle.latents`.
+"""A story's continuous and shared latents, joined to the integrals of `pmle.latents`.
 
-`grouped` joins rows into units, `arranging` orders their groupings, and `chunks` packs them.
-`program` makes each chunk a `Joint`, and `accuracy` chooses the quadrature points. `posterior`
-works out what the rows say about the latents, and `effects` is that in the form a fit keeps.
+That package's docstring defines the terms grouping, level, atom, block, unit and chunk.
+
+- `units` joins rows into units, `arranging` orders their levels, and `chunks` packs them.
+- `program` computes the units' log-likelihoods, and `accuracy` chooses the quadrature points.
+- `posterior` finds the latents' posterior, and `effects` holds the part of it that a fit keeps.
 """

@@ -1,6 +1,7 @@
-"""How many quadrature points the units' integrals need, and whether they can be trusted.
+"""Choose the number of quadrature points, and check that the integrals can be trusted.
 
-The points are chosen from a short list. The first number that agrees with the next is enough.
+The error of a rule is estimated by comparing it with a longer one. The numbers of points in a short
+list are tried in turn, and the first that agrees with the next is enough.
 """
 
 import functools
@@ -12,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pmle.errors import ModelError, listing
-from pmle.latents import design as designs
+from pmle.latents.design import LatentGroup, latents_in_blocks
 from pmle.latents.groups import ROW
 from pmle.latents.joint import START
 from pmle.latents.rules import LADDERS, MOST_NODES, hermite
@@ -20,30 +21,40 @@ from pmle.models.pieces import gather
 from pmle.models.problem import Review
 from pmle.models.story.integral.effects import Effects
 from pmle.models.story.integral.posterior import LatentPosterior
-from pmle.models.story.integral.program import UnitProgram, count_kinks
+from pmle.models.story.integral.program import UnitProgram
 from pmle.models.story.integral.units import PackedUnits
 from pmle.models.story.variables import column_of
 from pmle.numerics.arrays import Params
 
 _ROUGH = 0.1
-"""In nats. An integral that more points move by this much in all is not worth a verdict."""
+"""In nats. If more points move the terms by this much in all, the optimum is not worth judging."""
 _EXACT, _EXACT_SHARE = 1e-6, 1e-10
-"""In nats, and as a share of the log-likelihood. An error below their sum is rounding."""
+"""In nats, and as a share of the log-likelihood. An error below their sum counts as rounding."""
+_MOST_ADAPTIVE = 2
+"""Points are chosen only for blocks of up to this many coordinates, as more cost too much."""
 _CHECK_POINTS = 5
-"""The points against which Laplace's approximation is checked."""
+"""Otherwise Laplace's approximation is checked against this many points for each dimension."""
 _CHECK_WORK = 5e7
-"""The most evaluations of a row that such a check may take."""
+"""That check is skipped if it would take more than this many evaluations of a row."""
 _FAR_STARTS = (-2.5, 2.5)
-"""Other starts for the search for each unit's mode, on the latents' own coordinates."""
+"""Values of the coordinates from which the search for the mode is repeated, to find other modes."""
 _OTHER_MODE = 1e-4
 """In nats. A unit whose term moves this much with the start of that search has several modes."""
 
-Evaluate = Callable[..., np.ndarray]
-"""From the points and perhaps a start: each unit's term, and if its integrand is not normal."""
+
+class _Evaluation(NamedTuple):
+    """Each unit's term, and how many of its atoms have an integrand that is not normal."""
+
+    terms: np.ndarray
+    non_normal: np.ndarray
 
 
-class Accuracy(NamedTuple):
-    """The points that an integral needs at some parameters, and what is known of its error."""
+_Evaluate = Callable[..., _Evaluation]
+"""It takes the number of points and, optionally, a start for the search for the mode."""
+
+
+class _Accuracy(NamedTuple):
+    """The points that the integrals need at some parameters, and what is known of their error."""
 
     points: int
     method: str
@@ -54,13 +65,13 @@ class Accuracy(NamedTuple):
 class Quadrature:
     """The `Integral` of units in memory, by adaptive Gauss-Hermite quadrature."""
 
-    grouped: PackedUnits
+    units: PackedUnits
     asked: int | None
-    """The points that the user asked for, if any."""
+    """The number of points that the user asked for, if any."""
     notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        points, design = self.asked or 1, self.grouped.design
+        points, design = self.asked or 1, self.units.design
         if points > 1 and design.crossed:
             names = listing(repr(column_of(level.key)) for level in design.crossed)
             raise ModelError(
@@ -75,109 +86,111 @@ class Quadrature:
 
     @property
     def has_effects(self) -> bool:
-        return bool(self.grouped.inputs.groups)
+        return bool(self.units.inputs.groups)
 
     def program(self, points: int) -> UnitProgram:
-        return self.grouped.program(points)
+        return self.units.program(points)
 
     def effects(self, params: Params) -> Effects:
         with np.errstate(invalid="ignore", divide="ignore"):
-            return LatentPosterior(self.grouped, params).effects()
+            return LatentPosterior(self.units, params).effects()
 
     def review(self, params: Params, points: int) -> Review:
         needed, method, doubts = self._accuracy(params, points)
-        cells = self.grouped.inputs
+        inputs = self.units.inputs
         names = (
-            name for latent in cells.plan.integrated for name in cells.trace.parameters[latent]
+            name for latent in inputs.plan.integrated for name in inputs.trace.parameters[latent]
         )
         notes = (self._summary(method), *self.notes)
         return Review(needed, notes, doubts, tuple(dict.fromkeys(names)))
 
     @functools.cached_property
     def choices(self) -> tuple[int, ...]:
-        """The numbers of points to choose from, and one more to check by; empty if no choice."""
-        design = self.grouped.design
+        """The numbers of points to choose from, of which the last is only a check; or none."""
+        design = self.units.design
         if self.asked is not None or not design.dimensions or design.crossed:
             return ()
-        most = designs.latents_in_blocks(design.nested, design.block, self.grouped.groups).max()
-        return LADDERS[design.dimensions] if most <= 2 else ()
+        most = latents_in_blocks(design.nested, design.block, self.units.groups).max()
+        return LADDERS[design.dimensions] if most <= _MOST_ADAPTIVE else ()
 
-    def _evaluator(self, params: Params) -> Evaluate:
-        compiled = self.program(1).compiled(UnitProgram.piece_terms)
-        ruled = self.grouped.design.nested and not self.grouped.design.crossed and self.asked != 1
+    def _evaluator(self, params: Params) -> _Evaluate:
+        compiled, design = self.program(1).compiled(UnitProgram.piece_terms), self.units.design
+        takes_rule = design.nested and not design.crossed and self.asked != 1
 
         @functools.cache
-        def evaluate(points: int, start: float = START) -> np.ndarray:
-            rule = hermite(points) if ruled else None
-            return gather(self.grouped.pieces, lambda part: compiled(params, rule, start, part)).T
+        def evaluate(points: int, start: float = START) -> _Evaluation:
+            rule = hermite(points) if takes_rule else None
+            results = gather(self.units.pieces, functools.partial(compiled, params, rule, start))
+            return _Evaluation(*results.T)
 
         return evaluate
 
-    def _gap(self, terms: np.ndarray, others: np.ndarray) -> tuple[float, bool]:
-        """How much two sets of terms differ in all, and whether that is negligible."""
+    def _gap(self, evaluate: _Evaluate, points: int, more: int) -> tuple[float, bool]:
+        """How much the terms of two rules differ in all, and whether that is negligible."""
+        terms, others = evaluate(points).terms, evaluate(more).terms
         both = np.isfinite(terms) & np.isfinite(others)
-        weights = np.abs(self.grouped.weights[both])
+        weights = np.abs(self.units.weights[both])
         gap = float(weights @ np.abs(terms[both] - others[both]))
         return gap, gap < _EXACT + _EXACT_SHARE * weights @ np.abs(terms[both])
 
-    def _fewest(self, evaluate: Evaluate, least: int) -> tuple[int, float, bool]:
-        """The first choice from `least` that the next agrees with, the gap, and whether it does."""
-        if least == 1 and not evaluate(1)[1].any():
+    def _fewest(self, evaluate: _Evaluate, least: int) -> tuple[int, float, bool]:
+        """The first choice from `least` up that agrees with the next, and their `_gap`.
+
+        If none agrees, it is the largest choice.
+        """
+        if least == 1 and not evaluate(1).non_normal.any():
             return 1, 0.0, True
         counts = [points for points in self.choices if points >= min(least, self.choices[-2])]
         for points, more in itertools.pairwise(counts):
-            gap, enough = self._gap(evaluate(points)[0], evaluate(more)[0])
+            gap, enough = self._gap(evaluate, points, more)
             if enough:
                 break
         return points, gap, enough
 
     def is_rough(self, params: Params, points: int) -> bool:
-        if not self.choices or points >= self.choices[-1]:
-            return False
-        evaluate, more = (
-            self._evaluator(params),
-            min(count for count in self.choices if count > points),
-        )
-        return self._gap(evaluate(points)[0], evaluate(more)[0])[0] > _ROUGH
+        larger = [count for count in self.choices if count > points]
+        return bool(larger) and self._gap(self._evaluator(params), points, larger[0])[0] > _ROUGH
 
     def is_kinked(self, params: Params) -> bool:
-        if not self.grouped.design.dimensions:
+        if not self.units.design.dimensions:
             return False
-        compiled = self.program(1).compiled(count_kinks)
-        kinks = gather(self.grouped.pieces, lambda part: compiled(params, part))
-        return bool(kinks[self.grouped.weights != 0].any())
+        compiled = self.program(1).compiled(UnitProgram.count_kinks)
+        kinks = gather(self.units.pieces, functools.partial(compiled, params))
+        return bool(kinks[self.units.weights != 0].any())
 
     def first_points(self, params: Params) -> int:
         if not self.choices:
             return self.asked or 1
-        terms, bent = self._evaluator(params)(1)
-        return self.choices[int(bent.any() or not np.isfinite(terms).all())]
+        terms, non_normal = self._evaluator(params)(1)
+        laplace_is_exact = np.isfinite(terms).all() and not non_normal.any()
+        return self.choices[0 if laplace_is_exact else 1]
 
     def terms(self, params: Params, least: int) -> np.ndarray:
         """The log-likelihood of each unit, with at least this many points if they are chosen."""
         evaluate = self._evaluator(params)
         points = self._fewest(evaluate, least)[0] if self.choices else self.asked or 1
-        return evaluate(points)[0]
+        return evaluate(points).terms
 
-    def _accuracy(self, params: Params, least: int) -> Accuracy:
+    def _accuracy(self, params: Params, least: int) -> _Accuracy:
         """Check the integrals at these parameters, unless the user chose the points."""
-        design, points, doubts = self.grouped.design, self.asked or 1, []
+        design, points, doubts = self.units.design, self.asked or 1, []
         if not design.dimensions:
-            return Accuracy(1, "")
+            return _Accuracy(1, "")
         if self.asked is not None:
-            return Accuracy(points, f"by {_method(points)}, as asked and unchecked")
+            return _Accuracy(points, f"by {_method(points)}, as asked and unchecked")
         evaluate = self._evaluator(params)
-        if least == 1 and not evaluate(1)[1].any():
-            return Accuracy(1, "exactly (the integrand is normal)")
-        cheap = _CHECK_POINTS**design.dimensions * self.grouped.inputs.count < _CHECK_WORK
+        if least == 1 and not evaluate(1).non_normal.any():
+            return _Accuracy(1, "exactly (the integrand is normal)")
+        cheap = _CHECK_POINTS**design.dimensions * self.units.inputs.count < _CHECK_WORK
+        gap, enough, rough = None, True, False
         if self.choices:
             points, gap, enough = self._fewest(evaluate, least)
+            rough = gap > _ROUGH
             remedy = "The latents' posterior is far from normal: treat the last digits with care."
         elif cheap and not design.crossed:
-            gap, enough = self._gap(evaluate(1)[0], evaluate(_CHECK_POINTS)[0])
+            gap, enough = self._gap(evaluate, 1, _CHECK_POINTS)
             remedy = f"Refit with story(..., quadrature={_CHECK_POINTS + 2}) to see if it matters."
         else:
-            gap, enough = np.nan, True
             doubts.append(
                 "Laplace's approximation could not be checked for this many joint latents. It can "
                 "be badly off for binary outcomes or small counts in small groups; "
@@ -188,44 +201,40 @@ class Quadrature:
                 f"The integral by {_method(points)} is not exact: more points move the units' "
                 f"log-likelihoods by {gap:.2g} in all. {remedy}"
             )
-        # Another peak holds mass that a rule around this one may never visit.
-        moves = [evaluate(points, start)[0] - evaluate(points)[0] for start in _FAR_STARTS]
-        for unit in np.flatnonzero(
-            (np.abs(moves) > _OTHER_MODE).any(axis=0) & (not gap > _ROUGH or not self.choices)
-        )[:1]:
+        # A second mode holds mass that a rule around the first may never reach. A rule that is
+        # rough in any case can move with the start for that reason alone.
+        moves = [evaluate(points, start).terms - evaluate(points).terms for start in _FAR_STARTS]
+        multimodal = np.flatnonzero((np.abs(moves) > _OTHER_MODE).any(axis=0))
+        if len(multimodal) and not rough:
             doubts.append(
                 "The latents of some units have more than one peak, and the integral may miss one "
-                f"({self.grouped.describe(self.grouped.firsts[unit])}). Write a mixture with a "
-                "finite latent."
+                f"({self.units.describe(self.units.first_rows[multimodal[0]])}). Write a mixture "
+                "with a finite latent."
             )
-        checked = "unchecked" if np.isnan(gap) else f"within {gap:.2g} of more points"
-        return Accuracy(points, f"by {_method(points)}, {checked}", tuple(doubts))
+        checked = "unchecked" if gap is None else f"within {gap:.2g} of more points"
+        return _Accuracy(points, f"by {_method(points)}, {checked}", tuple(doubts))
 
     def _summary(self, method: str) -> str:
-        """A sentence on the latents and how they were taken out."""
+        """A sentence on the latents and how they were marginalised."""
 
-        def told(levels: tuple[designs.LatentGroup, ...]) -> str:
-            return ", ".join(
-                f"{listing(level.names)} per "
-                + (
-                    "row"
-                    if level.key == ROW
-                    else f"{column_of(level.key)} ({self.grouped.groups[level.key].max() + 1:,})"
-                )
-                for level in levels
-            )
+        def describe(level: LatentGroup) -> str:
+            count = self.units.groups[level.key].max() + 1
+            per = "row" if level.key == ROW else f"{column_of(level.key)} ({count:,})"
+            return f"{listing(level.names)} per {per}"
 
-        design = self.grouped.design
-        finite = design.inside + design.outside
-        said = [f"{told(design.continuous)}, integrated {method}"] * bool(design.continuous)
-        said += [f"{told(finite)}, summed exactly"] * bool(finite)
-        return f"Latents: {'; '.join(said)}"
+        design = self.units.design
+        ways = (
+            (design.continuous, f"integrated {method}"),
+            (design.inside + design.outside, "summed exactly"),
+        )
+        phrases = [", ".join([*map(describe, levels), way]) for levels, way in ways if levels]
+        return f"Latents: {'; '.join(phrases)}"
 
     def explain_units(self, params: Params) -> None:
         """Raise for the first unit whose log-likelihood is not finite."""
-        terms = self._evaluator(params)(self.asked or 1)[0]
+        terms = self._evaluator(params)(self.asked or 1).terms
         for unit in np.flatnonzero(~np.isfinite(terms))[:1]:
-            raise self.grouped.failure(self.grouped.firsts[unit], impossible=terms[unit] < 0)
+            raise self.units.failure(self.units.first_rows[unit], impossible=terms[unit] < 0)
 
 
 def _method(points: int) -> str:

@@ -1,31 +1,48 @@
 """Pack whole units into chunks of one shape.
 
-The rows of a chunk lie end to end, each with the place of its group in every grouping. So ragged
-groups cost no padding, and one compiled program serves them all.
+The rows of a chunk lie end to end, and each has the position of its group in every grouping. Groups
+of unequal size therefore need no padding, and one compiled program serves them all.
 """
 
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from jax import Array
 
 from pmle.latents.design import Design
 from pmle.latents.groups import ROW, firsts
 from pmle.models.pieces import bucket
-from pmle.models.problem import Part
+from pmle.models.problem import Part, Parts, Piece
 from pmle.models.story import packing
+from pmle.models.story.variables import RowArray
+from pmle.numerics.arrays import PyTree
 
-_FEW_CROSSED = 64
+_MOST_CROSSED = 64
+"""Small units share a chunk up to this many groups of a crossed grouping, whose matrix is dense."""
+_LEAST_SIZE = 8
+"""A chunk has room for at least this many groups of each grouping."""
+_SMALL, _SMALL_IF_ALONE = 64, 1024
+"""Up to this many groups, a chunk's size is rounded up to a power of two. The limit is higher for
+data that fit in one chunk, where compiling again costs more than the padding does."""
+_SIZE_STEPS = 16
+"""A larger size is rounded up to a multiple of the next power of two, divided by this."""
+_FEW_CHUNKS = 4
+"""More chunks than this are split into at least two pieces."""
 
-
-def _room(count: int, small: int) -> int:
-    """A standard size: a power of two if small, and otherwise within an eighth of the count."""
-    step = bucket(count, 8) // (1 if count <= small else 16)
-    return -(-int(count) // step) * step
+Chunk = dict[str, dict[str, Array]]
+"""The rows' "cells", and for each grouping the arrays that `Tree` reads."""
 
 
 class Chunks:
-    """Which rows and groups each chunk holds. `shuffle` gives each unit another turn."""
+    """Which rows and groups each chunk holds.
+
+    Args:
+        design: the arrangement of the latents.
+        groups: each row's group, in each grouping.
+        most_rows: the most rows in a chunk, unless one unit has more.
+        shuffle: each unit's position in the order of packing, if not its own number.
+    """
 
     def __init__(
         self,
@@ -35,62 +52,80 @@ class Chunks:
         shuffle: np.ndarray | None = None,
     ) -> None:
         self.design, self.groups = design, groups
-        self._firsts = {key: firsts(own) for key, own in groups.items()}
-        owners = {key: groups[design.unit][own] for key, own in self._firsts.items()}
-        if shuffle is not None:
-            owners = {key: shuffle[own] for key, own in owners.items()}
-        limits = {level.key: _FEW_CROSSED for level in design.crossed}
-        counts = {key: np.bincount(owners[key]) for key in (ROW, *limits)}
-        chunk_of = _fill(counts, limits | {ROW: most_rows})
-        self.count = int(chunk_of[-1]) + 1
-        self.members: dict[str, np.ndarray] = {}
+        self._first_rows = {grouping: firsts(codes) for grouping, codes in groups.items()}
+        unit_of_row = groups[design.unit] if shuffle is None else shuffle[groups[design.unit]]
+        unit_of = {grouping: unit_of_row[rows] for grouping, rows in self._first_rows.items()}
+        crossed = {level.key: _MOST_CROSSED for level in design.crossed}
+        counts = {grouping: np.bincount(unit_of[grouping]) for grouping in (ROW, *crossed)}
+        chunk_of_unit = _next_fit(counts, crossed | {ROW: most_rows})
+        self.count = int(chunk_of_unit[-1]) + 1
+        self._members: dict[str, np.ndarray] = {}
         """For each grouping, the groups in each chunk, padded with -1."""
-        self._places: dict[str, np.ndarray] = {}
-        for key, units in owners.items():
-            order, chunk = np.argsort(units, kind="stable"), chunk_of[units]
+        self._positions: dict[str, np.ndarray] = {}
+        """For each grouping, each group's position within its chunk."""
+        for grouping, units in unit_of.items():
+            order, chunk = np.argsort(units, kind="stable"), chunk_of_unit[units]
             sizes = np.bincount(chunk)
-            place = self._places[key] = np.empty(len(units), np.int32)
-            place[order] = np.arange(len(units)) - (np.cumsum(sizes) - sizes)[chunk[order]]
-            small = _FEW_CROSSED if key in limits else 1024 if self.count == 1 else 64
-            self.members[key] = np.full((self.count, _room(sizes.max(), small)), -1)
-            self.members[key][chunk, place] = np.arange(len(units))
-        pieces = max(-(-self.count // packing.PIECE_CHUNKS), 2 if self.count > 4 else 1)
-        self._pieces = np.array_split(np.arange(self.count), pieces)
+            position = self._positions[grouping] = np.empty(len(units), np.int32)
+            position[order] = np.arange(len(units)) - (np.cumsum(sizes) - sizes)[chunk[order]]
+            small = crossed.get(grouping, _SMALL_IF_ALONE if self.count == 1 else _SMALL)
+            self._members[grouping] = np.full((self.count, _padded_size(sizes.max(), small)), -1)
+            self._members[grouping][chunk, position] = np.arange(len(units))
+        fewest = 2 if self.count > _FEW_CHUNKS else 1
+        pieces = max(math.ceil(self.count / packing.PIECE_CHUNKS), fewest)
+        self._piece_chunks = np.array_split(np.arange(self.count), pieces)
 
-    def parts(self, arrays: Mapping[str, Any], weights: np.ndarray | None) -> list[Part]:
-        """The rows' cells, with a weight a unit. Padding repeats a chunk's first row."""
-        return [self._part(own, arrays, weights) for own in self._pieces]
+    def parts(self, arrays: Mapping[str, RowArray], weights: np.ndarray | None) -> Parts:
+        """The rows' cells, with a weight for each unit. The padding repeats a chunk's first row."""
+        return tuple(self._part(chunks, arrays, weights) for chunks in self._piece_chunks)
 
-    def places(self, key: str) -> list[np.ndarray]:
-        """For each part, the group of this grouping that each of its results belongs to."""
-        return [self.members[key][own].ravel() for own in self._pieces]
+    def pieces(self, grouping: str, values: Sequence[PyTree]) -> list[Piece]:
+        """Pair each part, or its results, with the groups of a grouping that it holds."""
+        members = [self._members[grouping][chunks].ravel() for chunks in self._piece_chunks]
+        return list(zip(members, values, strict=True))
 
-    def _part(self, own: np.ndarray, arrays: Mapping[str, Any], weights: Any) -> Part:
-        padded = np.resize(own, bucket(len(self._pieces[0])))
-        chunks = padded if self.count > 1 else 0
-        members = {key: table[chunks] for key, table in self.members.items()}
+    def _part(
+        self, chunks: np.ndarray, arrays: Mapping[str, RowArray], weights: np.ndarray | None
+    ) -> Part:
+        stacked = self.count > 1
+        # Data that fit in one chunk have no axis for the chunks, which a scalar index drops.
+        index = np.resize(chunks, bucket(len(self._piece_chunks[0]))) if stacked else 0
+        members = {grouping: table[index] for grouping, table in self._members.items()}
         rows = np.where(members[ROW] < 0, members[ROW][..., :1], members[ROW])
-        shared = [key for key in members if key != ROW]
+        used = {grouping: table >= 0 for grouping, table in members.items()}
+        shared = [grouping for grouping in members if grouping != ROW]
+        positions, first_rows = self._positions, self._first_rows
         chunk = {
             "cells": {cell: packing.take(array, rows) for cell, array in arrays.items()},
-            "used": {key: table >= 0 for key, table in members.items()},
-            "group": {key: self._places[key][self.groups[key][rows]] for key in shared},
+            "used": used,
+            "group": {name: positions[name][self.groups[name][rows]] for name in shared},
             "first": {
-                key: self._places[ROW][self._firsts[key][members[key]]] * (members[key] >= 0)
-                for key in shared
+                name: positions[ROW][first_rows[name][members[name]]] * used[name]
+                for name in shared
             },
         }
-        units = members[self.design.unit]
-        own_weights = (units >= 0) * (1.0 if weights is None else weights[units])
-        return Part(chunk, own_weights, np.int64(len(own)) if self.count > 1 else None)
+        unit = self.design.unit
+        unit_weights = used[unit] * (1.0 if weights is None else weights[members[unit]])
+        return Part(chunk, unit_weights, np.int64(len(chunks)) if stacked else None)
 
 
-def _fill(counts: Mapping[str, np.ndarray], limits: Mapping[str, int]) -> np.ndarray:
-    """Each unit's chunk, filling one after another. No limit is below the largest unit's count."""
-    totals = {key: np.append(0, np.cumsum(own)) for key, own in counts.items()}
-    rooms = {key: max(limits[key], own.max()) for key, own in counts.items()}
+def _padded_size(count: int, small: int) -> int:
+    """The next standard size: a power of two up to `small`, and beyond that at most 1/8 more."""
+    step = bucket(count, _LEAST_SIZE) // (1 if count <= small else _SIZE_STEPS)
+    return math.ceil(count / step) * step
+
+
+def _next_fit(counts: Mapping[str, np.ndarray], limits: Mapping[str, int]) -> np.ndarray:
+    """Each unit's chunk, by next-fit bin packing: a chunk ends when the next unit does not fit.
+
+    `counts` gives each unit's number of groups, and `limits` a chunk's, for some groupings. A limit
+    is raised if the largest unit needs that.
+    """
+    totals = [np.append(0, np.cumsum(sizes)) for sizes in counts.values()]
+    rooms = [max(limits[grouping], sizes.max()) for grouping, sizes in counts.items()]
     ends = [0]
     while ends[-1] < len(counts[ROW]):
-        reach = (own.searchsorted(own[ends[-1]] + rooms[k], "right") for k, own in totals.items())
-        ends.append(int(min(reach)) - 1)
+        pairs = zip(totals, rooms, strict=True)
+        full = min(total.searchsorted(total[ends[-1]] + room, "right") for total, room in pairs)
+        ends.append(int(full) - 1)
     return np.repeat(np.arange(len(ends) - 1), np.diff(ends))

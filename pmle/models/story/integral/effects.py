@@ -1,97 +1,111 @@
-"""What rows say about their groups' latents: the posterior, in a form that needs no rows.
+"""The posterior of the shared latents (the random effects), in a form that needs no rows.
 
-For each value of the outside latents, the continuous ones are normal around their joint peak.
-Tables then hold the rest: each finite level given the coarser ones, and, where one grouping has
-one or two coordinates, how far the exact posterior departs from that normal on a grid.
+For each value of the outside finite latents, the continuous latents are approximated by a normal
+distribution at their joint mode. Tables of log-probabilities hold the rest of the posterior.
 """
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal, NamedTuple
 
 import numpy as np
 import scipy.sparse
 
 from pmle.data.column import Column
-from pmle.data.labels import lookup_key, positions, sort_of, spelling
+from pmle.data.labels import Label, lookup_key, positions, sort_of, spelling
 from pmle.errors import DataError, FitWarning
 from pmle.latents.design import Relation
 from pmle.latents.groups import firsts
+
+
+class TableKey(NamedTuple):
+    """What a table of the posterior holds for each group of a grouping.
+
+    An "inside" or "outside" table is a finite level's distribution given the coarser levels. A
+    "grid" table is the log-ratio of the exact posterior to the normal one at each node of a grid.
+    That exists only if there is one continuous level, with one or two coordinates.
+    """
+
+    kind: Literal["inside", "outside", "grid"]
+    grouping: str
+
+    @property
+    def saved_name(self) -> str:
+        """The table's name in `Effects`, and so in saved fits."""
+        return f"{self.kind} {self.grouping}"
 
 
 @dataclass(frozen=True, eq=False)
 class Effects:
     """The posterior of the shared latents, given the rows of a fit."""
 
-    labels: dict[str, tuple[Any, ...]]
+    labels: dict[str, tuple[Label, ...]]
     """The groups of each grouping."""
     within: Relation
     integrated: tuple[str, ...]
-    """The shared latents."""
+    """The names of the shared latents."""
     places: dict[str, np.ndarray]
     """For each continuous latent, where each group's coordinates are in `means` and `roots`."""
     means: np.ndarray
-    """A row for each value of the outside latents."""
+    """The mode, with one row for each value of the outside latents."""
     roots: list[scipy.sparse.csr_array]
-    """Likewise, a matrix whose product with its transpose is the covariance."""
+    """For each of those values, a matrix R for which R R' is the covariance."""
     frame: tuple[str, ...]
-    """The continuous latents over whose grid the tables run."""
+    """The continuous latents that span the grid, on whose nodes the tables depend."""
     tables: dict[str, np.ndarray]
-    """Log-probabilities with the groups on axis 0, by the kind of table and the grouping."""
+    """The tables by their `TableKey.saved_name`, with the groups on axis 0."""
 
-    def find(self, key: str, column: Column, groups: np.ndarray) -> np.ndarray:
-        """For each group of these rows, its place among the fit's, or -1 if it is new."""
-        known, own = self.labels[key], labels_of(column, groups)
-        if sort_of(known[0]) != sort_of(own[0]):
+    def find(self, grouping: str, column: Column, groups: np.ndarray) -> np.ndarray:
+        """For each group of some new rows, its position among the fit's groups, or -1 if none."""
+        fitted, labels = self.labels[grouping], labels_of(column, groups)
+        if sort_of(fitted[0]) != sort_of(labels[0]):
             raise DataError(
-                f"{column.describe((0,))}, but the fitted groups have labels like {known[0]!r}"
+                f"{column.describe((0,))}, but the fitted groups have labels like {fitted[0]!r}"
             )
-        places = positions(known)
-        found = np.array([places.get(lookup_key(label), -1) for label in own])
-        spelt = (
-            {spelling(label): label for label in known} if column.text and found.min() < 0 else {}
-        )
-        for label in (own[k] for k in np.flatnonzero(found < 0) if spelling(own[k]) in spelt):
-            warnings.warn(
-                f"{label!r} in column {column.name!r} is taken as a new group, though the fit has "
-                f"the group {spelt[spelling(label)]!r}",
-                FitWarning,
-                2,
-            )
-            break
+        position = positions(fitted)
+        found = np.array([position.get(lookup_key(label), -1) for label in labels])
+        if column.text and found.min() < 0:
+            by_spelling = {spelling(label): label for label in fitted}
+            new = (labels[k] for k in np.flatnonzero(found < 0))
+            if (label := next((x for x in new if spelling(x) in by_spelling), None)) is not None:
+                warnings.warn(
+                    f"{label!r} in column {column.name!r} is taken as a new group, though the fit "
+                    f"has the group {by_spelling[spelling(label)]!r}",
+                    FitWarning,
+                    stacklevel=2,
+                )
         return found
 
 
-def labels_of(column: Column, groups: np.ndarray) -> tuple[Any, ...]:
+def labels_of(column: Column, groups: np.ndarray) -> tuple[Label, ...]:
     """The label of each group."""
     return tuple(column.levels[k] for k in column.groups()[firsts(groups)].tolist())
 
 
 def combined(blocks: list[Effects]) -> Effects:
-    """The effects of blocks of rows that have no group in common."""
+    """Join the effects of several blocks of rows, which have no group in common."""
     first = blocks[0]
-    if any(
-        (own.integrated, own.frame, [*own.tables])
-        != (first.integrated, first.frame, [*first.tables])
-        for own in blocks
-    ):
+    if len({(block.integrated, block.frame, tuple(block.tables)) for block in blocks}) > 1:
         raise DataError("the groupings nest differently in different blocks of the rows")
-    starts = np.cumsum([0, *(own.means.shape[1] for own in blocks)])
+    starts = np.cumsum([0, *(block.means.shape[1] for block in blocks[:-1])])
     return Effects(
-        {key: tuple(label for own in blocks for label in own.labels[key]) for key in first.labels},
-        frozenset.intersection(*(own.within for own in blocks)),
-        first.integrated,
-        {
-            name: np.vstack(
-                [own.places[name] + at for own, at in zip(blocks, starts, strict=False)]
-            )
+        labels={
+            grouping: tuple(label for block in blocks for label in block.labels[grouping])
+            for grouping in first.labels
+        },
+        within=frozenset.intersection(*(block.within for block in blocks)),
+        integrated=first.integrated,
+        places={
+            name: np.vstack([block.places[name] + starts[k] for k, block in enumerate(blocks)])
             for name in first.places
         },
-        np.hstack([own.means for own in blocks]),
-        [
+        means=np.hstack([block.means for block in blocks]),
+        roots=[
             scipy.sparse.csr_array(scipy.sparse.block_diag(roots))
-            for roots in zip(*(own.roots for own in blocks), strict=True)
+            for roots in zip(*(block.roots for block in blocks), strict=True)
         ],
-        first.frame,
-        {name: np.concatenate([own.tables[name] for own in blocks]) for name in first.tables},
+        frame=first.frame,
+        tables={
+            name: np.concatenate([block.tables[name] for block in blocks]) for name in first.tables
+        },
     )

@@ -1,14 +1,18 @@
-"""Work out the posterior of the latents that rows hold, as weighted points for each row.
+"""The posterior of the integrated latents, as a set of weighted points for each row.
 
-A group that a fit has seen keeps the posterior that its training rows gave it. Any other takes
-its own from these rows.
+It starts from Laplace's approximation: a normal distribution at the mode, for each value of the
+outside finite latents. The nodes of a standard grid are moved onto each row's normal, and the
+tables that `effects` describes correct their weights. A row's points are all the combinations of an
+outside value, a node and an inside value.
+
+A group that a fit has seen keeps the posterior that its training rows gave it. Any other group
+takes its posterior from the rows at hand.
 """
 
 import functools
 import itertools
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -19,277 +23,313 @@ from scipy.special import logsumexp
 
 from pmle.errors import DataError, listing
 from pmle.latents import covariance, rules
-from pmle.latents.design import LatentGroup
 from pmle.latents.groups import ROW, firsts
 from pmle.latents.integrate import integrals
-from pmle.latents.joint import START
+from pmle.latents.joint import START, Joint
 from pmle.latents.tree import Tree
 from pmle.models.pieces import gather, over_chunks
 from pmle.models.problem import Part
-from pmle.models.story.integral.effects import Effects, labels_of
-from pmle.models.story.integral.program import UnitProgram, joint_of, names_of, over, split
+from pmle.models.story.integral.chunks import Chunk
+from pmle.models.story.integral.effects import Effects, TableKey, labels_of
+from pmle.models.story.integral.program import UnitProgram, names_of
 from pmle.models.story.integral.units import PackedUnits
-from pmle.models.story.variables import column_of, key
+from pmle.models.story.variables import Cells, column_of, key
+from pmle.numerics.arrays import Params, PyTree
 
-_FAINTEST = -80.0
-"""A point this many nats below the best counts as none, since values that far out may overflow."""
-
-
-def _peaks(program: UnitProgram, params: Any, part: Part) -> Any:
-    """For each row and outside value: its coordinates, atom's curvature and block's term."""
-    row, design = program.row, program.design
-
-    def chunk_peaks(chunk: Any) -> Any:
-        tree, cells = Tree(chunk), dict(chunk["cells"])
-        start, free = (tree.first(cells.pop(name), design.atom) for name in ("start", "free"))
-
-        def each(held: Any, start: Array) -> Any:
-            joint = joint_of(row, design, params, chunk | {"cells": cells}, held)
-            if not design.dimensions:
-                return start, jnp.zeros((*start.shape, 0)), joint.value(start)
-            point, _, outcome = joint.peak(start, free)
-            local = joint.local(point)
-            pinned = jnp.where(free[:, None] & free[..., None], local.bend, jnp.eye(free.shape[1]))
-            term = integrals(joint, point, local._replace(bend=pinned), outcome, None)
-            own = point, local.bend, joint.by_atom(term)
-            return jax.tree.map(lambda values: tree.down(values, design.atom, ROW), own)
-
-        return jax.vmap(each, (0, 1), 1)(_listed(program, design.outside), start)
-
-    return over_chunks(chunk_peaks, part)
+_NEGLIGIBLE = -80.0
+"""In nats. A point this far below the best gets no weight, since values out there may overflow."""
+_TABLE_STEPS = 2**32
+"""A grid's table is rounded to one part in this of a nat, so that a saved fit compresses well."""
 
 
-def _listed(program: UnitProgram, levels: tuple[LatentGroup, ...]) -> dict[str, Array]:
-    """The cells of finite levels, with their joint values along axis 0."""
-    cells = over(program.row, levels, lambda own: own)
-    return {cell: own.reshape((-1, *own.shape[len(levels) :])) for cell, own in cells.items()}
+def _for_each_outside(
+    program: UnitProgram,
+    params: Params,
+    part: Part,
+    extras: tuple[str, ...],
+    function: Callable[..., list[Array]],
+) -> list[Array]:
+    """`function(joint, *extras)` for each value of the outside latents, stacked on axis 1.
+
+    The `extras` are arrays that were packed among the cells, with those values on their axis 1.
+    """
+    design = program.design
+
+    def in_chunk(chunk: Chunk) -> list[Array]:
+        cells = dict(chunk["cells"])
+        of_atoms = [Tree(chunk).first(cells.pop(name), design.atom) for name in extras]
+        values = jax.tree.map(
+            lambda table: table.reshape((-1, *table.shape[len(design.outside) :])),
+            program.tabulate(design.outside, lambda outside: outside),
+        )
+
+        def given(outside: Cells, arrays: list[Array]) -> list[Array]:
+            return function(program.joint(params, chunk | {"cells": cells}, outside), *arrays)
+
+        return jax.vmap(given, (0, 1), 1)(values, of_atoms)
+
+    return over_chunks(in_chunk, part)
 
 
-def _tables(program: UnitProgram, params: Any, nodes: Array, part: Part) -> Any:
-    """Each block's log-density and each inside level's table, at each outside value and node."""
-    row, design = program.row, program.design
+def _modes(program: UnitProgram, params: Params, part: Part) -> list[Array]:
+    """For each row: the mode, its atom's negative Hessian, and its block's Laplace term."""
+    design = program.design
 
-    def chunk_tables(chunk: Any) -> Any:
-        tree, cells = Tree(chunk), dict(chunk["cells"])
-        frames = [tree.first(cells.pop(name), design.atom) for name in ("centre", "root")]
+    def find(joint: Joint, start: Array, free: Array) -> list[Array]:
+        if not design.dimensions:
+            return [start, jnp.zeros((*start.shape, 0)), joint.value(start)]
+        mode, _, outcome = joint.peak(start, free)
+        local = joint.local(mode)
+        # The coordinates of the groups that a fit has seen are held fixed, and not integrated over.
+        hessian = jnp.where(free[:, None] & free[..., None], local.bend, jnp.eye(free.shape[1]))
+        term = integrals(joint, mode, local._replace(bend=hessian), outcome, None)
+        of_atoms = mode, local.bend, joint.by_atom(term)
+        return [joint.tree.down(values, design.atom, ROW) for values in of_atoms]
 
-        def each(held: Any, centre: Array, root: Array) -> Any:
-            joint = joint_of(row, design, params, chunk | {"cells": cells}, held)
+    return _for_each_outside(program, params, part, ("start", "free"), find)
 
-            def at(node: Array) -> Any:
-                values, inside = joint.summed(centre + root @ node)
-                return [joint.by_block(values), *inside]
 
-            return [jnp.moveaxis(own, 0, 1) for own in jax.lax.map(at, nodes)]
+def _node_tables(program: UnitProgram, params: Params, nodes: Array, part: Part) -> list[Array]:
+    """At each node: each block's log-density, and then each inside level's log-probabilities."""
 
-        return jax.vmap(each, (0, 1, 1), 1)(_listed(program, design.outside), *frames)
+    def tabulate(joint: Joint, centre: Array, root: Array) -> list[Array]:
+        def at(node: Array) -> list[Array]:
+            values, inside = joint.summed(centre + root @ node)
+            return [joint.by_block(values), *inside]
 
-    return over_chunks(chunk_tables, part)
+        return [jnp.moveaxis(table, 0, 1) for table in jax.lax.map(at, nodes)]
+
+    return _for_each_outside(program, params, part, ("centre", "root"), tabulate)
 
 
 class LatentPosterior:
-    """The posterior of the latents that some rows hold.
+    """The posterior of the integrated latents of some rows.
 
-    `seen` gives, for each grouping, each group's place among the `known` ones, or -1.
+    The continuous latents of all groups lie end to end in one vector. `means` and `roots` give its
+    normal approximation for each value of the outside latents, as in `Effects`.
+
+    Args:
+        units: the rows.
+        params: the parameters' values.
+        known: a fit's posterior for the groups that it has seen.
+        fitted: for each grouping, each group's position among those of `known`, or -1.
     """
 
     def __init__(
         self,
-        grouped: PackedUnits,
-        params: Any,
+        units: PackedUnits,
+        params: Params,
         known: Effects | None = None,
-        seen: Mapping[str, np.ndarray] | None = None,
+        fitted: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        self.grouped, self.params, self.known = grouped, params, known
-        self.design, self.groups, self.program = grouped.design, grouped.groups, grouped.program(1)
-        self.seen = {key: np.full(own.max() + 1, -1) for key, own in self.groups.items()}
-        self.seen.update(seen or {})
+        self.units, self.params, self.known = units, params, known
+        self.design, self.groups, self.program = units.design, units.groups, units.program(1)
+        self.fitted = {name: np.full(codes.max() + 1, -1) for name, codes in self.groups.items()}
+        self.fitted.update(fitted or {})
         design = self.design
-        self.nodes, self.logs = rules.grid(design.dimensions)
+        self.nodes, self.log_weights = rules.grid(design.dimensions)
         self.frame = tuple(name for level in design.continuous for name in level.names)
-        self.count = math.prod(level.size for level in design.outside)
+        outside, inside = (
+            math.prod(level.size for level in levels) for levels in (design.outside, design.inside)
+        )
+        self.shape = outside, len(self.nodes), inside
+        """How many outside values, nodes and inside values a row's points have."""
+        self.tables: dict[TableKey, np.ndarray] = {}
+        self._lay_out()
+        self._copy_known_normals()
         levels = (*design.inside, *design.continuous, *design.outside)
-        self._fresh = any((self.seen[level.key] < 0).any() for level in levels)
-        self.tables: dict[str, np.ndarray] = {}
-        self._place()
-        terms = self._find_normal()
-        if self._fresh:
-            self._tabulate(terms)
+        if any((self.fitted[level.key] < 0).any() for level in levels):
+            self._tabulate(self._fit_normals())
         if known is not None:
-            self._recall(known)
+            self._copy_known_tables(known)
 
-    def _place(self) -> None:
-        """Give each coordinate of each group a place, and find the known ones' own."""
+    def _lay_out(self) -> None:
+        """Give each coordinate of each group its place in the vector."""
         self.places: dict[str, np.ndarray] = {}
-        variables, columns, sources, start = self.grouped.inputs.trace.variables, [], [], 0
+        variables, row_places, known_places, start = self.units.inputs.trace.variables, [], [], 0
         for level in self.design.continuous:
-            seen = self.seen[level.key]
-            own = start + np.arange(len(seen) * level.size).reshape(-1, level.size)
+            fitted = self.fitted[level.key]
+            places = start + np.arange(len(fitted) * level.size).reshape(-1, level.size)
             ends = np.cumsum([variables[name].coordinates for name in level.names])
-            self.places |= dict(zip(level.names, np.split(own, ends[:-1], axis=1), strict=True))
-            source = np.full(own.shape, -1)
-            if self.known is not None and (seen >= 0).any():
+            self.places |= dict(zip(level.names, np.split(places, ends[:-1], axis=1), strict=True))
+            in_known = np.full(places.shape, -1)
+            if self.known is not None and (fitted >= 0).any():
                 stored = np.hstack([self.known.places[name] for name in level.names])
-                source[seen >= 0] = stored[seen[seen >= 0]]
-            columns.append(own[self.groups[level.key]])
-            sources.append(source.ravel())
-            start += own.size
-        self.index = np.hstack([np.zeros((self.grouped.inputs.count, 0), int), *columns])
-        self._source = np.concatenate([np.zeros(0, int), *sources])
+                in_known[fitted >= 0] = stored[fitted[fitted >= 0]]
+            row_places.append(places[self.groups[level.key]])
+            known_places.append(in_known.ravel())
+            start += places.size
+        self._row_places = np.hstack([np.zeros((self.units.inputs.count, 0), int), *row_places])
+        """The places of each row's coordinates."""
+        self._known_places = np.concatenate([np.zeros(0, int), *known_places])
+        """Each coordinate's place in the vector of `known`, or -1 if its group is new."""
 
-    def _run(self, function: Any, *shared: Any, **extra: np.ndarray) -> list[Any]:
-        compiled, arrays = self.program.compiled(function), self.grouped.inputs.arrays | extra
-        return [compiled(self.params, *shared, p) for p in self.grouped.chunks.parts(arrays, None)]
+    def _copy_known_normals(self) -> None:
+        """Start `means` and `roots` with what the fit knows."""
+        places, new = self._known_places, self._known_places < 0
+        self.means = np.full((self.shape[0], len(new)), START)
+        self.roots = [sparse.csr_array((len(new), 0))] * self.shape[0]
+        if self.known is not None and not new.all():
+            self.means[:, ~new] = self.known.means[:, places[~new]]
+            keep = sparse.diags_array(1.0 - new)
+            self.roots = [(keep @ root[np.maximum(places, 0)]).tocsr() for root in self.known.roots]
 
-    def _gathered(self, results: list[Any], key: str) -> Any:
-        return gather(list(zip(self.grouped.chunks.places(key), results, strict=True)), lambda r: r)
+    def _run(
+        self, function: Callable[..., list[Array]], *arguments: np.ndarray, **extras: np.ndarray
+    ) -> list[list[Array]]:
+        """The function's results for each part, with the `extras` packed among the rows' cells."""
+        compiled, arrays = self.program.compiled(function), self.units.inputs.arrays | extras
+        parts = self.units.chunks.parts(arrays, None)
+        return [compiled(self.params, *arguments, part) for part in parts]
 
-    def _find_normal(self) -> np.ndarray:
-        """Find each outside value's peak and covariance. Returns each row's block's terms."""
-        design, index, known, free = self.design, self.index, self.known, self._source < 0
-        size, count = len(free), self.count
-        self.means = np.full((count, size), START)
-        self.roots = [sparse.csr_array((size, 0))] * count
-        if known is not None and not free.all():
-            self.means[:, ~free] = known.means[:, self._source[~free]]
-            pick = sparse.diags_array(1.0 - free)
-            self.roots = [(pick @ own[np.maximum(self._source, 0)]).tocsr() for own in known.roots]
-        if not self._fresh:
-            return np.zeros(0)
-        start = self.means[:, index].swapaxes(0, 1)
-        point, bend, terms = self._gathered(self._run(_peaks, start=start, free=free[index]), ROW)
+    def _gather(self, results: list[PyTree], grouping: str) -> PyTree:
+        """Join the results of the parts, in the order of a grouping's groups."""
+        return gather(self.units.chunks.pieces(grouping, results), lambda result: result)
+
+    def _fit_normals(self) -> np.ndarray:
+        """Find the new groups' modes and covariances, and return each block's Laplace terms."""
+        design, places, new = self.design, self._row_places, self._known_places < 0
+        start = self.means[:, places].swapaxes(0, 1)
+        free = np.broadcast_to(new[places][:, None], start.shape)
+        modes, hessians, terms = self._gather(self._run(_modes, start=start, free=free), ROW)
         for row in np.flatnonzero(np.isnan(terms).any(axis=1))[:1]:
-            raise self.grouped.failure(row, impossible=False)
-        self.means[:, index] = point.swapaxes(0, 1)
-        rows, mask = firsts(self.groups[design.atom]), sparse.diags_array(1.0 * free)
-        pairs = [
-            own.ravel() for own in np.broadcast_arrays(index[rows, :, None], index[rows, None])
-        ]
-        levels = [(len(self.seen[own.key]), own.size) for own in design.nested + design.crossed[:1]]
-        for k in range(count if size else 0):
-            possible = np.isfinite(terms[rows, k, None, None])
-            local = np.where(possible, bend[rows, k], np.eye(design.dimensions))
-            whole = sparse.csr_array((local.ravel(), tuple(pairs)), shape=(size, size))
-            own = mask @ whole @ mask + sparse.diags_array(1.0 - free)
-            root = mask @ covariance.inverse_root(own.tocsr(), levels)
-            # A new group's coordinates follow those of the seen groups that share its rows.
-            old = self.roots[k] - root @ (root.T @ (whole @ self.roots[k]))
-            self.roots[k] = sparse.hstack([root, old], format="csr")
-        return terms
+            raise self.units.failure(row, impossible=False)
+        self.means[:, places] = modes.swapaxes(0, 1)
+        atoms, keep_new = firsts(self.groups[design.atom]), sparse.diags_array(1.0 * new)
+        indices = np.broadcast_arrays(places[atoms, :, None], places[atoms, None])
+        entries = tuple(index.ravel() for index in indices)
+        block_diagonal = design.nested + design.crossed[:1]
+        shapes = [(len(self.fitted[level.key]), level.size) for level in block_diagonal]
+        for k in range(self.shape[0] if len(new) else 0):
+            possible = np.isfinite(terms[atoms, k, None, None])
+            of_atoms = np.where(possible, hessians[atoms, k], np.eye(design.dimensions))
+            precision = sparse.csr_array((of_atoms.ravel(), entries), shape=(len(new), len(new)))
+            among_new = keep_new @ precision @ keep_new + sparse.diags_array(1.0 - new)
+            root = keep_new @ covariance.inverse_root(among_new.tocsr(), shapes)
+            # A new group's conditional mean moves with the known groups that share its rows, so
+            # their uncertainty is passed on to it.
+            inherited = self.roots[k] - root @ (root.T @ (precision @ self.roots[k]))
+            self.roots[k] = sparse.hstack([root, inherited], format="csr")
+        return terms[firsts(self.groups[design.block])]
 
     @functools.cached_property
-    def _frames(self) -> tuple[np.ndarray, np.ndarray]:
+    def _row_normals(self) -> tuple[np.ndarray, np.ndarray]:
         """Each row's mean and Cholesky factor, for each outside value."""
-        centres = self.means[:, self.index].swapaxes(0, 1)
+        places = self._row_places
+        centres = self.means[:, places].swapaxes(0, 1)
         if not self.design.dimensions:
             return centres, centres[..., None][..., :0]
-        return centres, np.stack([covariance.row_roots(own, self.index) for own in self.roots], 1)
+        return centres, np.stack([covariance.row_roots(root, places) for root in self.roots], 1)
 
     def _tabulate(self, terms: np.ndarray) -> None:
+        """Make the tables, given each block's Laplace term for each outside value."""
         design, groups = self.design, self.groups
-        terms = terms[firsts(groups[design.block])]
         gridded = len(design.continuous) == 1 and design.dimensions in rules.GRIDS
         if gridded or design.inside:
-            centre, root = self._frames
-            results = self._run(_tables, self.nodes, centre=centre, root=root)
+            centre, root = self._row_normals
+            results = self._run(_node_tables, self.nodes, centre=centre, root=root)
             for k, level in enumerate(design.inside, 1):
-                own = self._gathered([result[k] for result in results], level.key)
-                self.tables[f"inside {level.key}"] = _possible(own)
+                table = self._gather([result[k] for result in results], level.key)
+                self.tables[TableKey("inside", level.key)] = _defined(table)
         if gridded:
-            values = _possible(self._gathered([result[0] for result in results], design.block))
-            values += (self.nodes**2).sum(axis=1) / 2
-            total = logsumexp(values + self.logs, axis=-1)
-            sides = np.diagonal(root[firsts(groups[design.block])], axis1=2, axis2=3)
-            terms = total + np.log(np.sqrt(2 * np.pi) * sides).sum(axis=-1)
-            values = _possible(values - total[..., None])
-            # Dropping digits and points that cannot matter lets a saved table compress.
-            values = np.where(values + self.logs < 2 * _FAINTEST, -np.inf, values)
-            self.tables[f"grid {design.block}"] = np.rint(values * 2**32) / 2**32 + 0.0
-        table, at = terms.reshape(-1, *(own.size for own in design.outside[::-1])), design.block
+            ratios = _defined(self._gather([result[0] for result in results], design.block))
+            ratios += (self.nodes**2).sum(axis=1) / 2
+            # The sum over the grid is a better integral than Laplace's, so it replaces the terms.
+            total = logsumexp(ratios + self.log_weights, axis=-1)
+            scales = np.diagonal(root[firsts(groups[design.block])], axis1=2, axis2=3)
+            terms = total + np.log(np.sqrt(2 * np.pi) * scales).sum(axis=-1)
+            ratios = _defined(ratios - total[..., None])
+            # Points and digits that cannot matter are dropped. Adding 0 turns -0.0 into 0.0.
+            ratios = np.where(ratios + self.log_weights < 2 * _NEGLIGIBLE, -np.inf, ratios)
+            rounded = np.rint(ratios * _TABLE_STEPS) / _TABLE_STEPS + 0.0
+            self.tables[TableKey("grid", design.block)] = rounded
+        table = terms.reshape(-1, *(level.size for level in design.outside[::-1]))
+        finer = design.block
         for level in design.outside:
-            joint = np.zeros((len(self.seen[level.key]), *table.shape[1:]))
-            np.add.at(joint, groups[level.key][firsts(groups[at])], table)
-            table, at = logsumexp(joint, axis=-1), level.key
-            self.tables[f"outside {level.key}"] = _possible(joint - table[..., None])
+            joint = np.zeros((len(self.fitted[level.key]), *table.shape[1:]))
+            np.add.at(joint, groups[level.key][firsts(groups[finer])], table)
+            table, finer = logsumexp(joint, axis=-1), level.key
+            self.tables[TableKey("outside", level.key)] = _defined(joint - table[..., None])
 
-    def _recall(self, known: Effects) -> None:
-        """Put the seen groups' own tables in place of what these rows say."""
+    def _copy_known_tables(self, known: Effects) -> None:
+        """Give the groups that the fit has seen their tables from the fit."""
         design = self.design
-        wanted = [f"inside {level.key}" for level in design.inside]
-        wanted += [f"outside {level.key}" for level in design.outside]
-        for name in dict.fromkeys([*wanted, f"grid {design.block}"]):
-            seen, kind = self.seen[name.partition(" ")[2]], name.partition(" ")[0]
-            stored = (
-                known.tables.get(name) if kind == "outside" or known.frame == self.frame else None
-            )
-            if not (seen >= 0).any() or (stored is None and name not in [*wanted, *self.tables]):
+        keys = [TableKey("inside", level.key) for level in design.inside]
+        keys += [TableKey("outside", level.key) for level in design.outside]
+        for name in (*keys, TableKey("grid", design.block)):
+            fitted = self.fitted[name.grouping]
+            if not (seen := fitted >= 0).any():
                 continue
-            if stored is not None:
-                own = self.tables.setdefault(name, np.zeros((len(seen), *stored.shape[1:])))
-                own[seen >= 0] = stored[seen[seen >= 0]]
-            elif kind == "grid":
-                self.tables[name][seen >= 0] = 0.0
-            else:
+            # A table that runs over the nodes is of use only on the same grid.
+            usable = name.kind == "outside" or known.frame == self.frame
+            if usable and (stored := known.tables.get(name.saved_name)) is not None:
+                table = self.tables.setdefault(name, np.zeros((len(fitted), *stored.shape[1:])))
+                table[seen] = stored[fitted[seen]]
+            elif name.kind != "grid":
                 raise DataError(
-                    f"the groups of {listing(repr(column_of(own)) for own in known.labels)} do "
+                    f"the groups of {listing(map(repr, map(column_of, known.labels)))} do "
                     "not nest in these rows as they did in the fit's"
                 )
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        """How many outside values, nodes and inside values a row's points have."""
-        return self.count, len(self.nodes), math.prod(level.size for level in self.design.inside)
+            elif name in self.tables:
+                self.tables[name][seen] = 0.0
 
     def points(self, rows: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """The held latents' cells at each point of these rows, and the points' log-weights."""
+        """The latents' cells at each point of these rows, and the points' log-weights."""
         design, shape = self.design, (len(rows), *self.shape)
-        logs = np.zeros(shape) + self.logs[:, None]
-        for name, table in self.tables.items():
-            kind, _, grouping = name.partition(" ")
-            own = table[self.groups[grouping][rows]]
+        logs = np.zeros(shape) + self.log_weights[:, None]
+        for (kind, grouping), table in self.tables.items():
             # A level's table is the same for every value of the finer ones, whose axes are last.
-            if kind == "outside":
-                own = own.reshape(len(rows), -1, 1, 1)
-                logs += own.repeat(shape[1] // own.shape[1], axis=1)
-            else:
-                own = own.reshape(*shape[:3], -1)
-                logs += own.repeat(shape[3] // own.shape[3], axis=3)
+            axis, leading = (
+                (1, (len(rows), -1, 1, 1)) if kind == "outside" else (3, (*shape[:3], -1))
+            )
+            of_rows = table[self.groups[grouping][rows]].reshape(leading)
+            logs += of_rows.repeat(shape[axis] // of_rows.shape[axis], axis=axis)
         logs = logs.reshape(len(rows), -1)
-        top = logs.max(axis=1, keepdims=True)
-        for row in rows[np.isneginf(top[:, 0])][:1]:
-            raise self.grouped.failure(row, impossible=True)
+        best = logs.max(axis=1, keepdims=True)
+        for row in rows[np.isneginf(best[:, 0])][:1]:
+            raise self.units.failure(row, impossible=True)
 
-        centre, root = (own[rows] for own in self._frames)
-        moved = centre[:, :, None] + self.nodes @ root.mT
-        cells = split(self.program.row, design, moved[:, :, :, None])
+        centre, root = (array[rows] for array in self._row_normals)
+        coordinates = centre[:, :, None] + self.nodes @ root.mT
+        cells = self.program.coordinate_cells(coordinates[:, :, :, None])
         for levels, axis in ((design.outside, 1), (design.inside, 3)):
             names = names_of(levels)
-            every = list(itertools.product(*map(self.program.row.options, names)))
+            every = list(itertools.product(*map(self.program.row.values_of, names)))
             for name, values in zip(names, zip(*every, strict=True), strict=True):
                 cells[key(name, "value")] = np.expand_dims(values, tuple({0, 1, 2, 3} - {axis}))
-        return {
-            cell: np.broadcast_to(own, shape + own.shape[4:]).reshape(logs.shape + own.shape[4:])
-            for cell, own in cells.items()
-        }, np.where(logs - top < _FAINTEST, -np.inf, logs - top)
+
+        def flat(array: np.ndarray) -> np.ndarray:
+            of_value = array.shape[len(shape) :]
+            return np.broadcast_to(array, shape + of_value).reshape(logs.shape + of_value)
+
+        return jax.tree.map(flat, cells), np.where(logs - best < _NEGLIGIBLE, -np.inf, logs - best)
 
     def effects(self) -> Effects:
-        """What is known of the shared latents, with all that belongs to single rows left out."""
-        cells = self.grouped.inputs
-        held = tuple(name for name in cells.plan.integrated if cells.trace.variables[name].per)
-        start = sum(own.size for name, own in self.places.items() if name not in held)
-        places = {name: own - start for name, own in self.places.items() if name in held}
+        """The posterior of the shared latents, without the latents that belong to single rows."""
+        inputs = self.units.inputs
+        shared = tuple(name for name in inputs.plan.integrated if inputs.trace.variables[name].per)
+        # The rows are the finest level, so their coordinates come first in the vector.
+        start = sum(places.size for name, places in self.places.items() if name not in shared)
+        kept = {name: places - start for name, places in self.places.items() if name in shared}
         return Effects(
-            {key: labels_of(cells.data[column_of(key)], own) for key, own in cells.groups.items()},
-            self.grouped.within,
-            held,
-            places,
-            self.means[:, start:],
-            [own[start:, start:] for own in self.roots] if places else [],
-            self.frame,
-            {name: own for name, own in self.tables.items() if not name.endswith(f" {ROW}")},
+            labels={
+                grouping: labels_of(inputs.data[column_of(grouping)], codes)
+                for grouping, codes in inputs.groups.items()
+            },
+            within=self.units.within,
+            integrated=shared,
+            places=kept,
+            means=self.means[:, start:],
+            roots=[root[start:, start:] for root in self.roots] if kept else [],
+            frame=self.frame,
+            tables={
+                name.saved_name: table
+                for name, table in self.tables.items()
+                if name.grouping != ROW
+            },
         )
 
 
-def _possible(logs: np.ndarray) -> np.ndarray:
-    """Log-probabilities, where what cannot be computed counts as impossible."""
+def _defined(logs: np.ndarray) -> np.ndarray:
+    """Log-probabilities in which NaN and +inf, which mean a failed computation, become -inf."""
     return np.where(logs < np.inf, logs, -np.inf)

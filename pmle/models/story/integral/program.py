@@ -1,7 +1,11 @@
-"""A story as a JAX function from a chunk of units to their log-likelihoods."""
+"""A story as a JAX function from a chunk of units to their marginal log-likelihoods.
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+For each value of the outside finite latents, the continuous latents are integrated out by Laplace's
+approximation or adaptive Gauss-Hermite quadrature. The results are then summed over those values.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -18,120 +22,132 @@ from pmle.latents.tree import Tree, select
 from pmle.models.pieces import over_chunks
 from pmle.models.problem import Part
 from pmle.models.program import Graphs, Program
-from pmle.models.story.program import RowProgram
-from pmle.models.story.variables import key
+from pmle.models.story.integral.chunks import Chunk
+from pmle.models.story.program import Result, RowProgram
+from pmle.models.story.variables import Cells, key
+from pmle.numerics.arrays import ArrayT, Params
+
+_MODE_SEARCH_EFFORT = 10
+"""About how many evaluations of a row it takes to find the latents' mode."""
+_QUADRATIC_TOLERANCE = 1e-10
+"""A log-density that differs from its quadratic expansion by less than this share is normal."""
 
 
 def names_of(levels: Sequence[LatentGroup]) -> tuple[str, ...]:
-    """The latents of finite levels in the order of a table's axes: the coarsest level first."""
+    """The latents of some finite levels in the order of a table's axes, the coarsest first."""
     return tuple(name for level in levels[::-1] for name in level.names)
 
 
-def over(row: RowProgram, levels: Sequence[LatentGroup], function: Callable[[Any], Any]) -> Any:
-    """`function(cells)` at each joint value of finite levels, with a leading axis a level."""
-    names, sizes = names_of(levels), tuple(level.size for level in levels[::-1])
-    results = row.over(names, function, {})
-    return jax.tree.map(lambda own: own.reshape(sizes + own.shape[len(names) :]), results)
-
-
-def split(row: RowProgram, design: Design, point: Any) -> dict[str, Any]:
-    """Coordinates on a last axis, as each latent's cell."""
-    cells, start = {}, 0
-    for name in (name for level in design.continuous for name in level.names):
-        end = start + row.trace.variables[name].coordinates
-        cells[key(name, "coordinates")], start = point[..., start:end], end
-    return cells
-
-
-def joint_of(
-    row: RowProgram, design: Design, params: Any, chunk: Any, held: Mapping[str, Any]
-) -> Joint:
-    """A chunk's joint density, where the outside latents have the values `held`."""
-    tree, row_term = Tree(chunk), row.traced_once(RowProgram.row_term)
-
-    def of_rows(params: Any, point: Array) -> Array:
-        cells = chunk["cells"] | split(row, design, point)
-
-        def at(inside: Mapping[str, Any]) -> Array:
-            def one(own: dict[str, Any]) -> Array:
-                return row_term(params, {**own, **held, **inside})
-
-            return jax.vmap(one, axis_size=len(tree.used[ROW]))(cells)
-
-        return over(row, design.inside, at)
-
-    return Joint(design, tree, params, of_rows)
-
-
 class UnitProgram(Program):
-    """A row's program, a design, and the points a dimension."""
+    """A row's program, with the design of its latents and the points for each dimension."""
 
     def __init__(self, row: RowProgram, design: Design, points: int) -> None:
         super().__init__(row.layout, row.graphs, (row.shared, design, points))
         self.row, self.design, self.points = row, design, points
         self.mixes, self.may_mix = row.mixes or bool(design.inside or design.outside), row.may_mix
-        self.effort = 10 + points**design.dimensions if design.dimensions else 1
+        nodes = points**design.dimensions
+        self.effort = _MODE_SEARCH_EFFORT + nodes if design.dimensions else 1
         self.slow_to_compile = design.dimensions > 0
-        self.wide = bool(design.crossed) or points**design.dimensions > MOST_POINTS
+        self.wide = bool(design.crossed) or nodes > MOST_POINTS
 
     def using(self, graphs: Graphs) -> Self:
         other = super().using(graphs)
         other.row = self.row.using(graphs)
         return other
 
-    def _units(self, params: Any, chunk: Any, blocks: Any) -> Any:
-        """Each unit's term and any other results, given `blocks(joint)` for the integrals."""
-        row, design = self.row, self.design
+    def tabulate(
+        self, levels: Sequence[LatentGroup], function: Callable[[Cells], Result]
+    ) -> Result:
+        """`function(cells)` at each joint value of finite levels, with a leading axis for each."""
+        names, sizes = names_of(levels), tuple(level.size for level in levels[::-1])
+        tables = self.row.tabulate(names, function, {})
+        return jax.tree.map(lambda table: table.reshape(sizes + table.shape[len(names) :]), tables)
 
-        def each(held: Any) -> Any:
-            joint = joint_of(row, design, params, chunk, held)
-            return blocks(joint) if design.dimensions else (joint.value(jnp.zeros(joint.shape)),)
+    def coordinate_cells(self, point: ArrayT) -> dict[str, ArrayT]:
+        """Split the last axis of a row's coordinates into a cell for each continuous latent."""
+        cells, start = {}, 0
+        for name in (name for level in self.design.continuous for name in level.names):
+            end = start + self.row.trace.variables[name].coordinates
+            cells[key(name, "coordinates")], start = point[..., start:end], end
+        return cells
 
-        table, *others = over(row, design.outside, each)
+    def joint(self, params: Params, chunk: Chunk, outside: Cells) -> Joint:
+        """A chunk's joint density, given these values of the outside latents."""
+        tree, row_term = Tree(chunk), self.row.traced_once(RowProgram.row_term)
+
+        def of_rows(params: Params, point: Array) -> Array:
+            rows = chunk["cells"] | self.coordinate_cells(point)
+
+            def given(inside: Cells) -> Array:
+                def term(cells: Cells) -> Array:
+                    return row_term(params, cells | outside | inside)
+
+                return jax.vmap(term, axis_size=len(tree.used[ROW]))(rows)
+
+            return self.tabulate(self.design.inside, given)
+
+        return Joint(self.design, tree, params, of_rows)
+
+    def _units(
+        self, params: Params, chunk: Chunk, integrate: Callable[[Joint], tuple[Array, ...]]
+    ) -> tuple[Array, ...]:
+        """Each unit's term, given `integrate` for each block's; then that one's other results."""
+        design = self.design
+
+        def given(outside: Cells) -> tuple[Array, ...]:
+            joint = self.joint(params, chunk, outside)
+            return integrate(joint) if design.dimensions else (joint.value(jnp.zeros(joint.shape)),)
+
+        table, *others = self.tabulate(design.outside, given)
         return sum_out(Tree(chunk), table, design.block, design.outside)[0], *others
 
-    def terms(self, params: Any, arrays: Any) -> Array:
-        def blocks(joint: Joint) -> tuple[Array]:
+    def terms(self, params: Params, arrays: Chunk) -> Array:
+        def integrate(joint: Joint) -> tuple[Array]:
             peak = joint.peak(jnp.full(joint.shape, START))
-            point, rule = joint.follow(peak), hermite(self.points) if self.points > 1 else None
-            return (integrals(joint, point, joint.local(point), peak.outcome, rule),)
+            mode, rule = joint.follow(peak), hermite(self.points) if self.points > 1 else None
+            return (integrals(joint, mode, joint.local(mode), peak.outcome, rule),)
 
-        return self._units(params, arrays, blocks)[0]
+        return self._units(params, arrays, integrate)[0]
 
-    def piece_terms(self, params: Any, rule: Rule | None, start: Array, part: Part) -> Array:
-        """Each unit's term, and how far its density is from normal.
+    def piece_terms(self, params: Params, rule: Rule | None, start: Array, part: Part) -> Array:
+        """For each unit: its term, and how many of its atoms have a density that is not normal.
 
         Nothing here is differentiated, so a rule of any length runs without compiling again.
         """
 
-        def blocks(joint: Joint) -> tuple[Array, Array]:
-            point, _, outcome = joint.peak(jnp.full(joint.shape, start))
-            local, move = joint.local(point), np.cos(1.0 + np.arange(joint.shape[1]))
-            drop = local.bend @ move @ move / 2
-            gap = joint.value(point + move) - local.value - local.slope @ move + drop
-            gap = jnp.abs(gap) - 1e-10 * (jnp.abs(local.value) + jnp.abs(drop))
-            gap = select(joint.by_atom(outcome == 0), jnp.where(gap <= 0, 0.0, 1.0), 0.0)
-            bent = joint.tree.up(gap, self.design.atom, self.design.unit)
-            return integrals(joint, point, local, outcome, rule), bent
+        def integrate(joint: Joint) -> tuple[Array, Array]:
+            mode, _, outcome = joint.peak(jnp.full(joint.shape, start))
+            # A normal log-density equals its quadratic expansion everywhere. One step tests that,
+            # in a direction that no symmetry of the model is likely to favour.
+            local, step = joint.local(mode), np.cos(1.0 + np.arange(joint.shape[1]))
+            drop = local.bend @ step @ step / 2
+            error = joint.value(mode + step) - local.value - local.slope @ step + drop
+            excess = jnp.abs(error) - _QUADRATIC_TOLERANCE * (jnp.abs(local.value) + jnp.abs(drop))
+            flagged = select(joint.by_atom(outcome == 0), jnp.where(excess <= 0, 0.0, 1.0), 0.0)
+            non_normal = joint.tree.up(flagged, self.design.atom, self.design.unit)
+            return integrals(joint, mode, local, outcome, rule), non_normal
 
-        def chunk_terms(chunk: Any) -> Array:
-            terms, *bent = self._units(params, chunk, blocks)
-            count = bent[0].reshape(-1, len(terms)).sum(axis=0) if bent else jnp.zeros_like(terms)
+        def chunk_terms(chunk: Chunk) -> Array:
+            terms, *non_normal = self._units(params, chunk, integrate)
+            count = _unit_totals(non_normal[0]) if non_normal else jnp.zeros_like(terms)
             return jnp.stack([terms, count], axis=1)
 
         return over_chunks(chunk_terms, part)
 
+    def count_kinks(self, params: Params, part: Part) -> Array:
+        """How many kinks were found in each unit's integrand."""
+        design = self.design
 
-def count_kinks(program: UnitProgram, params: Any, part: Part) -> Array:
-    """How many kinks were found in each unit."""
-    row, design = program.row, program.design
+        def in_chunk(chunk: Chunk) -> Array:
+            def given(outside: Cells) -> Array:
+                joint = self.joint(params, chunk, outside)
+                return joint.tree.up(1.0 * kinked(joint), design.atom, design.unit)
 
-    def in_chunk(chunk: Any) -> Array:
-        def each(held: Any) -> Array:
-            joint = joint_of(row, design, params, chunk, held)
-            return joint.tree.up(1.0 * kinked(joint), design.atom, design.unit)
+            return _unit_totals(self.tabulate(design.outside, given))
 
-        counts = over(row, design.outside, each)
-        return counts.reshape(-1, counts.shape[-1]).sum(axis=0)
+        return over_chunks(in_chunk, part)
 
-    return over_chunks(in_chunk, part)
+
+def _unit_totals(counts: Array) -> Array:
+    """Sum over the values of the outside latents, which are on all axes but the last."""
+    return counts.reshape(-1, counts.shape[-1]).sum(axis=0)

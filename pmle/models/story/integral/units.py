@@ -1,107 +1,113 @@
-"""Rows joined into units by the latents that they share."""
+"""`PackedUnits`: rows that are joined into independent units by the latents that they share."""
 
 import copy
 import dataclasses
 import functools
+import math
 from typing import Self
 
 import numpy as np
 
 from pmle.errors import DataError, ModelError, listing
-from pmle.latents import design as designs
+from pmle.latents.design import Relation, relation
 from pmle.latents.groups import ROW, firsts
-from pmle.models.problem import Part, Parts, Piece
-from pmle.models.story import packing
+from pmle.models.problem import Parts, Piece
 from pmle.models.story.integral.arranging import arrange
 from pmle.models.story.integral.chunks import Chunks
 from pmle.models.story.integral.program import UnitProgram
-from pmle.models.story.rows import PackedRows
+from pmle.models.story.packing import PackedRows, chunk_rows
 from pmle.models.story.variables import column_of, key
 
 
 class PackedUnits:
-    """Rows whose plan holds latents. `weights` has one entry a row, equal within each unit."""
+    """Rows whose plan has integrated latents, arranged into units and packed into chunks.
+
+    Args:
+        rows: the rows.
+        weights: one for each row, equal within each unit.
+        nesting: the nesting that a fit found. A few new rows may look nested by chance, and only
+            what was nested in the fit too is then treated so.
+    """
 
     def __init__(
-        self,
-        rows: PackedRows,
-        weights: np.ndarray | None = None,
-        nesting: designs.Relation | None = None,
+        self, rows: PackedRows, weights: np.ndarray | None = None, nesting: Relation | None = None
     ) -> None:
         self.rows, self.inputs = rows, rows.inputs
-        cells = rows.inputs
-        self.within = designs.relation(cells.groups)
+        self.within = relation(self.inputs.groups)
         if nesting is not None:
             self.within &= nesting
-        self.design, self.groups = arrange(cells, self.within)
-        self.units = self.groups[self.design.unit]
-        self.firsts = firsts(self.units)
-        self.weights = np.ones(len(self.firsts)) if weights is None else weights[self.firsts]
+        self.design, self.groups = arrange(self.inputs, self.within)
+        self._unit_of_row = self.groups[self.design.unit]
+        self.first_rows = firsts(self._unit_of_row)
+        """The first row of each unit."""
+        count = len(self.first_rows)
+        self.weights = np.ones(count) if weights is None else weights[self.first_rows]
         if weights is not None:
             self.require_constant(weights, "weights", "A weight counts a whole unit")
 
     def with_parts(self, parts: Parts, weights: np.ndarray) -> Self:
         """The same units with other values or weights, which these parts hold."""
         other = copy.copy(self)
-        other.parts, other.weights = list(parts), weights
+        other.parts, other.weights = parts, weights
         return other
 
     def require_constant(self, values: np.ndarray, what: str, why: str) -> None:
-        """Refuse values a row that vary within a unit."""
-        for row in np.flatnonzero(values != values[self.firsts][self.units])[:1]:
-            first, origin = self.firsts[self.units[row]], self.rows.origin
+        """Raise if these values, of which each row has one, vary within a unit."""
+        first, origin = self.first_rows[self._unit_of_row], self.rows.origin
+        for row in np.flatnonzero(values != values[first])[:1]:
             raise DataError(
-                f"{what} must not vary among rows that share latents, but rows {origin[first]} "
-                f"and {origin[row]} differ ({self.describe(first)}). {why}."
+                f"{what} must not vary among rows that share latents, but rows {origin[first[row]]}"
+                f" and {origin[row]} differ ({self.describe(first[row])}). {why}."
             )
 
     def describe(self, row: int) -> str:
-        """A phrase that points to a row's unit."""
-        design, data = self.design, self.inputs.data
+        """A phrase that points to a row's unit, for an error."""
+        design = self.design
         shared = [level.key for level in design.continuous + design.outside if level.key != ROW]
         if not shared:
             return f"row {self.rows.origin[row]}"
-        return data[column_of(shared[-1])].describe((int(row),))
+        return self.inputs.data[column_of(shared[-1])].describe((int(row),))
 
     def program(self, points: int) -> UnitProgram:
-        """The program that integrates with this many points a dimension."""
+        """The program that integrates with this many points for each dimension."""
         return UnitProgram(self.rows.program, self.design, points)
 
     @functools.cached_property
     def chunks(self) -> Chunks:
-        """The units, packed."""
+        """Which units each chunk holds."""
         design = self.design
-        values = np.prod([level.size for level in design.inside + design.outside], dtype=int)
-        cost = self.rows.program.cost * values * (1 + design.dimensions) ** 2
-        return Chunks(design, self.groups, packing.chunk_rows(cost))
+        finite_values = math.prod(level.size for level in design.inside + design.outside)
+        # A row is computed for each finite value, together with its gradient and Hessian.
+        cost = self.rows.program.cost * finite_values * (1 + design.dimensions) ** 2
+        return Chunks(design, self.groups, chunk_rows(cost))
 
     @functools.cached_property
-    def parts(self) -> list[Part]:
-        """Padded pieces of the units."""
+    def parts(self) -> Parts:
+        """The padded arrays that the program reads."""
         return self.chunks.parts(self.inputs.arrays, self.weights)
 
     @property
     def pieces(self) -> list[Piece]:
         """The parts, each with the units that it holds."""
-        return list(zip(self.chunks.places(self.design.unit), self.parts, strict=True))
+        return self.chunks.pieces(self.design.unit, self.parts)
 
-    def rows_alone(self) -> PackedRows:
-        """The rows as if they shared nothing, which shows their own faults with no integral."""
+    def independent_rows(self) -> PackedRows:
+        """The rows as if they shared nothing, in which faults can be found without an integral."""
         plan, variables = self.inputs.plan, self.inputs.trace.variables
         finite = tuple(name for name in plan.integrated if variables[name].discrete)
-        # On its own, a row sums over the finite latents that it would share.
-        alone, masks = copy.copy(self.inputs), {key(name, "seen") for name in finite}
-        alone.arrays = {cell: own for cell, own in alone.arrays.items() if cell not in masks}
-        alone.plan = dataclasses.replace(
+        # Each row then sums over the finite latents itself, so each has their terms.
+        inputs, masks = copy.copy(self.inputs), {key(name, "seen") for name in finite}
+        inputs.arrays = {cell: array for cell, array in inputs.arrays.items() if cell not in masks}
+        inputs.plan = dataclasses.replace(
             plan,
             summed=plan.summed + finite,
-            cells=tuple(sorted(alone.arrays)),
+            cells=tuple(sorted(inputs.arrays)),
             integrated=tuple(name for name in plan.integrated if name not in finite),
         )
-        return PackedRows(alone.trace, alone)
+        return PackedRows(inputs)
 
     def failure(self, row: int, *, impossible: bool) -> ValueError:
-        """The error for a unit whose latents have no posterior."""
+        """The error for a unit that is impossible, or in which no mode was found."""
         names, where = listing(map(repr, self.inputs.plan.integrated)), self.describe(row)
         if impossible:
             return DataError(f"no value of {names} makes all the rows of a unit possible ({where})")

@@ -1,5 +1,6 @@
 """Questions to a story at given parameter values.
 
-`sampling` runs it forwards. `query` sets up the rows that are asked about, `summaries` computes
-their probabilities, moments and quantiles, and `posterior` presents those. `diagram` draws it.
+- `sampling` draws new rows, and `diagram` draws the graphical model.
+- `query` prepares the rows that a posterior is asked about, `summaries` computes each row's
+  probabilities, moments and quantiles, and `posterior` presents those to the user.
 """

@@ -1,6 +1,15 @@
-"""A story's graphical model, as DOT text."""
+"""A story's graphical model in plate notation, as text in Graphviz's DOT language."""
 
 from pmle.models.story.trace import StoryTrace
+
+_SHADED = 'style=filled, fillcolor="gray85"'
+_STYLES = {
+    "covariate": f"shape=box, {_SHADED}",
+    "draw": f"shape=ellipse, {_SHADED}",
+    "latent": "shape=ellipse",
+    "add": "shape=diamond",
+    "parameter": "shape=plaintext",
+}
 
 
 def _quoted(text: object) -> str:
@@ -9,34 +18,28 @@ def _quoted(text: object) -> str:
 
 
 def to_dot(trace: StoryTrace) -> str:
-    """Seen variables are shaded, latents open, covariates boxed, and parameters bare."""
-    used = dict.fromkeys(name for own in trace.parameters.values() for name in own)
-    covariates = dict.fromkeys(name for name, _ in trace.reads)
-    ids = {("column", name): f"v{k}" for k, name in enumerate([*covariates, *trace.variables])}
-    ids |= {("parameter", name): f"p{k}" for k, name in enumerate(used)}
+    """The graph, with one plate for the rows and one for each grouping."""
+    parameters = dict.fromkeys(name for names in trace.parameters.values() for name in names)
+    covariates = dict.fromkeys(trace.covariates)
+    column_ids = {name: f"v{k}" for k, name in enumerate([*covariates, *trace.variables])}
+    parameter_ids = {name: f"p{k}" for k, name in enumerate(parameters)}
 
-    def node(kind: str, name: str, style: str) -> str:
-        return f"{ids[kind, name]} [label={_quoted(name)}, {style}];"
+    def node(name: str, role: str) -> str:
+        ids = parameter_ids if role == "parameter" else column_ids
+        return f"{ids[name]} [label={_quoted(name)}, {_STYLES[role]}];"
 
-    shaded = 'style=filled, fillcolor="gray85"'
-    styles = {"draw": f"shape=ellipse, {shaded}", "latent": "shape=ellipse", "add": "shape=diamond"}
-    plates: dict[str | None, list[str]] = {
-        None: [node("column", n, f"shape=box, {shaded}") for n in covariates]
-    }
+    plates: dict[str | None, list[str]] = {None: [node(name, "covariate") for name in covariates]}
     for name, variable in trace.variables.items():
-        plates.setdefault(variable.per, []).append(node("column", name, styles[variable.role]))
+        plates.setdefault(variable.per, []).append(node(name, variable.role))
 
-    lines = [node("parameter", name, "shape=plaintext") for name in used]
+    lines = [node(name, "parameter") for name in parameters]
     for k, (per, nodes) in enumerate(plates.items()):
         label = _quoted("each row" if per is None else f"each {per}")
         lines += [f"subgraph cluster_{k} {{", f"  label={label}; labelloc=b; labeljust=r;"]
         lines += [*(f"  {line}" for line in nodes), "}"]
     for name in trace.variables:
-        sources = [("parameter", own) for own in trace.parameters[name]]
-        sources += [
-            ("column", own) for own in dict.fromkeys(trace.parents[name] + trace.flag_parents[name])
-        ]
-        lines += [f"{ids[source]} -> {ids['column', name]};" for source in sources]
-    return "\n".join(
-        [f"digraph {_quoted(trace.model.name)} {{", *(f"  {line}" for line in lines), "}", ""]
-    )
+        sources = [parameter_ids[parameter] for parameter in trace.parameters[name]]
+        sources += [column_ids[parent] for parent in dict.fromkeys(trace.all_parents(name))]
+        lines += [f"{source} -> {column_ids[name]};" for source in sources]
+    body = "".join(f"  {line}\n" for line in lines)
+    return f"digraph {_quoted(trace.model.name)} {{\n{body}}}\n"

@@ -1,41 +1,66 @@
-"""Rows that a question is asked about, each with weighted points for the latents that it holds."""
+"""The rows that a posterior is asked about, each with weighted points for its latents."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import TypedDict
 
 import numpy as np
+from jax import Array
 
 from pmle.data.dataset import Dataset
 from pmle.errors import DataError
-from pmle.latents import groups as grouping
 from pmle.latents.design import joined
+from pmle.latents.groups import firsts
 from pmle.models.pieces import bucket, gather
 from pmle.models.story import packing
 from pmle.models.story.inputs import RowInputs
 from pmle.models.story.integral.effects import Effects
 from pmle.models.story.integral.posterior import LatentPosterior
 from pmle.models.story.integral.units import PackedUnits
-from pmle.models.story.rows import PackedRows
+from pmle.models.story.packing import PackedRows
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import column_of
+from pmle.models.story.variables import Cells, column_of
+from pmle.numerics.arrays import Params
 
-_BLOCK_CELLS = 2**22
+_BATCH_POINTS = 2**22
+"""Rows are answered in batches of fewer than this many points in all, which bounds the memory."""
 _MOST_COPIES = 4_000_000
+"""The most rows in the copies that `_leave_one_out` makes, which grow as a unit's size squared."""
+
+
+class QueryRow(TypedDict):
+    """One row as the functions of `summaries` receive it."""
+
+    cells: Cells
+    points: Cells
+    """The cells of the integrated latents, with the points of their posterior on axis 0."""
+    log_weights: Array
+    """The points' log-weights. A row without integrated latents has one point, with no cells."""
+    at: Array
+    """The arguments of a cdf or a quantile function along axis 0. A table has None."""
 
 
 class Query:
-    """The rows of some data, given all that they show apart from each one's own cell of `hidden`.
+    """Some rows, conditioned on what they show.
 
-    Groups that are `known` take their latents from the fit's rows instead.
+    Args:
+        trace: the story, as traced for these data.
+        params: the parameters' values.
+        data: the columns.
+        count: the number of rows.
+        known: a fit's posterior, which serves for the groups that the fit has seen.
+        wanted: the variables that are asked about.
+        hidden: a variable whose value in a row is ignored in that row's answer.
+        shown: latents whose values the data give.
+        groups: each row's group, for groupings that the data do not give.
     """
 
     def __init__(
         self,
         trace: StoryTrace,
-        params: Any,
+        params: Params,
         data: Dataset,
         count: int,
         known: Effects | None,
@@ -45,107 +70,113 @@ class Query:
         shown: Collection[str] = (),
         groups: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        self.trace, self.params, self.data, self.chosen = trace, params, data, np.arange(count)
+        self.trace, self.params, self.data, self.count = trace, params, data, count
+        self._asking = np.arange(count)
+        """For each row of the data, the row of `rows` that gives its answer."""
         ignored = [] if hidden is None else [hidden]
         read = functools.partial(
             RowInputs, trace, data, count, ignored=ignored, shown=shown, groups=groups
         )
-        cells = read(wanted=wanted)
-        if not cells.groups or (known is not None and set(shown) & set(known.integrated)):
+        inputs = read(wanted=wanted)
+        if not inputs.groups or (known is not None and set(shown) & set(known.integrated)):
             known = None
-        if known is not None and known.tables:  # which cover all of the shared latents at once
+        if known is not None and known.tables:
+            # The fit's tables run over all the shared latents at once, so none can be left out.
             wanted = [*wanted, *known.integrated]
-            cells = read(wanted=wanted)
-        seen = {
-            key: known.find(key, data[column_of(key)], own)
-            for key, own in cells.groups.items()
-            if known is not None and key in known.labels and column_of(key) in data
+            inputs = read(wanted=wanted)
+        fitted = {
+            grouping: known.find(grouping, data[column_of(grouping)], codes)
+            for grouping, codes in inputs.groups.items()
+            if known is not None and grouping in known.labels and column_of(grouping) in data
         }
-        if hidden in trace.present and trace.variables[hidden].role == "draw" and cells.groups:
-            cells, seen = self._leave_out(cells, seen, hidden, wanted)
-        self.rows = PackedRows(trace, cells)
+        if hidden in trace.present and trace.variables[hidden].role == "draw" and inputs.groups:
+            inputs, fitted = self._leave_one_out(inputs, fitted, hidden, wanted)
+        self.rows = PackedRows(inputs)
         self.latent_posterior: LatentPosterior | None = None
-        if cells.plan.integrated:
-            grouped = PackedUnits(self.rows, nesting=None if known is None else known.within)
+        self.shape = (1, 1, 1)
+        """How many outside values, nodes and inside values a row's points have."""
+        if inputs.plan.integrated:
+            units = PackedUnits(self.rows, nesting=None if known is None else known.within)
             with np.errstate(invalid="ignore", divide="ignore"):
-                self.latent_posterior = LatentPosterior(grouped, params, known, seen)
+                self.latent_posterior = LatentPosterior(units, params, known, fitted)
+            self.shape = self.latent_posterior.shape
 
-    def _leave_out(
-        self, cells: RowInputs, seen: dict[str, np.ndarray], name: str, wanted: Collection[str]
+    def _leave_one_out(
+        self, inputs: RowInputs, fitted: dict[str, np.ndarray], name: str, wanted: Collection[str]
     ) -> tuple[RowInputs, dict[str, np.ndarray]]:
-        """Let the other rows of a new group count: each row asks in a copy of its unit."""
-        column, count, trace = self.data[name], cells.count, self.trace
+        """Condition each row of a new group on the other rows' values of `name`, but not its own.
+
+        Each row that has a value gets a copy of its unit in which that one value is missing. The
+        other rows are answered in copy 0, which is the data as they are.
+        """
+        column, count, trace = self.data[name], self.count, self.trace
+        # A group that the fit has seen learns nothing from these rows, so it does not link them.
         links = [
-            np.where(seen[key][own] < 0, own, own.max() + 1 + np.arange(count))
-            if key in seen
-            else own
-            for key, own in cells.groups.items()
+            np.where(fitted[grouping][codes] < 0, codes, codes.max() + 1 + np.arange(count))
+            if grouping in fitted
+            else codes
+            for grouping, codes in inputs.groups.items()
         ]
         units = joined(links)
         sizes = np.bincount(units)
         missing = np.zeros(count, bool) if column.missing is None else column.missing
-        shows = ~missing.reshape(count, -1).all(axis=1)
-        if not (shows & (sizes[units] > 1)).any():
-            return cells, seen
-        askers = np.flatnonzero(shows)
-        lengths = sizes[units[askers]]
+        has_value = ~missing.reshape(count, -1).all(axis=1)
+        if not (has_value & (sizes[units] > 1)).any():
+            return inputs, fitted
+        left_out = np.flatnonzero(has_value)
+        lengths = sizes[units[left_out]]
         if lengths.sum() > _MOST_COPIES or column.sparse:
             raise DataError(
                 f"each row's {name!r} is ignored while the rest of its group counts, which would "
                 f"take {lengths.sum():,} copies of rows, and the limit is {_MOST_COPIES:,}. Leave "
                 "empty the cells that you ask about, or leave the column out."
             )
-        # The rows that show nothing all ask in copy 0, which is the data as they are.
+        # `rows` lists the original of each row in the copies, and `copy` says which copy it is in.
         order, starts = np.argsort(units, kind="stable"), np.cumsum(sizes) - sizes
-        shift = np.repeat(starts[units[askers]] - (np.cumsum(lengths) - lengths), lengths)
-        rows = np.append(self.chosen, order[np.arange(lengths.sum()) + shift])
-        copy = np.append(np.zeros(count, int), np.repeat(1 + np.arange(len(askers)), lengths))
-        self.chosen[askers] = np.flatnonzero(rows == np.append(-1, askers)[copy])
+        shift = np.repeat(starts[units[left_out]] - (np.cumsum(lengths) - lengths), lengths)
+        rows = np.append(np.arange(count), order[np.arange(lengths.sum()) + shift])
+        copy = np.append(np.zeros(count, int), np.repeat(1 + np.arange(len(left_out)), lengths))
+        self._asking[left_out] = np.flatnonzero(rows == np.append(-1, left_out)[copy])
 
-        columns = {own: self.data[own].take(rows) for own in trace.present}
-        for own in filter(None, (name, trace.variables[name].upper)):
-            values = columns[own].values.astype(int if columns[own].text else float)
-            values[self.chosen[askers]] = -1 if columns[own].text else np.nan
-            columns[own] = dataclasses.replace(columns[own], values=values)
+        columns = {present: self.data[present].take(rows) for present in trace.present}
+        for blanked in filter(None, (name, trace.variables[name].upper)):
+            column = columns[blanked]
+            values = column.values.astype(int if column.text else float)
+            values[self._asking[left_out]] = -1 if column.text else np.nan
+            columns[blanked] = dataclasses.replace(column, values=values)
         groups = {
-            key: np.unique(copy * count + own[rows], return_inverse=True)[1]
-            for key, own in cells.groups.items()
+            grouping: np.unique(copy * count + codes[rows], return_inverse=True)[1]
+            for grouping, codes in inputs.groups.items()
         }
-        seen = {
-            key: own[cells.groups[key][rows[grouping.firsts(groups[key])]]]
-            for key, own in seen.items()
+        fitted = {
+            grouping: positions[inputs.groups[grouping][rows[firsts(groups[grouping])]]]
+            for grouping, positions in fitted.items()
         }
-        return RowInputs(trace, Dataset(columns), len(rows), wanted=wanted, groups=groups), seen
+        return RowInputs(trace, Dataset(columns), len(rows), wanted=wanted, groups=groups), fitted
 
-    @property
-    def count(self) -> int:
-        """How many rows are asked about."""
-        return len(self.chosen)
+    def each(
+        self, function: Callable[..., Array], *static: Hashable, at: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Compile `function(program, *static, params, part)`, and gather its results for all rows.
 
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        """How many outside values, nodes and inside values a row's points have."""
-        return (1, 1, 1) if self.latent_posterior is None else self.latent_posterior.shape
-
-    def each(self, function: Callable[..., Any], *static: Any, **extra: np.ndarray) -> np.ndarray:
-        """`function(program, *static, params, piece)` over the rows, with any `extra` cells.
-
-        A row also has the log-weights of its points as "logs", and their cells under "point ".
+        The parts hold `QueryRow`s, and `at` has the rows on axis 0.
         """
-        program, points = self.rows.program, math.prod(self.shape)
-        compiled, results = program.compiled(function, *static), []
-        cost = program.cost * points * max((own[0].size for own in extra.values()), default=1)
-        step = bucket(_BLOCK_CELLS // points) // 2 or 1
+        program, point_count = self.rows.program, math.prod(self.shape)
+        compiled, results = functools.partial(program.compiled(function, *static), self.params), []
+        cost = program.cost * point_count * (1 if at is None else math.prod(at.shape[1:]))
+        step = bucket(_BATCH_POINTS // point_count) // 2 or 1
         for start in range(0, self.count, step):
-            rows = self.chosen[start : start + step]
-            arrays = {cell: own[rows] for cell, own in self.rows.inputs.arrays.items()}
-            arrays |= {name: own[start : start + step] for name, own in extra.items()}
-            cells, arrays["logs"] = (
+            rows = self._asking[start : start + step]
+            points, log_weights = (
                 ({}, np.zeros((len(rows), 1)))
                 if self.latent_posterior is None
                 else self.latent_posterior.points(rows)
             )
-            arrays |= {f"point {cell}": own for cell, own in cells.items()}
-            pieces = list(packing.pack(arrays, None, len(rows), cost))
-            results.append(gather(pieces, lambda part: compiled(self.params, part)))
+            arrays = {
+                "cells": {cell: array[rows] for cell, array in self.rows.inputs.arrays.items()},
+                "points": points,
+                "log_weights": log_weights,
+                "at": None if at is None else at[start : start + step],
+            }
+            results.append(gather(packing.pack(arrays, None, len(rows), cost), compiled))
         return np.concatenate(results)

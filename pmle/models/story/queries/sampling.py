@@ -1,8 +1,7 @@
-"""Run a story forwards."""
+"""Draw new rows by ancestral sampling: each variable in turn, given the draws before it."""
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,103 +16,111 @@ from pmle.models.pieces import over_chunks
 from pmle.models.problem import Part
 from pmle.models.story import coordinates
 from pmle.models.story.inputs import RowInputs
+from pmle.models.story.packing import PackedRows
 from pmle.models.story.program import RowProgram
 from pmle.models.story.replay import Replay
-from pmle.models.story.rows import PackedRows
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import Variable, grouping_of, key
+from pmle.models.story.variables import Cells, Variable, grouping_of, key
 from pmle.models.tracing import checks, graph
+from pmle.numerics.arrays import Params
+
+_STATUS_CODES = (0, 1, 2)
+"""The numbers that are tried in a censoring column. The usual codings are 0 and 1, or 1 and 2."""
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _Sources:
-    """The columns behind each index, as a result of compiled code."""
+    """The columns behind each index. The class is static, so that compiled code can return it."""
 
     tags: tuple[graph.Tags, ...]
 
 
-class _Sampler(Replay):
-    """Draws each variable with a key that depends on its row alone, or on its group."""
+_Draws = tuple[dict[str, Array], dict[str, Array], list[graph.Site], _Sources]
+"""Each variable's value and whether it is valid, and the indices that were used."""
 
-    def __init__(self, trace: StoryTrace, params: Any, cells: dict[str, Any], seed: Array) -> None:
+
+class _Sampler(Replay):
+    """A run of the story that draws each variable.
+
+    A draw's random key depends only on the seed, the variable, and the number of the row or group.
+    The rows of a group therefore draw the same value of a shared latent, however they are packed.
+    """
+
+    def __init__(self, trace: StoryTrace, params: Params, cells: Cells, seed: Array) -> None:
         self.seed = seed
         self.valid: dict[str, Array] = {}
         super().__init__(trace, params, cells)
 
     def outcome(self, variable: Variable) -> Array:
-        name, family = variable.name, self.families[variable.name]
-        own = jax.random.fold_in(self.seed, len(self.outcomes))
-        own = jax.random.fold_in(own, self.cells[key(grouping_of(variable), "unit")])
-        if variable.role == "latent" and (drawn := coordinates.sample(family, own, variable.shape)):
+        name, shape, family = variable.name, variable.shape, self.families[variable.name]
+        random_key = jax.random.fold_in(self.seed, len(self.outcomes))
+        random_key = jax.random.fold_in(random_key, self.cells[key(grouping_of(variable), "unit")])
+        if variable.role == "latent" and (drawn := coordinates.sample(family, random_key, shape)):
             value, self.valid[name] = drawn
             return value
-        value = observed.sample(name, family, own, variable.shape)
-        value = value.astype(float).reshape(variable.shape)
+        value = observed.sample(name, family, random_key, shape).astype(float).reshape(shape)
         self.valid[name] = ~jnp.isnan(traits.log_prob(family, value)).any()
         return value
 
 
-def _draw_piece(program: RowProgram, params: Any, seeds: Array, part: Part) -> Any:
-    def draw(cells: dict[str, Any], seed: Array) -> Any:
+def _draw_piece(program: RowProgram, params: Params, seeds: Array, part: Part) -> _Draws:
+    def draw_row(cells: Cells, seed: Array) -> _Draws:
         sampler = _Sampler(program.trace, params, program.complete(cells), jax.random.key(seed))
         drawn = {key(name, "value"): value for name, value in sampler.outcomes.items()}
         sites, sources = program.indices(cells | drawn, {*program.trace.present, *sampler.outcomes})
         return sampler.outcomes, sampler.valid, sites, _Sources(tuple(sources))
 
-    return over_chunks(jax.vmap(lambda cells: jax.vmap(draw, (None, 0))(cells, seeds)), part)
+    return over_chunks(jax.vmap(lambda cells: jax.vmap(draw_row, (None, 0))(cells, seeds)), part)
 
 
-def _flag_piece(program: RowProgram, params: Any, part: Part) -> Any:
-    def censored(cells: dict[str, Any]) -> Any:
-        flags = Replay(program.trace, params, program.complete(cells)).flags
+def _flag_piece(program: RowProgram, params: Params, part: Part) -> dict[str, Array]:
+    def censored(cells: Cells) -> dict[str, Array]:
+        flags = program.replay(params, cells).flags
         return {name: jnp.any(flag) for name, flag in flags.items() if flag is not None}
 
     return over_chunks(jax.vmap(censored), part)
 
 
-def flags(rows: PackedRows, params: Any) -> dict[str, np.ndarray]:
-    """For each draw that may be right-censored, the rows in which it is."""
+def flags(rows: PackedRows, params: Params) -> dict[str, np.ndarray]:
+    """For each draw that may be right-censored, whether it is in each row."""
     return rows.each(_flag_piece, params)
 
 
-def draw_rows(trace: StoryTrace, data: Dataset, count: int) -> PackedRows:
-    """Rows that hold the covariates that sampling needs, and each row's place in each grouping."""
+def covariate_rows(trace: StoryTrace, data: Dataset, count: int) -> PackedRows:
+    """The rows that `draw` takes, which hold the covariates and each row's groups."""
     if any(variable.role == "add" for variable in trace.variables.values()):
         raise ModelError(
             f"{trace.model.name} uses row.add, which gives a density but no way to draw from it"
         )
-    cells = RowInputs(trace, data, count, covariates_only=True)
-    for grouping, own in (cells.groups | {ROW: np.arange(count)}).items():
-        cells.arrays[key(grouping, "unit")] = own
-    return PackedRows(trace, cells)
+    inputs = RowInputs(trace, data, count, covariates_only=True)
+    for grouping, codes in (inputs.groups | {ROW: np.arange(count)}).items():
+        inputs.arrays[key(grouping, "unit")] = codes
+    return PackedRows(inputs)
 
 
-def draw(rows: PackedRows, params: Any, seeds: np.ndarray) -> dict[str, np.ndarray]:
+def draw(rows: PackedRows, params: Params, seeds: np.ndarray) -> dict[str, np.ndarray]:
     """Each variable's outcomes, with the rows on axis 0 and the seeds on axis 1."""
     outcomes, valid, sites, sources = rows.each(_draw_piece, params, seeds)
     checks.check_indices(sites, sources.tags)
-    for name in rows.trace.variables:
+    for name, variable in rows.trace.variables.items():
         for row in np.flatnonzero(~valid[name].all(axis=1))[:1]:
             raise ModelError(
                 f"{name!r} cannot be drawn in row {row}: the arguments of "
-                f"its {rows.trace.variables[name].family} are out of range there"
+                f"its {variable.family} are out of range there"
             )
     return outcomes
 
 
-def sample(trace: StoryTrace, params: Any, data: Dataset, count: int, seed: int) -> dict[str, Any]:
+def sample(
+    trace: StoryTrace, params: Params, data: Dataset, count: int, seed: int
+) -> dict[str, np.ndarray]:
     """The columns that were given and a draw of every variable, in the user's labels."""
-    draws = draw(draw_rows(trace, data, count), params, np.array([seed], np.int64))
-    outcomes = {name: own[:, 0] for name, own in draws.items()}
-    uppers = {variable.upper for variable in trace.variables.values()}
-    table = {
-        name: data.as_given(name)
-        for name in data.names
-        if name not in trace.variables and name not in uppers
-    }
+    draws = draw(covariate_rows(trace, data, count), params, np.array([seed], np.int64))
+    replaced = {*trace.variables, *(variable.upper for variable in trace.variables.values())}
+    table = {name: data.as_given(name) for name in data.names if name not in replaced}
     for name, variable in trace.variables.items():
-        values = outcomes[name].astype(int) if variable.discrete else outcomes[name]
+        values = draws[name][:, 0].astype(int) if variable.discrete else draws[name][:, 0]
         table[name] = np.array(trace.model.levels[name])[values] if variable.levelled else values
         if variable.upper is not None:
             table[variable.upper] = table[name].copy()
@@ -121,30 +128,29 @@ def sample(trace: StoryTrace, params: Any, data: Dataset, count: int, seed: int)
 
 
 def _uncensored(
-    trace: StoryTrace, params: Any, table: dict[str, Any], count: int
-) -> dict[str, Any]:
-    """New values for the columns that only mark censoring, which say that there is none."""
-    others = {parent for parents in trace.parents.values() for parent in parents} | set(
-        trace.variables
-    )
-    markers = list(
-        {p: None for parents in trace.flag_parents.values() for p in parents if p not in others}
-    )
+    trace: StoryTrace, params: Params, table: dict[str, np.ndarray], count: int
+) -> dict[str, np.ndarray]:
+    """Values for the columns that only mark censoring, at which no row is censored.
+
+    A story may compute its flag from them in any way, so the likely values are tried in turn.
+    """
+    modelled = {*trace.variables, *itertools.chain(*trace.parents.values())}
+    flag_parents = dict.fromkeys(itertools.chain(*trace.flag_parents.values()))
+    markers = [name for name in flag_parents if name not in modelled]
     if not markers:
         return {}
-    model = trace.model
+    levels, forms = trace.model.levels, trace.forms
     choices = [
-        model.levels.get(name) or (False, True) if trace.forms[name].kind in "Ub" else (0, 1, 2)
+        (levels.get(name) or (False, True)) if forms[name].kind in "Ub" else _STATUS_CODES
         for name in markers
     ]
     for values in itertools.product(*choices):
         marks = {
-            name: np.full((count, *trace.forms[name].shape), value)
+            name: np.full((count, *forms[name].shape), value)
             for name, value in zip(markers, values, strict=True)
         }
         data = Dataset(table | marks)
-        marked = model.read(data)[0]
-        rows = PackedRows(marked, RowInputs(marked, data, count, covariates_only=True))
-        if not any(own.any() for own in flags(rows, params).values()):
+        inputs = RowInputs(trace.model.read(data)[0], data, count, covariates_only=True)
+        if not any(censored.any() for censored in flags(PackedRows(inputs), params).values()):
             return marks
     raise ModelError(f"no value of {markers} was found that marks a sample as uncensored")

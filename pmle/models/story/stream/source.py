@@ -1,7 +1,8 @@
 """The rows of a story, when they are streamed from disk or held by several processes.
 
-Each block of rows is bound as any data are, and the objective is the sum over the blocks. Work
-that needs only an idea of the rows uses a small random *preview*, the same in every process.
+Each block of rows is bound like any other data, and the objective is the sum over the blocks. Work
+that needs only a rough idea of the rows, such as choosing a start, uses a small random *preview*
+that is the same in every process.
 """
 
 import collections
@@ -9,25 +10,29 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self, TypeVar
+from typing import NoReturn, Self, TypeVar
 
 import numpy as np
 
 from pmle.data.column import Column
+from pmle.data.labels import Label
 from pmle.errors import EmptyError, ModelError
 from pmle.models.definition import Labels
 from pmle.models.hosts import Hosts
 from pmle.models.problem import Integral, Problem, Review, RowSource
 from pmle.models.program import Program
 from pmle.models.story.integral.effects import Effects, combined
-from pmle.models.story.stream.blocks import Block, Blocks, merged, scaled, taken, unsorted_error
+from pmle.models.story.sources import LEAST_SAVING
+from pmle.models.story.stream.blocks import Block, Blocks, merged, unsorted_error
 from pmle.numerics.arrays import Params
 
 _PREVIEW_ROWS = 2000
+"""The rows in the preview, over all processes. They are sent to every process, so they are few."""
 _SAMPLE_ROWS = 32768
+"""The rows in the subsample that stays in memory, on which a fit begins before it reads them all."""
 
 Binder = Callable[[int], Iterable[Problem]]
-"""This process's blocks, each bound with this many quadrature points if those are to choose."""
+"""It binds this process's blocks, with this many quadrature points unless the user chose those."""
 Answer = TypeVar("Answer")
 
 
@@ -40,6 +45,7 @@ class _BlockIntegral:
     hosts: Hosts
 
     def _ask(self, points: int, question: Callable[[Integral, int], Answer]) -> list[Answer]:
+        """The answers of all blocks. The question also gets the points that its block uses."""
         local = [
             question(block.rows.integral, block.program.points)
             for block in self.binder(points)
@@ -83,7 +89,7 @@ class StreamedRows(RowSource):
     row_count: int
     cell_count: int
     sample: Binder | None
-    """A random subsample that is weighted up to the whole, if there are rows enough."""
+    """A random subsample that is weighted up to the whole, if there are enough rows."""
     groups: dict[str, Labels]
     streamed = True
 
@@ -149,6 +155,8 @@ def _integral(preview: Problem, binder: Binder, hosts: Hosts) -> Integral | None
 
 
 def _binder(blocks: Blocks, read: Callable[[], Iterable[Block]], *, keep: bool) -> Binder:
+    """A `Binder` for the blocks that `read` gives. With `keep`, they stay in memory once bound."""
+
     def each(points: int) -> Iterable[Problem]:
         story, local = blocks.story.replace(points=points), Hosts(blocks.hosts.devices)
         problems = (blocks.bind(story, block) for block in read())
@@ -161,16 +169,18 @@ def bind_streamed(blocks: Blocks) -> Problem:
     """Check every block once, and on the way take a preview and a subsample of the rows."""
     hosts, story, rng = blocks.hosts, blocks.story, np.random.default_rng(0)
     total = sum(hosts.share(blocks.count))
+    # Each process contributes to both in proportion to its rows, rounded up.
     shares = (-(-size * blocks.count // total) for size in (_PREVIEW_ROWS, _SAMPLE_ROWS))
     chosen = [np.sort(rng.choice(blocks.count, min(n, blocks.count), False)) for n in shares]
-    picks: list[list[Block]] = [[], []]
-    labels: dict[str, list[Any]] = {per: [] for per in blocks.pers}
+    for_preview: list[Block] = []
+    for_sample: list[Block] = []
+    labels: dict[str, list[Label]] = {per: [] for per in blocks.pers}
     n_obs, cells, start, doubtful = 0.0, 0, 0, False
     with hosts.together():
         for block in blocks.read():
-            end = start + block[blocks.names[0]].values.shape[0]
-            for picked, rows in zip(picks, chosen, strict=True):
-                picked.append(taken(block, rows[(rows >= start) & (rows < end)] - start))
+            end = start + block.count
+            for picked, rows in zip((for_preview, for_sample), chosen, strict=True):
+                picked.append(block.take(rows[(rows >= start) & (rows < end)] - start))
             start = end
             if (problem := blocks.bind(story, block)) is not None:
                 n_obs, cells = n_obs + problem.n_obs, cells + problem.rows.count_cells()
@@ -179,18 +189,19 @@ def bind_streamed(blocks: Blocks) -> Problem:
                     column = problem.rows.data[per]
                     seen += [column.levels[k] for k in np.unique(column.groups())]
     counts, sizes, doubts, previews, groups = zip(
-        *hosts.share((n_obs, cells, doubtful, merged(picks[0]), labels)), strict=True
+        *hosts.share((n_obs, cells, doubtful, merged(for_preview), labels)), strict=True
     )
-    every = {per: tuple(label for some in groups for label in some[per]) for per in blocks.pers}
-    for per, listed in every.items():
+    all_labels = {per: tuple(x for process in groups for x in process[per]) for per in blocks.pers}
+    # A label that is listed twice belongs to a group that lies in two blocks.
+    for per, listed in all_labels.items():
         for label in (label for label, times in collections.Counter(listed).items() if times > 1):
             raise unsorted_error(per, f"that of {label!r}")
-    if (preview := blocks.bind(story, merged(list(previews)))) is None:
+    if (preview := blocks.bind(story, merged(previews))) is None:
         raise EmptyError(f"the data are empty, or nearly: {story.name} finds no row that counts")
     sample = None
-    if total >= 4 * _SAMPLE_ROWS and not blocks.pers:
-        share = scaled(merged(picks[1]), blocks.count / len(chosen[1]))
-        sample = _binder(blocks, lambda: [share], keep=True)
+    if total >= LEAST_SAVING * _SAMPLE_ROWS and not blocks.pers:
+        weighted = merged(for_sample).scaled(blocks.count / len(chosen[1]))
+        sample = _binder(blocks, lambda: [weighted], keep=True)
     binder = _binder(blocks, blocks.read, keep=blocks.source is None)
     source = StreamedRows(
         data=preview.rows.data,
@@ -203,7 +214,7 @@ def bind_streamed(blocks: Blocks) -> Problem:
         row_count=total,
         cell_count=sum(sizes),
         sample=sample,
-        groups=every,
+        groups=all_labels,
     )
     whole = Problem(story, preview.program, source, sum(counts), blocks.binding, any(doubts), hosts)
     return whole.with_points(story.quadrature or story.points)
