@@ -175,7 +175,7 @@ class StoryDefinition(Definition):
             model = model.replace(recent=Recent(), fixed=(), declarations=bare)
         with pmle_settings():
             trace = model.trace(data)
-            # An absent text column is traced as numbers, which never equal text, so it looks unused.
+            # An absent text column is traced as numbers, which equal no text, so it seems unused.
             if unused := frozenset(trace.unused()):
                 again = recording.reader(model, data, as_text=unused).exactly(frozenset())
                 trace = StoryTrace(again, model, data)

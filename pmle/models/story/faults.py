@@ -54,11 +54,12 @@ def check_outcomes(rows: PackedRows) -> None:
 
 def check_covariates(rows: PackedRows, params: Params) -> None:
     """Raise if some rows fail, and every one of those has an infinite covariate."""
-    data, infinite = rows.inputs.data, {}
+    data = rows.inputs.data
+    infinite: dict[str, np.ndarray] = {}
     for name in (name for name, coded in rows.trace.reads if not coded):
         values = rows.inputs.arrays.get(key(name, "value"))
         if isinstance(values, np.ndarray) and values.dtype == float and np.isinf(values).any():
-            infinite[name] = np.isinf(values).reshape(rows.count, -1).any(axis=1)
+            infinite[name] = np.asarray(np.isinf(values).reshape(rows.count, -1).any(axis=1))
     bad = _failing(rows, params) if infinite else np.zeros(0, int)
     if 0 < len(bad) < rows.count and np.all(sum(mask[bad] for mask in infinite.values())):
         name = next(name for name, mask in infinite.items() if mask[bad[0]])

@@ -190,7 +190,7 @@ def interleaved(parts: list[tuple[np.ndarray, Posterior]]) -> Posterior:
 
 
 def table(query: Query, keep: Scope) -> np.ndarray:
-    """The joint probabilities of the finite variables `keep` in each row, which must be possible."""
+    """Each row's joint probabilities of the finite variables `keep`. An impossible row raises."""
     probs, data = query.each(summaries.piece_table, keep), query.data
     for row in np.flatnonzero(np.isnan(probs).reshape(query.count, -1).any(axis=1))[:1]:
         shown = "; ".join(
