@@ -32,7 +32,7 @@ _SAMPLE_ROWS = 32768
 """The rows in the subsample that stays in memory, on which a fit begins before it reads them all."""
 
 Binder = Callable[[int], Iterable[Problem]]
-"""It binds this process's blocks with this many quadrature points, unless the user chose some."""
+"""It binds this process's blocks with this many quadrature points, unless the user set those."""
 Answer = TypeVar("Answer")
 
 
