@@ -29,7 +29,7 @@ from pmle.numerics.arrays import Params
 _PREVIEW_ROWS = 2000
 """The rows in the preview, over all processes. They are sent to every process, so they are few."""
 _SAMPLE_ROWS = 32768
-"""The rows in the subsample that stays in memory, on which a fit begins before it reads them all."""
+"""It binds this process's blocks, given the quadrature points to use if the user chose none."""
 
 Binder = Callable[[int], Iterable[Problem]]
 """It binds this process's blocks with this many quadrature points, unless the user set those."""
