@@ -8,6 +8,7 @@ from jax import Array
 from pmle.dist import Distribution, Support
 from pmle.errors import DataError, ModelError, listing
 from pmle.models import explain
+from pmle.models.story.inputs import describe_row
 from pmle.models.story.packing import PackedRows
 from pmle.models.story.program import RowProgram
 from pmle.models.story.variables import Cells, key
@@ -148,11 +149,8 @@ def _fault(
                 return _Cause.CELL, explain.support_error(family_of_value, where)
         if edges_only:
             continue
-        shown = "; ".join(
-            data[column].describe((row,))
-            for column in (name, *trace.all_parents(name))
-            if column in trace.present and not data[column].sparse
-        )
+        columns = [column for column in (name, *trace.all_parents(name)) if column in trace.present]
+        shown = describe_row(data, columns, row)
         if flag is not None and not np.isin(flag, (0, 1)).all():
             return _Cause.CELL, DataError(
                 f"right_censored of {name!r} must be true or false, not {flag} ({shown})"

@@ -48,6 +48,11 @@ def row_count(data: Dataset, names: Collection[str]) -> int:
     return shared_length({name: data[name].values.shape[0] for name in names})
 
 
+def describe_row(data: Dataset, names: Collection[str], row: int) -> str:
+    """What one row holds in these columns, for an error. A sparse column is too long to quote."""
+    return "; ".join(data[name].describe((row,)) for name in names if not data[name].sparse)
+
+
 def _by_row(mask: Mask, reduce: Callable[..., Mask]) -> Mask:
     return reduce(mask, axis=tuple(range(1, mask.ndim))) if mask.ndim > 1 else mask
 

@@ -188,11 +188,11 @@ class GroupedRows(StoryRows):
         return units if units.inputs.data is self.data else PackedUnits(self.rows, self.weights)
 
     def with_parts(self, parts: Parts, weights: np.ndarray) -> Self:
-        return self._with_units(self.unfolded.with_parts(parts, weights))
+        return self._with_units(self.unfolded, parts, weights)
 
-    def _with_units(self, units: PackedUnits) -> Self:
-        integral = dataclasses.replace(self.integral, units=units)
-        return dataclasses.replace(self, parts=units.parts, integral=integral, is_copy=True)
+    def _with_units(self, units: PackedUnits, parts: Parts, weights: np.ndarray) -> Self:
+        integral = dataclasses.replace(self.integral, units=units.with_parts(parts, weights))
+        return dataclasses.replace(self, parts=parts, integral=integral, is_copy=True)
 
     def subsample(self, count: int, rng: np.random.Generator) -> None:
         return None
@@ -227,7 +227,7 @@ class GroupedRows(StoryRows):
             raise DataError("weighted units cannot be simulated: repeat them under new labels")
         units = PackedUnits(PackedRows(inputs))
         return lambda arrays: self._with_units(
-            units.with_parts(units.chunks.parts(arrays, None), units.weights)
+            units, units.chunks.parts(arrays, None), units.weights
         )
 
     def terms(self, params: Params, points: int) -> np.ndarray:

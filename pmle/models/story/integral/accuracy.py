@@ -89,7 +89,7 @@ class Quadrature:
         return bool(self.units.inputs.groups)
 
     def program(self, points: int) -> UnitProgram:
-        return self.units.program(points)
+        return UnitProgram(self.units.rows.program, self.units.design, points)
 
     def effects(self, params: Params) -> Effects:
         with np.errstate(invalid="ignore", divide="ignore"):

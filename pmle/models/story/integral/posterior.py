@@ -80,7 +80,7 @@ def _modes(program: UnitProgram, params: Params, part: Part) -> list[Array]:
             return [start, jnp.zeros((*start.shape, 0)), joint.value(start)]
         mode, _, outcome = joint.peak(start, free)
         local = joint.local(mode)
-        # The coordinates of the groups that a fit has seen are held fixed, and not integrated over.
+        # The coordinates of the groups that a fit has seen stay fixed, and are not integrated over.
         hessian = jnp.where(free[:, None] & free[..., None], local.bend, jnp.eye(free.shape[1]))
         term = integrals(joint, mode, local._replace(bend=hessian), outcome, None)
         of_atoms = mode, local.bend, joint.by_atom(term)
@@ -123,7 +123,8 @@ class LatentPosterior:
         fitted: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         self.units, self.params, self.known = units, params, known
-        self.design, self.groups, self.program = units.design, units.groups, units.program(1)
+        self.design, self.groups = units.design, units.groups
+        self.program = UnitProgram(units.rows.program, units.design, 1)
         self.fitted = {name: np.full(codes.max() + 1, -1) for name, codes in self.groups.items()}
         self.fitted.update(fitted or {})
         design = self.design

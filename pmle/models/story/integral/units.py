@@ -14,7 +14,6 @@ from pmle.latents.groups import ROW, firsts
 from pmle.models.problem import Parts, Piece
 from pmle.models.story.integral.arranging import arrange
 from pmle.models.story.integral.chunks import Chunks
-from pmle.models.story.integral.program import UnitProgram
 from pmle.models.story.packing import PackedRows, chunk_rows
 from pmle.models.story.variables import column_of, key
 
@@ -67,10 +66,6 @@ class PackedUnits:
         if not shared:
             return f"row {self.rows.origin[row]}"
         return self.inputs.data[column_of(shared[-1])].describe((int(row),))
-
-    def program(self, points: int) -> UnitProgram:
-        """The program that integrates with this many points for each dimension."""
-        return UnitProgram(self.rows.program, self.design, points)
 
     @functools.cached_property
     def chunks(self) -> Chunks:

@@ -10,6 +10,7 @@ from tabulate import tabulate
 from pmle.data.labels import Label, are_numbers
 from pmle.errors import DataError, ModelError
 from pmle.models.story.elimination import Scope
+from pmle.models.story.inputs import describe_row
 from pmle.models.story.queries import summaries
 from pmle.models.story.queries.query import Query
 from pmle.models.story.queries.summaries import Summary
@@ -191,13 +192,10 @@ def interleaved(parts: list[tuple[np.ndarray, Posterior]]) -> Posterior:
 
 def table(query: Query, keep: Scope) -> np.ndarray:
     """Each row's joint probabilities of the finite variables `keep`. An impossible row raises."""
-    probs, data = query.each(summaries.piece_table, keep), query.data
+    probs = query.each(summaries.piece_table, keep)
     for row in np.flatnonzero(np.isnan(probs).reshape(query.count, -1).any(axis=1))[:1]:
-        shown = "; ".join(
-            data[name].describe((int(row),))
-            for name in query.trace.present
-            if name not in keep and not data[name].sparse
-        )
+        given = [name for name in query.trace.present if name not in keep]
+        shown = describe_row(query.data, given, int(row))
         raise DataError(
             f"row {row} is impossible at these parameters, so nothing follows from it ({shown})"
         )

@@ -167,15 +167,12 @@ class Query:
         step = bucket(_BATCH_POINTS // point_count) // 2 or 1
         for start in range(0, self.count, step):
             rows = self._asking[start : start + step]
-            points, log_weights = (
-                ({}, np.zeros((len(rows), 1)))
-                if self.latent_posterior is None
-                else self.latent_posterior.points(rows)
-            )
+            latents = self.latent_posterior
+            points, logs = latents.points(rows) if latents else ({}, np.zeros((len(rows), 1)))
             arrays = {
                 "cells": {cell: array[rows] for cell, array in self.rows.inputs.arrays.items()},
                 "points": points,
-                "log_weights": log_weights,
+                "log_weights": logs,
                 "at": None if at is None else at[start : start + step],
             }
             results.append(gather(packing.pack(arrays, None, len(rows), cost), compiled))
