@@ -1,0 +1,334 @@
+"""Turn columns into the cells that a story's rows read, and plan which variables to marginalise.
+
+A variable is *needed* in a row if it is seen there, or if anything that depends on it is. One that
+is not needed (a barren node, in a Bayesian network) sums to 1, and is masked out. One that is
+needed but missing is summed over if it is finite, and integrated out if it has no column at all.
+Anything else is an error. One pass from the last variable to the first settles all of this.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from pmle.data.column import Column, shared_length
+from pmle.data.dataset import Dataset, absent_error
+from pmle.errors import DataError, ModelError
+from pmle.latents.groups import counted, firsts, strays
+from pmle.models.story.trace import StoryTrace
+from pmle.models.story.variables import RowArray, Variable, grouping_of, key
+
+_MOST_CLASSES = 64
+"""The most joint values of finite latents for which a row takes one integral for each value."""
+
+Mask = np.ndarray | np.bool_
+"""A boolean for each row, or a single one that holds for all rows."""
+Treatment = Literal["absent", "seen", "summed", "integrated"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a row's log-likelihood is computed. Data with equal plans share compiled code."""
+
+    terms: tuple[str, ...]
+    """The variables that have a term."""
+    summed: tuple[str, ...]
+    """Those that each row sums over by variable elimination."""
+    cells: tuple[str, ...]
+    integrated: tuple[str, ...] = ()
+    """The latents that are left to `integral`: the continuous ones, the shared ones, and finite
+    ones that are summed outside a row's integral."""
+
+
+def row_count(data: Dataset, names: Collection[str]) -> int:
+    """The length that these columns share."""
+    return shared_length({name: data[name].values.shape[0] for name in names})
+
+
+def describe_row(data: Dataset, names: Collection[str], row: int) -> str:
+    """What one row holds in these columns, for an error. A sparse column is too long to quote."""
+    return "; ".join(data[name].describe((row,)) for name in names if not data[name].sparse)
+
+
+def _by_row(mask: Mask, reduce: Callable[..., Mask]) -> Mask:
+    return reduce(mask, axis=tuple(range(1, mask.ndim))) if mask.ndim > 1 else mask
+
+
+def _filled(values: np.ndarray, missing: np.ndarray | None) -> np.ndarray:
+    """The values, with the first one that is seen in each gap, so that no NaN enters a gradient."""
+    if missing is None:
+        return values
+    first = np.unravel_index(np.argmin(missing), missing.shape)
+    return np.where(missing, 0 if missing[first] else values[first], values)
+
+
+class RowInputs:
+    """The cells of all rows, as arrays with the rows on axis 0, and the `Plan` for them.
+
+    Args:
+        trace: the story, as traced for these data.
+        data: the columns.
+        count: the number of rows.
+        wanted: variables that count as needed in every row, because a query asks about them.
+        ignored: draws whose columns are treated as absent.
+        shown: latents that are read from a column, as if they were draws.
+        drop: whether a row that lacks something is marked in `dropped`, instead of raising.
+        covariates_only: whether to read only covariates and groups, as sampling does.
+        groups: each row's group, for groupings that are not to be read from the data.
+    """
+
+    def __init__(
+        self,
+        trace: StoryTrace,
+        data: Dataset,
+        count: int,
+        *,
+        wanted: Collection[str] = (),
+        ignored: Collection[str] = (),
+        shown: Collection[str] = (),
+        drop: bool = False,
+        covariates_only: bool = False,
+        groups: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        self.trace, self.data, self.count = trace, data, count
+        self.arrays: dict[str, RowArray] = {}
+        self.dropped: np.ndarray | None = None
+        self.informative: Mask = np.False_
+        """Which rows have anything seen."""
+        self.groups: dict[str, np.ndarray] = {}
+        """Each row's group, in each grouping that shares a latent."""
+        self._drop, self._given_groups = drop, groups or {}
+        self._needed: dict[str, Mask] = {}
+        """For each covariate and variable, the rows in which something needed depends on it."""
+        self._treatments: dict[str, Treatment] = {}
+        for name, variable in reversed(trace.variables.items()):
+            if covariates_only:
+                self._need(trace.parents[name], np.True_)
+                if variable.per:
+                    self._groups_of(variable)
+                continue
+            readable = (variable.role == "draw" or name in shown) and name not in ignored
+            self._treatments[name] = self._treat(
+                variable, readable=readable and name in data, wanted=name in wanted
+            )
+        for name, coded in trace.reads:
+            self._read_covariate(name, coded=coded)
+        self._sum_classes_outside()
+        integrated = self._treated("integrated")
+        for name, variable in trace.variables.items():
+            if variable.per and not drop and (covariates_only or name in integrated):
+                self._check_shared(variable)
+        terms = self._treated("seen", "summed", "integrated")
+        self.plan = Plan(terms, self._treated("summed"), tuple(sorted(self.arrays)), integrated)
+
+    def _treated(self, *treatments: Treatment) -> tuple[str, ...]:
+        """The variables that have one of these treatments, in the story's order."""
+        return tuple(n for n in self.trace.variables if self._treatments.get(n) in treatments)
+
+    def _need(self, names: Collection[str], rows: Mask) -> None:
+        for name in names:
+            self._needed[name] = self._needed.get(name, np.False_) | rows
+
+    def _treat(self, variable: Variable, *, readable: bool, wanted: bool) -> Treatment:
+        """Make a variable's cells, and mark the rows in which its parents are needed."""
+        name, trace = variable.name, self.trace
+        if variable.role == "add":
+            self._need(trace.parents[name], np.True_)
+            self.informative = np.True_
+            return "seen"
+        values, missing = self._read_draw(variable) if readable else (None, None)
+        gaps = np.bool_(not readable) if missing is None else missing
+        any_seen, any_missing = ~_by_row(gaps, np.all), _by_row(gaps, np.any)
+        has_dependant = self._needed.get(name, np.False_)
+        needed = any_seen | has_dependant | wanted
+        self.informative = self.informative | any_seen
+        finite = variable.outcomes is not None
+        as_latent = variable.role == "latent" or (variable.coordinates > 0 and has_dependant.any())
+        if as_latent and not readable and (variable.per or not finite):
+            return self._integrate(variable, needed) if needed.any() else "absent"
+        self._need(trace.parents[name], needed)
+        self._need(trace.flag_parents[name], any_seen)
+
+        unknown = any_missing & has_dependant
+        if not finite and unknown.any():
+            why = "something that is seen depends on it. Only finite variables can be summed over"
+            if missing is None:
+                raise DataError(f"{name!r} is not given, but {why}")
+            self._refuse(name, missing, unknown, why)
+        if values is not None:
+            self.arrays[key(name, "value")] = values
+        if finite and (
+            unknown.any() or (not variable.shape and (wanted or self._has_sparse_child(name)))
+        ):
+            if missing is not None:
+                by_element = needed.reshape((-1,) + (1,) * len(variable.shape))
+                self.arrays[key(name, "free")] = missing & by_element
+            if not needed.all():
+                self.arrays[key(name, "seen")] = np.broadcast_to(needed, (self.count,))
+            return "summed"
+        if missing is not None:
+            partly = any_seen & any_missing
+            if partly.any() and not variable.partial:
+                self._refuse(name, missing, partly, f"a {variable.family} cannot be seen in part")
+            masked = missing if partly.any() and variable.partial else any_missing
+            self.arrays[key(name, "seen")] = ~masked
+        return "seen" if readable else "absent"
+
+    def _has_sparse_child(self, name: str) -> bool:
+        """Whether a sparse draw depends on this variable, which is then summed over even if seen.
+
+        The draw's long parameter vectors are then computed once for each value, not for each row.
+        """
+        children = self.trace.variables.values()
+        return any(child.sparse and name in self.trace.parents[child.name] for child in children)
+
+    def _integrate(self, variable: Variable, needed: Mask) -> Treatment:
+        """Make the cells of a latent that is continuous or is shared by a group."""
+        name = variable.name
+        if variable.discrete and variable.outcomes is None:
+            raise ModelError(
+                f"the latent {name!r} has no fixed upper limit, so it cannot be summed over. Give "
+                "it one: dist.Truncated(d, high=...)."
+            )
+        if not (variable.discrete or variable.coordinates):
+            raise ModelError(f"the latent {name!r} cannot be integrated out of a {variable.family}")
+        if variable.per:
+            groups = self._groups_of(variable)
+            needed = (np.bincount(groups, np.broadcast_to(needed, (self.count,))) > 0)[groups]
+            # The latent is drawn once for the group, so only the group's first row has its term.
+            self.arrays[key(name, "seen")] = firsts(groups)[groups] == np.arange(self.count)
+        elif not needed.all():
+            self.arrays[key(name, "free")] = ~needed
+        self._need(self.trace.parents[name], needed)
+        return "integrated"
+
+    def _groups_of(self, variable: Variable) -> np.ndarray:
+        """Each row's group, in the grouping that shares this latent."""
+        grouping, per = grouping_of(variable), variable.per or ""
+        if grouping in self._given_groups:
+            self.groups[grouping] = self._given_groups[grouping]
+        if grouping not in self.groups:
+            if per not in self.data:
+                raise absent_error(per, self.data.names)
+            column = self.data[per]
+            if column.missing is not None:
+                why = f"it says which rows share {variable.name!r}"
+                self._refuse(per, column.missing, _by_row(column.missing, np.any), why)
+                return np.arange(self.count)
+            self.groups[grouping] = counted(column)
+        return self.groups[grouping]
+
+    def _sum_classes_outside(self) -> None:
+        """Take one integral for each value of the finite latents, if no continuous one is shared.
+
+        Summing them first would make the integrand a mixture, which may have several modes.
+        Quadrature finds only one, whereas each component of the mixture usually has only one.
+        """
+        variables = self.trace.variables
+        continuous = {name for name in self._treated("integrated") if not variables[name].discrete}
+        neighbours = {
+            parent
+            for child, parents in self.trace.parents.items()
+            if continuous & {child, *parents}
+            for parent in parents
+        }
+        classes = [
+            name
+            for name in self._treated("summed")
+            if name in neighbours
+            if not {key(name, "value"), key(name, "seen")} & self.arrays.keys()
+        ]
+        few = math.prod(variables[name].value_count for name in classes) <= _MOST_CLASSES
+        if few and not any(variables[name].per for name in continuous):
+            self._treatments.update(dict.fromkeys(classes, "integrated"))
+
+    def _check_shared(self, variable: Variable) -> None:
+        """Refuse a shared latent whose distribution varies among the rows that share it."""
+        groups, per = self._groups_of(variable), variable.per
+        for name in self.trace.parents[variable.name]:
+            parent = self.trace.variables.get(name)
+            if parent is None or self._treatments.get(name) == "seen":
+                values = self.arrays.get(key(name, "value"), self.arrays.get(key(name, "code")))
+            elif parent.per and self._treatments.get(name, "integrated") == "integrated":
+                values, name = self._groups_of(parent), parent.per
+            else:  # The parent is unseen, so it may differ in every row.
+                values = np.arange(self.count)
+            if values is None:
+                continue
+            dense = values if isinstance(values, np.ndarray) else values.toarray()
+            differs = strays(groups, dense) & self._needed.get(variable.name, True)
+            for row in np.flatnonzero(differs)[:1]:
+                raise DataError(
+                    f"{variable.name!r} is drawn once for each {per!r}, so its distribution cannot "
+                    f"depend on {name!r}, which varies or is unseen within a group "
+                    f"({self.data[per].describe((int(row),))})"
+                )
+
+    def _read_draw(self, variable: Variable) -> tuple[RowArray, np.ndarray | None]:
+        """A variable's values as its family counts them, and which are missing, if any is."""
+        column = self.data[variable.name]
+        if column.sparse:
+            return _checked_sparse(column), None
+        if variable.upper is not None:
+            return self._read_interval(column, variable.upper)
+        values = self._dense(variable.name, coded=variable.levelled)
+        return values.astype(float, copy=False), column.missing
+
+    def _dense(self, name: str, *, coded: bool) -> np.ndarray:
+        """A column's values, or their positions among its levels, with the gaps filled."""
+        column = self.data[name]
+        values = column.codes(self.trace.model.levels[name]) if coded else column.values
+        return _filled(values, column.missing)
+
+    def _read_interval(self, lower: Column, name: str) -> tuple[np.ndarray, np.ndarray | None]:
+        """Store the upper ends. Return the lower ends, and where both ends are open."""
+        upper = self.data[name]
+        if upper.text or upper.values.shape != lower.values.shape:
+            raise DataError(f"column {name!r} must be numbers shaped like {lower.name!r}")
+        low = np.where(np.isnan(lower.values), -np.inf, lower.values)
+        high = np.where(np.isnan(upper.values), np.inf, upper.values)
+        for cell in map(tuple, np.argwhere(low > high)[:1]):
+            raise DataError(f"{lower.describe(cell)}, above its upper end: {upper.describe(cell)}")
+        self.arrays[key(lower.name, "upper")] = high
+        missing = np.isneginf(low) & np.isposinf(high)
+        return low, missing if missing.any() else None
+
+    def _read_covariate(self, name: str, *, coded: bool) -> None:
+        needed, cell = self._needed.get(name, np.False_), key(name, "code" if coded else "value")
+        if name not in self.data:
+            # An absent column was traced as numbers. If the story compares it with text, that gives
+            # a constant False, so a covariate that seems to be unused may well be needed.
+            if needed.any() or name in self.trace.unused():
+                raise absent_error(name, self.data.names)
+            return
+        column = self.data[name]
+        if column.sparse:
+            self.arrays[cell] = _checked_sparse(column)
+            return
+        if column.missing is not None and (rows := needed & _by_row(column.missing, np.any)).any():
+            self._refuse(name, column.missing, rows, "it is a covariate of something that is seen")
+        self.arrays[cell] = self._dense(name, coded=coded or column.text)
+
+    def _refuse(self, name: str, missing: np.ndarray, rows: Mask, why: str) -> None:
+        """Mark these rows as dropped if that was asked for, or else raise for the first."""
+        if self._drop:
+            self.dropped = np.asarray(rows if self.dropped is None else self.dropped | rows)
+            return
+        row = int(np.argmax(rows))
+        cell = (row, *map(int, np.argwhere(missing[row])[0])) if missing.ndim > 1 else (row,)
+        raise DataError(
+            f"{self.data[name].describe(cell)}, and {why}. Fill it in, or leave such rows out "
+            f'({np.count_nonzero(rows):,} here): fit does that with missing="drop".'
+        )
+
+
+def _checked_sparse(column: Column) -> csr_array:
+    matrix = column.values
+    for entry in np.flatnonzero(~np.isfinite(matrix.data))[:1]:
+        row = int(np.searchsorted(matrix.indptr, entry, side="right")) - 1
+        where = column.describe((row, int(matrix.indices[entry])))
+        raise DataError(f"{where}, but a sparse column must be complete and finite")
+    return matrix

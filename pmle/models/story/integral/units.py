@@ -1,0 +1,112 @@
+"""`PackedUnits`: rows that are joined into independent units by the latents that they share."""
+
+import copy
+import dataclasses
+import functools
+import math
+from typing import Self
+
+import numpy as np
+
+from pmle.errors import DataError, ModelError, listing
+from pmle.latents.design import Relation, relation
+from pmle.latents.groups import ROW, firsts
+from pmle.models.problem import Parts, Piece
+from pmle.models.story.integral.arranging import arrange
+from pmle.models.story.integral.chunks import Chunks
+from pmle.models.story.packing import PackedRows, chunk_rows
+from pmle.models.story.variables import column_of, key
+
+
+class PackedUnits:
+    """Rows whose plan has integrated latents, arranged into units and packed into chunks.
+
+    Args:
+        rows: the rows.
+        weights: one for each row, equal within each unit.
+        nesting: the nesting that a fit found. A few new rows may look nested by chance, and only
+            what was nested in the fit too is then treated so.
+    """
+
+    def __init__(
+        self, rows: PackedRows, weights: np.ndarray | None = None, nesting: Relation | None = None
+    ) -> None:
+        self.rows, self.inputs = rows, rows.inputs
+        self.within = relation(self.inputs.groups)
+        if nesting is not None:
+            self.within &= nesting
+        self.design, self.groups = arrange(self.inputs, self.within)
+        self._unit_of_row = self.groups[self.design.unit]
+        self.first_rows = firsts(self._unit_of_row)
+        """The first row of each unit."""
+        count = len(self.first_rows)
+        self.weights = np.ones(count) if weights is None else weights[self.first_rows]
+        if weights is not None:
+            self.require_constant(weights, "weights", "A weight counts a whole unit")
+
+    def with_parts(self, parts: Parts, weights: np.ndarray) -> Self:
+        """The same units with other values or weights, which these parts hold."""
+        other = copy.copy(self)
+        other.parts, other.weights = parts, weights
+        return other
+
+    def require_constant(self, values: np.ndarray, what: str, why: str) -> None:
+        """Raise if these values, of which each row has one, vary within a unit."""
+        first, origin = self.first_rows[self._unit_of_row], self.rows.origin
+        for row in np.flatnonzero(values != values[first])[:1]:
+            raise DataError(
+                f"{what} must not vary among rows that share latents, but rows {origin[first[row]]}"
+                f" and {origin[row]} differ ({self.describe(first[row])}). {why}."
+            )
+
+    def describe(self, row: int) -> str:
+        """A phrase that points to a row's unit, for an error."""
+        design = self.design
+        shared = [level.key for level in design.continuous + design.outside if level.key != ROW]
+        if not shared:
+            return f"row {self.rows.origin[row]}"
+        return self.inputs.data[column_of(shared[-1])].describe((int(row),))
+
+    @functools.cached_property
+    def chunks(self) -> Chunks:
+        """Which units each chunk holds."""
+        design = self.design
+        finite_values = math.prod(level.size for level in design.inside + design.outside)
+        # A row is computed for each finite value, together with its gradient and Hessian.
+        cost = self.rows.program.cost * finite_values * (1 + design.dimensions) ** 2
+        return Chunks(design, self.groups, chunk_rows(cost))
+
+    @functools.cached_property
+    def parts(self) -> Parts:
+        """The padded arrays that the program reads."""
+        return self.chunks.parts(self.inputs.arrays, self.weights)
+
+    @property
+    def pieces(self) -> list[Piece]:
+        """The parts, each with the units that it holds."""
+        return self.chunks.pieces(self.design.unit, self.parts)
+
+    def independent_rows(self) -> PackedRows:
+        """The rows as if they shared nothing, in which faults can be found without an integral."""
+        plan, variables = self.inputs.plan, self.inputs.trace.variables
+        finite = tuple(name for name in plan.integrated if variables[name].discrete)
+        # Each row then sums over the finite latents itself, so each has their terms.
+        inputs, masks = copy.copy(self.inputs), {key(name, "seen") for name in finite}
+        inputs.arrays = {cell: array for cell, array in inputs.arrays.items() if cell not in masks}
+        inputs.plan = dataclasses.replace(
+            plan,
+            summed=plan.summed + finite,
+            cells=tuple(sorted(inputs.arrays)),
+            integrated=tuple(name for name in plan.integrated if name not in finite),
+        )
+        return PackedRows(inputs)
+
+    def failure(self, row: int, *, impossible: bool) -> ValueError:
+        """The error for a unit that is impossible, or in which no mode was found."""
+        names, where = listing(map(repr, self.inputs.plan.integrated)), self.describe(row)
+        if impossible:
+            return DataError(f"no value of {names} makes all the rows of a unit possible ({where})")
+        return ModelError(
+            f"{names} cannot be integrated out, as no smooth peak was found ({where}). The story "
+            "must be twice differentiable in its continuous latents, and valid at all their values."
+        )
