@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from pmle.data.column import Column
+from pmle.data.labels import lookup_key
 
 _SAME_TOLERANCE = 1e-12
 """Fingerprints within this relative distance are equal, since the order of a sum rounds it."""
@@ -37,7 +38,8 @@ def digests(column: Column, weights: np.ndarray | None) -> list[float]:
         return [(hashed * row_weights[cells.row]).sum()]
     elements = column.values.reshape(count, -1).T
     if column.text:
-        hashes = b"".join(hashlib.sha256(label.encode()).digest()[:8] for label in column.levels)
+        texts = (str(lookup_key(label)).encode() for label in column.levels)
+        hashes = b"".join(hashlib.sha256(text).digest()[:8] for text in texts)
         hashed = np.append(np.frombuffer(hashes, np.uint64) / 2.0**64, 0.0)
         return [(hashed[codes] * row_weights).sum() for codes in elements]
     return [(_hashed(cells) * row_weights).sum() for cells in elements]

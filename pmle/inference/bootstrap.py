@@ -102,7 +102,10 @@ def bootstrap(
         notes.append(
             f"{counts.total()} of {n} replicates did not converge ({listed}): see .status."
         )
-        warnings.warn(notes[0], FitWarning, 2)
+    if (undefined := np.isnan(draws[converged]).any(axis=1)).any():
+        notes.append(f"The quantity is NaN in {undefined.sum()} of {n} replicates: see .draws.")
+    for message in notes:
+        warnings.warn(message, FitWarning, 2)
     return Bootstrap._of(
         quantity,
         errors,

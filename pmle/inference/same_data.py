@@ -1,11 +1,12 @@
 """Check that fits share their data, without which their likelihoods cannot be compared."""
 
 import itertools
+import warnings
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from pmle.data import digest
-from pmle.errors import DataError
+from pmle.errors import DataError, FitWarning
 from pmle.fitting.record import Fit, estimation_of
 from pmle.numerics.settings import pmle_settings
 
@@ -19,6 +20,8 @@ class _Read(NamedTuple):
     columns: dict[Hashable, list[int]]
     outcomes: list[int]
     """The columns that a story draws. A log_joint does not say which those are."""
+    censoring: list[int]
+    """The columns that say which of a story's outcomes are censored."""
 
     def everything(self) -> set[int]:
         return set().union(*self.columns.values())
@@ -61,15 +64,27 @@ def require_same_data(fits: Mapping[str, Fit]) -> None:
 
     def read(name: str) -> _Read:
         columns = {column: [numbers[d] for d in found] for column, found in digests[name].items()}
-        outcomes = estimation_of(fits[name]).joined().rows.outcomes()
-        return _Read(columns, sorted(n for column in outcomes for n in columns[column.name]))
+        rows = estimation_of(fits[name]).joined().rows
+        outcomes, censoring = (
+            sorted(number for column in some for number in columns[column.name])
+            for some in (rows.outcomes(), rows.censoring())
+        )
+        return _Read(columns, outcomes, censoring)
 
     (first, fit), *others = fits.items()
     for name, other in others:
         differ = abs(fit.n_obs - other.n_obs) > _SAME_COUNT * fit.n_obs
-        if differ or not read(first).matches(read(name)):
+        one, another = read(first), read(name)
+        if differ or not one.matches(another):
             counts = f" ({fit.n_obs:g} and {other.n_obs:g} observations)" if differ else ""
             raise DataError(
                 f"{first} and {name} were fitted to different data{counts}, so their likelihoods "
                 "cannot be compared. Fit both to the same rows, outcomes and weights."
+            )
+        if one.outcomes and another.outcomes and one.censoring != another.censoring:
+            warnings.warn(
+                f"{first} and {name} take their censoring from different columns. Their "
+                "likelihoods can be compared only if the same rows are censored in both.",
+                FitWarning,
+                stacklevel=3,
             )

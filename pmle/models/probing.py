@@ -79,26 +79,26 @@ def _made_up(
 def _story_terms(model: StoryDefinition, points: list[Params], data: Dataset) -> list[np.ndarray]:
     """Each variable's term in each row, with made-up latents; then a digest of what it reads."""
     count = len(data[data.names[0]].values)
-    sketch, data = model.read(data)
-    cells = {cell: np.stack([blank] * count) for cell, blank in sketch.blank_cells().items()}
-    for name, variable in sketch.variables.items():
+    trace, data = model.read(data)
+    cells = {cell: np.stack([blank] * count) for cell, blank in trace.blank_cells().items()}
+    for name, variable in trace.variables.items():
         if variable.role == "latent":
             cells[key(name, "value")] += 1 if variable.discrete else 0.3
-    for name in sketch.present:
+    for name in trace.present:
         column = data[name]
         codes = column.codes(model.levels[name]) if name in model.levels else None
-        levelled = column.text or (name in sketch.variables and sketch.variables[name].levelled)
+        levelled = column.text or (name in trace.variables and trace.variables[name].levelled)
         for part, values in (("value", codes if levelled else column.values), ("code", codes)):
             if key(name, part) in cells:
                 cells[key(name, part)][:] = values
 
     def terms(params: Params, cells: dict[str, jax.Array]) -> list[jax.Array]:
-        closed = sketch.jaxpr
-        return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *sketch.arguments(params, cells))
+        closed = trace.jaxpr
+        return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *trace.arguments(params, cells))
 
     compiled = jit(jax.vmap(terms, (None, 0)))
-    sharing = [(v.name, v.role, v.per, v.upper) for v in sketch.variables.values()]
-    digest = zlib.crc32(repr((sharing, sorted(sketch.looked_for))).encode()) % 2**16
+    sharing = [(v.name, v.role, v.per, v.upper) for v in trace.variables.values()]
+    digest = zlib.crc32(repr((sharing, sorted(trace.looked_for))).encode()) % 2**16
     return [np.concatenate([*map(np.ravel, compiled(p, cells)), [digest]]) for p in points]
 
 

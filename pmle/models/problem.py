@@ -175,6 +175,10 @@ class RowSource(ABC):
         """The columns whose distribution the model gives, as far as that is known."""
         return []
 
+    def censoring(self) -> list[Column]:
+        """The columns that say which outcomes are censored, and where."""
+        return []
+
     @abstractmethod
     def columns(self) -> list[Column]:
         """The columns that the model reads."""

@@ -53,11 +53,11 @@ def outcome(fit: Fit, name: str | None) -> Outcome:
 
 
 def _of_story(source: StoryRows, params: Params, name: str | None) -> Outcome:
-    sketch, rows, order = source.trace, source.rows, list(source.trace.variables)
+    trace, rows, order = source.trace, source.rows, list(source.trace.variables)
     name = _choose(
-        name, [v.name for v in sketch.variables.values() if v.role == "draw" and not v.shape]
+        name, [v.name for v in trace.variables.values() if v.role == "draw" and not v.shape]
     )
-    variable, arrays = sketch.variables[name], rows.inputs.arrays
+    variable, arrays = trace.variables[name], rows.inputs.arrays
     low = arrays[key(name, "value")]
     high = arrays.get(key(name, "upper"), low)
     if variable.censored and variable.upper is None:
@@ -69,11 +69,11 @@ def _of_story(source: StoryRows, params: Params, name: str | None) -> Outcome:
     seen = np.arange(rows.count) if missing is None else np.flatnonzero(~missing)
     # Each variable is judged given those that come before it in the story.
     hidden = {*order[order.index(name) + 1 :]}
-    if any(other.per for other in sketch.variables.values()):
+    if any(other.per for other in trace.variables.values()):
         # A group's effect would be drawn towards the very value that is being judged.
         hidden |= {name, variable.upper or name}
-    data = source.data.take([column for column in sketch.present if column not in hidden], seen)
-    posterior = sketch.model.posterior(params, name, data, None)
+    data = source.data.take([column for column in trace.present if column not in hidden], seen)
+    posterior = trace.model.posterior(params, name, data, None)
 
     def by_code(x: np.ndarray) -> np.ndarray:
         return (posterior.probs * (np.arange(len(posterior.labels)) <= x[..., None])).sum(axis=-1)
@@ -85,7 +85,7 @@ def _of_story(source: StoryRows, params: Params, name: str | None) -> Outcome:
         source.row_weights()[seen],
         variable.discrete,
         by_code if variable.levelled else posterior.cdf,
-        sketch.labels(name) if variable.levelled else None,
+        trace.labels(name) if variable.levelled else None,
     )
 
 

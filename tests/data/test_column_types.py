@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import pmle
 from pmle import dist
+from pmle.data.labels import rough_form
 
 AT_ONE = {"b": 1.0}
 
@@ -225,3 +226,24 @@ def test_a_table_prints_its_labels_as_they_are():
     labels = ["1.1", "1.10", "1e3", "007"]
     lines = repr(pmle.Table([0.25] * 4, {"v": labels})).splitlines()[2:]
     assert [line.split()[0] for line in lines] == labels
+
+
+@pytest.mark.parametrize(
+    ("label", "same", "other"),
+    [
+        ("(0, 10]", "(0.0, 10.0]", "(0, 1]"),
+        ("007", "7", "70"),
+        ("Ward 1.05", "ward1.05", "Ward 1.5"),
+        (0.4, float(np.float32(0.4)), 0.4001),
+        (10**9, 1e9, 1e9 + 1),
+        (datetime.date(2020, 1, 4), pd.Timestamp("2020-01-04", tz="UTC"), datetime.date.max),
+    ],
+)
+def test_a_new_group_is_recognised_as_a_known_one_in_another_form(label, same, other):
+    assert rough_form(label) == rough_form(same) != rough_form(other)
+
+
+@pytest.mark.parametrize("data", [[{"x": 1.0}, {"x": 2.0}], {"x": {0: 1.0, 1: 2.0}}])
+def test_records_are_told_to_become_a_table(data):
+    with pytest.raises(pmle.DataError, match="must be made a table first"):
+        pmle.fit(pmle.iid(dist.Normal), data)

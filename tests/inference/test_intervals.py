@@ -249,6 +249,12 @@ def test_bootstrap_with_frequencies_and_failures():
     assert "unbounded" in found.status and "did not converge" in str(found)
 
 
+def test_the_bootstrap_says_when_its_quantity_is_undefined():
+    fit = pmle.fit(pmle.iid(dist.Poisson), [1, 2, 6, 7, 3, 5])
+    with pytest.warns(pmle.FitWarning, match=r"is NaN in \d+ of 50 replicates"):
+        pmle.bootstrap(fit, lambda p: jnp.log(p["rate"] - 3.9), n=50)
+
+
 def test_label_switching():
     @pmle.story({"w": pmle.unit_interval(), "mu": pmle.real(2), "sd": pmle.positive()})
     def mixture(p, row):

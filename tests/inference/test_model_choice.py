@@ -108,3 +108,28 @@ def test_constraint_terms_count_in_a_test_as_in_a_profile():
     with pytest.warns(pmle.FitWarning, match="fitted with a prior"):
         other = pmle.lr_test(pmle.fit(events.fix({"b": 90.0}), [130]), full)
     assert_allclose(other.statistic, 0, atol=1e-9)
+
+
+def test_fits_with_other_censoring_get_a_warning():
+    def lifetimes(flag):
+        @pmle.story({"rate": pmle.positive()})
+        def story(p, row):
+            row.draw("t", dist.Exponential(p["rate"]), right_censored=row[flag])
+
+        return story
+
+    data = {"t": [1.0, 2.0, 4.0], "lost": [0, 0, 1], "copy": [0, 0, 1], "moved": [1, 0, 1]}
+    lost, copy, moved = (pmle.fit(lifetimes(flag), data) for flag in ("lost", "copy", "moved"))
+    pmle.compare({"lost": lost, "copy": copy})
+    with pytest.warns(pmle.FitWarning, match="censoring from different columns"):
+        pmle.compare({"lost": lost, "moved": moved})
+
+
+def test_fits_that_read_dates_can_be_compared():
+    @pmle.story({"rate": pmle.positive("day")})
+    def daily(p, row):
+        row.draw("y", dist.Poisson(p["rate"][row.code("day")]))
+
+    data = {"y": [1, 3, 6, 8], "day": np.array(["2020-01-01"] * 2 + ["2020-01-02"] * 2, "M8[D]")}
+    test = pmle.lr_test(pmle.fit(pmle.iid(dist.Poisson), data["y"]), pmle.fit(daily, data))
+    assert_allclose(test.statistic, 2 * (4 * np.log(2 / 4.5) + 14 * np.log(7 / 4.5)))

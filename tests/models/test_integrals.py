@@ -189,3 +189,14 @@ def test_a_fold_or_replicate_checks_the_integrals_of_its_own_units():
         for weights in np.eye(2):
             fold = rows.with_parts(rows.units().reweighted(weights), weights)
             assert fold.integral.is_kinked({"mean": np.zeros(())}) == (weights[0] == 1)
+
+
+def test_a_skewed_effect_of_a_new_group_is_not_taken_as_normal_in_silence():
+    @pmle.story({})
+    def visits(p, row):
+        clinic = row.latent("v", dist.Normal(0.0, 0.5), per="clinic")
+        patient = row.latent("u", dist.Gamma(1.0, 1.0), per="patient")
+        row.draw("y", dist.Poisson(patient * jnp.exp(clinic)))
+
+    with pytest.warns(pmle.FitWarning, match="distribution of 'u' is replaced by a normal"):
+        visits.predict({}, "y", {"clinic": [0, 0], "patient": [0, 1]})

@@ -6,7 +6,7 @@ import datetime
 import decimal
 import numbers
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import narwhals as nw
@@ -168,9 +168,10 @@ def _sort_of(name: str, items: Sequence[object], shape: tuple[int, ...]) -> str:
     if counts[sort] < types.total():
         at = next(i for i, v in enumerate(items) if not (v is None or isinstance(v, _SORTS[sort])))
         row = np.unravel_index(at, shape)[0] if shape else 0
-        raise DataError(
-            f"column {name!r}, row {row} is {items[at]!r}: a column holds either numbers or text"
-        )
+        rule = "a column holds either numbers or text"
+        if isinstance(items[at], Mapping):
+            rule = "records and nested dicts must be made a table first, as by pandas.DataFrame"
+        raise DataError(f"column {name!r}, row {row} is {items[at]!r}: {rule}")
     return sort
 
 

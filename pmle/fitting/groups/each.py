@@ -143,13 +143,13 @@ def _read(
         model, columns = model.resolved(table, largest, missing)
         return model, table, columns, grouping.log_joint_stacks(model, table, weights, groups)
     assert isinstance(model, StoryDefinition)
-    sketch, table = model.read(table)
-    require_columns(sketch, table)
-    for name in sketch.present:
+    trace, table = model.read(table)
+    require_columns(trace, table)
+    for name in trace.present:
         Subset(table, groups.order[:1], count)[name]  # which refuses a column of another length
     weights, every = np.ones(count) if weights is None else weights, np.arange(len(groups.labels))
-    stacks = grouping.story_stacks(sketch, table, weights, groups, every, missing == "drop")
-    return sketch.model, table, [table[name] for name in sketch.present], stacks
+    stacks = grouping.story_stacks(trace, table, weights, groups, every, missing == "drop")
+    return trace.model, table, [table[name] for name in trace.present], stacks
 
 
 def _open(

@@ -117,7 +117,7 @@ class Stack:
 
 
 def story_stacks(
-    sketch: StoryTrace,
+    trace: StoryTrace,
     data: Dataset,
     weights: np.ndarray,
     grouping: Grouping,
@@ -134,11 +134,11 @@ def story_stacks(
         np.arange(sizes.sum()) + np.repeat(grouping.starts[groups] - firsts, sizes)
     ]
     try:
-        cells = RowInputs(sketch, Subset(data, rows, len(weights)), len(rows), drop=drop)
+        cells = RowInputs(trace, Subset(data, rows, len(weights)), len(rows), drop=drop)
         program = PackedRows(cells).program
     except DataError:
         for half in np.array_split(groups, 2) if len(groups) > 1 else ():
-            yield from story_stacks(sketch, data, weights, grouping, half, drop)
+            yield from story_stacks(trace, data, weights, grouping, half, drop)
         return
     if cells.plan.integrated or not all(
         isinstance(array, np.ndarray) for array in cells.arrays.values()
@@ -164,7 +164,7 @@ def story_stacks(
             part = Part(
                 {cell: array[index] for cell, array in cells.arrays.items()}, counted[index] * used
             )
-            suggested = sketch.model.suggestion(cells.data, index, part.weights)
+            suggested = trace.model.suggestion(cells.data, index, part.weights)
             yield Stack(program, groups[block], (part,), count, n_obs[block], suggested)
 
 

@@ -121,6 +121,11 @@ class StoryRows(RowSource):
         variables = self.trace.variables.values()
         return [self.data[variable.name] for variable in variables if variable.role == "draw"]
 
+    def censoring(self) -> list[Column]:
+        uppers = (variable.upper for variable in self.trace.variables.values())
+        names = set(uppers).union(*self.trace.flag_parents.values())
+        return [self.data[name] for name in self.trace.present if name in names]
+
     def simulator(self, params: Params) -> Callable[[np.ndarray], list["StoryRows"]]:
         """A function from seeds to new data sets, with the same covariates and missing cells."""
         trace, data, count = self.trace, self.data, self.rows.count

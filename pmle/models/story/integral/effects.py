@@ -12,7 +12,7 @@ import numpy as np
 import scipy.sparse
 
 from pmle.data.column import Column
-from pmle.data.labels import Label, lookup_key, positions, sort_of, spelling
+from pmle.data.labels import Label, lookup_key, positions, rough_form, sort_of
 from pmle.errors import DataError, FitWarning
 from pmle.latents.design import Relation
 from pmle.latents.groups import firsts
@@ -64,13 +64,13 @@ class Effects:
             )
         position = positions(fitted)
         found = np.array([position.get(lookup_key(label), -1) for label in labels])
-        if column.text and found.min() < 0:
-            by_spelling = {spelling(label): label for label in fitted}
+        if found.min() < 0:
+            similar = {rough_form(label): label for label in fitted}
             new = (labels[k] for k in np.flatnonzero(found < 0))
-            if (label := next((x for x in new if spelling(x) in by_spelling), None)) is not None:
+            if (label := next((x for x in new if rough_form(x) in similar), None)) is not None:
                 warnings.warn(
                     f"{label!r} in column {column.name!r} is taken as a new group, though the fit "
-                    f"has the group {by_spelling[spelling(label)]!r}",
+                    f"has the group {similar[rough_form(label)]!r}",
                     FitWarning,
                     stacklevel=2,
                 )

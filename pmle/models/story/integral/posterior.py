@@ -129,6 +129,8 @@ class LatentPosterior:
         self.fitted.update(fitted or {})
         design = self.design
         self.nodes, self.log_weights = rules.grid(design.dimensions)
+        self.gridded = len(design.continuous) == 1 and design.dimensions in rules.GRIDS
+        """Whether a grid corrects the normal approximation."""
         self.frame = tuple(name for level in design.continuous for name in level.names)
         outside, inside = (
             math.prod(level.size for level in levels) for levels in (design.outside, design.inside)
@@ -225,14 +227,13 @@ class LatentPosterior:
     def _tabulate(self, terms: np.ndarray) -> None:
         """Make the tables, given each block's Laplace term for each outside value."""
         design, groups = self.design, self.groups
-        gridded = len(design.continuous) == 1 and design.dimensions in rules.GRIDS
-        if gridded or design.inside:
+        if self.gridded or design.inside:
             centre, root = self._row_normals
             results = self._run(_node_tables, self.nodes, centre=centre, root=root)
             for k, level in enumerate(design.inside, 1):
                 table = self._gather([result[k] for result in results], level.key)
                 self.tables[TableKey("inside", level.key)] = _defined(table)
-        if gridded:
+        if self.gridded:
             ratios = _defined(self._gather([result[0] for result in results], design.block))
             ratios += (self.nodes**2).sum(axis=1) / 2
             # The sum over the grid is a better integral than Laplace's, so it replaces the terms.
@@ -273,6 +274,16 @@ class LatentPosterior:
                 )
             elif name in self.tables:
                 self.tables[name][seen] = 0.0
+
+    def poorly_approximated(self) -> list[str]:
+        """The latents whose prior is not normal, but is treated so in a group that has no data."""
+        inputs, names = self.units.inputs, []
+        informative = np.broadcast_to(inputs.informative, inputs.count)
+        for level in () if self.gridded else self.design.continuous:
+            no_rows = np.bincount(self.groups[level.key], informative) == 0
+            if (no_rows & (self.fitted[level.key] < 0)).any():
+                names += [name for name in level.names if not inputs.trace.variables[name].normal]
+        return names
 
     def points(self, rows: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """The latents' cells at each point of these rows, and the points' log-weights."""

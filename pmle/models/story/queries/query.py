@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import TypedDict
 
@@ -10,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from pmle.data.dataset import Dataset
-from pmle.errors import DataError
+from pmle.errors import DataError, FitWarning, listing
 from pmle.latents.design import joined
 from pmle.latents.groups import firsts
 from pmle.models.pieces import bucket, gather
@@ -100,6 +101,14 @@ class Query:
             with np.errstate(invalid="ignore", divide="ignore"):
                 self.latent_posterior = LatentPosterior(units, params, known, fitted)
             self.shape = self.latent_posterior.shape
+            if names := self.latent_posterior.poorly_approximated():
+                warnings.warn(
+                    f"In a group with no data, the distribution of {listing(map(repr, names))} is "
+                    "replaced by a normal one on its unconstrained scale, so this answer can be "
+                    "far off. For a new group, summarise many draws from sample() instead.",
+                    FitWarning,
+                    stacklevel=2,
+                )
 
     def _leave_one_out(
         self, inputs: RowInputs, fitted: dict[str, np.ndarray], name: str, wanted: Collection[str]

@@ -134,6 +134,9 @@ class StreamedRows(RowSource):
     def outcomes(self) -> list[Column]:
         return self.preview.rows.outcomes()
 
+    def censoring(self) -> list[Column]:
+        return self.preview.rows.censoring()
+
     def columns(self) -> list[Column]:
         return self.preview.rows.columns()
 
