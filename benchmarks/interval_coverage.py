@@ -60,7 +60,7 @@ def simulate(title, sets, replicates):
     rng, covered = np.random.default_rng(0), []
     for seed in range(sets):
         found = intervals(pmle.fit(model, draw(rng)), name, replicates, seed)
-        covered.append([own.lower <= truth <= own.upper for own in found.values()])
+        covered.append([ends.lower <= truth <= ends.upper for ends in found.values()])
     return {"% covered": title} | dict(zip(found, 100 * np.mean(covered, axis=0), strict=True))
 
 

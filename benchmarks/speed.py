@@ -79,12 +79,12 @@ def in_processes(name, contender, arguments):
 
 
 def rows(name, results):
-    workload, own = WORKLOADS[name], results["pmle"]
+    workload, ours = WORKLOADS[name], results["pmle"]
     for contender, result in results.items():
         ratio = ""
         if contender != "pmle":
-            ratio = f"{result[workload.measure]['median'] / own[workload.measure]['median']:.3g}x"
-            gap = own["log_likelihood"]["median"] - result["log_likelihood"]["median"]
+            ratio = f"{result[workload.measure]['median'] / ours[workload.measure]['median']:.3g}x"
+            gap = ours["log_likelihood"]["median"] - result["log_likelihood"]["median"]
             ratio += (
                 f" (target {workload.target:g}x)"
                 if SAME[0] < gap < SAME[1]
@@ -141,8 +141,8 @@ def main():
         return
     results = {}
     for name in arguments.names or WORKLOADS:
-        every = {own: in_processes(name, own, arguments) for own in WORKLOADS[name].contenders}
-        results[name] = {own: result for own, result in every.items() if result}
+        every = {who: in_processes(name, who, arguments) for who in WORKLOADS[name].contenders}
+        results[name] = {who: result for who, result in every.items() if result}
         print(f"{name} done", file=sys.stderr)
     report = {"hardware": hardware(arguments.device), "quick": arguments.quick, "results": results}
     arguments.json.write_text(json.dumps(report, indent=1))

@@ -350,7 +350,7 @@ def documents(labelled):
         chances = rng.gamma(2, 1, (2, words)) / np.arange(1, words + 1)
         topic = rng.integers(0, 2, count)
         rows = np.repeat(np.arange(count), rng.lognormal(4.5, 0.7, count).astype(int) + 1)
-        picks = [rng.choice(words, len(rows), p=own / own.sum()) for own in chances]
+        picks = [rng.choice(words, len(rows), p=chance / chance.sum()) for chance in chances]
         text = scipy.sparse.csr_array(
             (np.ones(len(rows)), (rows, np.choose(topic[rows], picks))), (count, words)
         )

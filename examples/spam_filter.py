@@ -25,7 +25,8 @@ def message(p, row):
 
 email = pd.read_csv(Path(__file__).parent / "data/email.csv")
 train, test = (
-    {"kind": own["kind"], "features": own.drop(columns="kind")} for own in (email[::2], email[1::2])
+    {"kind": half["kind"], "features": half.drop(columns="kind")}
+    for half in (email[::2], email[1::2])
 )
 fit = pmle.fit(message, train)
 print(fit, end="\n\n")

@@ -33,7 +33,7 @@ def test_batches_of_matrices_keep_their_values():
     a = a @ a.mT + np.eye(5)
 
     def several(a):
-        looped = jax.lax.fori_loop(0, 2, lambda _, own: jnp.linalg.inv(own), a)
+        looped = jax.lax.fori_loop(0, 2, lambda _, matrix: jnp.linalg.inv(matrix), a)
         chosen = jax.lax.cond(a.sum() > 0, jnp.linalg.cholesky, jnp.zeros_like, a)
         return looped, chosen, jnp.linalg.eigvalsh(a), jax.grad(log_volume)(a)
 
@@ -43,5 +43,5 @@ def test_batches_of_matrices_keep_their_values():
     with jax.enable_x64():
         found = jit(several)(a)
     truth = a, np.linalg.cholesky(a), np.linalg.eigvalsh(a), np.linalg.inv(a)
-    for own, expected in zip(found, truth, strict=True):
-        np.testing.assert_allclose(own, expected, atol=1e-11)
+    for result, expected in zip(found, truth, strict=True):
+        np.testing.assert_allclose(result, expected, atol=1e-11)

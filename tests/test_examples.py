@@ -12,7 +12,7 @@ from scipy import optimize, special, stats
 ROOT = Path(__file__).resolve().parent.parent
 
 
-# Each check takes the global variables of the example of its name, and what that printed.
+# Each check takes the global ran of the example of its name, and what that printed.
 
 
 def assert_near_truth(fit, truth):
@@ -20,115 +20,115 @@ def assert_near_truth(fit, truth):
         assert np.all(np.abs(fit.params[name] - np.asarray(value)) < 3.5 * fit.stderr[name]), name
 
 
-def check_coin_posterior(own, printed):
+def check_coin_posterior(ran, printed):
     for n, line in zip((10, 30, 50), printed.splitlines()[2:], strict=True):
-        heads = own["flips"][:n].sum()
+        heads = ran["flips"][:n].sum()
         beta = stats.beta(2 + heads, 2 + n - heads)
         expected = [n, heads, heads / n, (heads + 1) / (n + 2), beta.mean(), *beta.interval(0.95)]
         assert_allclose(np.array(re.findall(r"[\d.]+", line)[:7], float), expected, atol=6e-4)
 
 
-def check_coin_then_die(own, printed):
-    coin, roll = np.asarray(own["rolls"]["coin"]), np.asarray(own["rolls"]["roll"])
+def check_coin_then_die(ran, printed):
+    coin, roll = np.asarray(ran["rolls"]["coin"]), np.asarray(ran["rolls"]["roll"])
     counts = np.array([np.bincount(roll[coin == side], minlength=7)[1:] for side in "TH"])
-    assert_allclose(own["fit"].params["bias"], np.mean(coin == "H"), rtol=1e-5)
-    assert_allclose(own["fit"].params["dice"], counts / counts.sum(1, keepdims=True), rtol=1e-5)
+    assert_allclose(ran["fit"].params["bias"], np.mean(coin == "H"), rtol=1e-5)
+    assert_allclose(ran["fit"].params["dice"], counts / counts.sum(1, keepdims=True), rtol=1e-5)
     assert re.findall(r"Status: (\w+)", printed) == ["regular", "regular", "unidentified"]
-    assert_near_truth(own["partial"], {"bias": 0.4, "dice": [[1 / 6] * 6, [0.1] * 5 + [0.5]]})
+    assert_near_truth(ran["partial"], {"bias": 0.4, "dice": [[1 / 6] * 6, [0.1] * 5 + [0.5]]})
 
 
-def check_discriminant_analysis(own, printed):
-    species = own["iris"].groupby("species")
-    assert_allclose(own["fit"].params["mean"], species.mean(), rtol=1e-5)
-    residuals = own["data"]["size"] - species.transform("mean")
-    assert_allclose(own["fit"].params["cov"], residuals.cov(ddof=0), rtol=1e-4)
+def check_discriminant_analysis(ran, printed):
+    species = ran["iris"].groupby("species")
+    assert_allclose(ran["fit"].params["mean"], species.mean(), rtol=1e-5)
+    residuals = ran["data"]["size"] - species.transform("mean")
+    assert_allclose(ran["fit"].params["cov"], residuals.cov(ddof=0), rtol=1e-4)
     assert "147 of 150" in printed
 
 
-def check_hidden_markov(own, printed):
+def check_hidden_markov(ran, printed):
     """Against the best start of hmmlearn 0.3.3's PoissonHMM, with equal initial probabilities."""
-    assert_allclose(own["fit"].log_likelihood, -206.168380, atol=1e-5)
-    assert_allclose(np.sort(own["fit"].params["rate"]), [2.478547, 5.765415], rtol=1e-4)
+    assert_allclose(ran["fit"].log_likelihood, -206.168380, atol=1e-5)
+    assert_allclose(np.sort(ran["fit"].params["rate"]), [2.478547, 5.765415], rtol=1e-4)
 
 
-def check_inverse_probability(own, printed):
+def check_inverse_probability(ran, printed):
     """Against Bayes' rule, written out."""
     ill = 0.01 * 0.95 / (0.01 * 0.95 + 0.99 * 0.05)
     share = np.arange(11) / 10
     urn = stats.binom.pmf(3, 10, share) / stats.binom.pmf(3, 10, share).sum()
-    assert_allclose(own["after_test"].probs, [1 - ill, ill])
-    assert_allclose(own["after_draws"].probs, urn, atol=1e-12)
+    assert_allclose(ran["after_test"].probs, [1 - ill, ill])
+    assert_allclose(ran["after_draws"].probs, urn, atol=1e-12)
     assert f"probability {urn @ share:.4f}" in printed
 
 
-def check_item_response(own, printed):
+def check_item_response(ran, printed):
     """Against SciPy's maximum of the likelihood, integrated on a fixed Gauss-Hermite grid."""
-    answers = own["patterns"].drop(columns="people").to_numpy()
+    answers = ran["patterns"].drop(columns="people").to_numpy()
     ability, weight = np.polynomial.hermite_e.hermegauss(61)
 
     def loss(theta):
         right = special.expit(theta[:5] * (ability[:, None] - theta[5:]))
         chance = np.where(answers[:, None], right, 1 - right).prod(axis=2) @ weight / weight.sum()
-        return -own["patterns"]["people"].to_numpy() @ np.log(chance)
+        return -ran["patterns"]["people"].to_numpy() @ np.log(chance)
 
-    best, fit = optimize.minimize(loss, np.repeat([1.0, -1.0], 5), jac="3-point"), own["fit"]
+    best, fit = optimize.minimize(loss, np.repeat([1.0, -1.0], 5), jac="3-point"), ran["fit"]
     assert_allclose(fit.log_likelihood, -best.fun, atol=1e-5)
     assert_allclose([*fit.params["slope"], *fit.params["difficulty"]], best.x, atol=1e-3)
 
 
-def check_loaded_die(own, printed):
-    counts = np.bincount(own["rolls"])[1:]
-    for fit in (own["fit"], own["ascent"]):
+def check_loaded_die(ran, printed):
+    counts = np.bincount(ran["rolls"])[1:]
+    for fit in (ran["fit"], ran["ascent"]):
         assert_allclose(fit.params["face"], counts / 9, atol=2e-4)
     expected = stats.power_divergence(counts, lambda_="log-likelihood")
-    assert_allclose([own["test"].statistic, own["test"].p_value], expected, rtol=1e-5)
+    assert_allclose([ran["test"].statistic, ran["test"].p_value], expected, rtol=1e-5)
 
 
-def check_neural_network(own, printed):
+def check_neural_network(ran, printed):
     """On new inputs, the network explains most of the function that the data came from."""
     x = np.random.default_rng(1).normal(size=(2000, 12))
     truth = np.sin(x[:, 0]) + 0.5 * x[:, 1] * x[:, 2]
-    error = truth - np.asarray(own["predict"](own["fit"].params["net"], x))
-    assert own["fit"].converged and np.mean(error**2) < 0.3 * truth.var()
+    error = truth - np.asarray(ran["predict"](ran["fit"].params["net"], x))
+    assert ran["fit"].converged and np.mean(error**2) < 0.3 * truth.var()
 
 
-def check_occupancy(own, printed):
-    fit, p = own["fit"], own["fit"].params
-    assert_near_truth(fit, own["truth"])
-    seen = own["visits"]["seen"].reshape(200, 4).sum(axis=1)
-    prior = special.expit(p["base"] + p["forest"] * own["sites"]["cover"])
+def check_occupancy(ran, printed):
+    fit, p = ran["fit"], ran["fit"].params
+    assert_near_truth(fit, ran["truth"])
+    seen = ran["visits"]["seen"].reshape(200, 4).sum(axis=1)
+    prior = special.expit(p["base"] + p["forest"] * ran["sites"]["cover"])
     present = prior * p["detect"] ** seen * (1 - p["detect"]) ** (4 - seen)
     likelihood = present + (1 - prior) * (seen == 0)
     assert_allclose(fit.log_likelihood, np.log(likelihood).sum())
     assert f"occupied: {np.sum(present / likelihood):.0f}\n" in printed
 
 
-def check_old_faithful(own, printed):
+def check_old_faithful(ran, printed):
     """Against the R package mclust 6.0.0."""
-    p = own["fit"].params
-    assert_allclose(own["fit"].log_likelihood, -1034.001750, atol=1e-5)
+    p = ran["fit"].params
+    assert_allclose(ran["fit"].log_likelihood, -1034.001750, atol=1e-5)
     found = np.array([p["share"], p["mean"], p["sd"]])[:, np.argsort(p["mean"])]
     expected = [[0.360886, 0.639114], [54.61486, 80.09107], [5.87122, 5.86773]]
     assert_allclose(found, expected, rtol=1e-4)
 
 
-def check_random_slopes(own, printed):
+def check_random_slopes(ran, printed):
     """Against `lmer(reaction ~ days + (days | subject), REML = FALSE)` of lme4 1.1-31."""
-    p = own["fit"].params
-    assert_allclose(own["fit"].log_likelihood, -875.969672, atol=1e-5)
+    p = ran["fit"].params
+    assert_allclose(ran["fit"].log_likelihood, -875.969672, atol=1e-5)
     found = [*p["beta"], *np.sqrt(np.diag(p["cov"])), p["sigma"]]
     assert_allclose(found, [251.4051, 10.46729, 23.78057, 5.716835, 25.59182], rtol=1e-4)
 
 
-def check_school_closure(own, printed):
-    assert_near_truth(own["fit"], {"shape": 2, "scale": 2.5, "a": -4, "b": 0.6})
-    p = own["fit"].params
+def check_school_closure(ran, printed):
+    assert_near_truth(ran["fit"], {"shape": 2, "scale": 2.5, "a": -4, "b": 0.6})
+    p = ran["fit"].params
     assert str(special.expit(p["a"] + p["b"] * np.array([2, 6, 12])).round(2)) in printed
 
 
-def check_snowfall(own, printed):
-    inches = own["winters"]["inches"]
-    gamma, exponential, normal = (fit.params for fit in own["fits"].values())
+def check_snowfall(ran, printed):
+    inches = ran["winters"]["inches"]
+    gamma, exponential, normal = (fit.params for fit in ran["fits"].values())
     shape, _, scale = stats.gamma.fit(inches, floc=0)
     assert_allclose([gamma["shape"], gamma["scale"]], [shape, scale], rtol=1e-5)
     assert_allclose(exponential["rate"], 1 / inches.mean(), rtol=1e-5)
@@ -136,12 +136,12 @@ def check_snowfall(own, printed):
     assert Path("snowfall.png").exists()
 
 
-def check_spam_filter(own, printed):
+def check_spam_filter(ran, printed):
     """Against add-one smoothing in closed form."""
-    kinds = own["train"]["features"].groupby(own["train"]["kind"])
+    kinds = ran["train"]["features"].groupby(ran["train"]["kind"])
     sizes = kinds.size().to_numpy()
-    assert_allclose(own["fit"].params["spam"], (sizes[1] + 1) / (sizes.sum() + 2), rtol=1e-5)
-    assert_allclose(own["fit"].params["has"], (kinds.sum() + 1) / (sizes[:, None] + 2), rtol=1e-4)
+    assert_allclose(ran["fit"].params["spam"], (sizes[1] + 1) / (sizes.sum() + 2), rtol=1e-5)
+    assert_allclose(ran["fit"].params["has"], (kinds.sum() + 1) / (sizes[:, None] + 2), rtol=1e-4)
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
@@ -149,7 +149,7 @@ def test_example(path, capsys, monkeypatch, tmp_path):
     check = globals().get(f"check_{path.stem}")
     assert check, f"add check_{path.stem}, which tests this example's answer"
     monkeypatch.chdir(tmp_path)
-    own = runpy.run_path(str(path), run_name="__main__")
+    ran = runpy.run_path(str(path), run_name="__main__")
     printed = capsys.readouterr().out
     assert printed and "unfinished" not in printed
-    check(own, printed)
+    check(ran, printed)

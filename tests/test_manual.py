@@ -48,9 +48,9 @@ def same_token(shown, printed):
     The last digit is that of the longer number, since tables drop trailing zeros. The difference
     may never pass 1%, which guards short numbers, and may always be 1e-6, which frees long ones.
     """
-    if not all(re.fullmatch(NUMBER, own) for own in (shown, printed)):
+    if not all(re.fullmatch(NUMBER, word) for word in (shown, printed)):
         return shown == printed
-    if all(own.lstrip("-").isdigit() for own in (shown, printed)):
+    if all(word.lstrip("-").isdigit() for word in (shown, printed)):
         return int(shown) == int(printed)
     a, b = Decimal(shown), Decimal(printed)
     digit = Decimal(10) ** min(a.as_tuple().exponent, b.as_tuple().exponent)

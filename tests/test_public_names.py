@@ -27,7 +27,7 @@ RELEASED = {
 def test_names_and_docstrings(name):
     module = pmle if name == "pmle" else getattr(pmle, name)
     assert sorted(module.__all__) == RELEASED[name].split()
-    for public in (getattr(module, own) for own in module.__all__):
+    for public in (getattr(module, exported) for exported in module.__all__):
         assert public.__doc__, public
         for member, value in inspect.getmembers(public) if inspect.isclass(public) else ():
             code = getattr(value, "fget", getattr(value, "func", value))

@@ -30,11 +30,14 @@ def test_classifier_in_a_pipeline():
         row.draw("y", dist.Bernoulli(logit=p["a"] + row["X"] @ p["b"]))
 
     ours, theirs = (
-        make_pipeline(StandardScaler(), own)
-        for own in (Classifier(logistic), LogisticRegression(C=np.inf, tol=1e-12))
+        make_pipeline(StandardScaler(), estimator)
+        for estimator in (Classifier(logistic), LogisticRegression(C=np.inf, tol=1e-12))
     )
     for labels in (LABELS, 5 + 2 * (Y > 1)):
-        scores = [cross_val_score(own, X, labels, scoring="neg_log_loss") for own in (ours, theirs)]
+        scores = [
+            cross_val_score(estimator, X, labels, scoring="neg_log_loss")
+            for estimator in (ours, theirs)
+        ]
         assert_allclose(*scores, rtol=1e-5)
     assert (ours.fit(X, LABELS).predict(X) == theirs.fit(X, LABELS).predict(X)).all()
     with pytest.raises(NotFittedError):
@@ -50,7 +53,8 @@ def test_generative_classifier_with_its_own_levels():
         row.draw("X", dist.Normal(p["loc"][row.code("kind")], p["sd"][row.code("kind")]))
 
     ours, theirs = (
-        own.fit(TABLE, LABELS) for own in (Classifier(bayes, "kind"), GaussianNB(var_smoothing=0))
+        estimator.fit(TABLE, LABELS)
+        for estimator in (Classifier(bayes, "kind"), GaussianNB(var_smoothing=0))
     )
     assert list(ours.classes_) == ["no", "yes"] and "loc[yes,age]" in ours.fit_.names
     assert_allclose(ours.predict_proba(TABLE), theirs.predict_proba(TABLE), atol=1e-7)

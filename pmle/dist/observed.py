@@ -1,6 +1,11 @@
-"""What a story needs from a distribution, be it pmle's or any other object with `log_prob`."""
+"""The log-likelihood of a value that may be censored, partly missing or sparse, and sampling one.
 
-from typing import Any, NamedTuple
+This is all that a story needs from a distribution, be it pmle's or any object with `log_prob`.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,53 +13,52 @@ import numpy as np
 from jax import Array
 
 from pmle.dist import Distribution, HiddenMarkov, traits
+from pmle.dist.traits import HasLogProb
 from pmle.errors import DataError, ModelError
+from pmle.numerics.arrays import EitherArray
 
 
 class SparseRow(NamedTuple):
     """A vector's non-zero entries and their positions, padded with zeros."""
 
-    positions: Any
-    counts: Any
+    positions: EitherArray
+    counts: EitherArray
 
     def dense(self, size: int) -> Array:
         """The whole vector."""
         return jnp.zeros(size).at[self.positions.astype(jnp.uint32)].add(self.counts)
 
 
-def value_shape(name: str, family: Any, column: tuple[int, ...] | None) -> tuple[int, ...]:
+def value_shape(name: str, family: HasLogProb, column: tuple[int, ...] | None) -> tuple[int, ...]:
     """The shape of a row's value: the column's if there is one, which the family must fit."""
     if column is not None and isinstance(family, HiddenMarkov):
         if len(column) < family._support_ndim:
             raise DataError(f"a HiddenMarkov draws a whole sequence, so {name!r} needs one a row")
         return column
-    own = tuple(getattr(family, "batch_shape", ()))
-    own += (
-        column[-1:] if column and _any_length(family) else tuple(getattr(family, "event_shape", ()))
-    )
+    event = column[-1:] if column and _any_length(family) else getattr(family, "event_shape", ())
+    described = (*getattr(family, "batch_shape", ()), *event)
     if column is None:
-        return own
-    padded = (1,) * (len(own) - len(column)) + column
-    if len(column) < traits.event_ndim(family) or any(
-        a not in (1, b) for a, b in zip(own[::-1], padded[::-1], strict=False)
-    ):
+        return described
+    sizes = itertools.zip_longest(described[::-1], column[::-1], fillvalue=1)
+    if len(column) < traits.event_ndim(family) or any(a not in (1, b) for a, b in sizes):
         raise DataError(
             f"a row of {name!r} has shape {column}, but its {type(family).__name__} describes "
-            f"shape {own}"
+            f"shape {described}"
         )
     return column
 
 
-def _any_length(family: Any) -> bool:
+def _any_length(family: HasLogProb) -> bool:
+    """Whether it is a Dirichlet with a single `alpha`, which suits vectors of any length."""
     return isinstance(family, Distribution) and np.ndim(vars(family).get("alpha", [0])) == 0
 
 
-def allows_partial(family: Any) -> bool:
+def allows_partial(family: HasLogProb) -> bool:
     """Whether some elements of a value can be marginalised."""
     return not traits.event_ndim(family) or hasattr(family, "_log_prob_partial")
 
 
-def method(family: Any, name: str) -> Any:
+def method(family: HasLogProb, name: str) -> Callable[..., Array]:
     """A method that censoring needs."""
     if not hasattr(family, name):
         raise ModelError(
@@ -63,20 +67,22 @@ def method(family: Any, name: str) -> Any:
     return getattr(family, name)
 
 
-def term(family: Any, x: Array, seen: Any, flag: Any, upper: Any) -> Array:
-    """The log-likelihood of what is known about one value. `seen` is None if all of it is."""
-    if (
-        seen is not None
-        and not seen.ndim
-        and not traits.event_ndim(family)
-        and isinstance(family, Distribution)
-    ):
+def term(
+    family: HasLogProb, x: Array, seen: Array | None, flag: Array | None, upper: Array | None
+) -> Array:
+    """The log-likelihood of what is known about one value.
+
+    `seen` marks the elements that are observed, and is None if all are. Where `flag` is 1 the value
+    is censored on the right, and with `upper` it lies between x and that.
+    """
+    is_scalar = seen is not None and not seen.ndim and not traits.event_ndim(family)
+    if seen is not None and is_scalar and isinstance(family, Distribution):
         # An unseen value is a stand-in, whose derivatives may be NaN. This keeps them out.
         family = jax.tree.map(
             lambda a: jnp.where(seen, a, jax.lax.stop_gradient(a)), family._as_arrays()
         )
     if seen is not None and seen.ndim and traits.event_ndim(family):
-        return family._log_prob_partial(x, seen).sum()
+        return method(family, "_log_prob_partial")(x, seen).sum()
     if upper is not None:
         exact = x == upper
         between = method(family, "log_prob_between")(jnp.where(exact, -jnp.inf, x), upper)
@@ -89,30 +95,30 @@ def term(family: Any, x: Array, seen: Any, flag: Any, upper: Any) -> Array:
     return (value if seen is None else jnp.where(seen, value, 0.0)).sum()
 
 
-def _exact(family: Any, x: Array, wanted: Array) -> Array:
+def _exact(family: HasLogProb, x: Array, wanted: Array) -> Array:
     """`log_prob` where it is wanted. An open end elsewhere is kept away from its formula."""
     return traits.log_prob(family, jnp.where(wanted | jnp.isfinite(x), x, jnp.nan))
 
 
-def sparse_term(family: Any, row: SparseRow, size: int) -> Array:
+def sparse_term(family: HasLogProb, row: SparseRow, size: int) -> Array:
     """The log-likelihood of a sparse vector, with work only for its non-zero entries."""
     if hasattr(family, "_log_prob_sparse"):
         return family._log_prob_sparse(*row)
     if traits.event_ndim(family) or not isinstance(family, Distribution):
         return traits.log_prob(family, row.dense(size)).sum()
     family = family._broadcast((size,))
+    # Start from a vector of zeros, and correct the terms of the entries that are not.
     zeros = family.log_prob(0.0)
     possible = jnp.where(jnp.isneginf(zeros), 0.0, zeros)
     at = row.positions.astype(jnp.uint32)
-    own = jax.tree.map(lambda argument: argument[at], family).log_prob(row.counts) - possible[at]
-    # An entry that cannot be 0 must be among the row's own.
+    at_counts = jax.tree.map(lambda argument: argument[at], family).log_prob(row.counts)
+    total = possible.sum() + jnp.where(row.counts != 0, at_counts - possible[at], 0.0).sum()
+    # An entry that cannot be 0 must be among the row's non-zero ones.
     unmet = jnp.isneginf(zeros).sum() - (jnp.isneginf(zeros)[at] & (row.counts != 0)).sum()
-    return jnp.where(
-        unmet > 0, -jnp.inf, possible.sum() + jnp.where(row.counts != 0, own, 0.0).sum()
-    )
+    return jnp.where(unmet > 0, -jnp.inf, total)
 
 
-def sample(name: str, family: Any, key: Array, shape: tuple[int, ...]) -> Array:
+def sample(name: str, family: HasLogProb, key: Array, shape: tuple[int, ...]) -> Array:
     """One value of this shape."""
     if not hasattr(family, "sample"):
         raise ModelError(
@@ -121,11 +127,8 @@ def sample(name: str, family: Any, key: Array, shape: tuple[int, ...]) -> Array:
     if isinstance(family, HiddenMarkov) and family._length(None) is None:
         return family.sample(key, shape[: len(shape) - family.emission._support_ndim])
     batch = shape[: len(shape) - traits.event_ndim(family)]
-    own = tuple(getattr(family, "batch_shape", ()))
-    if (
-        isinstance(family, Distribution)
-        and len(own) <= len(batch)
-        and not isinstance(family, HiddenMarkov)
-    ):
-        return (family if own == batch else family._broadcast(batch)).sample(key)
-    return family.sample(key, batch[: max(len(batch) - len(own), 0)]).reshape(shape)
+    given = tuple(getattr(family, "batch_shape", ()))
+    broadcasts = len(given) <= len(batch) and not isinstance(family, HiddenMarkov)
+    if isinstance(family, Distribution) and broadcasts:
+        return (family if given == batch else family._broadcast(batch)).sample(key)
+    return family.sample(key, batch[: max(len(batch) - len(given), 0)]).reshape(shape)

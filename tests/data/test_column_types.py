@@ -218,7 +218,7 @@ def test_labels_that_look_alike_get_a_remark():
     (found,) = pmle.fit(group_means, data).findings
     assert found.kind == "labels" and "'F ' and 'f', 'm' and 'm\\xa0'" in found.message
     fits = pmle.fit_each(pmle.iid(dist.Poisson), data, "g")
-    assert [own.kind for own in fits["f"].findings] == ["labels"] and "Labels:" in repr(fits)
+    assert [found.kind for found in fits["f"].findings] == ["labels"] and "Labels:" in repr(fits)
     assert not pmle.fit(group_means, data | {"g": list("abcd")}).findings
 
 

@@ -29,15 +29,15 @@ def test_series_in_another_order_are_refused():
 
 def test_separate_samples_need_no_common_index():
     data = {"x": TABLE.x[:10], "y": TABLE.y[10:20]}
-    x, y = (own.to_numpy() for own in data.values())
+    x, y = (series.to_numpy() for series in data.values())
     assert_allclose(pmle.fit(line, data).params["b"], x @ y / (x @ x))
 
 
 def test_options_are_aligned_by_their_index():
     other, fit = TABLE.sort_values("y"), pmle.fit(line, TABLE, weights="w")
     assert_allclose(pmle.fit(line, TABLE, weights=other.w).params["b"], fit.params["b"])
-    assert_allclose(*(pmle.wald(fit, "b", cluster=own).stderr for own in ("g", other.g)))
-    assert_allclose(*(pmle.fit_each(line, TABLE, own).params["b"] for own in ("g", other.g)))
+    assert_allclose(*(pmle.wald(fit, "b", cluster=by).stderr for by in ("g", other.g)))
+    assert_allclose(*(pmle.fit_each(line, TABLE, by).params["b"] for by in ("g", other.g)))
 
 
 def test_a_table_within_the_data_is_matched_by_its_names():
@@ -61,7 +61,7 @@ def test_editing_a_small_table_does_not_reach_its_fit(kind):
     table = {
         "pandas": TABLE.copy(),
         "polars": pl.from_pandas(TABLE),
-        "arrays": {name: np.array(own) for name, own in TABLE.items()},
+        "arrays": {name: np.array(column) for name, column in TABLE.items()},
         "lists": TABLE.to_dict("list"),
     }[kind]
     fit = pmle.fit(line, table)
@@ -76,7 +76,7 @@ def test_editing_a_small_table_does_not_reach_its_fit(kind):
 
 @pytest.mark.parametrize("name", ["x", "g"])
 def test_an_edit_to_a_large_array_is_noticed(name):
-    table = {name: np.tile(own, 5000) for name, own in TABLE.items()}
+    table = {name: np.tile(column, 5000) for name, column in TABLE.items()}
     fit = pmle.fit(line, table)
     table[name][[7, 11]] = table[name][[11, 7]]
     with pytest.raises(pmle.DataError, match=f"'{name}' has been edited since the fit"):

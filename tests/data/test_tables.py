@@ -81,7 +81,9 @@ def test_named_axes_and_coding_of_new_data():
         fit.log_prob(data | {"X": X[["dose", "age"]].rename(columns={"age": "height"})})
 
 
-@pytest.mark.parametrize("make", [list, pa.array, pl.Series, lambda own: pd.array(own, "Int64")])
+@pytest.mark.parametrize(
+    "make", [list, pa.array, pl.Series, lambda cells: pd.array(cells, "Int64")]
+)
 def test_large_labels_beside_missing_cells_do_not_merge(make):
     column = Dataset({"id": make([2**60, None, 2**60 + 1])})["id"]
     assert list(column.missing) == [False, True, False]

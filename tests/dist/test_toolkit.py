@@ -198,8 +198,8 @@ def test_a_users_family_gets_the_rest():
         def log_sf(self, x):
             return -((x / self.scale) ** 2) / 2
 
-    own, peer = Rayleigh(2.0), stats.rayleigh(scale=2)
-    got = [own.quantile(0.3), own.log_cdf(1), own.mean(), own.log_prob(-1)]
+    custom, peer = Rayleigh(2.0), stats.rayleigh(scale=2)
+    got = [custom.quantile(0.3), custom.log_cdf(1), custom.mean(), custom.log_prob(-1)]
     assert_allclose(got, [peer.ppf(0.3), peer.logcdf(1), peer.mean(), -np.inf])
     with pytest.raises(pmle.ModelError, match="Rayleigh's scale"):
         Rayleigh(-1)

@@ -146,13 +146,13 @@ jax.distributed.initialize(
     address, 2, rank, coordinator_bind_address=address, heartbeat_timeout_seconds=60
 )
 say = lambda value: print("said", json.dumps(value), flush=True)
-data = {name: np.split(own, [600])[rank] for name, own in trial_rows(5000).items()}
+data = {name: np.split(column, [600])[rank] for name, column in trial_rows(5000).items()}
 fit = pmle.fit(trial, data, devices=jax.devices())
 say([fit.names, summary(fit), pmle.wald(fit, "slope", robust=True).stderr])
 null = pmle.fit(trial.fix({"slope": 0}), data, devices=jax.devices())
 fits = pmle.fit_each(trial, data, np.full(len(data["y"]), rank), devices=jax.devices(), starts=1)
 rows = litter_rows(100)
-rows = {name: own[(rows["litter"] > "L2") == rank] for name, own in rows.items()}
+rows = {name: column[(rows["litter"] > "L2") == rank] for name, column in rows.items()}
 for _ in range(2):
     mixed = pmle.fit(litters, rows, devices=jax.devices(), checkpoint=sys.argv[3] + "/journal")
 if not rank:

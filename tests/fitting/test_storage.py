@@ -54,18 +54,20 @@ def test_a_fit_comes_back_whole(fit, tmp_path):
     with pytest.raises(ValueError, match=r"not the data of .*first"):
         pmle.load(tmp_path / "first", trial, trial_rows(301))
     rejoined = pmle.load(tmp_path / "first", trial, fit.data)
-    assert_allclose(*(pmle.wald(own, "slope", robust=True).stderr for own in (fit, rejoined)))
+    assert_allclose(*(pmle.wald(each, "slope", robust=True).stderr for each in (fit, rejoined)))
 
 
 def test_fits_come_back_whole(tmp_path):
     data, fits = by_site()
     fits.save(tmp_path / "fits")
     rows = NEW | {"site": [0, 1]}
-    copies = [pmle.load(tmp_path / "fits", trial, own) for own in (None, data)]
+    copies = [pmle.load(tmp_path / "fits", trial, rows) for rows in (None, data)]
     for copy in (*copies, pickle.loads(pickle.dumps(fits))):
         assert list(copy.status) == ["regular", "regular", "unidentified", "failed"]
         pd.testing.assert_frame_equal(pd.DataFrame(copy.to_dict()), pd.DataFrame(fits.to_dict()))
-        assert [own.summary() for own in copy.values()] == [own.summary() for own in fits.values()]
+        assert [each.summary() for each in copy.values()] == [
+            each.summary() for each in fits.values()
+        ]
         assert_array_equal(copy.predict("y", rows), fits.predict("y", rows))
 
 
@@ -171,9 +173,9 @@ def test_workers_and_threads():
     local = pmle.story({"rate": pmle.positive()})(lambda p, r: r.draw("y", dist.Poisson(**p)))
     sets = [{"y": [k, k + 2]} for k in range(1, 7)]
     with ThreadPoolExecutor(3) as pool:
-        threaded = list(pool.map(lambda own: pmle.fit(local, own), sets))
-    workers = joblib.Parallel(2)(joblib.delayed(pmle.fit)(local, own) for own in sets[:2])
-    assert_allclose([own.params["rate"] for own in threaded + workers], [2, 3, 4, 5, 6, 7, 2, 3])
+        threaded = list(pool.map(lambda rows: pmle.fit(local, rows), sets))
+    workers = joblib.Parallel(2)(joblib.delayed(pmle.fit)(local, rows) for rows in sets[:2])
+    assert_allclose([fit.params["rate"] for fit in threaded + workers], [2, 3, 4, 5, 6, 7, 2, 3])
 
 
 def test_a_model_is_told_apart_where_all_its_terms_are_huge(tmp_path):

@@ -30,11 +30,11 @@ def parquet(columns, folder):
 
 def test_parquet_gives_the_same_fit(tmp_path):
     data = trial_rows(2000)
-    plain, fit = (pmle.fit(trial, own, weights="w") for own in (data, parquet(data, tmp_path)))
+    plain, fit = (pmle.fit(trial, rows, weights="w") for rows in (data, parquet(data, tmp_path)))
     assert problem_of(fit).rows.streamed and fit.status == "regular" and fit.names == plain.names
     assert_allclose(summary(fit), summary(plain), rtol=1e-5)
-    assert_allclose(*(pmle.wald(own, "slope", robust=True).stderr for own in (fit, plain)), 1e-5)
-    assert_allclose(*(pmle.profile(own, "slope").upper for own in (fit, plain)), 1e-6)
+    assert_allclose(*(pmle.wald(each, "slope", robust=True).stderr for each in (fit, plain)), 1e-5)
+    assert_allclose(*(pmle.profile(each, "slope").upper for each in (fit, plain)), 1e-6)
     with pytest.raises(pmle.ModelError, match="streamed from disk"):
         pmle.bootstrap(fit)
     walked = pmle.fit(trial, fit.data, weights="w", optimizer=optax.lbfgs(), init=fit)
@@ -93,12 +93,12 @@ def test_mapped_arrays(tmp_path):
 
 def test_streamed_groups(tmp_path):
     data = litter_rows(2400)
-    plain, fit = (pmle.fit(litters, own) for own in (data, parquet(data, tmp_path / "sorted")))
+    plain, fit = (pmle.fit(litters, rows) for rows in (data, parquet(data, tmp_path / "sorted")))
     assert problem_of(fit).rows.streamed
     assert_allclose(summary(fit), summary(plain), rtol=1e-6)
     rows = {"litter": ["L1", "L470", "new"]}
     assert_allclose(fit.predict("y", rows), plain.predict("y", rows), rtol=1e-6)
-    rolled = {name: np.roll(own, 1) for name, own in data.items()}
+    rolled = {name: np.roll(column, 1) for name, column in data.items()}
     with pytest.raises(pmle.DataError, match="Sort the data"):
         pmle.fit(litters, parquet(rolled, tmp_path / "unsorted"))
 

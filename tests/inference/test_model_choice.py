@@ -46,7 +46,10 @@ def test_a_null_on_an_edge_is_warned_of():
         pmle.lr_test(pmle.fit(inflated.fix({"zero": 0}), COUNTS), pmle.fit(inflated, COUNTS))
     with pytest.warns(pmle.FitWarning, match="edge of the range of size"):
         pmle.lr_test(
-            *(pmle.fit(pmle.iid(own), COUNTS) for own in (dist.Poisson, dist.NegativeBinomial))
+            *(
+                pmle.fit(pmle.iid(family), COUNTS)
+                for family in (dist.Poisson, dist.NegativeBinomial)
+            )
         )
 
 

@@ -88,8 +88,8 @@ def test_a_fit_that_must_trace_again_notices_a_change(tmp_path):
     short = {"x": X[:2], "y": X[:2]}
     assert len(joint.log_prob(short)) == 2
     box.unit = 1000.0
-    for own in (story, copy):
-        assert_allclose(own.predict("y", {"x": [1]}), [SLOPE])
+    for each in (story, copy):
+        assert_allclose(each.predict("y", {"x": [1]}), [SLOPE])
     assert_allclose(pmle.profile(story, "b").upper, SLOPE + 1.959964 / np.sqrt(X @ X))
     with pytest.raises(pmle.ModelError, match="has changed since it was fitted"):
         joint.log_prob({"x": X[:3], "y": X[:3]})
@@ -153,7 +153,7 @@ def test_float32_is_remarked_on_where_it_matters(origin, make, kinds):
     times, y = make(origin + DAYS), 2 * DAYS + 1e-4 * np.sin(1e3 * DAYS)
     constant = pmle.fit(drift(lambda _: times - origin), {"y": y})
     column = pmle.fit(drift(lambda d: d["t"] - origin), {"y": y, "t": times})
-    assert [[own.kind for own in fit.findings] for fit in (constant, column)] == [kinds, kinds]
+    assert [[found.kind for found in fit.findings] for fit in (constant, column)] == [kinds, kinds]
 
 
 SHARED_ARRAY = """

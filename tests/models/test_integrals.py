@@ -45,13 +45,13 @@ def test_nested_quadrature_over_many_chunks():
     @pmle.story({}, quadrature=15)
     def pupils(p, row):
         school = row.latent("a", dist.Normal(0.2, 1.0), per="school")
-        own = row.latent("b", dist.Normal(school, 0.7), per="class")
-        row.draw("y", dist.Bernoulli(logit=own))
+        effect = row.latent("b", dist.Normal(school, 0.7), per="class")
+        row.draw("y", dist.Bernoulli(logit=effect))
 
     rng = np.random.default_rng(0)
     classes = rng.integers(0, 2000, 7000)
     y = rng.integers(0, 2, 7000)
-    hits, misses = (np.bincount(classes, own, 2000)[:, None, None] for own in (y, 1 - y))
+    hits, misses = (np.bincount(classes, counts, 2000)[:, None, None] for counts in (y, 1 - y))
     chance = special.expit(0.2 + X[:, None] + 0.7 * X)
     given_school = (chance**hits * (1 - chance) ** misses) @ W
     expected = np.log(given_school.reshape(500, 4, -1).prod(axis=1) @ W)
@@ -158,7 +158,7 @@ def test_a_peak_is_found_after_an_overshoot():
     def counts(p, row):
         row.draw("y", dist.Poisson(row["size"] * jnp.exp(row.latent("u", dist.Laplace(0.0, 1.0)))))
 
-    y, size = (own.reshape(-1, 1) for own in np.mgrid[:30, 1:9])
+    y, size = (grid.reshape(-1, 1) for grid in np.mgrid[:30, 1:9])
     u = np.linspace(-20, 6, 26_001)
     logs = stats.poisson.logpmf(y, size * np.exp(u)) + stats.laplace.logpdf(u)
     found = counts.log_prob({}, {"y": y[:, 0], "size": size[:, 0]})

@@ -126,7 +126,7 @@ def test_inference_goes_by_unit(ragged):
     assert_allclose(folds.log_prob[folds.fold == 0], held, atol=1e-6)
 
     twice = ragged["g"] < "g10"
-    copied = pd.concat([ragged, ragged[twice].assign(g=lambda own: own["g"] + "'")])
+    copied = pd.concat([ragged, ragged[twice].assign(g=lambda rows: rows["g"] + "'")])
     weighted = pmle.fit(one_way, ragged, weights=1 + twice)
     assert_allclose(weighted.log_likelihood, pmle.fit(one_way, copied).log_likelihood)
     assert weighted.n_obs == len(copied)
@@ -134,14 +134,14 @@ def test_inference_goes_by_unit(ragged):
         pmle.fit(one_way, ragged, weights=1 + np.arange(len(ragged)) % 2)
 
     # A seen group is predicted as seen, whatever the new rows hold, and a new one from the prior.
-    (mean, between, within), own = values, ragged["y"][ragged["g"] == "g03"]
-    variance = 1 / (1 / between**2 + len(own) / within**2)
-    centre = [variance * (mean / between**2 + own.sum() / within**2), mean]
+    (mean, between, within), outcomes = values, ragged["y"][ragged["g"] == "g03"]
+    variance = 1 / (1 / between**2 + len(outcomes) / within**2)
+    centre = [variance * (mean / between**2 + outcomes.sum() / within**2), mean]
     truth = stats.norm(centre, np.sqrt(np.array([variance, between**2]) + within**2))
     posterior = fit.posterior("y", {"g": ["g03", "new"], "y": [100.0, 100.0]})
     assert_allclose([posterior.mean, posterior.sd], [truth.mean(), truth.std()])
     assert_allclose(posterior.quantile(0.9), truth.ppf(0.9))
-    assert_allclose(fit.posterior("u", ragged).mean[own.index], centre[0])
+    assert_allclose(fit.posterior("u", ragged).mean[outcomes.index], centre[0])
     with pytest.raises(pmle.DataError, match="labels like 'g00'"):
         fit.predict("y", {"g": [3]})
 

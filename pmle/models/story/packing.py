@@ -154,7 +154,7 @@ def _part(
     def cell(array: RowArray) -> np.ndarray | SparseRow:
         if isinstance(array, np.ndarray):
             return padded(array[index])
-        return SparseRow(*map(padded, _sparse_rows(array[index], width)))
+        return jax.tree.map(padded, _sparse_rows(array[index], width))
 
     row_weights = np.broadcast_to(1.0, len(rows)) if weights is None else weights[index]
     chunks = np.int64(math.ceil(len(rows) / shape[1])) if len(shape) > 1 else None
