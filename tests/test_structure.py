@@ -5,6 +5,8 @@ import collections
 import re
 from pathlib import Path
 
+import pytest
+
 import pmle
 
 ROOT = Path(pmle.__file__).parent
@@ -44,12 +46,11 @@ def test_no_package_reads_another_packages_private_names():
     }
 
 
-def test_every_folder_says_what_it_is_for():
-    folders = {path.parent for path in ROOT.rglob("*.py")}
-    silent = [
-        f for f in folders if not ast.get_docstring(ast.parse((f / "__init__.py").read_text()))
-    ]
-    assert not silent
+@pytest.mark.parametrize("init", sorted(ROOT.glob("*/**/__init__.py")), ids=lambda p: p.parent.name)
+def test_a_folder_says_what_each_of_its_files_is_for(init):
+    described = set(re.findall(r"`(\w+)`", ast.get_docstring(ast.parse(init.read_text()))))
+    entries = {path.stem for path in init.parent.iterdir() if path.stem[0] not in "_."}
+    assert entries - described == set()
 
 
 def test_the_architecture_page_names_real_files():

@@ -1,5 +1,8 @@
 """Turn the user's data, from any table or array library, into checked NumPy columns.
 
-`dataset` gives the columns by name, and `stream` reads them from disk in blocks of rows. The other
-modules handle labels and text, pandas indexes, weights, repeated rows and data fingerprints.
+- `dataset` gives the columns by name, `column` converts each, and `stream` reads them from disk.
+- `labels` matches the labels of levels and groups, and `text` is a text column as a model sees it.
+- `pairing` aligns pandas indexes, and `binding` holds the options on weights and missing rows.
+- `folding` merges repeated rows into weights.
+- `checksums` notices edits to the user's arrays, and `digest` tells whether two fits share data.
 """

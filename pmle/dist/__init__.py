@@ -6,6 +6,7 @@
 - `trials`, `counts` and `categorical` hold discrete families.
 - `mixtures`, `restricted` and `hidden_markov` build families from other families.
 - `far_tails` computes the tail probabilities that `Truncated` needs, and `divergence` holds `kl`.
+- `observed` gives the likelihood of a censored, partly missing or sparse value.
 - `traits` answers questions about any distribution, including those of other libraries.
 """
 

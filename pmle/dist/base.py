@@ -21,7 +21,7 @@ It is untyped because the guards stand between a caller and a formula. A caller 
 these, while the same argument or attribute is always a float JAX array inside the formula.
 """
 
-Family = TypeVar("Family", bound="Distribution")
+FamilyT = TypeVar("FamilyT", bound="Distribution")
 
 Shape = tuple[int, ...]
 
@@ -29,7 +29,7 @@ Shape = tuple[int, ...]
 class derived:  # The name is in lower case because it is used like `property`.
     """An argument that was not given, computed from the one that was (`prob` from `logit`)."""
 
-    def __init__(self, compute: Callable[[Family], Array]) -> None:
+    def __init__(self, compute: Callable[[FamilyT], Array]) -> None:
         self._compute: Callable[..., Array] = compute
         self.__doc__ = compute.__doc__
 
@@ -50,7 +50,7 @@ def exactly_one(family: str, **given: Value) -> dict[str, Value]:
     return chosen
 
 
-def _rebuild(cls: type[Family], names: tuple[str, ...], values: Iterable[object]) -> Family:
+def _rebuild(cls: type[FamilyT], names: tuple[str, ...], values: Iterable[object]) -> FamilyT:
     """Construct a family without checking its arguments, as unflattening a pytree requires."""
     family = object.__new__(cls)
     vars(family).update(zip(names, values, strict=True))

@@ -18,7 +18,7 @@ from pmle.dist.mixtures import Mixture
 from pmle.dist.support import is_traced
 from pmle.numerics.arrays import EitherArray
 
-Family = TypeVar("Family", bound=Distribution)
+FamilyT = TypeVar("FamilyT", bound=Distribution)
 
 
 class HasLogProb(Protocol):
@@ -140,7 +140,7 @@ def guards_itself(family: Distribution) -> bool:
     return family._guards_itself
 
 
-def with_array_arguments(family: Family) -> Family:
+def with_array_arguments(family: FamilyT) -> FamilyT:
     """The family as a pytree whose leaves are all arrays, so that traced code can return it."""
     return family._as_arrays()
 

@@ -1,9 +1,13 @@
 """From a `Problem` to a `Fit`.
 
-`fit` checks the arguments, and hands the problem to `solve`, which every refit uses too. `solve`
-turns it into an objective (`evaluate`) and looks for the best maximum (`search`). `batch` does the
-same for many small problems at once, on behalf of `groups` and the bootstrap.
+- `fit` checks the arguments, and hands the problem to `solve`, which refits use too.
+- `solve` turns it into an objective (`evaluate`) and looks for the best maximum (`search`).
+- `batch` tries many small problems at once, for `groups` and the bootstrap, and leaves those that
+  are not regular to `solve`.
+- `record` is the `Fit` that the user sees. `estimation` holds what inference needs beyond that, and
+  `sandwich` computes robust errors.
+- `remarks` and `report` put a fit into words, and `storage` into a file.
 
-`record` is the `Fit` that the user sees, and `estimation` holds what inference needs beyond that.
-`remarks` and `report` put a fit into words, and `storage` into a file.
+A *root* of a covariance C is a matrix R for which R R' = C. The `spread` is such a root on the
+scale of the user's parameters.
 """

@@ -131,7 +131,7 @@ class Block:
     ) -> tuple[np.ndarray, ...]:
         """Where each climb ended, the loss and its derivatives there, and the losses on the way."""
         no_penalty = RidgePenalty(np.zeros_like(basis), np.zeros_like(z))
-        limits = driver.step_limits(self.program.layout.curved, basis)
+        limits = driver.step_limits(self.program.layout.is_log_scale, basis)
         frames = Frame(z, basis, limits, no_penalty if isinstance(stepper, Newton) else None)
         *ends, report = self._run(_climb, (stepper,), np.int64(steps + 1), frames)
         taken = np.arange(driver.LONGEST_LOOP) < report[:, :1]

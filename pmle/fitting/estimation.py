@@ -49,7 +49,7 @@ class Computed:
 
     effects: Effects | None = None
     root: np.ndarray | None = None
-    score_root: np.ndarray | None = None
+    sandwich_factor: np.ndarray | None = None
 
 
 @dataclass(eq=False)
@@ -136,7 +136,9 @@ class Estimation:
         inside = layout.from_edge(z, NEAR_EDGE)
         for block, transform, span in layout.parts():
             named = at_edge[block.scalars]
-            moves = named[transform.owners] | (named.any() and block.declaration.kind == "simplex")
+            moves = named[transform.scalar_of] | (
+                named.any() and block.declaration.kind == "simplex"
+            )
             moved[span] = np.where(moves, inside[span], z[span])
         loss = ModelObjective(self.problem()).value(moved)
         return frozen(moved) if loss < self.verdict.value + _INSIDE_COST else z
@@ -162,20 +164,20 @@ class Estimation:
                     f"{self.source} holds no standard errors, since a large model computes them on "
                     "demand: read fit.stderr before saving, or give the training data to pmle.load"
                 )
-            held = self.verdict.named(self.layout, "boundary", "diverged")[self.layout.owners]
+            held = self.verdict.named(self.layout, "boundary", "diverged")[self.layout.scalar_of]
             with pmle_settings():
                 objective = ModelObjective(self.problem())
                 self.computed.root = large.covariance_root(objective, self.verdict.z, held)
         return self.computed.root
 
-    def score_root(self) -> np.ndarray | None:
+    def sandwich_factor(self) -> np.ndarray | None:
         """Under sampling weights, what turns `curvature_spread` into the sandwich's."""
         needed = self.binding.sampling and self.verdict.status != "failed"
-        if needed and self.computed.score_root is None:
+        if needed and self.computed.sandwich_factor is None:
             with pmle_settings():
-                found = sandwich.score_root(self.problem(), self.verdict.z, self.root())
-            self.computed.score_root = found[0]
-        return self.computed.score_root
+                found = sandwich.sandwich_factor(self.problem(), self.verdict.z, self.root())
+            self.computed.sandwich_factor = found[0]
+        return self.computed.sandwich_factor
 
     @functools.cached_property
     def curvature_spread(self) -> np.ndarray:
@@ -184,13 +186,13 @@ class Estimation:
         # The column of zeros is there to hold the NaNs, in case there is no other.
         columns = np.hstack([np.nan_to_num(root), np.zeros((len(root), 1))])
         spread = layout.derivatives(self.verdict.z, columns)
-        spread[self.flagged] = spread[layout.owners[np.isnan(root).any(axis=1)]] = np.nan
+        spread[self.flagged] = spread[layout.scalar_of[np.isnan(root).any(axis=1)]] = np.nan
         return spread
 
     @functools.cached_property
     def spread(self) -> np.ndarray:
         """Columns whose outer product is the covariance of the estimates."""
-        spread, scores = self.curvature_spread, self.score_root()
+        spread, scores = self.curvature_spread, self.sandwich_factor()
         return spread if scores is None else spread @ scores
 
     @functools.cached_property

@@ -128,7 +128,7 @@ def check_options(model: Model, options: Options, misplaced: Iterable[str]) -> N
             )
         known = list(inspect.signature(fit).parameters)[2:-1]
         raise TypeError(f"a fit has no option {name!r}. {suggestion(name, known)}")
-    definition_of(model)
+    definition_of(model)  # This raises if it is not a model.
     optimizer = options.optimizer
     if options.batch_size is not None and not isinstance(model, Story):
         raise ModelError(
@@ -159,7 +159,7 @@ def fit_problem(
     layout = problem.layout
     if options.stepper is not None and layout.size:
         traced_step(options.stepper, layout.size)  # which refuses an unsuitable optimiser at once
-    (start,), (given,) = first_points(layout, init, problem.rows.suggestion())
+    (start,), (given,) = first_points(layout, init, problem.rows.start_values())
     problem.rows.check_early(problem.params(start))
     solution = solve(problem, start, given, options, progress, checkpoint)
     objective, verdict = solution.objective, solution.verdict
@@ -180,7 +180,7 @@ def fit_problem(
         solved=problem,
     )
     if verdict.root is not None:
-        estimation.score_root()  # This needs the rows, and all the processes, as they are now.
+        estimation.sandwich_factor()  # This needs the rows, and all the processes, as they are now.
     log_prior = objective.log_prior(verdict.z)
     return Fit(
         redefined(model, problem.model),
@@ -197,6 +197,6 @@ def fit_problem(
 
 def _check_generic_point(objective: ModelObjective, z: np.ndarray) -> None:
     """Refuse data on an open end of a support, whose density is finite only at special values."""
-    move = _NEARBY * np.where(objective.layout.curved, 1.0, np.abs(z))
+    move = _NEARBY * np.where(objective.layout.is_log_scale, 1.0, np.abs(z))
     if objective.value(z + move) == np.inf and objective.value(z - move) == np.inf:
         objective.problem.rows.explain(objective.problem.params(z + move), edges_only=True)

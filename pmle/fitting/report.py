@@ -123,7 +123,8 @@ def describe(fit: "Fit", estimation: "Estimation") -> Report:
         if not free:
             row[2:] = ["fixed", "", ""]
 
-    measures = [f"Log-likelihood {fixed(fit.log_likelihood, 4)}"]
+    measure = "Pseudo-log-likelihood" if estimation.binding.sampling else "Log-likelihood"
+    measures = [f"{measure} {fixed(fit.log_likelihood, 4)}"]
     if fit.log_prior:
         measures.append(f"log-prior {fixed(fit.log_prior, 4)}")
     criteria = {"AIC": fit.aic, "BIC": fit.bic}

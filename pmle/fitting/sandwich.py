@@ -14,7 +14,7 @@ from pmle.models.program import Program
 from pmle.numerics.arrays import PyTree
 
 
-def score_root(
+def sandwich_factor(
     problem: Problem, z: np.ndarray, root: np.ndarray, cluster: object = None
 ) -> tuple[np.ndarray, int]:
     """M such that `root @ M` is a root of the sandwich, and the count of units or clusters.

@@ -1,4 +1,4 @@
-"""Solve one problem. Fits, groups, replicates, folds and profile points all come through here."""
+"""Solve one problem: a fit, a fold, a profile point, or a group or replicate that `batch` left."""
 
 import dataclasses
 import itertools
@@ -34,12 +34,12 @@ class Solution:
 def solve(
     problem: Problem,
     z: np.ndarray,
-    given: np.ndarray,
+    has_start: np.ndarray,
     options: Options,
     progress: Progress | None = None,
     checkpoint: Recorder | None = None,
 ) -> Solution:
-    """Search from z, of which `given` marks the coordinates that are more than a default.
+    """Search from z, of which `has_start` marks the coordinates that are more than a default.
 
     If the integrals over the problem's own rows prove inexact at the end, the search goes on with
     more points. A refit begins with its fit's points, and adds to them if they are far too few.
@@ -49,7 +49,7 @@ def solve(
         problem = problem.with_points(integral.first_points(problem.params(z)))
     while True:
         objective = ModelObjective(problem)
-        outcomes.append(Search(objective, options, progress, checkpoint).run(z, given))
+        outcomes.append(Search(objective, options, progress, checkpoint).run(z, has_start))
         verdict = outcomes[-1].verdict
         converged = verdict.status in CONVERGED
         if integral is None or (options.refit and converged):
@@ -59,7 +59,7 @@ def solve(
             break
         problem = problem.with_points(review.points)
         if converged:
-            z, given = problem.layout.from_edge(verdict.z, NEAR_EDGE), np.ones(len(z), bool)
+            z, has_start = problem.layout.from_edge(verdict.z, NEAR_EDGE), np.ones(len(z), bool)
             options = dataclasses.replace(options, starts=1)
     blocks = [problem.layout.blocks[name] for name in review.parameters]
     names = tuple(name for block in blocks for name in block.names())

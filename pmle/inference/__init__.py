@@ -1,6 +1,11 @@
 """What can be learnt from a finished fit: intervals, tests and comparisons.
 
-`wald`, `profile` and `bootstrap` each give intervals for a `quantity`, as a table of `estimates`.
-`comparison`, `evidence` and `validation` weigh one model against another. Whatever refits builds a
-new `Problem` and hands it to `fitting.solve`. `conjugacy` alone is exact and needs no fit.
+- `wald`, `profile` and `bootstrap` each give intervals for a `quantity`, as a table of `estimates`.
+- `penalised` finds the points of a profile. `replicates` makes and fits those of a bootstrap, and
+  `label_switching` matches their mixture components.
+- `comparison`, `evidence` and `validation` weigh one model against another.
+- `requirements` and `same_data` refuse the fits for which a method would mislead.
+- `conjugacy` alone is exact and needs no fit.
+
+Whatever refits builds a new `Problem` and hands it to `pmle.fitting`.
 """

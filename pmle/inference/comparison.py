@@ -138,7 +138,7 @@ def _same_priors(smaller: Fit, larger: Fit) -> bool:
     def near(fit: Fit) -> np.ndarray:
         estimation = estimation_of(fit)
         layout, z = estimation.layout, estimation.layout.from_edge(estimation.verdict.z, _INSIDE)
-        scale = _NEARBY * np.where(layout.curved, 1.0, np.abs(z) + _NEAR_ZERO)
+        scale = _NEARBY * np.where(layout.is_log_scale, 1.0, np.abs(z) + _NEAR_ZERO)
         return layout.values(z + scale * rng.standard_normal(len(z)))
 
     def log_prior(fit: Fit, values: np.ndarray) -> float:
@@ -184,14 +184,14 @@ def _limits(larger: Estimation, values: np.ndarray, log_likelihood: float) -> li
         z, _ = layout.start(np.where(np.isnan(values), larger.values, values))
     except ModelError:
         z = larger.verdict.z
-    lacking = np.flatnonzero(layout.curved & np.isnan(values[layout.owners]))
+    lacking = np.flatnonzero(layout.is_log_scale & np.isnan(values[layout.scalar_of]))
     with pmle_settings():
         objective = ModelObjective(larger.problem())
         for i, limit in itertools.product(lacking[:_MOST_LIMITS], (-_LIMIT, _LIMIT)):
             moved = np.where(np.arange(len(z)) == i, limit, z)
             reached = -objective.value(moved) - objective.log_prior(moved)
             if abs(reached - log_likelihood) < _SAME_IN_LIMIT:
-                return [layout.names[layout.owners[i]]]
+                return [layout.names[layout.scalar_of[i]]]
     return []
 
 

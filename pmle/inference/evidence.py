@@ -53,7 +53,7 @@ def log_evidence(fit: Fit) -> float:
             )
         log_mass = sum(_log_mass(block, layout.free[block.scalars]) for block in blocks)
     # The priors are densities over the scalars that the coordinates own, so measure volume there.
-    _, log_volume = np.linalg.slogdet(estimation.spread[layout.owners, : layout.size])
+    _, log_volume = np.linalg.slogdet(estimation.spread[layout.scalar_of, : layout.size])
     log_peak = fit.log_likelihood + fit.log_prior - log_mass
     return float(log_peak + log_volume + layout.size * math.log(2 * math.pi) / 2)
 

@@ -51,7 +51,7 @@ def _named_pairs(objective: ModelObjective) -> np.ndarray:
     layout, found = objective.layout, components(Driver(objective), objective.problem)
     sizes = [np.prod(block.shape, dtype=int) for block in layout.blocks.values()]
     block_of = np.repeat(np.arange(len(sizes)), sizes)
-    pairs = [layout.owners[group] for group in (found.twins if found else ()) if len(group) == 2]
+    pairs = [layout.scalar_of[group] for group in (found.twins if found else ()) if len(group) == 2]
     return np.array([(a, b) for a, b in pairs if block_of[a] != block_of[b]], int).reshape(-1, 2)
 
 
@@ -60,7 +60,7 @@ def symmetries(problem: Problem, z: np.ndarray) -> list[Swap]:
     layout, objective = problem.layout, ModelObjective(problem)
     # At the estimate itself, two components that happen to be alike would pass any test.
     jitter = np.random.default_rng(0).random(len(z))
-    z = z + _NEARBY * np.where(layout.curved, 1.0, np.abs(z)) * jitter
+    z = z + _NEARBY * np.where(layout.is_log_scale, 1.0, np.abs(z)) * jitter
     values, loss, terms = layout.values(z), objective.value(z), problem.terms(problem.params(z))
 
     def is_symmetry(swap: Swap) -> bool:

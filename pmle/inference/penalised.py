@@ -91,7 +91,7 @@ class Profiler:
             return ProfilePoint(z, target, np.nan, trusted=False)
         links = self.links(verdict.z)[entries]
         loss = verdict.value - 0.5 * np.sum(((links - target) / width) ** 2)
-        on_edge = layout.curved & (np.abs(verdict.z) > _ON_EDGE)
+        on_edge = layout.is_log_scale & (np.abs(verdict.z) > _ON_EDGE)
         onward = layout.from_edge(verdict.z, NEAR_EDGE) if on_edge.any() else verdict.z
         trusted = verdict.status not in ("unfinished", "unbounded")
         return ProfilePoint(onward, links, float(loss - self.estimation.verdict.value), trusted)

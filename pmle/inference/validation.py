@@ -86,7 +86,7 @@ def cross_validate(story: Story, data: object, *, folds: int = 5, seed: int = 0)
         whole = definition_of(story).afresh().bind(as_dataset(data), Binding())
         units = whole.rows.units()
         fold = _assign(len(units.weights), folds, seed)
-        (start,), (given,) = first_points(whole.layout, None, whole.rows.suggestion())
+        (start,), (given,) = first_points(whole.layout, None, whole.rows.start_values())
         whole.rows.check_early(whole.params(start))
         held_out, status = np.zeros(len(fold)), []
         for k in range(folds):

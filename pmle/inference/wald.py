@@ -48,7 +48,7 @@ def wald(
         method, notes, spread = "Wald intervals", [], estimation.spread
         if robust or cluster is not None:
             problem, z = estimation.problem(), estimation.verdict.z
-            scores, count = sandwich.score_root(problem, z, estimation.root(), cluster)
+            scores, count = sandwich.sandwich_factor(problem, z, estimation.root(), cluster)
             spread = estimation.curvature_spread @ scores
             notes += ["No small-sample factor is applied.", *cluster_notes(estimation, cluster)]
         if cluster is not None:

@@ -10,6 +10,8 @@ the negative Hessian of f in u. This package needs only f, and not the story beh
 - A *level* is the set of latents that share a grouping, like a level of a multilevel model.
 - A *coordinate* is one scalar of a continuous latent, on an unconstrained scale.
 - A *finite* latent takes finitely many values, like a mixture's class, and is summed out exactly.
+  It is *inside* if that sum comes before the integral over the continuous latents, and *outside* if
+  it comes after, because its groups contain theirs.
 - An *atom* is a smallest set of rows that is independent of the others given the continuous
   latents. It is one row, unless several rows share a finite latent.
 - A *block* is the set of rows under one integral: a group of the coarsest level in a nested

@@ -68,15 +68,15 @@ def quadrature(joint: Joint, point: Array, factors: Factors, at_mode: Array, rul
     return level_sum(len(design.nested) - 1, jnp.zeros((len(tree.used[design.block]), 0, 1)))
 
 
-def integrals(joint: Joint, point: Array, local: Local, outcome: Array, rule: Rule | None) -> Array:
+def integrals(joint: Joint, point: Array, local: Local, failure: Array, rule: Rule | None) -> Array:
     """Each block's log-integral, by quadrature, or by Laplace's approximation if `rule` is None.
 
-    A block whose mode was not found gets its `outcome`, which is -inf or NaN.
+    A block whose mode was not found gets its `failure`, which is -inf or NaN.
     """
-    found = outcome == 0
+    found = failure == 0
     factors = joint.factors(local.bend, found)
     if rule is None:
         total = joint.by_block(local.value)
     else:
         total = quadrature(joint, point, factors, local.value, rule)
-    return jnp.where(found, total + factors.log_volume(), outcome)
+    return jnp.where(found, total + factors.log_volume(), failure)

@@ -79,7 +79,7 @@ class Peak(NamedTuple):
 
     point: Array
     local: Local
-    outcome: Array
+    failure: Array
     """0 if the mode was found, -inf if the density is 0 at the start, and otherwise NaN."""
 
 
@@ -92,7 +92,7 @@ class _Search(NamedTuple):
     decrement: Array
     damping: Array
     done: Array
-    outcome: Array
+    failure: Array
     iteration: Array | int
 
 
@@ -170,14 +170,14 @@ class Joint:
         count, (atoms, size) = len(self.tree.used[self.design.block]), self.shape
         zeros = jnp.zeros(self.shape)
         blank = Local(jnp.full(atoms, -jnp.inf), zeros, jnp.tile(jnp.eye(size), (atoms, 1, 1)))
-        unused, outcome = ~self.tree.used[self.design.block], jnp.full(count, jnp.nan)
+        unused, failure = ~self.tree.used[self.design.block], jnp.full(count, jnp.nan)
         state = jax.lax.while_loop(
             lambda state: (state.iteration < _MOST_STEPS) & ~state.done.all(),
             functools.partial(self.frozen()._advance, free),
-            _Search(start, blank, zeros, outcome, jnp.zeros(count), unused, outcome, 0),
+            _Search(start, blank, zeros, failure, jnp.zeros(count), unused, failure, 0),
         )
-        found = self.by_atom(state.outcome == 0)
-        return Peak(state.point + select(found, state.step, 0.0), state.local, state.outcome)
+        found = self.by_atom(state.failure == 0)
+        return Peak(state.point + select(found, state.step, 0.0), state.local, state.failure)
 
     def _advance(self, free: Array | None, old: _Search) -> _Search:
         """Try the pending step, adjust the damping, find the next step and test convergence."""
@@ -205,12 +205,12 @@ class Joint:
         only_noise = small & (decrement > old.decrement / _LEAST_SHRINKAGE)
         found = accepted & (damping == 0) & ((decrement < _CONVERGED) | only_noise)
         bad_start = (old.iteration == 0) & ~accepted
-        outcome = jnp.where(
-            found, 0.0, jnp.where(bad_start & (value < 0) & jnp.isinf(value), value, old.outcome)
+        failure = jnp.where(
+            found, 0.0, jnp.where(bad_start & (value < 0) & jnp.isinf(value), value, old.failure)
         )
         step = select(self.by_atom(old.done), old.step, step)
         done = old.done | found | bad_start
-        return _Search(point, local, step, decrement, damping, done, outcome, old.iteration + 1)
+        return _Search(point, local, step, decrement, damping, done, failure, old.iteration + 1)
 
     def follow(self, peak: Peak) -> Array:
         """The mode u(θ), in a form that JAX can differentiate.
@@ -219,7 +219,7 @@ class Joint:
         as it is and makes du/dθ exact, by the implicit function theorem. A second step makes the
         second derivative exact too.
         """
-        found = peak.outcome == 0
+        found = peak.failure == 0
         factors, point = self.factors(peak.local.bend, found), peak.point
         for _ in range(2):
             point += factors.solve(select(self.by_atom(found), self.slope(point)[0], 0.0))

@@ -1,7 +1,12 @@
 """From a user's function and a table to a `Problem` that `pmle.fitting` can solve.
 
-`model` is what the user holds, and `definition` is what lies behind it. There are two kinds:
-`log_joint`, and the folder `story`. Either is traced (`tracing`, `traces`) into a `program`, and
-`bind` joins that to checked rows as a `problem`. `explain` says why an objective is not finite.
-`identity` and `probing` let a saved fit recognise its model.
+- `model` is what the user holds, and `definition` is what lies behind it. There are two kinds:
+  `log_joint`, and the folder `story`. Either may have `priors`.
+- `tracing` runs the function to get a `Reading`: a JAX graph (`Traced`), and notes on the columns
+  that it read. `traces` caches those, and `program` compiles them.
+- `bind` joins a program to checked rows as a `problem`, on the devices of `hosts`. `pieces` helps
+  with rows that are cut into padded pieces.
+- `explain` says why an objective is not finite.
+- `identity` and `probing` let a saved fit recognise its model.
+- `table` is the probability table that a story's `joint` returns.
 """

@@ -175,7 +175,7 @@ class Definition(ABC):
         )
         return Graphs(constrain, self.prior(), function)
 
-    def suggestion(
+    def start_values(
         self, data: Dataset, rows: np.ndarray | None, weights: np.ndarray | None
     ) -> dict[str, np.ndarray]:
         """Start values that the model reads off the data, for each set of rows on a first axis.

@@ -159,7 +159,7 @@ class RowSource(ABC):
         """The labels of each column whose groups share a latent."""
         return {}
 
-    def suggestion(self) -> dict[str, np.ndarray]:
+    def start_values(self) -> dict[str, np.ndarray]:
         """Start values that the model reads off the data, with a first axis of length 1."""
         return {}
 

@@ -178,7 +178,7 @@ class Driver:
         basis = np.eye(self.size) if basis is None else basis
         root, centre = penalty or (np.zeros((0, 0)), np.zeros(0))
         square, count = self.padded(basis), basis.shape[1]
-        limits = step_limits(self.layout.curved, square)
+        limits = step_limits(self.layout.is_log_scale, square)
         frame = Frame(z, square, limits, RidgePenalty(self.padded(root), self.padded(centre)))
         region, stopped = Newton.start(self.size), False
         trace: list[float] = []
@@ -197,7 +197,7 @@ class Driver:
 
         Returns the last point and the losses.
         """
-        frame = Frame(z, root, step_limits(self.layout.curved, root))
+        frame = Frame(z, root, step_limits(self.layout.is_log_scale, root))
         steps = _BFGS_STEPS + _BFGS_STEPS_PER_COORDINATE * self.size
         state, trace, _ = self.run(QuasiNewton(), QuasiNewton.start(self.size), frame, steps)
         return frame.position(np.asarray(state.point)), trace

@@ -91,7 +91,7 @@ class Layout:
             given = _override(given, self.assign(values, "fix"))
         self._check(given, "fix")
         self.transforms = [block.transform(given[block.scalars]) for block in self.blocks.values()]
-        ends = np.cumsum([0, *(len(transform.owners) for transform in self.transforms)])
+        ends = np.cumsum([0, *(len(transform.scalar_of) for transform in self.transforms)])
         self.spans = [slice(int(a), int(b)) for a, b in itertools.pairwise(ends)]
         self.size = int(ends[-1])
 
@@ -102,8 +102,10 @@ class Layout:
         self.high = joined(transform.high for transform in self.transforms)
         self.fixed = joined(transform.fixed for transform in self.transforms)
         self.free = np.isnan(self.fixed)
-        self.curved = joined((transform.curved for transform in self.transforms), bool)
-        self.owners = joined((t.owners + b.scalars.start for b, t, _ in self.parts()), int)
+        self.is_log_scale = joined((transform.is_log_scale for transform in self.transforms), bool)
+        """Which coordinates of z are logs or logits."""
+        self.scalar_of = joined((t.scalar_of + b.scalars.start for b, t, _ in self.parts()), int)
+        """For each coordinate of z, the scalar that it mainly moves."""
         inits = {name: block.declaration.init for name, block in self.blocks.items()}
         self._declared = self.assign({k: v for k, v in inits.items() if v is not None}, "init")
         self._default = self._start(self._declared)
@@ -220,7 +222,7 @@ class Layout:
                 continue
             if unset.any():
                 partial = block.transform(entries)
-                entries = partial.constrain(np.zeros(len(partial.owners)))
+                entries = partial.constrain(np.zeros(len(partial.scalar_of)))
             with np.errstate(all="ignore"):
                 z[span] = transform.unconstrain(entries)
             if not np.isfinite(z[span]).all():
@@ -228,7 +230,7 @@ class Layout:
                     f"init gives {_shown(block, entries)}, which is on the edge of its range: "
                     "start strictly inside, hold it there with fix, or pass the earlier Fit itself"
                 )
-        return z, ~np.isnan(given[self.owners])
+        return z, ~np.isnan(given[self.scalar_of])
 
     def values(self, z: np.ndarray) -> np.ndarray:
         """Return all the scalars at z, which may have leading axes."""

@@ -63,12 +63,12 @@ def _sigmoid(z: ArrayT) -> ArrayT:
 class Transform:
     """The map for one declaration.
 
-    `owners` gives the entry that each coordinate mainly moves, and `curved` marks the coordinates
-    that are logs or logits. `low` and `high` are each entry's bounds.
+    `scalar_of` gives the entry that each coordinate mainly moves, and `is_log_scale` marks the
+    coordinates that are logs or logits. `low` and `high` are each entry's bounds.
     """
 
-    owners: np.ndarray
-    curved: np.ndarray
+    scalar_of: np.ndarray
+    is_log_scale: np.ndarray
     rule: str
 
     def __init__(self, declaration: Declaration, shape: tuple[int, ...], fixed: np.ndarray) -> None:
@@ -96,7 +96,7 @@ class Transform:
 
     def from_edge(self, z: np.ndarray, limit: float) -> np.ndarray:
         """Bring the logs and logits within `limit` of 0."""
-        return np.where(self.curved, np.clip(z, -limit, limit), z)
+        return np.where(self.is_log_scale, np.clip(z, -limit, limit), z)
 
 
 class Interval(Transform):
@@ -105,8 +105,8 @@ class Interval(Transform):
     def __init__(self, declaration: Declaration, shape: tuple[int, ...], fixed: np.ndarray) -> None:
         super().__init__(declaration, shape, fixed)
         self.ends = low, high = declaration.low, declaration.high
-        self.owners = np.flatnonzero(np.isnan(fixed))
-        self.curved = np.full(len(self.owners), math.isfinite(low) or math.isfinite(high))
+        self.scalar_of = np.flatnonzero(np.isnan(fixed))
+        self.is_log_scale = np.full(len(self.scalar_of), math.isfinite(low) or math.isfinite(high))
         self.rule = f"lie between {low:g} and {high:g}"
 
     def constrain(self, z: ArrayT) -> ArrayT:
@@ -120,13 +120,13 @@ class Interval(Transform):
             z = low + xp.exp(z)
         elif math.isfinite(high):
             z = high - xp.exp(-z)
-        return _scatter(z, self.owners, self.fixed)
+        return _scatter(z, self.scalar_of, self.fixed)
 
     def unconstrain(self, values: np.ndarray) -> np.ndarray:
-        return link(values, self.low, self.high)[self.owners]
+        return link(values, self.low, self.high)[self.scalar_of]
 
     def to_edge(self, z: np.ndarray, side: np.ndarray) -> np.ndarray:
-        return np.where(side[self.owners] == 0, z, EDGE * side[self.owners])
+        return np.where(side[self.scalar_of] == 0, z, EDGE * side[self.scalar_of])
 
 
 class Simplex(Transform):
@@ -150,8 +150,8 @@ class Simplex(Transform):
         self.mass[~free.any(axis=1)] = 0.0
         self.rest = np.full(rows.size, -np.inf)
         self.rest[self.anchors] = 0.0
-        self.owners = np.flatnonzero(free.ravel() & (self.rest != 0))
-        self.curved = np.ones(len(self.owners), bool)
+        self.scalar_of = np.flatnonzero(free.ravel() & (self.rest != 0))
+        self.is_log_scale = np.ones(len(self.scalar_of), bool)
 
     def constrain(self, z: ArrayT) -> ArrayT:
         xp, rows = namespace(z), len(self.mass)
@@ -160,7 +160,7 @@ class Simplex(Transform):
             logits = z.reshape((*lead, rows, self.shape[-1] - 1))
             probs = _softmax(xp.concatenate([logits, xp.zeros((*lead, rows, 1))], axis=-1))
             return probs.reshape((*lead, len(self.fixed)))
-        logits = _scatter(z, self.owners, self.rest).reshape((*lead, rows, self.shape[-1]))
+        logits = _scatter(z, self.scalar_of, self.rest).reshape((*lead, rows, self.shape[-1]))
         shares = self.mass * _softmax(logits)
         return np.nan_to_num(self.fixed) + shares.reshape((*lead, len(self.fixed)))
 
@@ -175,11 +175,11 @@ class Simplex(Transform):
         return super().allows(values) and bool(fits.all())
 
     def _logits(self, z: np.ndarray) -> np.ndarray:
-        logits = _scatter(z, self.owners, self.rest).reshape(-1, self.shape[-1])
+        logits = _scatter(z, self.scalar_of, self.rest).reshape(-1, self.shape[-1])
         return (logits - logits.max(axis=1, keepdims=True)).ravel()
 
     def _anchored(self, logits: np.ndarray) -> np.ndarray:
-        return logits[self.owners] - logits[self.anchors[self.owners // self.shape[-1]]]
+        return logits[self.scalar_of] - logits[self.anchors[self.scalar_of // self.shape[-1]]]
 
     def to_edge(self, z: np.ndarray, side: np.ndarray) -> np.ndarray:
         return self._anchored(np.where(side < 0, -EDGE, self._logits(z)))
@@ -195,8 +195,8 @@ class Ordered(Transform):
 
     def __init__(self, declaration: Declaration, shape: tuple[int, ...], fixed: np.ndarray) -> None:
         super().__init__(declaration, shape, fixed)
-        self.owners = np.flatnonzero(np.isnan(fixed))
-        self.curved = np.ones(len(self.owners), bool)
+        self.scalar_of = np.flatnonzero(np.isnan(fixed))
+        self.is_log_scale = np.ones(len(self.scalar_of), bool)
         self.runs: list[tuple[slice, float, float]] = []
         start = 0
         for row in fixed.reshape(-1, shape[-1]):
@@ -206,7 +206,7 @@ class Ordered(Transform):
                 if right - left > 1:
                     run = slice(start, start + right - left - 1)
                     self.runs.append((run, padded[left], padded[right]))
-                    self.curved[start], start = right - left <= len(row), run.stop
+                    self.is_log_scale[start], start = right - left <= len(row), run.stop
 
     def constrain(self, z: ArrayT) -> ArrayT:
         xp, pieces = namespace(z), [z[..., :0]]
@@ -222,10 +222,10 @@ class Ordered(Transform):
             else:
                 shares = _softmax(xp.concatenate([coords, xp.zeros_like(coords[..., :1])], -1))
                 pieces.append(left + (right - left) * shares[..., :-1].cumsum(-1))
-        return _scatter(xp.concatenate(pieces, -1), self.owners, self.fixed)
+        return _scatter(xp.concatenate(pieces, -1), self.scalar_of, self.fixed)
 
     def unconstrain(self, values: np.ndarray) -> np.ndarray:
-        z = values[self.owners]
+        z = values[self.scalar_of]
         for run, left, right in self.runs:
             gaps = np.log(np.diff(z[run], prepend=left, append=right))
             if np.isnan(left):
@@ -257,8 +257,8 @@ class Matrix(Transform):
             self.fixed[self.diagonal] = 1.0
         else:
             self.low[self.diagonal] = 0.0
-        self.owners = np.flatnonzero(np.isnan(self.fixed) & (rows >= columns))
-        self.curved = np.ones(len(self.owners), bool)
+        self.scalar_of = np.flatnonzero(np.isnan(self.fixed) & (rows >= columns))
+        self.is_log_scale = np.ones(len(self.scalar_of), bool)
         self.pinned = (~np.isnan(self.fixed) & ~self.diagonal).reshape(shape)
 
     def _transposed(self, values: np.ndarray) -> np.ndarray:
@@ -268,7 +268,7 @@ class Matrix(Transform):
         xp, eye = namespace(z), np.eye(self.shape[-1])
         lead: tuple[int, ...] = z.shape[:-1]
         fixed = self.fixed.reshape(self.shape)
-        free = _scatter(z, self.owners, np.zeros(fixed.size)).reshape(lead + self.shape)
+        free = _scatter(z, self.scalar_of, np.zeros(fixed.size)).reshape(lead + self.shape)
         known = np.sqrt(np.abs(np.diagonal(fixed, axis1=-2, axis2=-1)))
         sd = xp.where(np.isnan(known), xp.exp(xp.diagonal(free, axis1=-2, axis2=-1)), known)
         lower = xp.where(eye == 1, 0.0, free)
@@ -296,7 +296,8 @@ class Matrix(Transform):
             lower = np.arcsinh(root / np.diagonal(root, axis1=-2, axis2=-1)[..., None])
         else:
             lower = np.full(self.shape, np.nan)
-        return np.where(np.eye(self.shape[-1]), np.log(sd)[..., None], lower).ravel()[self.owners]
+        entries = np.where(np.eye(self.shape[-1]), np.log(sd)[..., None], lower)
+        return entries.ravel()[self.scalar_of]
 
     def allows(self, values: np.ndarray) -> bool:
         mirror = self._transposed(values)

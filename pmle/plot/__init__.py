@@ -1,4 +1,8 @@
-"""Pictures of fits, with matplotlib (the extra `plot`). Each takes `ax=` and returns the Axes."""
+"""Pictures of fits, with matplotlib (the extra `plot`). Each takes `ax=` and returns the Axes.
+
+`likelihood` draws the objective and the intervals. `checks` holds a fit against its data, by the
+fitted cdf that `outcome` finds for each row. `canvas` prepares the Axes.
+"""
 
 from pmle.plot.checks import density, qq
 from pmle.plot.likelihood import contour, estimates, profile, trace

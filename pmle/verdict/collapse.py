@@ -45,9 +45,11 @@ _FOLLOWS = 0.5
 
 def at_float_limits(layout: Layout, point: Point, widths: np.ndarray) -> np.ndarray:
     """A mask of the coordinates that have reached the limits of floating point."""
-    changes = layout.derivatives(point.z, np.diag(widths))[layout.owners, range(layout.size)]
-    unresolved = np.abs(changes) < _UNRESOLVED * np.abs(layout.values(point.z)[layout.owners])
-    extreme = layout.curved & ((np.abs(point.z) > _EXTREME_LOG) | (widths < _NARROWEST_LOG_WIDTH))
+    changes = layout.derivatives(point.z, np.diag(widths))[layout.scalar_of, range(layout.size)]
+    unresolved = np.abs(changes) < _UNRESOLVED * np.abs(layout.values(point.z)[layout.scalar_of])
+    extreme = layout.is_log_scale & (
+        (np.abs(point.z) > _EXTREME_LOG) | (widths < _NARROWEST_LOG_WIDTH)
+    )
     return unresolved | extreme | (np.abs(point.grad) > _HUGE_LOSS)
 
 
@@ -62,14 +64,14 @@ def collapsing_scalars(
     layout, z = driver.layout, point.z
     huge = (np.abs(z) > _HUGE_COORDINATE) & (np.abs(point.grad * z) > STATIONARY)
     if huge.any() or point.value < -_HUGE_LOSS:
-        return layout.owners[huge if huge.any() else np.abs(z) == np.abs(z).max()]
+        return layout.scalar_of[huge if huge.any() else np.abs(z) == np.abs(z).max()]
     for i in np.flatnonzero(np.abs(point.grad) * widths > STATIONARY):
         if _has_infinite_edge(driver.objective, point, int(i), widths[i]):
-            return layout.owners[[i]]
+            return layout.scalar_of[[i]]
     at_limits = at_float_limits(layout, point, widths).any()
     if not (at_limits or last_resort):
         return None
-    sizes = np.where(layout.curved, np.abs(z), 0.0)
+    sizes = np.where(layout.is_log_scale, np.abs(z), 0.0)
     count = _PROFILE_POINTS_AT_LIMITS if at_limits else _PROFILE_POINTS
     for i in np.argsort(-sizes)[: min(_MOST_PROFILES, np.count_nonzero(sizes > _FAR_LOG))]:
         path, losses = _profile_inwards(driver, point, i, count)
@@ -78,7 +80,9 @@ def collapsing_scalars(
             with np.errstate(invalid="ignore"):
                 follows = np.abs(layout.links(path[-1]) - layout.links(path[-2])) > _FOLLOWS
             bounded = np.isfinite(layout.low) | np.isfinite(layout.high)
-            return np.union1d(np.flatnonzero(bounded & layout.free & follows), layout.owners[[i]])
+            return np.union1d(
+                np.flatnonzero(bounded & layout.free & follows), layout.scalar_of[[i]]
+            )
     return None
 
 

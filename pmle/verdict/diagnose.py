@@ -118,7 +118,7 @@ def _verdict_or_better_point(driver: Driver, point: Point) -> Verdict | np.ndarr
 def _finding_at(layout: Layout, cause: Cause, z: np.ndarray, coordinates: np.ndarray) -> Finding:
     """The finding about every scalar that the marked coordinates move at z."""
     moved = layout.derivatives(z, np.eye(layout.size)[:, coordinates]).any(axis=1)
-    return finding(layout, cause, np.union1d(np.flatnonzero(moved), layout.owners[coordinates]))
+    return finding(layout, cause, np.union1d(np.flatnonzero(moved), layout.scalar_of[coordinates]))
 
 
 def _noise(objective: Objective, z: np.ndarray, value: float) -> float:
@@ -156,7 +156,7 @@ def _collapse_verdict(
     if (scalars := collapsing_scalars(driver, point, widths, last_resort=last_resort)) is None:
         return None
     layout = driver.layout
-    basis = np.eye(driver.size)[:, ~np.isin(layout.owners, scalars)]
+    basis = np.eye(driver.size)[:, ~np.isin(layout.scalar_of, scalars)]
     local = whiten(driver, driver.evaluate(point.z, basis), basis)[1] if basis.size else None
     root = np.full((driver.size, 1), np.nan) if local is None else local.root
     return Verdict(point.z, point.value, (finding(layout, Cause.COLLAPSE, scalars),), root)

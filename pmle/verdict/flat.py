@@ -111,7 +111,7 @@ class WeakDirections:
         }
         if not (findings := findings_from(layout, masks)):
             moves = np.abs(self.basis @ self.weak).max(axis=1)
-            involved = layout.owners[moves > _INVOLVED * self.basis.sum(axis=1)]
+            involved = layout.scalar_of[moves > _INVOLVED * self.basis.sum(axis=1)]
             findings = (finding(layout, Cause.NOT_QUADRATIC, involved),)
 
         final = layout.to_edge(z, np.where(finite, sides, 0))
@@ -181,7 +181,7 @@ class WeakDirections:
         # A gap that closes, or a matrix that turns singular, moves no single scalar far.
         unexplained = drifting & ~(np.abs(shares[sides != 0]) > _NO_EFFECT).any(axis=0)
         ineffective = unexplained & (np.abs(shares).max(axis=0) < _SLIGHT_EFFECT)
-        closing = layout.owners[(self.basis[:, ineffective] != 0).any(axis=1)]
+        closing = layout.scalar_of[(self.basis[:, ineffective] != 0).any(axis=1)]
         return _Drift(
             path[0], sides, np.vstack([shares[sides != 0], identity[unexplained]]), closing
         )

@@ -133,7 +133,7 @@ class HessianOperator:
         Rounding error is not. Nor is the curvature along a curved ridge, which is proportional to
         the distance from its crest.
         """
-        sizes = np.maximum(np.abs(self.z), self.objective.layout.curved)
+        sizes = np.maximum(np.abs(self.z), self.objective.layout.is_log_scale)
         nudge = np.minimum(_NUDGE * sizes, NEGLIGIBLE * self.scale)
         nudge *= np.random.default_rng(2).standard_normal(len(nudge))
         return all(

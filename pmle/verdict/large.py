@@ -58,8 +58,8 @@ def large_verdict(hessian: HessianOperator, cause: Cause) -> Verdict:
     links = layout.links(z)
     move = np.nan_to_num(np.where(layout.free, layout.links(z + step) - links, 0.0))
     sides = np.sign(move) * (bounded & (np.abs(move) > _LONG_LOG_STEP))
-    drifting = np.isin(layout.owners, np.flatnonzero(sides))
-    drifting |= layout.curved & (np.abs(step) > _LONG_LOG_STEP)
+    drifting = np.isin(layout.scalar_of, np.flatnonzero(sides))
+    drifting |= layout.is_log_scale & (np.abs(step) > _LONG_LOG_STEP)
     if not _is_quadratic_along(hessian, np.where(drifting, 0.0, step)):
         relative = np.where(bounded, 0.0, np.abs(move) / (np.abs(links) + TINY))
         farther = objective.value(z + PROBE_MARGIN * step)
@@ -73,7 +73,7 @@ def large_verdict(hessian: HessianOperator, cause: Cause) -> Verdict:
     masks = {Cause.AT_BOUND: (sides != 0) & finite, Cause.DIVERGENCE: (sides != 0) & ~finite}
     if (flat := hessian.singular_direction) is not None:
         shares = np.abs(flat) / hessian.scale
-        involved = layout.owners[shares > _INVOLVED * shares.max()]
+        involved = layout.scalar_of[shares > _INVOLVED * shares.max()]
         masks[Cause.FLAT] = np.isin(np.arange(layout.count), involved) & (sides == 0)
     for final in (layout.to_edge(z + step, np.where(finite, sides, 0)), z):
         if (value := objective.value(final)) <= highest:

@@ -46,7 +46,7 @@ class CoordinateScales:
     """
 
     def __init__(self, objective: Objective, point: Point) -> None:
-        self._objective, self._point, self._curved = objective, point, objective.layout.curved
+        self._objective, self._point, self._curved = objective, point, objective.layout.is_log_scale
         self.best, self._best_value = point.z, point.value
         self.widths = np.array([self._width(i) for i in range(objective.size)])
 

@@ -105,3 +105,11 @@ def test_a_true_collapse_is_not_blamed_on_the_sign():
 def test_a_sample_keeps_the_columns_that_it_was_given():
     given = pd.DataFrame({"site": ["a"], "dose": [1.0], "id": ["p1"], "wait": pd.to_timedelta([1])})
     assert list(line.sample({"base": [0.0], "b": 1.0}, given)) == [*given, "y"]
+
+
+def test_a_cdf_at_other_points_than_rows_says_how_to_ask():
+    posterior = pmle.iid(dist.Exponential, rate="rate").posterior({}, "x", {"rate": [1.0, 2.0]})
+    times = np.array([1.0, 2.0, 3.0])
+    with pytest.raises(pmle.ModelError, match=r"shape \(3,\) does not suit .* x\[:, None\]"):
+        posterior.cdf(times)
+    assert np.allclose(posterior.cdf(times[:, None]), 1 - np.exp(-np.outer(times, [1, 2])))

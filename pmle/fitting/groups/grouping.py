@@ -164,7 +164,7 @@ def story_stacks(
             part = Part(
                 {cell: array[index] for cell, array in cells.arrays.items()}, counted[index] * used
             )
-            suggested = trace.model.suggestion(cells.data, index, part.weights)
+            suggested = trace.model.start_values(cells.data, index, part.weights)
             yield Stack(program, groups[block], (part,), count, n_obs[block], suggested)
 
 

@@ -20,7 +20,7 @@ _CLOSE_LOSS = 1e-4
 _EXTRA_STEP_GAIN = 1e-9
 """In nats. If judging a point gains more than this, that counts as one more step."""
 _RIVAL_GAP, _RIVAL_SHARE = 1e-2, 0.003
-"""A rival is at least this many nats below the best, and at most this share of the loss."""
+"""A rival's gap from the best exceeds this many nats, and is under this share of the loss."""
 _ELSEWHERE, _ELSEWHERE_SHARE = 0.1, 1e-6
 """In standard errors, and as a share of a value. A maximum beyond their sum is another one."""
 _MOST_DIAGNOSES = 12

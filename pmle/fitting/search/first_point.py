@@ -38,8 +38,8 @@ def first_points(
     # Degenerate data can suggest a value on a bound, and then all their suggestions are ignored.
     # Plain intervals allow the test for all data sets at once. Other kinds need the loop below.
     if all(block.declaration.kind == "interval" for block in layout.blocks.values()):
-        offered = ~np.isnan(values[:, layout.owners])
-        links = np.where(offered, link(values, layout.low, layout.high)[:, layout.owners], z)
+        offered = ~np.isnan(values[:, layout.scalar_of])
+        links = np.where(offered, link(values, layout.low, layout.high)[:, layout.scalar_of], z)
         usable = np.isfinite(links).all(axis=1) & offered.any(axis=1)
         z[usable], known[usable] = links[usable], True
         return z, known

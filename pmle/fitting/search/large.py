@@ -105,7 +105,9 @@ def _equilibrated(
 def _line_search(start: HessianOperator, move: np.ndarray) -> np.ndarray | None:
     """Backtrack along a move, and return the first point that is no worse than the start."""
     objective, highest = start.objective, start.value + LOSS_ROUNDING * abs(start.value)
-    move = move / max(1.0, np.abs(move[objective.layout.curved]).max(initial=0) / MAX_LOG_STEP)
+    move = move / max(
+        1.0, np.abs(move[objective.layout.is_log_scale]).max(initial=0) / MAX_LOG_STEP
+    )
     for length in 0.5 ** np.arange(_MOST_HALVINGS):
         loss, grad = objective.value_and_grad(z := start.z + length * move)
         if loss <= highest and np.isfinite(grad).all():

@@ -81,9 +81,9 @@ def _symmetric_point(driver: Driver, problem: Problem, gaps: np.ndarray) -> Poin
     point = driver.evaluate(np.where(gaps, _CLOSED_GAP, 0.0))
     if point.value < np.inf:
         return point
-    scales = (layout.low[layout.owners] == 0) & np.isinf(layout.high[layout.owners])
+    scales = (layout.low[layout.scalar_of] == 0) & np.isinf(layout.high[layout.scalar_of])
     for x in column_samples(problem)[:_MOST_COLUMNS]:
-        z = np.where(layout.curved, scales * np.log(2 * np.nanstd(x) + TINY), np.nanmin(x))
+        z = np.where(layout.is_log_scale, scales * np.log(2 * np.nanstd(x) + TINY), np.nanmin(x))
         if (point := driver.evaluate(np.where(gaps, _CLOSED_GAP, z))).value < np.inf:
             break
     return point
@@ -97,12 +97,12 @@ def components(driver: Driver, problem: Problem) -> Components | None:
     ordered, inside = _ordered(layout), np.zeros(driver.size, bool)
     for row in ordered:
         inside[row] = True
-    point = _symmetric_point(driver, problem, inside & layout.curved)
+    point = _symmetric_point(driver, problem, inside & layout.is_log_scale)
     curvatures = np.linalg.eigvalsh(point.hessian)
     # Twins can be a coincidence of the data. Components that coincide are never a clear peak, and
     # unlike cut points they lose nothing by it.
     is_peak = curvatures[0] > _ROUNDING * curvatures[-1] and not program.mixes
-    has_cut_points = np.any(np.abs(point.grad[inside & layout.curved]) > _CUT_POINT_GRADIENT)
+    has_cut_points = np.any(np.abs(point.grad[inside & layout.is_log_scale]) > _CUT_POINT_GRADIENT)
     if point.value == np.inf or is_peak or has_cut_points:
         return None
     twins = _twins(point, ~inside)
@@ -131,7 +131,9 @@ class MixtureStarts:
             tied[:, group[1:]] = 0.0
         # Mixing weights do nothing while the components coincide, so they stay where they are.
         first = driver.evaluate(components.origin)
-        weights = self.layout.curved & (np.abs(first.grad) < _ROUNDING * (1 + abs(first.value)))
+        weights = self.layout.is_log_scale & (
+            np.abs(first.grad) < _ROUNDING * (1 + abs(first.value))
+        )
         basis = tied[:, tied.any(axis=0) & ~weights]
         self.centre = driver.newton(components.origin, _TIED_STEPS, basis).z
 
@@ -139,11 +141,11 @@ class MixtureStarts:
         rows = max(1, *lengths, np.nan_to_num(problem.n_obs) / driver.objective.unit)
         curvatures = np.abs(driver.evaluate(self.centre, tied).hessian.diagonal()) @ tied.T
         spread = np.sqrt(rows / np.where(curvatures > TINY, curvatures, rows))
-        self.spread = np.where(self.layout.curved, np.minimum(spread, 1.0), spread)
+        self.spread = np.where(self.layout.is_log_scale, np.minimum(spread, 1.0), spread)
         # From here on, an ordered vector's coordinates stand for its entries, in any order.
         for row in components.ordered:
             self.centre[row], self.spread[row] = self.centre[row[0]], self.spread[row[0]]
-        values = self.layout.values(self._sorted(self.centre))[self.layout.owners]
+        values = self.layout.values(self._sorted(self.centre))[self.layout.scalar_of]
         groups = (*components.twins, *components.ordered)
         columns = [self._column_located_by(group[0], values[group[0]]) for group in groups]
         found = [(group, x) for group, x in zip(groups, columns, strict=True) if x is not None]
@@ -190,7 +192,7 @@ class MixtureStarts:
         z = self.centre + _PLACED_NOISE * noise
         rows = self._spread_rows(max(len(group) for group, _ in self.locations))
         for group, x in self.locations:
-            owners = layout.owners[group]
+            owners = layout.scalar_of[group]
             values = _ROW_WEIGHT * x[rows[: len(group)]] + _MEAN_WEIGHT * np.nanmean(x)
             drawn = link(values, layout.low[owners], layout.high[owners])
             z[group] = np.where(

@@ -67,7 +67,7 @@ def _rounding_error(point: Point) -> float:
 
 
 def _weight_unit(problem: Problem) -> float:
-    """The weight to count as one row: 1, unless all weights are above that or their mean is below.
+    """The divisor that brings the weights near 1: the least if all are large, or a small mean.
 
     Multiplying every weight by a constant changes neither the estimates nor the status. But the
     tolerances are in nats, and suit an objective in which a row counts about once.
@@ -179,7 +179,7 @@ class Search:
         small_gain = 0 < gain < _REAL_GAIN
         if small_gain and error > max(gain / _NOISE_MARGIN, _NOISE_MARGIN * _rounding_error(first)):
             return self.judge.verdict(first).status in ("unidentified", "diverged")
-        far = self.driver.layout.curved & (np.abs(first.z) > PLATEAU)
+        far = self.driver.layout.is_log_scale & (np.abs(first.z) > PLATEAU)
         beyond = (far & (point.z * np.sign(first.z) > np.abs(first.z) + 1)).any()
         return bool(beyond) and self.judge.verdict(first).status == "diverged"
 
@@ -201,7 +201,9 @@ class Search:
                 return dataclasses.replace(pilot, verdict=final, trace=(*trace[:-1], final.value))
         else:
             # What the subsample left undetermined, such as a rare level, starts afresh.
-            lost = verdict.named(layout, *(found.kind for found in verdict.findings))[layout.owners]
+            lost = verdict.named(layout, *(found.kind for found in verdict.findings))[
+                layout.scalar_of
+            ]
             start = np.where(lost & (verdict.status != "nonsmooth"), z, verdict.z)
         points = [end for end in map(self._climb, [start, *pilot.rivals]) if end.value < np.inf]
         if not points:
@@ -304,4 +306,4 @@ class Search:
             yield sampler.promising(z)
             yield sampler.guess(near, _REDRAWN_SHARE)
             noise = rng.standard_normal(len(z))
-            yield np.where(self.driver.layout.curved | (z == 0), z + noise, z * np.exp(noise))
+            yield np.where(self.driver.layout.is_log_scale | (z == 0), z + noise, z * np.exp(noise))

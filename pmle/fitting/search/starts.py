@@ -60,9 +60,11 @@ def column_samples(problem: Problem) -> list[np.ndarray]:
 
 def _coordinates(kind: str, transform: Transform, values: np.ndarray) -> np.ndarray:
     """Coordinates that put a declaration at about these values, or on their scale."""
-    owners = transform.owners
+    owners = transform.scalar_of
     if kind == "ordered":
-        return np.where(transform.curved, np.log(np.ptp(values) / len(values) + TINY), values.min())
+        return np.where(
+            transform.is_log_scale, np.log(np.ptp(values) / len(values) + TINY), values.min()
+        )
     if kind == "covariance":
         return np.where(transform.low[owners] == 0, np.log(np.abs(values) + TINY), 0.0)
     return link(values, transform.low[owners], transform.high[owners])
@@ -79,7 +81,11 @@ class StartSampler:
         """A copy of z with about this share of the declarations drawn afresh."""
         rng, z = self.rng, z.copy()
         for block, transform, span in self.layout.parts():
-            count, kind, curved = span.stop - span.start, block.declaration.kind, transform.curved
+            count, kind, curved = (
+                span.stop - span.start,
+                block.declaration.kind,
+                transform.is_log_scale,
+            )
             if not count or rng.random() > share:
                 continue
             noise = rng.standard_normal(count) * rng.choice(_NOISE_SIZES)
@@ -156,7 +162,7 @@ def finite_starts(
     if not np.isfinite(objective.log_prior(nearby)):
         raise ModelError("the prior is not finite at any start tried: give an init where it is")
     broken = ~np.isfinite(objective.value_and_grad(nearby)[1])
-    names = ", ".join(layout.names[i] for i in layout.owners[broken][:_MOST_NAMES])
+    names = ", ".join(layout.names[i] for i in layout.scalar_of[broken][:_MOST_NAMES])
     raise ModelError(
         f"the objective's derivatives{f' in {names}' if names else ''} are not finite at any start "
         "tried. The usual cause is a jnp.where whose unused branch is NaN or infinite, such as "

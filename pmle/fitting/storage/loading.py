@@ -43,7 +43,7 @@ def load(path: str | os.PathLike[str], model: Model, data: object = None) -> Fit
     ...     print(pmle.load(f"{folder}/counts.pmle", model).params["rate"].round(6))
     3.0
     """
-    definition_of(model)
+    definition_of(model)  # This raises if it is not a model.
     kind, content = archive.read(path, "fit", "fits")
     result: Fit | Fits
     with pmle_settings():
@@ -112,7 +112,7 @@ def _fit(record: Record, model: Model, data: object, binding: Binding, saved: Sa
         data,
         binding,
         Verdict(record["z"], record["loss"], findings, record["root"], record["flat"]),
-        Computed(effects, score_root=record["score_root"]),
+        Computed(effects, sandwich_factor=record["score_root"]),
         record["notes"],
         has_effects=effects is not None,
         saved=saved,

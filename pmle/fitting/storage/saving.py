@@ -99,7 +99,7 @@ def fit_record(fit: "Fit") -> Record:
         "loss": verdict.value,
         "findings": _findings(verdict.findings),
         "root": estimation.root() if has_root else None,
-        "score_root": estimation.score_root() if has_root else None,
+        "score_root": estimation.sandwich_factor() if has_root else None,
         "flat": verdict.flat,
         "effects": effects and _effects_record(effects),
     }

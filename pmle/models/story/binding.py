@@ -46,14 +46,14 @@ def bind(story: "StoryDefinition", given: Dataset, binding: Binding) -> Problem:
     if weights is not None and not weights.all():
         data, weights = data.take(trace.present, np.flatnonzero(weights)), weights[weights != 0]
         count = len(weights)
-    if (drop or trace.pers) and len(kept := _kept_rows(trace, data, count, drop)) < count:
+    if (drop or trace.group_columns) and len(kept := _kept_rows(trace, data, count, drop)) < count:
         columns = {name: data[name].take(kept) for name in trace.present}
         data = Dataset({name: col.compact() if drop else col for name, col in columns.items()})
         # The rows that are left may have fewer levels, so the story is traced for them again.
         trace, count = story.trace(data), len(kept)
         weights = None if weights is None else weights[kept]
 
-    folded = None if trace.pers or binding.sampling else _folded(trace, data, weights)
+    folded = None if trace.group_columns or binding.sampling else _folded(trace, data, weights)
     rows = folded or PackedRows(RowInputs(trace, data, count), weights)
     seen, counts = np.broadcast_to(rows.inputs.informative, rows.count), rows.weights
     if not seen.any():
@@ -86,7 +86,7 @@ def bind(story: "StoryDefinition", given: Dataset, binding: Binding) -> Problem:
 def _kept_rows(trace: StoryTrace, data: Dataset, count: int, drop: bool) -> np.ndarray:
     """The rows to fit. A row in which nothing is seen must not make up a unit, or join two."""
     inputs, kept = RowInputs(trace, data, count, drop=True), np.ones(count, bool)
-    if trace.pers and inputs.informative.any():
+    if trace.group_columns and inputs.informative.any():
         kept &= inputs.informative
     if drop and inputs.dropped is not None:
         kept &= ~inputs.dropped

@@ -102,7 +102,11 @@ class StoryDefinition(Definition):
                         f"a table needs single finite variables, which {variable.name!r} is not"
                     )
             # The row belongs to a new group in each grouping whose column is not given.
-            groups = {key(per, "group"): np.zeros(1, int) for per in trace.pers if per not in given}
+            groups = {
+                key(per, "group"): np.zeros(1, int)
+                for per in trace.group_columns
+                if per not in given
+            }
             query = Query(trace, values, data, 1, known, wanted=names, shown=given, groups=groups)
             probs = posterior.table(query, names)
             return Table(probs[0], {name: trace.labels(name) for name in names})

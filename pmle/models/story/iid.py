@@ -68,7 +68,7 @@ class Iid(StoryDefinition):
     def bind(self, data: Dataset, binding: Binding) -> Problem:
         return super().bind(self.without(data, binding.columns), binding)
 
-    def suggestion(
+    def start_values(
         self, data: Dataset, rows: np.ndarray | None, weights: np.ndarray | None
     ) -> dict[str, np.ndarray]:
         column, family = data[NAME], self.function.family

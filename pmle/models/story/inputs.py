@@ -212,7 +212,10 @@ class RowInputs:
             self.groups[grouping] = self._given_groups[grouping]
         if grouping not in self.groups:
             if per not in self.data:
-                raise absent_error(per, self.data.names)
+                raise DataError(
+                    f"{absent_error(per, self.data.names)} It says which rows share "
+                    f"{variable.name!r}. To average over all groups, give it a new label."
+                )
             column = self.data[per]
             if column.missing is not None:
                 why = f"it says which rows share {variable.name!r}"

@@ -80,11 +80,11 @@ class StoryRows(RowSource):
         return self._with_arrays(arrays, rows.count / count * weights, count)
 
     def groupings(self) -> dict[str, Labels]:
-        pers = [name for name in self.trace.present if name in self.trace.pers]
-        return {per: self.data[per].labels or () for per in pers}
+        group_columns = [name for name in self.trace.present if name in self.trace.group_columns]
+        return {per: self.data[per].labels or () for per in group_columns}
 
-    def suggestion(self) -> dict[str, np.ndarray]:
-        return self.trace.model.suggestion(self.data, None, self.weights)
+    def start_values(self) -> dict[str, np.ndarray]:
+        return self.trace.model.start_values(self.data, None, self.weights)
 
     def check_early(self, params: Params) -> None:
         try:

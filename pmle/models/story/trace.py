@@ -66,7 +66,7 @@ class StoryTrace:
         self.graph_inputs = recording.inputs
         self.reads, self.looked_for = list(notes.reads), list(notes.looked_for)
         self.covariates = [name for name, _ in self.reads]
-        self.pers = list(dict.fromkeys(v.per for v in self.variables.values() if v.per))
+        self.group_columns = list(dict.fromkeys(v.per for v in self.variables.values() if v.per))
         """The columns whose groups share a latent."""
         self.present = {name: Form.of(data[name]) for name in self.looked_for if name in data}
         """The forms of those columns of the story that the data have."""

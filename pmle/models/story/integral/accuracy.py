@@ -211,7 +211,7 @@ class Quadrature:
                 f"({self.units.describe(self.units.first_rows[multimodal[0]])}). Write a mixture "
                 "with a finite latent."
             )
-        checked = "unchecked" if gap is None else f"within {gap:.2g} of more points"
+        checked = "unchecked" if gap is None else f"with an error of about {gap:.2g}"
         return _Accuracy(points, f"by {_method(points)}, {checked}", tuple(doubts))
 
     def _summary(self, method: str) -> str:

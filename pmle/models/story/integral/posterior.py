@@ -78,11 +78,11 @@ def _modes(program: UnitProgram, params: Params, part: Part) -> list[Array]:
     def find(joint: Joint, start: Array, free: Array) -> list[Array]:
         if not design.dimensions:
             return [start, jnp.zeros((*start.shape, 0)), joint.value(start)]
-        mode, _, outcome = joint.peak(start, free)
+        mode, _, failure = joint.peak(start, free)
         local = joint.local(mode)
         # The coordinates of the groups that a fit has seen stay fixed, and are not integrated over.
         hessian = jnp.where(free[:, None] & free[..., None], local.bend, jnp.eye(free.shape[1]))
-        term = integrals(joint, mode, local._replace(bend=hessian), outcome, None)
+        term = integrals(joint, mode, local._replace(bend=hessian), failure, None)
         of_atoms = mode, local.bend, joint.by_atom(term)
         return [joint.tree.down(values, design.atom, ROW) for values in of_atoms]
 

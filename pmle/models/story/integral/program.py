@@ -105,7 +105,7 @@ class UnitProgram(Program):
         def integrate(joint: Joint) -> tuple[Array]:
             peak = joint.peak(jnp.full(joint.shape, START))
             mode, rule = joint.follow(peak), hermite(self.points) if self.points > 1 else None
-            return (integrals(joint, mode, joint.local(mode), peak.outcome, rule),)
+            return (integrals(joint, mode, joint.local(mode), peak.failure, rule),)
 
         return self._units(params, arrays, integrate)[0]
 
@@ -116,16 +116,16 @@ class UnitProgram(Program):
         """
 
         def integrate(joint: Joint) -> tuple[Array, Array]:
-            mode, _, outcome = joint.peak(jnp.full(joint.shape, start))
+            mode, _, failure = joint.peak(jnp.full(joint.shape, start))
             # A normal log-density equals its quadratic expansion everywhere. One step tests that,
             # in a direction that no symmetry of the model is likely to favour.
             local, step = joint.local(mode), np.cos(1.0 + np.arange(joint.shape[1]))
             drop = local.bend @ step @ step / 2
             error = joint.value(mode + step) - local.value - local.slope @ step + drop
             excess = jnp.abs(error) - _QUADRATIC_TOLERANCE * (jnp.abs(local.value) + jnp.abs(drop))
-            flagged = select(joint.by_atom(outcome == 0), jnp.where(excess <= 0, 0.0, 1.0), 0.0)
+            flagged = select(joint.by_atom(failure == 0), jnp.where(excess <= 0, 0.0, 1.0), 0.0)
             non_normal = joint.tree.up(flagged, self.design.atom, self.design.unit)
-            return integrals(joint, mode, local, outcome, rule), non_normal
+            return integrals(joint, mode, local, failure, rule), non_normal
 
         def chunk_terms(chunk: Chunk) -> Array:
             terms, *non_normal = self._units(params, chunk, integrate)

@@ -170,7 +170,13 @@ def in_order(answers: list[tuple[np.ndarray, np.ndarray]], axis: int = 0) -> np.
 
 
 def _broadcast(at: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    return np.broadcast_to(at, np.broadcast_shapes(at.shape, shape))
+    try:
+        return np.broadcast_to(at, np.broadcast_shapes(at.shape, shape))
+    except ValueError:
+        raise ModelError(
+            f"an argument of shape {at.shape} does not suit a posterior of shape {shape}. Give one "
+            "number, or one for each row, or put several on a first axis, as in x[:, None]."
+        ) from None
 
 
 def interleaved(parts: list[tuple[np.ndarray, Posterior]]) -> Posterior:

@@ -90,7 +90,7 @@ class Blocks:
         require_columns(trace, heads)
         if self.source is None and weights is not None and not named:
             weights = self.whole.option(weights, "weights").values
-        self.story, self.pers = trace.model, trace.pers
+        self.story, self.group_columns = trace.model, trace.group_columns
         self._names, self._weights = list(self._shapes), weights
         if self.source is None:
             self.count = row_count(self.whole, self._names)
@@ -99,7 +99,7 @@ class Blocks:
             self._block_rows = self.source.block_rows(self._names)
             few = self.count <= _FEW_BLOCKS * self._block_rows
             # Memory-mapped arrays can be read in any order, so their groups need not be sorted.
-            if few or (self.pers and isinstance(data, Mapping)):
+            if few or (self.group_columns and isinstance(data, Mapping)):
                 self.source = None
         if weights is not None and not named and len(weights) != self.count:
             raise DataError(
@@ -133,7 +133,9 @@ class Blocks:
 
     def read(self) -> Iterator[Block]:
         """The rows in order. If they are sorted by their groups, no unit lies in two blocks."""
-        return self._whole_units(self._read()) if self.pers and self.source else self._read()
+        return (
+            self._whole_units(self._read()) if self.group_columns and self.source else self._read()
+        )
 
     def _read(self) -> Iterator[Block]:
         """The blocks as the source cuts them. Each row remembers its number in the whole data."""
@@ -158,14 +160,14 @@ class Blocks:
         pending: list[Block] = []
         for block in blocks:
             block = merged([*pending, block])
-            units = joined([_groups(block.columns[per]) for per in self.pers])
+            units = joined([_groups(block.columns[per]) for per in self.group_columns])
             rows, last_rows = np.arange(len(units)), np.zeros(units.max() + 1, int)
             np.maximum.at(last_rows, units, rows)
             # The block can be cut after a row if every unit so far has ended by that row.
             ends = np.flatnonzero(np.maximum.accumulate(last_rows[units]) == rows)
             cut = ends[:-1].max(initial=-1) + 1
             if len(rows) - cut > _LONGEST_UNIT * self._block_rows:
-                per = self.pers[0]
+                per = self.group_columns[0]
                 raise unsorted_error(per, block.columns[per].describe((int(cut),)))
             if cut:
                 yield block.take(rows[:cut])

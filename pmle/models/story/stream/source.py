@@ -125,8 +125,8 @@ class StreamedRows(RowSource):
     def groupings(self) -> dict[str, Labels]:
         return self.groups
 
-    def suggestion(self) -> dict[str, np.ndarray]:
-        return self.preview.rows.suggestion()
+    def start_values(self) -> dict[str, np.ndarray]:
+        return self.preview.rows.start_values()
 
     def check_early(self, params: Params) -> None:
         self.preview.rows.check_early(params)
@@ -177,7 +177,7 @@ def bind_streamed(blocks: Blocks) -> Problem:
     chosen = [np.sort(rng.choice(blocks.count, min(n, blocks.count), False)) for n in shares]
     for_preview: list[Block] = []
     for_sample: list[Block] = []
-    labels: dict[str, list[Label]] = {per: [] for per in blocks.pers}
+    labels: dict[str, list[Label]] = {per: [] for per in blocks.group_columns}
     n_obs, cells, start, doubtful = 0.0, 0, 0, False
     with hosts.together():
         for block in blocks.read():
@@ -194,7 +194,9 @@ def bind_streamed(blocks: Blocks) -> Problem:
     counts, sizes, doubts, previews, groups = zip(
         *hosts.share((n_obs, cells, doubtful, merged(for_preview), labels)), strict=True
     )
-    all_labels = {per: tuple(x for process in groups for x in process[per]) for per in blocks.pers}
+    all_labels = {
+        per: tuple(x for process in groups for x in process[per]) for per in blocks.group_columns
+    }
     # A label that is listed twice belongs to a group that lies in two blocks.
     for per, listed in all_labels.items():
         for label in (label for label, times in collections.Counter(listed).items() if times > 1):
@@ -202,7 +204,7 @@ def bind_streamed(blocks: Blocks) -> Problem:
     if (preview := blocks.bind(story, merged(previews))) is None:
         raise EmptyError(f"the data are empty, or nearly: {story.name} finds no row that counts")
     sample = None
-    if total >= LEAST_SAVING * _SAMPLE_ROWS and not blocks.pers:
+    if total >= LEAST_SAVING * _SAMPLE_ROWS and not blocks.group_columns:
         weighted = merged(for_sample).scaled(blocks.count / len(chosen[1]))
         sample = _binder(blocks, lambda: [weighted], keep=True)
     binder = _binder(blocks, blocks.read, keep=blocks.source is None)
