@@ -29,8 +29,8 @@ _MOST_STEPS = 150
 
 # These tolerances are on the squared Newton decrement g' inverse(H) g, which is twice the gain in
 # log-density that a step predicts. A relative one is a fraction of the block's |log-density|.
-_CONVERGED = 1e-14
-"""Below this, the mode is within 1e-7 conditional standard deviations."""
+_CONVERGED = 1e-22
+"""Below this, the mode is within 1e-11 conditional standard deviations."""
 _NOISE, _NOISE_RELATIVE = 1e-6, 1e-20
 """Below this, a decrement that has stopped shrinking is rounding error, and the search ends."""
 _LEAST_SHRINKAGE = 4
@@ -176,8 +176,7 @@ class Joint:
             functools.partial(self.frozen()._advance, free),
             _Search(start, blank, zeros, failure, jnp.zeros(count), unused, failure, 0),
         )
-        found = self.by_atom(state.failure == 0)
-        return Peak(state.point + select(found, state.step, 0.0), state.local, state.failure)
+        return Peak(state.point, state.local, state.failure)
 
     def _advance(self, free: Array | None, old: _Search) -> _Search:
         """Try the pending step, adjust the damping, find the next step and test convergence."""
@@ -212,8 +211,8 @@ class Joint:
         done = old.done | found | bad_start
         return _Search(point, local, step, decrement, damping, done, failure, old.iteration + 1)
 
-    def follow(self, peak: Peak) -> Array:
-        """The mode u(θ), in a form that JAX can differentiate.
+    def follow(self, peak: Peak, order: int) -> Array:
+        """The mode u(θ), in a form that JAX can differentiate `order` times.
 
         The search ran under `stop_gradient`. One Newton step with H held constant leaves the value
         as it is and makes du/dθ exact, by the implicit function theorem. A second step makes the
@@ -221,6 +220,6 @@ class Joint:
         """
         found = peak.failure == 0
         factors, point = self.factors(peak.local.bend, found), peak.point
-        for _ in range(2):
+        for _ in range(order):
             point += factors.solve(select(self.by_atom(found), self.slope(point)[0], 0.0))
         return point

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from pmle.models.tracing.traced import Fingerprint, Memo, Traced
 from pmle.numerics.arrays import Params, PyTree
-from pmle.numerics.compiling import jit
+from pmle.numerics.compiling import jit, jit_for_many_runs
 from pmle.params.layout import Layout
 
 _MOST_PROGRAMS = 192
@@ -51,7 +51,7 @@ class Program(ABC):
     """
 
     mixes: bool = False
-    """Whether it is known to have latents or mixtures, and so perhaps several optima."""
+    """Whether it is known to have latent classes or mixtures, and so perhaps several optima."""
     may_mix: bool = False
     """Whether it adds up exponentials, as a mixture written by hand does."""
     by_hand: bool = False
@@ -61,9 +61,11 @@ class Program(ABC):
     effort: int = 1
     """About how many times a row is evaluated for one term."""
     slow_to_compile: bool = False
-    """Whether it holds a search for the latents' mode, which takes seconds to compile."""
+    """Whether it sums or integrates over shared latents, which takes seconds to compile."""
     wide: bool = False
     """Whether a derivative takes so much memory that they should be taken one at a time."""
+    highest_derivative: int = 2
+    """How many times `terms` may be differentiated."""
 
     def __init__(self, layout: Layout, graphs: Graphs, key: Hashable) -> None:
         self.layout, self.graphs = layout, graphs
@@ -92,9 +94,15 @@ class Program(ABC):
         other.graphs = graphs
         return other
 
+    def for_gradient(self) -> Self:
+        """The same program for first derivatives only, which may have a smaller graph."""
+        other = copy.copy(self)
+        other.highest_derivative = 1
+        return other
+
     def compiled(self, function: Function, *static: Hashable) -> Function:
         """`function(program, *static, ...)` as a compiled program."""
-        return self._jitted(jit, function, static)
+        return self._jitted(jit_for_many_runs if self.mixes else jit, function, static)
 
     def traced_once(self, function: Function) -> Function:
         """`function(program, ...)` for use within compiled code, which may call it many times."""

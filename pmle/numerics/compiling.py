@@ -1,24 +1,34 @@
-"""`jax.jit`, with workarounds for slow compilation and a CPU deadlock in older versions of JAX."""
+"""`jax.jit`, with the compiler's effort suited to how long the code will run.
+
+On small data, XLA takes far longer to optimise a program than the program takes to run. Without
+optimisation it compiles about three times as fast, and runs two or three times as slowly. The two
+round differently, so the choice rests on the graph alone, and never on a clock.
+"""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import jax
-from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
+from pmle.numerics import lapack
 from pmle.numerics.arrays import PyTree
 
 # jax 0.10's fusion emitters triple the time to compile. Later versions drop the option.
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+_OPTIMISED = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_QUICK = _OPTIMISED | {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+}
 
-# Before 0.11.1, LAPACK on a large batch of matrices holds one of XLA's threads while it waits for
-# the others. Once as many such calls overlap as there are cores, the process hangs for good.
-_DEADLOCKS = jax.__version_info__ < (0, 11, 1)
-_LAPACK = {"cholesky", "triangular_solve", "lu", "eigh", "eig", "qr", "geqrf", "svd", "schur"}
-_UNSHARED_WORK = 2**13
-"""The most work, as count x size^3, that XLA does on the calling thread without sharing it out."""
+_NUMBERS_TO_REPAY = 2e6
+"""Optimising an equation takes as long as it saves over the computing of this many numbers."""
+_USUAL_RUNS, _MANY_RUNS = 100, 2000
+"""About how often a fit runs its code, with one start and with many."""
+_LARGE_ARGUMENTS = 100_000
+"""A program that is given more numbers than this loops over them, and is always optimised."""
+_WHILE_STEPS = 10
+"""A loop of unknown length is taken to make this many steps."""
 
 
 def on_cpu() -> bool:
@@ -27,70 +37,56 @@ def on_cpu() -> bool:
     return getattr(device, "platform", device or jax.default_backend()) == "cpu"
 
 
-def jit(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+def jit(function: Callable[..., PyTree], runs: int = _USUAL_RUNS) -> Callable[..., PyTree]:
     """Compile a top-level function. The result must not be called inside another compiled one."""
+    # JAX keeps the graph of this inner function, so it is traced once however often it is read.
+    inner = jax.jit(function)
 
     def guarded(*arguments: PyTree) -> PyTree:
-        if not (_DEADLOCKS and on_cpu()):
-            return function(*arguments)
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        if not (lapack.DEADLOCKS and on_cpu()):
+            return inner(*arguments)
+        closed, shapes = jax.make_jaxpr(inner, return_shape=True)(*arguments)
         leaves = jax.core.eval_jaxpr(
-            _in_small_batches(closed.jaxpr), closed.consts, *jax.tree.leaves(arguments)
+            lapack.in_small_batches(closed.jaxpr), closed.consts, *jax.tree.leaves(arguments)
         )
         return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
     guarded.__name__ = function.__name__
-    return jax.jit(guarded, compiler_options=_OPTIONS)
+    quick, optimised = (jax.jit(guarded, compiler_options=each) for each in (_QUICK, _OPTIMISED))
+    is_short: dict[Hashable, bool] = {}
+
+    def run(*arguments: PyTree) -> PyTree:
+        if not on_cpu():
+            return optimised(*arguments)
+        leaves, structure = jax.tree.flatten(arguments)
+        key = structure, *(getattr(leaf, "shape", ()) for leaf in leaves)
+        if key not in is_short:
+            is_short[key] = _runs_briefly(jax.make_jaxpr(inner)(*arguments).jaxpr, runs)
+        return (quick if is_short[key] else optimised)(*arguments)
+
+    return run
 
 
-def _in_small_batches(item: Any) -> Any:
-    """Rewrite a jaxpr, or an equation's parameter, so that large LAPACK batches become loops.
-
-    An item with no such batch is returned as the same object, so that JAX's caches still find it.
-    """
-    if isinstance(item, ClosedJaxpr):
-        inner = _in_small_batches(item.jaxpr)
-        return item if inner is item.jaxpr else item.replace(jaxpr=inner)
-    if isinstance(item, Jaxpr):
-        equations = [_rewrite_equation(equation) for equation in item.eqns]
-        return item if _all_identical(equations, item.eqns) else item.replace(eqns=equations)
-    if isinstance(item, tuple) and any(isinstance(part, ClosedJaxpr) for part in item):
-        # The tuple holds the branches of a `cond` or the parts of a linear solve.
-        graphs = jax.tree.map(_in_small_batches, item)
-        return item if _all_identical(graphs, item) else graphs
-    return item
+def jit_for_many_runs(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Like `jit`, for code that a search from many starts will run."""
+    return jit(function, _MANY_RUNS)
 
 
-def _all_identical(new: Iterable[object], old: Iterable[object]) -> bool:
-    return all(a is b for a, b in zip(new, old, strict=True))
+def _runs_briefly(jaxpr: Jaxpr, runs: int) -> bool:
+    """Whether optimising the graph would cost more time than it saves."""
+    equations, numbers = _work(jaxpr)
+    given = sum(math.prod(getattr(variable.aval, "shape", ())) for variable in jaxpr.invars)
+    return given < _LARGE_ARGUMENTS and runs * numbers <= _NUMBERS_TO_REPAY * equations
 
 
-def _rewrite_equation(equation: JaxprEqn) -> JaxprEqn:
-    if equation.primitive.name in _LAPACK:
-        return _looped(equation)
-    params = {name: _in_small_batches(param) for name, param in equation.params.items()}
-    unchanged = _all_identical(params.values(), equation.params.values())
-    return equation if unchanged else equation.replace(params=params)
-
-
-def _looped(equation: JaxprEqn) -> JaxprEqn:
-    """Replace a LAPACK call by a loop over batches that are small enough for one thread."""
-    avals: list[Any] = [variable.aval for variable in equation.invars]
-    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-    *batch, rows, columns = shapes[0].shape
-    work = rows * columns * max(max(operand.shape[-2:]) for operand in shapes)
-    count, batch_size = math.prod(batch), max(1, _UNSHARED_WORK // max(work, 1))
-    if count <= batch_size:
-        return equation
-
-    @jax.jit
-    def loop(*operands: Array) -> PyTree:
-        results = jax.lax.map(
-            lambda matrices: equation.primitive.bind(*matrices, **equation.params),
-            [operand.reshape(count, *operand.shape[-2:]) for operand in operands],
-            batch_size=batch_size,
-        )
-        return jax.tree.map(lambda result: result.reshape(*batch, *result.shape[1:]), results)
-
-    (call,) = jax.make_jaxpr(loop)(*shapes).eqns
-    return call.replace(invars=equation.invars, outvars=equation.outvars)
+def _work(jaxpr: Jaxpr) -> tuple[int, int]:
+    """How many equations a graph has, and about how many numbers one run of it computes."""
+    equations = numbers = 0
+    for equation in jaxpr.eqns:
+        inner = [_work(each) for each in jaxprs_in_params(equation.params)]
+        is_while = equation.primitive.name == "while"
+        steps = _WHILE_STEPS if is_while else equation.params.get("length", 1)
+        results = sum(math.prod(getattr(result.aval, "shape", ())) for result in equation.outvars)
+        equations += sum(count for count, _ in inner) if inner else 1
+        numbers += steps * sum(count for _, count in inner) if inner else results
+    return equations, numbers

@@ -49,6 +49,12 @@ class Objective(ABC):
     """Whether the Hessian costs so little that a gradient alone saves nothing."""
     unit: float = 1.0
     """How many nats of the user's objective make one of this loss."""
+    exact: bool = True
+    """Whether its Hessians are exact, as opposed to finite differences."""
+
+    def make_exact(self) -> None:
+        """Give exact Hessians from now on."""
+        return None
 
     @abstractmethod
     def derivatives(self, z: EitherArray, basis: EitherArray | None = None) -> Derivatives:

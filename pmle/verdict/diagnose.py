@@ -37,6 +37,10 @@ _INVOLVED = 1e-3
 
 def diagnose(driver: Driver, point: Point) -> Verdict:
     """Say what kind of maximum the point is, or lies next to."""
+    if not driver.objective.exact and regular_verdict(driver, point) is None:
+        # Telling a flat direction from a weak one takes more digits than differences have.
+        driver.objective.make_exact()
+        point = driver.newton(point.z, _NEWTON_STEPS)
     for _ in range(_MOST_RESTARTS):
         if (verdict := regular_verdict(driver, point)) is not None:
             return verdict

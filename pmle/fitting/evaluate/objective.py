@@ -34,6 +34,8 @@ Kernel = Callable[..., Array]
 
 def _packed(loss: ModelLoss, z: Array, basis: Array | None) -> Array:
     """The derivatives as one vector, since each array that comes back costs a transfer."""
+    if basis is None:
+        loss = ModelLoss(loss.program.for_gradient(), loss.summands)
     return jnp.concatenate([part.ravel() for part in loss.derivatives(z, basis)])
 
 
@@ -97,11 +99,14 @@ class ModelObjective(Objective):
         program, rows, devices = problem.program, problem.rows, problem.hosts.devices
         self.cost, self.traceable = rows.count_cells(), not (devices or rows.streamed)
         self.on_host = on_cpu() or not self.traceable
-        # A small model's gradient comes from its Hessian's program, which saves compiling another.
-        work = (self.cost + self.size) * self.size
+        work, has_choice = (self.cost + self.size) * self.size, on_cpu() and self.size > 0
         dwarfed = program.slow_to_compile and work * program.effort < _CHEAP_BESIDE_COMPILING
+        # A mixture is recognised from exact curvatures, and its many starts repay compiling them.
+        self.prefers_differences = has_choice and dwarfed and not (program.mixes or program.may_mix)
+        """Whether differencing the gradient is quicker than compiling second derivatives."""
+        # Otherwise a small model's gradient comes from its Hessian's program, which saves another.
         cheap = work < _CHEAP_WORK or (dwarfed and not program.wide)
-        self.cheap_hessian = on_cpu() and self.size > 0 and cheap
+        self.cheap_hessian = has_choice and cheap and not self.prefers_differences
         self._threaded = self.on_host and sum(part.chunks is not None for part in rows.parts) > 1
         self._mesh = sharding.mesh_of(devices) if devices and not rows.streamed else None
         self._last_block: ModelObjective | None = None

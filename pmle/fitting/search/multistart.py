@@ -17,8 +17,9 @@ from pmle.fitting.search.choice import EQUAL_LOSS, Judge, Outcome
 from pmle.fitting.search.minibatch import Minibatch
 from pmle.fitting.search.options import SETTLING_STEPS, Options
 from pmle.models.problem import Problem
+from pmle.optimize.differences import Differenced
 from pmle.optimize.driver import Driver, Point, Recorder
-from pmle.optimize.objective import Divided
+from pmle.optimize.objective import Divided, Objective
 from pmle.optimize.progress import Progress
 from pmle.optimize.rounds import run_in_rounds
 from pmle.optimize.steps import Frame, OptaxStepper
@@ -46,6 +47,8 @@ _COSTLY_WORK = 5e5
 """In operations. A Hessian beyond this is worth replacing by BFGS steps."""
 _FEWEST_FOR_BFGS = 4
 """With fewer coordinates than this, a Hessian costs little more than a gradient."""
+_FEWEST_DIFFERENCES = 8
+"""With fewer coordinates than this, Newton's method on differences is about as quick as BFGS."""
 _BFGS_ROUNDS, _LEAST_BFGS_GAIN = 8, 1e-6
 """After this many rounds of BFGS, or one that gains fewer nats, Newton's method does the rest."""
 _ADAM, _ADAM_PASSES = optax.adam(0.02), 10
@@ -98,7 +101,9 @@ class Search:
         unit: float = 1.0,
     ) -> None:
         self.objective, self.problem, self.options = objective, objective.problem, options
-        divided = objective if unit == 1 else Divided(objective, unit)
+        divided: Objective = objective if unit == 1 else Divided(objective, unit)
+        if objective.prefers_differences:
+            divided = Differenced(divided)
         self.driver = Driver(divided, progress, checkpoint)
         self.judge = Judge(self.driver, self.problem, options)
         self.stepper, self.steps = options.stepper, options.steps()
@@ -244,9 +249,14 @@ class Search:
         if self.stepper is not None:
             return self._climb_with_optax(z, self.stepper)
         costly = self._costly and not self.objective.cheap_hessian
-        if costly and self.driver.size >= _FEWEST_FOR_BFGS and self._unrestricted:
+        slow = costly and self.driver.size >= _FEWEST_FOR_BFGS
+        if self._unrestricted and (slow or self._differences_many()):
             return self._climb_with_bfgs(z)
         return self.driver.newton(z, self.steps)
+
+    def _differences_many(self) -> bool:
+        """Whether each Hessian takes so many gradients that BFGS is quicker."""
+        return not self.driver.objective.exact and self.driver.size >= _FEWEST_DIFFERENCES
 
     def _climb_with_optax(self, z: np.ndarray, stepper: OptaxStepper) -> Point:
         """Climb with the user's optimiser, on z itself and with no preconditioning."""
@@ -269,7 +279,11 @@ class Search:
             point = driver.evaluate(z)
             root, local = whiten(driver, point, np.eye(len(z)))
             if local is not None and local.distance < NEGLIGIBLE and regular_verdict(driver, point):
-                return point._replace(trace=(*trace, point.value))
+                if self._costly and driver.objective.exact:
+                    return point._replace(trace=(*trace, point.value))
+                # The Hessian is cheap enough to take at the maximum itself, for its last digits.
+                z = z - local.root @ local.grad
+                break
             if not (point.value < np.inf and np.abs(point.hessian.diagonal()).min() > 0):
                 break
             z, losses = driver.bfgs(z, root)

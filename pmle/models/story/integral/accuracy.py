@@ -36,6 +36,8 @@ _CHECK_POINTS = 5
 """Otherwise Laplace's approximation is checked against this many points for each dimension."""
 _CHECK_WORK = 5e7
 """That check is skipped if it would take more than this many evaluations of a row."""
+_SPARE_WORK = 20_000
+"""The first rule may have more points than the fewest, up to this many evaluations of a row."""
 _FAR_STARTS = (-2.5, 2.5)
 """Values of the coordinates from which the search for the mode is repeated, to find other modes."""
 _OTHER_MODE = 1e-4
@@ -161,9 +163,17 @@ class Quadrature:
     def first_points(self, params: Params) -> int:
         if not self.choices:
             return self.asked or 1
-        terms, non_normal = self._evaluator(params)(1)
-        laplace_is_exact = np.isfinite(terms).all() and not non_normal.any()
-        return self.choices[0 if laplace_is_exact else 1]
+        evaluate = self._evaluator(params)
+        terms, non_normal = evaluate(1)
+        if np.isfinite(terms).all() and not non_normal.any():
+            return self.choices[0]
+        # Each number of points compiles its own code, so a few points to spare save time.
+        rows, dimensions = self.units.inputs.count, self.units.design.dimensions
+        most = max(self.choices[1], (_SPARE_WORK / rows) ** (1 / dimensions))
+        for points, more in itertools.pairwise(self.choices[1:]):
+            if more > most or self._gap(evaluate, points, more)[1]:
+                break
+        return points
 
     def terms(self, params: Params, least: int) -> np.ndarray:
         """The log-likelihood of each unit, with at least this many points if they are chosen."""

@@ -78,8 +78,7 @@ def _modes(program: UnitProgram, params: Params, part: Part) -> list[Array]:
     def find(joint: Joint, start: Array, free: Array) -> list[Array]:
         if not design.dimensions:
             return [start, jnp.zeros((*start.shape, 0)), joint.value(start)]
-        mode, _, failure = joint.peak(start, free)
-        local = joint.local(mode)
+        mode, local, failure = joint.peak(start, free)
         # The coordinates of the groups that a fit has seen stay fixed, and are not integrated over.
         hessian = jnp.where(free[:, None] & free[..., None], local.bend, jnp.eye(free.shape[1]))
         term = integrals(joint, mode, local._replace(bend=hessian), failure, None)

@@ -4,6 +4,7 @@ For each value of the outside finite latents, the continuous latents are integra
 approximation or adaptive Gauss-Hermite quadrature. The results are then summed over those values.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -44,10 +45,13 @@ class UnitProgram(Program):
     def __init__(self, row: RowProgram, design: Design, points: int) -> None:
         super().__init__(row.layout, row.graphs, (row.shared, design, points))
         self.row, self.design, self.points = row, design, points
-        self.mixes, self.may_mix = row.mixes or bool(design.inside or design.outside), row.may_mix
+        finite = [row.trace.variables[name] for name in names_of(design.inside + design.outside)]
+        self.mixes = row.mixes or any(variable.picks_class for variable in finite)
+        self.may_mix = row.may_mix
         nodes = points**design.dimensions
-        self.effort = _MODE_SEARCH_EFFORT + nodes if design.dimensions else 1
-        self.slow_to_compile = design.dimensions > 0
+        values = math.prod(level.size for level in design.inside + design.outside)
+        self.effort = values * (_MODE_SEARCH_EFFORT + nodes if design.dimensions else 1)
+        self.slow_to_compile = bool(design.dimensions or finite)
         self.wide = bool(design.crossed) or nodes > MOST_POINTS
 
     def using(self, graphs: Graphs) -> Self:
@@ -104,7 +108,8 @@ class UnitProgram(Program):
     def terms(self, params: Params, arrays: Chunk) -> Array:
         def integrate(joint: Joint) -> tuple[Array]:
             peak = joint.peak(jnp.full(joint.shape, START))
-            mode, rule = joint.follow(peak), hermite(self.points) if self.points > 1 else None
+            mode = joint.follow(peak, self.highest_derivative)
+            rule = hermite(self.points) if self.points > 1 else None
             return (integrals(joint, mode, joint.local(mode), peak.failure, rule),)
 
         return self._units(params, arrays, integrate)[0]
@@ -116,10 +121,10 @@ class UnitProgram(Program):
         """
 
         def integrate(joint: Joint) -> tuple[Array, Array]:
-            mode, _, failure = joint.peak(jnp.full(joint.shape, start))
+            mode, local, failure = joint.peak(jnp.full(joint.shape, start))
             # A normal log-density equals its quadratic expansion everywhere. One step tests that,
             # in a direction that no symmetry of the model is likely to favour.
-            local, step = joint.local(mode), np.cos(1.0 + np.arange(joint.shape[1]))
+            step = np.cos(1.0 + np.arange(joint.shape[1]))
             drop = local.bend @ step @ step / 2
             error = joint.value(mode + step) - local.value - local.slope @ step + drop
             excess = jnp.abs(error) - _QUADRATIC_TOLERANCE * (jnp.abs(local.value) + jnp.abs(drop))
