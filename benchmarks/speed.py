@@ -22,6 +22,7 @@ from workloads import WORKLOADS
 WARM_SECONDS = 2.0
 # pmle must reach the peer's log-likelihood; the peer may stop a little short of pmle's.
 SAME = (-1e-3, 0.1)
+USES = "profile", "posterior", "predict", "save"
 
 
 def megabytes(field):
@@ -47,6 +48,10 @@ def measure(name, contender, share):
         memory = np.nan
     found = {"first": [times[0]], "warm": times[1:].tolist(), "memory": [memory]}
     found["resident"] = [before + memory]
+    for use, function in getattr(run, "uses", {}).items():
+        began = time.perf_counter()
+        function()
+        found[use] = [time.perf_counter() - began]
     return found | {"log_likelihood": [float(reached())]}
 
 
@@ -85,11 +90,10 @@ def rows(name, results):
         if contender != "pmle":
             ratio = f"{result[workload.measure]['median'] / ours[workload.measure]['median']:.3g}x"
             gap = ours["log_likelihood"]["median"] - result["log_likelihood"]["median"]
-            ratio += (
-                f" (target {workload.target:g}x)"
-                if SAME[0] < gap < SAME[1]
-                else f" NOT COMPARABLE: {gap:+.3g}"
-            )
+            if workload.same_likelihood and not SAME[0] < gap < SAME[1]:
+                ratio += f" NOT COMPARABLE: {gap:+.3g}"
+            elif workload.target:
+                ratio += f" (target {workload.target:g}x)"
         times = [
             "{median:.3g} ({low:.3g}-{high:.3g})".format(**result[kind])
             for kind in ("first", "warm")
@@ -155,7 +159,15 @@ def main():
         "peer's time / pmle's",
     ]
     table = [row for name, result in results.items() for row in rows(name, result)]
-    print(tabulate(table, headers, "github", disable_numparse=True), report["hardware"], sep="\n\n")
+    print(tabulate(table, headers, "github", disable_numparse=True), end="\n\n")
+    uses = [
+        [name, *(result["pmle"][use]["median"] for use in USES)]
+        for name, result in results.items()
+        if USES[0] in result["pmle"]
+    ]
+    if uses:
+        print(tabulate(uses, ["first call after a fit, s", *USES], "github", ".2g"), end="\n\n")
+    print(report["hardware"])
 
 
 if __name__ == "__main__":

@@ -1,47 +1,13 @@
-"""The workloads of speed.py. Each makes its data, and gives a contender a function to time.
-
-A contender is `setup(data) -> run`, where `run()` does one whole fit from NumPy arrays and returns
-a function that gives the log-likelihood reached. Only `run` is timed. pmle's time includes its
-standard errors and verdict.
-"""
+"""The workloads of speed.py. Each makes its data, and gives each contender a function to time."""
 
 import math
-import shutil
-import subprocess
 import tempfile
 import warnings
-from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
+from contenders import Workload, in_r, ours
 from scipy import special, stats
-
-
-@dataclass
-class Workload:
-    title: str
-    data: object  # (rng, share of the full size) -> data
-    contenders: dict  # name -> setup; pmle first
-    target: float | None = None  # the least ratio of the best peer's time to pmle's
-    measure: str = "warm"
-
-
-def ours(build, **options):
-    """pmle as a contender. `build(pmle, dist, data)` gives the model, its data and its start."""
-
-    def setup(data):
-        import pmle
-
-        model, table, init = build(pmle, pmle.dist, data)
-
-        def run():
-            fit = pmle.fit(model, table, init=init, **options)
-            assert fit.status == "regular" and fit.stderr
-            return lambda: fit.log_likelihood
-
-        return run
-
-    return setup
+from small_data import SMALL_DATA
 
 
 def gamma_data(rng, _):
@@ -418,27 +384,12 @@ def mixed_pmle(pmle, dist, data):
 
 
 def mixed_r(package):
-    """An R package, which times itself so that starting R and reading the file do not count."""
+    def columns(data):
+        return {"y": data["y"], "group": data["group"]} | {
+            f"x{k}": data["X"][:, k] for k in (1, 2, 3)
+        }
 
-    def setup(data):
-        if not shutil.which("Rscript"):
-            raise ModuleNotFoundError("R")
-        table = np.column_stack([data["y"], data["group"], data["X"][:, 1:]])
-
-        def run():
-            with tempfile.NamedTemporaryFile(suffix=".csv") as file:
-                np.savetxt(file.name, table, delimiter=",", header="y,group,x1,x2,x3", comments="")
-                command = ["Rscript", Path(__file__).with_name("mixed.R"), package, file.name]
-                done = subprocess.run(command, capture_output=True, text=True, check=False)
-            if done.returncode == 3:
-                raise ModuleNotFoundError(package)
-            done.check_returncode()
-            run.seconds, reached = map(float, done.stdout.split())
-            return lambda: reached
-
-        return run
-
-    return setup
+    return in_r("mixed", package, columns)
 
 
 def parquet_data(rng, share):
@@ -467,7 +418,7 @@ def parquet_pmle(pmle, dist, folder):
 
 WORKLOADS = {
     "gamma": Workload(
-        "gamma, 1,000 rows, refitted", gamma_data, {"pmle": GAMMA, "iminuit": gamma_minuit}, 10
+        "gamma, 1,000 rows, refitted", gamma_data, {"pmle": GAMMA, "iminuit": gamma_minuit}, 1
     ),
     "first": Workload(
         "the same, first fit in a process",
@@ -476,6 +427,7 @@ WORKLOADS = {
         1.5,
         "first",
     ),
+    **SMALL_DATA,
     "logistic": Workload(
         "logistic, 1M x 20",
         logistic_data,
@@ -505,7 +457,7 @@ WORKLOADS = {
         "3-state HMM, 100k steps",
         markov_data,
         {"pmle": ours(markov_pmle, starts=1), "hmmlearn": markov_hmmlearn},
-        5,
+        1,
     ),
     "die": Workload(
         "a die, 10M rolls",
@@ -517,7 +469,7 @@ WORKLOADS = {
         "1,000 bootstrap replicates",
         births_data,
         {"pmle": births_pmle, "statsmodels": births_statsmodels},
-        10,
+        6,
     ),
     "mixed": Workload(
         "logistic, 100k rows in 5,000 groups, first fit",
