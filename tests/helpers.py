@@ -54,6 +54,22 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listener)
 
 
+@contextlib.contextmanager
+def compiled_names():
+    """Collects the name of each function that XLA compiles."""
+    names = []
+
+    def listener(event, *_, fun_name="", **__):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name.removeprefix("jit(").removesuffix(")"))
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+
+
 def problem_of(fit):
     """The problem that a fit solved, for tests of a shortcut that leaves no other sign."""
     return estimation_of(fit).problem()

@@ -6,11 +6,14 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from pmle.errors import ModelError
 from pmle.fitting.estimation import Estimation
+from pmle.models.tracing import graph
 from pmle.models.tracing.checks import tracing
 from pmle.models.tracing.operators import careful_operators
+from pmle.models.tracing.traced import Memo, Traced, trace
 from pmle.numerics.arrays import EitherArray, Params, PyTree
 from pmle.numerics.compiling import jit
 from pmle.params.declarations import map_named
@@ -23,6 +26,32 @@ _NO_SLOPE = 1e-6
 """A delta-method error below this share of the change over two standard errors says nothing."""
 _ROUNDING = 1e-12
 """A quantity that changes by less than this share of its value is constant."""
+_FEW_ROWS = 500
+"""Up to this many rows are evaluated one by one, which is quicker than compiling a batch."""
+_MOST_COMPILED = 128
+"""How many of the most recently used functions of quantities keep their compiled code."""
+
+_compiled = Memo(_MOST_COMPILED)
+
+
+def compiled(function: Callable[..., Array], traced: Traced) -> Callable[..., Array]:
+    """`function(traced, ...)` as a compiled program, which all equal graphs share."""
+    program = _compiled.get((function, traced.structure), lambda: jit(function))
+    return functools.partial(program, traced)
+
+
+def _flattened(traced: Traced, values: EitherArray) -> Array:
+    return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(traced(values))])
+
+
+def _for_rows(traced: Traced, rows: Array) -> Array:
+    return jax.vmap(functools.partial(_flattened, traced))(rows)
+
+
+def _jacobian(traced: Traced, values: Array) -> Array:
+    outputs = sum(graph.array_type(atom).size for atom in traced.structure.jaxpr.outvars)
+    differentiate = jax.jacfwd if outputs >= len(values) else jax.jacrev
+    return differentiate(functools.partial(_flattened, traced))(values)
 
 
 class Quantity:
@@ -36,9 +65,10 @@ class Quantity:
 
     def __init__(self, estimation: Estimation, of: Of) -> None:
         self.estimation, self.layout = estimation, estimation.layout
-        self.function = of if callable(of) else None
+        self.function: Traced | None = None
+        """The user's function, traced on the flat scalars; None if `of` names some of those."""
         if callable(of):
-            self._derive(getattr(of, "__name__", "<lambda>"))
+            self._derive(of)
         else:
             self._select(of)
 
@@ -59,12 +89,23 @@ class Quantity:
         position[self.index] = np.arange(len(self.index))
         self.places = map_named(lambda _, scalars: position[scalars], chosen)
 
-    def _derive(self, called: str) -> None:
+    def _derive(self, of: Callable[[Params], PyTree]) -> None:
+        def derived(values: Array) -> PyTree:
+            params = self.layout.tree(values)
+            with careful_operators():
+                result = of(params)
+            return map_named(lambda _, leaf: jnp.asarray(leaf, float), result)
+
+        called = getattr(of, "__name__", "<lambda>")
         with tracing(f"the quantity {called}"):
-            shapes = jax.eval_shape(self._derived, self.estimation.values)
+            self.function = trace(derived, np.zeros(self.layout.count))
+        structure = self.function.structure
+        shapes = jax.tree.unflatten(
+            structure.results, map(graph.array_type, structure.jaxpr.outvars)
+        )
         self.names = []
 
-        def place(name: str, leaf: jax.ShapeDtypeStruct) -> np.ndarray:
+        def place(name: str, leaf: jax.core.ShapedArray) -> np.ndarray:
             stem, first = name or ("value" if called == "<lambda>" else called), len(self.names)
             self.names += [
                 f"{stem}[{','.join(map(str, at))}]" if at else stem for at in np.ndindex(leaf.shape)
@@ -75,23 +116,19 @@ class Quantity:
         self.index = np.arange(len(self.names))
         self.low, self.high = np.full(len(self.names), -np.inf), np.full(len(self.names), np.inf)
 
-    def _derived(self, values: EitherArray) -> PyTree:
-        assert self.function is not None
-        params = self.layout.tree(values)
-        with careful_operators():
-            result = self.function(params)
-        return map_named(lambda _, leaf: jnp.asarray(leaf, float), result)
-
     def flat(self, values: EitherArray) -> EitherArray:
         """The quantity, from the flat vector of all scalars."""
         if self.function is None:
             return values[..., self.index]
-        return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(self._derived(values))])
+        return _flattened(self.function, values)
 
     def at(self, values: np.ndarray) -> np.ndarray:
         """The quantity for each row of flat scalars."""
-        for_rows = self.flat if self.function is None else jit(jax.vmap(self.flat))
-        return np.array(for_rows(values))
+        if self.function is None:
+            return values[..., self.index]
+        if not 0 < len(values) <= _FEW_ROWS:
+            return np.array(compiled(_for_rows, self.function)(values))
+        return np.array(list(map(compiled(_flattened, self.function), values)))
 
     @functools.cached_property
     def value(self) -> np.ndarray:
@@ -121,8 +158,7 @@ class Quantity:
         """
         if self.function is None:
             return np.linalg.norm(spread[self.index], axis=1)
-        differentiate = jax.jacfwd if len(self.names) >= self.layout.count else jax.jacrev
-        jacobian = jax.jit(differentiate(self.flat))(self.estimation.values)
+        jacobian = compiled(_jacobian, self.function)(self.estimation.values)
         slopes, lost = np.where(self.layout.free, jacobian, 0.0), np.isnan(spread).any(axis=1)
         with np.errstate(invalid="ignore"):
             errors = np.linalg.norm(slopes[:, ~lost] @ spread[~lost], axis=1)

@@ -20,7 +20,7 @@ from pmle.data.column import Column
 from pmle.data.dataset import Dataset
 from pmle.models.hosts import Hosts
 from pmle.models.program import Program
-from pmle.numerics.arrays import Params, PyTree
+from pmle.numerics.arrays import EitherArray, Params, PyTree
 from pmle.params.layout import Layout
 
 if TYPE_CHECKING:
@@ -200,10 +200,12 @@ class RowSource(ABC):
 
 
 class Penalty(Protocol):
-    """A term that inference adds to the log-joint. As a pytree, its values compile nothing."""
+    """A term that inference adds to the loss. It is evaluated apart from the model."""
 
-    def log_density(self, layout: Layout, params: Params) -> jax.Array:
-        """The term at these parameters."""
+    def added_to(
+        self, packed: np.ndarray, z: np.ndarray, columns: EitherArray | None
+    ) -> np.ndarray:
+        """Add the term to a loss, its gradient and its Hessian times any columns, end to end."""
 
 
 @dataclass(frozen=True, eq=False)

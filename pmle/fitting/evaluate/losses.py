@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pmle.models.problem import Part, Parts, Penalty
+from pmle.models.problem import Part, Parts
 from pmle.models.program import Program
 from pmle.numerics.arrays import EitherArray, PyTree
 from pmle.optimize.objective import Function, with_gradient
@@ -22,7 +22,6 @@ class Summands:
     """What one evaluation adds up. Where the rows are shared out, the prior counts only once."""
 
     parts: Parts
-    penalty: Penalty | None = None
     with_prior: bool = field(default=True, metadata={"static": True})
 
 
@@ -44,10 +43,8 @@ class ModelLoss:
 
     def _total(self, operator: Operator) -> PyTree:
         """`operator(loss)`, added up chunk by chunk so that memory does not grow with the data."""
-        program, parts, penalty = self.program, self.summands.parts, self.summands.penalty
+        program, parts = self.program, self.summands.parts
         losses = [self._of_part(part) for part in parts if part.chunks is None]
-        if penalty is not None:
-            losses.append(lambda z: -penalty.log_density(program.layout, program.constrain(z)))
         if program.has_prior and self.summands.with_prior:
             losses.append(lambda z: -program.log_prior(program.constrain(z)))
         results = [operator(lambda z: sum(loss(z) for loss in losses))] if losses else []  # type: ignore[arg-type, return-value]

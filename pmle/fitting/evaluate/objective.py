@@ -89,20 +89,23 @@ class ModelObjective(Objective):
 
     On a CPU, data in several parts are evaluated in threads, straight from the user's arrays.
     Otherwise the data move to the device, or are dealt out to the devices, once. Streamed rows add
-    up their blocks, and then the other processes' sums.
+    up their blocks, and then the other processes' sums. A penalty is added on the host, so that it
+    leaves the model's compiled code as it is.
     """
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.layout = problem, problem.layout
         program, rows, devices = problem.program, problem.rows, problem.hosts.devices
-        self.cost, self.traceable = rows.count_cells(), not (devices or rows.streamed)
+        self.cost, self._local = rows.count_cells(), not (devices or rows.streamed)
+        self.traceable = self._local and problem.penalty is None
         self.on_host = on_cpu() or not self.traceable
         # A small model's gradient comes from its Hessian's program, which saves compiling another.
         work = (self.cost + self.size) * self.size
         dwarfed = program.slow_to_compile and work * program.effort < _CHEAP_BESIDE_COMPILING
         cheap = work < _CHEAP_WORK or (dwarfed and not program.wide)
         self.cheap_hessian = on_cpu() and self.size > 0 and cheap
-        self._threaded = self.on_host and sum(part.chunks is not None for part in rows.parts) > 1
+        several = sum(part.chunks is not None for part in rows.parts) > 1
+        self._threaded = several and (on_cpu() or not self._local)
         self._mesh = sharding.mesh_of(devices) if devices and not rows.streamed else None
         self._last_block: ModelObjective | None = None
 
@@ -112,7 +115,7 @@ class ModelObjective(Objective):
         parts = self.problem.rows.parts
         if self.cost > _RESIDENT_CELLS:
             parts = jax.device_put(_joined(parts))
-        return Summands(parts, self.problem.penalty)
+        return Summands(parts)
 
     @functools.cached_property
     def _shares(self) -> list[Summands]:
@@ -144,14 +147,14 @@ class ModelObjective(Objective):
     def _evaluate(
         self, kernel: Kernel, shape: tuple[int, ...], z: EitherArray, columns: EitherArray | None
     ) -> np.ndarray:
-        """A kernel's result, of this shape, for the whole loss."""
+        """A kernel's result, of this shape, for the whole loss apart from any penalty."""
         problem, compiled = self.problem, self._compiled(kernel)
-        if self.traceable and not self._threaded:
+        if self._local and not self._threaded:
             return np.asarray(compiled(self._whole, z, columns))
         with np.errstate(all="ignore"), jax.disable_jit(False):
             results = self._of_rows(kernel, z, columns)
-            if problem.program.has_prior or problem.penalty is not None:
-                results.append(np.asarray(compiled(Summands((), problem.penalty), z, columns)))
+            if problem.program.has_prior:
+                results.append(np.asarray(compiled(Summands(()), z, columns)))
             if problem.rows.streamed:
                 local = np.zeros(shape)
                 for block in problem.blocks():
@@ -168,11 +171,18 @@ class ModelObjective(Objective):
         columns = np.eye(size) if basis is None and self.cheap_hessian else basis
         length = 1 + size + (0 if columns is None else size**2)
         packed = self._evaluate(_packed, (length,), z, columns)
+        if self.problem.penalty is not None:
+            packed = self.problem.penalty.added_to(packed, np.asarray(z), columns)
         products = () if basis is None else (packed[size + 1 :].reshape(size, size),)
         return packed[0], packed[1 : size + 1], *products
 
     def hessian_times(self, z: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        return self._evaluate(_products, directions.shape, z, directions)
+        products = self._evaluate(_products, directions.shape, z, directions)
+        if self.problem.penalty is None:
+            return products
+        packed = np.append(np.zeros(1 + len(z)), products)
+        packed = self.problem.penalty.added_to(packed, z, directions)
+        return packed[1 + len(z) :].reshape(directions.shape)
 
     def log_prior(self, z: np.ndarray) -> float:
         """The prior's share of the log-joint."""
