@@ -80,3 +80,22 @@ def test_rounded_values_leave_no_gaps_in_the_histogram(fit, ax):
     x = np.repeat(np.arange(6.0), 10)
     bars = pmle.plot.density(pmle.fit(fit.model, x), ax=ax).patches
     assert_allclose([bar.get_height() for bar in bars], 1 / 6)
+
+
+def test_a_contour_profiles_out_a_variance_that_reaches_its_edge(ax):
+    # The second sample's extra variance is 0 wherever the first's variance is large enough.
+    a, b = X[:30], 1.3 * X[30:] + 1
+    model = pmle.log_joint({"mean": pmle.real(), "sd": pmle.positive(), "extra": pmle.positive()})(
+        lambda p, d: (
+            dist.Normal(p["mean"], p["sd"]).log_prob(d["a"])
+            + dist.Normal(p["mean"], (p["sd"] ** 2 + p["extra"]) ** 0.5).log_prob(d["b"])
+        )
+    )
+    fit = pmle.fit(model, {"a": a, "b": b})
+    paths = pmle.plot.contour(fit, "mean", "sd", ax=ax).collections[0].get_paths()
+    for path, level in zip(paths, [0.5, 0.9, 0.95, 0.99], strict=True):
+        mean, sd = path.vertices.T
+        total = np.maximum(sd, np.sqrt(np.mean((b[:, None] - mean) ** 2, axis=0)))
+        best = stats.norm.logpdf(a[:, None], mean, sd) + stats.norm.logpdf(b[:, None], mean, total)
+        assert_allclose(fit.log_likelihood - best.sum(0), -np.log1p(-level), 0.01, 0.01)
+    assert (total == sd).any() and (total > sd).any()

@@ -1,8 +1,10 @@
 """What can be learnt from a finished fit: intervals, tests and comparisons.
 
 - `wald`, `profile` and `bootstrap` each give intervals for a `quantity`, as a table of `estimates`.
-- `penalised` finds the points of a profile. `replicates` makes and fits those of a bootstrap, and
-  `label_switching` matches their mixture components.
+- `penalised` finds the points of a profile, each from the last by `continuation` if it can.
+  `surface` finds those of two scalars on a grid.
+- `replicates` makes and fits a bootstrap's data, and `label_switching` matches their mixture
+  components.
 - `comparison`, `evidence` and `validation` weigh one model against another.
 - `requirements` and `same_data` refuse the fits for which a method would mislead.
 - `conjugacy` alone is exact and needs no fit.

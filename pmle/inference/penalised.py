@@ -20,15 +20,21 @@ from pmle.errors import DataError, ModelError
 from pmle.fitting.estimation import NEAR_EDGE
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.solve import refit
+from pmle.inference.continuation import FOR_INTERVALS, Accuracy, correct
 from pmle.inference.quantity import Quantity, compiled
+from pmle.models.problem import Problem
 from pmle.models.tracing.traced import Traced, trace
 from pmle.numerics.arrays import EitherArray
 from pmle.numerics.logspace import to_line
+from pmle.optimize.driver import MAX_LOG_STEP
 from pmle.params.layout import leaves
 from pmle.params.transforms import link
 
 _ON_EDGE = 300.0
 """A log or logit beyond this was moved exactly onto its edge, and has no slope to start from."""
+_LOOSE = 30.0
+"""A log or logit with a standard error above this is on its way to an edge, where it would have too
+little slope to come back."""
 
 
 class _OnCoordinates(NamedTuple):
@@ -70,6 +76,12 @@ class _OnFunction(NamedTuple):
             return packed + np.asarray(own)
 
 
+def _height(penalty: _OnCoordinates | _OnFunction, links: np.ndarray) -> float:
+    """The penalty's value, where its entries have these logs or logits."""
+    residuals = (links - penalty.target) / penalty.width
+    return residuals @ residuals / 2
+
+
 def _derivatives(
     function: Traced,
     entries: Array,
@@ -105,12 +117,17 @@ class ProfilePoint(NamedTuple):
     """How far the objective is below the fit's; NaN if the refit failed."""
     trusted: bool
     """Whether the refit reached its highest value."""
+    slopes: np.ndarray | None = None
+    """At a smooth maximum, the derivatives of `drop` in `links`. The penalty's pull gives them."""
+    root: np.ndarray | None = None
+    """At a smooth maximum, a square root of the inverse Hessian."""
 
 
 class Profiler:
     """Finds points on the profile of one quantity of a fit."""
 
-    def __init__(self, quantity: Quantity) -> None:
+    def __init__(self, quantity: Quantity, accuracy: Accuracy = FOR_INTERVALS) -> None:
+        self._accuracy = accuracy
         self.quantity, self.estimation = quantity, quantity.estimation
         self._problem, layout = self.estimation.problem(), self.estimation.layout
         self._objective = ModelObjective(self._problem)
@@ -140,32 +157,74 @@ class Profiler:
         values = self.quantity.at(self.estimation.layout.values(z)[None])[0]
         return link(values, self.quantity.low, self.quantity.high)
 
+    def peak(self, entries: list[int]) -> ProfilePoint:
+        """The fit itself, as a point on the profile of these entries."""
+        verdict = self.estimation.verdict
+        if verdict.status != "regular":
+            z = self.estimation.inner_point
+            return ProfilePoint(z, self.links(z)[entries], 0.0, trusted=True)
+        links, slopes = self.links(verdict.z)[entries], np.zeros(len(entries))
+        return ProfilePoint(verdict.z, links, 0.0, trusted=True, slopes=slopes, root=verdict.root)
+
     def near(
         self,
-        z: np.ndarray,
+        start: ProfilePoint,
         entries: list[int],
         target: Sequence[float] | np.ndarray,
         width: Sequence[float] | np.ndarray,
     ) -> ProfilePoint:
-        """Refit from z, with a penalty of this width that pulls these entries towards `target`."""
+        """Refit from a point, with a penalty of this width that pulls these entries to `target`."""
         quantity, layout = self.quantity, self.estimation.layout
         target, width = np.array(target, float), np.array(width, float)
         coordinates = self._coordinates[entries]
         penalty: _OnCoordinates | _OnFunction = _OnCoordinates(coordinates, target, width)
-        if derived := (coordinates < 0).any():
+        if derived := coordinates.min() < 0:
             ends = quantity.low[entries], quantity.high[entries]
             penalty = _OnFunction(self._traced, np.array(entries), target, width, *ends)
+        problem = self._problem.replace(penalty=penalty)
         try:
-            verdict = refit(self._problem.replace(penalty=penalty), z)
+            z, loss, root, trusted = self._maximum(problem, start, penalty)
         except (DataError, ModelError):
-            return ProfilePoint(z, target, np.nan, trusted=False)
+            return ProfilePoint(start.z, target, np.nan, trusted=False)
         if derived:
             # A narrow penalty magnifies a function's rounding error, so it cannot be subtracted.
-            links, loss = self.links(verdict.z)[entries], self._objective.value(verdict.z)
+            links, loss = self.links(z)[entries], self._objective.value(z)
         else:
-            links = verdict.z[coordinates]
-            loss = verdict.value - 0.5 * np.sum(((links - target) / width) ** 2)
-        on_edge = layout.is_log_scale & (np.abs(verdict.z) > _ON_EDGE)
-        onward = layout.from_edge(verdict.z, NEAR_EDGE) if on_edge.any() else verdict.z
-        trusted = verdict.status not in ("unfinished", "unbounded")
-        return ProfilePoint(onward, links, float(loss - self.estimation.verdict.value), trusted)
+            links = z[coordinates]
+            loss -= _height(penalty, links)
+        drop = float(loss - self.estimation.verdict.value)
+        if root is not None:
+            return ProfilePoint(z, links, drop, True, (target - links) / width / width, root)
+        on_edge = layout.is_log_scale & (np.abs(z) > _ON_EDGE)
+        onward = layout.from_edge(z, NEAR_EDGE) if on_edge.any() else z
+        return ProfilePoint(onward, links, drop, trusted)
+
+    def _maximum(
+        self, problem: Problem, start: ProfilePoint, penalty: _OnCoordinates | _OnFunction
+    ) -> tuple[np.ndarray, float, np.ndarray | None, bool]:
+        """The coordinates, the loss, any root of the inverse Hessian, and whether to trust them."""
+        if start.root is not None or not self._accuracy.regular:
+            found = correct(problem, *self._predicted(start, penalty), self._accuracy)
+            if found is not None:
+                errors = np.linalg.norm(found.root[problem.layout.is_log_scale], axis=1)
+                smooth = self._accuracy.regular or not (errors > _LOOSE).any()
+                return found.z, found.value, found.root if smooth else None, True
+        verdict = refit(problem, start.z)
+        root = verdict.root if verdict.status == "regular" else None
+        return verdict.z, verdict.value, root, verdict.status not in ("unfinished", "unbounded")
+
+    def _predicted(
+        self, start: ProfilePoint, penalty: _OnCoordinates | _OnFunction
+    ) -> tuple[np.ndarray, float]:
+        """A point along the profile's tangent, and the loss that it must beat to be of use."""
+        if start.root is None or start.slopes is None or isinstance(penalty, _OnFunction):
+            return start.z, np.inf
+        # The tangent is the regression of all the coordinates on those that are pulled. The
+        # profile's slope holds those short of their target.
+        covariances = start.root @ start.root[penalty.coordinates].T
+        shift = penalty.target - start.slopes * penalty.width**2 - start.links
+        move = covariances @ np.linalg.solve(covariances[penalty.coordinates], shift)
+        if not np.abs(move[self._problem.layout.is_log_scale]).max(initial=0) < MAX_LOG_STEP:
+            return start.z, np.inf
+        at_start = self.estimation.verdict.value + start.drop + _height(penalty, start.links)
+        return start.z + move, at_start

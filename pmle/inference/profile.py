@@ -41,6 +41,9 @@ _SHORTENING, _MOST_STILL_STRIDES = 30.0, 3
 """A stride that falls short is divided by this. After so many that do not move, the walk ends."""
 _PRECISION = 1e-7
 """In standard errors, or in the penalty's width. A smaller move is no move."""
+_MOST_AIMS, _CLOSE_AIM = 3, 1e-3
+"""Interpolation gets this many tries to come within this many widths of an end. A Newton step of
+that length then leaves an error below `_PRECISION`."""
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -123,11 +126,11 @@ class _Walk:
     def __init__(
         self, profiler: Profiler, entry: int, error: float, critical: float, *, lacks_slope: bool
     ) -> None:
-        quantity, z = profiler.quantity, profiler.estimation.inner_point
+        quantity = profiler.quantity
         self.profiler, self.entry, self.critical = profiler, entry, critical
         self.value, self.range = quantity.value[entry], (quantity.low[entry], quantity.high[entry])
         self.bounded, self.fixed = np.isfinite(self.range).any(), error == 0
-        self.start = ProfilePoint(z, profiler.links(z)[[entry]], 0.0, trusted=True)
+        self.start = profiler.peak([entry])
         self.scale = error * link_slope(self.value, *self.range)
         self.lacks_slope, self.stepped = lacks_slope, False
         if lacks_slope:
@@ -142,7 +145,7 @@ class _Walk:
         self.open, self.trusted, self.best = False, True, 0.0
 
     def _visit(self, start: ProfilePoint, target: float, width: float) -> ProfilePoint:
-        point = self.profiler.near(start.z, [self.entry], [target], [width])
+        point = self.profiler.near(start, [self.entry], [target], [width])
         self.points.append(point)
         self.best = min(self.best, point.drop)
         # A refit that fell short but is inside the interval would be inside at its maximum too.
@@ -165,7 +168,7 @@ class _Walk:
         # Aim close to the estimate, so that the point is inside an interval of any level.
         change *= min(self.critical**2, 1.0) / 8
         target, width = self.value + change, abs(change) / _STIFFNESS
-        point = self._visit(self.start._replace(z=points[best]), target, width)
+        point = self._visit(self.start._replace(z=points[best], root=None), target, width)
         self.stepped |= not abs(point.links[0] - target) < abs(change) / 2 or point.drop < _LEVEL
         return None if self.stepped else point
 
@@ -184,7 +187,8 @@ class _Walk:
             if np.isnan(point.drop):
                 return np.nan
             if self._excess(point) >= 0:
-                return self._crossing(last, point, target, width)
+                end = self._smooth_crossing(last, point, width)
+                return self._crossing(last, point, target, width) if end is None else end
             moved, rise = side * (point.links[0] - here), abs(point.drop - last.drop)
             is_still = moved < min(_PRECISION * self.scale, stride / 2) and rise < _LEVEL
             still_strides = still_strides + 1 if is_still else 0
@@ -207,6 +211,40 @@ class _Walk:
             last, stride = point, min(stride, _LONGEST_STRIDE if self.bounded else np.inf)
         self.open = True
         return limit
+
+    def _rate(self, point: ProfilePoint) -> float:
+        """How far the log or logit moves for a unit of `_excess`; NaN if that is not known."""
+        if point.slopes is None or not (point.drop > 0 and point.slopes[0]):
+            return np.nan
+        return np.sqrt(2 * point.drop) / point.slopes[0]
+
+    def _smooth_crossing(
+        self, inside: ProfilePoint, outside: ProfilePoint, width: float
+    ) -> float | None:
+        """`_crossing` between regular maxima, in one refit or so; None if the profile is rough.
+
+        The log or logit is interpolated as a cubic in `_excess`, from its values and slopes.
+        """
+        for _ in range(_MOST_AIMS):
+            below, above = self._excess(inside), self._excess(outside)
+            span, length = above - below, outside.links[0] - inside.links[0]
+            if not (below < 0 and self._rate(inside) * length > 0 < self._rate(outside) * length):
+                return None
+            t = -below / span
+            first, last = (self._rate(end) * span / length - 1 for end in (inside, outside))
+            if not 0 < (share := t + t * (1 - t) * ((1 - t) * first - t * last)) < 1:
+                return None
+            # The penalty holds its entry short of the target, by the slope times its width squared.
+            slope = self.critical / ((1 - t) * self._rate(inside) + t * self._rate(outside))
+            target = inside.links[0] + share * length + slope * width * width
+            point = self._visit(inside if t < 0.5 else outside, target, width)
+            excess, rate = self._excess(point), self._rate(point)
+            if abs(excess * rate) < _CLOSE_AIM * width and abs(excess) < _CLOSE_AIM / _STIFFNESS:
+                end = point._replace(links=point.links - excess * rate, drop=self.critical**2 / 2)
+                self.points[-1] = end
+                return self._value_at(end)
+            inside, outside = (point, outside) if excess < 0 else (inside, point)
+        return None
 
     def _crossing(
         self, inside: ProfilePoint, outside: ProfilePoint, far: float, width: float

@@ -46,6 +46,8 @@ _NARROW = 1e8
 _NARROW_GAIN = 10.0
 """In nats. A climb that still gains this much between checks goes on, however narrow its valley."""
 
+_NEWTON = Newton()
+
 
 def take_steps(
     loss: Loss, stepper: Stepper[State], state: State, frame: Frame, most: Array
@@ -173,6 +175,7 @@ class Driver:
         steps: int,
         basis: np.ndarray | None = None,
         penalty: RidgePenalty | None = None,
+        stepper: Newton = _NEWTON,
     ) -> Point:
         """Climb from z by trust-region Newton steps, within the span of `basis` if one is given."""
         basis = np.eye(self.size) if basis is None else basis
@@ -184,7 +187,7 @@ class Driver:
         trace: list[float] = []
         while not stopped and len(trace) <= steps:
             most = min(_STEPS_BETWEEN_CHECKS, steps + 1 - len(trace))
-            region, losses, stopped = self.run(Newton(), region, frame, most)
+            region, losses, stopped = self.run(stepper, region, frame, most)
             trace += losses
             if not stopped and len(losses) == _STEPS_BETWEEN_CHECKS:
                 stopped = _is_creeping(region, losses, limits)

@@ -95,6 +95,7 @@ class Stepper(ABC, Generic[State]):
 class Newton(Stepper[Region]):
     """Newton steps within a trust region, from a value, gradient and Hessian each."""
 
+    least_gain: float = _NEWTON_GAIN
     saved_name = "Newton"
     start = staticmethod(trust_region.initial_state)
 
@@ -110,7 +111,7 @@ class Newton(Stepper[Region]):
             frame.basis.T @ products + root.T @ root,
             frame.limits,
         )
-        return state, state.value, ~(state.predicted > _NEWTON_GAIN)
+        return state, state.value, ~(state.predicted > self.least_gain)
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,15 @@ from pmle.errors import ModelError, listing
 from pmle.fitting.record import Fit
 from pmle.inference import profile as profiles
 from pmle.inference.estimates import Estimates
-from pmle.inference.penalised import Profiler
-from pmle.inference.quantity import Quantity
 from pmle.inference.requirements import require_estimates, require_likelihood, require_maximum
+from pmle.inference.surface import surface
 from pmle.inference.wald import wald
 from pmle.numerics.settings import pmle_settings
-from pmle.params.transforms import link, link_slope, unlink
+from pmle.params.transforms import link_slope
 from pmle.plot.canvas import axes, literal
 
-_GRID, _REACH = 24, 4.5
-"""A contour's grid has this many points a side, and reaches this many standard errors out."""
+_LEVELS = np.array([0.5, 0.9, 0.95, 0.99])
+"""The coverage of each of a contour's regions."""
 
 
 def trace(fit: Fit, *, ax: Axes | None = None) -> Axes:
@@ -114,28 +113,18 @@ def contour(fit: Fit, x: str, y: str, *, ax: Axes | None = None) -> Axes:
     entries = [int(place.item()) for place in places]
     ends = estimation.layout.low[entries], estimation.layout.high[entries]
     values = estimation.values[entries]
-    scales = estimation.errors[entries] * link_slope(values, *ends)
-    if not (scales > 0).all():
+    if not (estimation.errors[entries] * link_slope(values, *ends) > 0).all():
         raise ModelError(
             f"a contour needs standard errors for {x} and {y}, but see the fit's findings"
         )
-    # The grid is sheared along the estimates' correlation, so that a narrow ridge is resolved.
-    root = np.linalg.qr(
-        (estimation.spread[entries] * link_slope(values, *ends)[:, None]).T, mode="r"
-    )
-    steps = np.linspace(-_REACH, _REACH, _GRID)
-    grid = link(values, *ends) + np.stack(np.meshgrid(steps, steps), axis=-1) @ root
-    width = 0.01 * abs(np.linalg.det(root)) / scales[::-1]
     with pmle_settings():
-        profiler, z = Profiler(Quantity(estimation, None)), estimation.verdict.z
-        points = [profiler.near(z, entries, at, width) for at in grid.reshape(-1, 2)]
-    places_x, places_y = unlink(np.array([point.links for point in points]), *ends).T
-    heights = np.sqrt(np.abs([point.drop for point in points]))
-    ax, levels = axes(ax, x, y), np.array([0.5, 0.9, 0.95, 0.99])
-    mesh = (flat.reshape(_GRID, _GRID) for flat in (places_x, places_y, heights))
+        across, up, drops = surface(estimation, entries)
+    ax, heights = axes(ax, x, y), np.sqrt(np.abs(drops))
     colours = ["navy", "royalblue", "cornflowerblue", "lightsteelblue"]
-    lines = ax.contour(*mesh, np.sqrt(-np.log1p(-levels)), colors=colours, linewidths=1.2)
-    ax.legend(lines.legend_elements()[0], [f"{level:.0%}" for level in levels], frameon=False)
+    lines = ax.contour(
+        across, up, heights, np.sqrt(-np.log1p(-_LEVELS)), colors=colours, linewidths=1.2
+    )
+    ax.legend(lines.legend_elements()[0], [f"{level:.0%}" for level in _LEVELS], frameon=False)
     ax.plot(*values, "+", color="black")
     drawn = np.vstack([values, *(path.vertices for path in lines.get_paths())])
     margin = 0.1 * np.ptp(drawn, axis=0)

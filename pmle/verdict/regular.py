@@ -55,6 +55,10 @@ class Quadratic(NamedTuple):
     eigenvectors: np.ndarray | None = None
     """If some combinations of coordinates are `WEAK`, the rotation of `root` that isolates them."""
 
+    def optimum(self, point: Point) -> tuple[np.ndarray, float]:
+        """The coordinates and the loss after a Newton step from the point that this models."""
+        return point.z - self.root @ self.grad, point.value - float(self.distance) ** 2 / 2
+
 
 @functools.cache
 def _probe_sizes(count: int) -> np.ndarray:
@@ -200,5 +204,4 @@ def _test(driver: Driver, point: Point) -> Verdict | None:
     if local is None or not is_quadratic_maximum(driver.objective, point, local):
         return None
     # The last Newton step is so short that the loss and its curvature need not be taken again.
-    value = point.value - float(local.distance) ** 2 / 2
-    return Verdict(point.z - local.root @ local.grad, value, (), local.root)
+    return Verdict(*local.optimum(point), (), local.root)
