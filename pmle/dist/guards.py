@@ -47,7 +47,10 @@ def recording_uses() -> Iterator[list[Use]]:
 
 def as_float(x: object) -> Array:
     """Convert to a JAX array of the caller's default float type."""
-    return jnp.asarray(x, dtype=jnp.result_type(float))
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    if isinstance(x, Array) and x.dtype == dtype and not x.weak_type:
+        return x
+    return jnp.asarray(x, dtype)
 
 
 def jit_if_builtin(*static: int) -> Callable[[Method], Method]:

@@ -26,11 +26,16 @@ ArrayT = TypeVar("ArrayT", np.ndarray, jax.Array)
 
 def namespace(array: object) -> ModuleType:
     """Return `jax.numpy` for a JAX array, and `numpy` for anything else."""
-    return jnp if isinstance(array, jax.Array) else np
+    return np if type(array) is np.ndarray or not isinstance(array, jax.Array) else jnp
+
+
+def surely(condition: ArrayLike) -> bool:
+    """Whether a scalar condition is known to hold now, so that a formula can take a shortcut."""
+    return condition is np.True_
 
 
 def choose(condition: ArrayLike, chosen: PyTree, otherwise: PyTree) -> PyTree:
     """Select one of two pytrees by a scalar condition, which may be traced."""
-    if isinstance(condition, jax.Array):
+    if type(condition) is not np.bool_ and isinstance(condition, jax.Array):
         return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
     return chosen if condition else otherwise

@@ -122,7 +122,7 @@ class Driver:
         self.layout, self.size, self.checkpoint = objective.layout, objective.size, checkpoint
         columns = min(self.size, _MOST_HESSIAN_COLUMNS)
         work = (objective.cost + self.size) * (1 + columns) + columns**3
-        self._loop_steps = int(np.clip(_FIRST_LOOP_WORK // (work + 1), 1, LONGEST_LOOP))
+        self._loop_steps = int(max(1, min(_FIRST_LOOP_WORK // (work + 1), LONGEST_LOOP)))
 
     def run(
         self, stepper: Stepper[State], state: State, frame: Frame, steps: int

@@ -17,8 +17,8 @@ from pmle.optimize.objective import Function, Loss, Objective
 from pmle.optimize.secant import Secant
 from pmle.optimize.trust_region import Region
 
-_NEWTON_GAIN = 5e-15
-"""In nats. Newton's method stops when it predicts less gain, about 1e-7 standard errors away."""
+NEWTON_DISTANCE = 1e-7
+"""In standard errors. Newton's method stops when its next step would be shorter than this."""
 _BFGS_GAIN = 2e-8
 """In nats. BFGS stops sooner, since the verdict's Hessian then gives the last step for free."""
 _ROUNDING = 4e-16
@@ -95,7 +95,8 @@ class Stepper(ABC, Generic[State]):
 class Newton(Stepper[Region]):
     """Newton steps within a trust region, from a value, gradient and Hessian each."""
 
-    least_gain: float = _NEWTON_GAIN
+    least_gain: float = NEWTON_DISTANCE**2 / 2
+    """In nats. It stops when it predicts less gain than this."""
     saved_name = "Newton"
     start = staticmethod(trust_region.initial_state)
 

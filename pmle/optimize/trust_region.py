@@ -15,7 +15,7 @@ import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from pmle.numerics.arrays import EitherArray, PyTree, Scalar, choose, namespace
+from pmle.numerics.arrays import EitherArray, PyTree, Scalar, choose, namespace, surely
 from pmle.optimize.objective import LOSS_ROUNDING
 
 # A coordinate's scale keeps at least this fraction of its value from one step to the next.
@@ -68,22 +68,16 @@ def _positive_scales(region: Region) -> EitherArray:
     For example, b has no gradient or curvature of its own in a exp(b x) at a = 0.
     """
     xp, known = namespace(region.grad), region.scale > 0
+    if surely(known.all()):
+        return region.scale
     crossed = (abs(region.hessian) / xp.where(known, region.scale, np.inf)).max(axis=1)
     return xp.where(known, region.scale, crossed + (crossed == 0))
 
 
-def propose(region: Region, limits: EitherArray | float) -> Region:
-    """Minimise the model within the radius, moving no coordinate farther than its limit."""
-    xp, radius = namespace(region.grad), region.radius
-    scale = xp.maximum(_positive_scales(region), radius / limits)
-    hessian = region.hessian / scale[:, None] / scale
-    curvatures, axes = xp.linalg.eigh(hessian / 2 + hessian.T / 2)
-    slopes = (region.grad / scale) @ axes
-    # Curvature within rounding of 0 is noise of either sign, which must not set a direction.
-    noise = _EIGENVALUE_NOISE * xp.finfo(slopes.dtype).eps * abs(curvatures).max()
-    curvatures = xp.where(abs(curvatures) < noise, noise, curvatures)
+def _damped_step(curvatures: EitherArray, slopes: EitherArray, radius: Scalar) -> EitherArray:
+    """Return the model's minimum within the radius, along the Hessian's eigenvectors."""
+    xp = namespace(slopes)
     lowest = xp.minimum(curvatures[0], 0.0)
-
     # The damping need not be exact: a grid finds a step within a factor 1.5 of the radius.
     damping = _DAMPING_GRID.astype(slopes.dtype) * (xp.sqrt(slopes @ slopes) / radius)
     steps = -slopes / ((curvatures - lowest + (slopes == 0)) + damping)
@@ -92,27 +86,47 @@ def propose(region: Region, limits: EitherArray | float) -> Region:
     # eigenvector of the most negative curvature.
     remaining = xp.sqrt(xp.maximum(radius * radius - step[1:] @ step[1:], 0.0))
     escapes = (np.arange(len(step)) == 0) & (lowest < 0)
-    step = xp.where(escapes, choose(slopes[0] > 0, -remaining, remaining), step)
+    return xp.where(escapes, choose(slopes[0] > 0, -remaining, remaining), step)
+
+
+def propose(region: Region, limits: EitherArray | float) -> Region:
+    """Minimise the model within the radius, moving no coordinate farther than its limit."""
+    xp, radius = namespace(region.grad), region.radius
+    scale = xp.maximum(_positive_scales(region), radius / limits)
+    halved = region.hessian / scale[:, None] / scale / 2
+    curvatures, axes = xp.linalg.eigh(halved + halved.T)
+    slopes = (region.grad / scale) @ axes
+    # Curvature within rounding of 0 is noise of either sign, which must not set a direction.
+    noise = (
+        _EIGENVALUE_NOISE * xp.finfo(slopes.dtype).eps * xp.maximum(-curvatures[0], curvatures[-1])
+    )
+    if not surely(curvatures[0] > noise):
+        curvatures = xp.where(abs(curvatures) < noise, noise, curvatures)
+    step = -slopes / curvatures
+    if not (surely(curvatures[0] > 0) and surely(step @ step < radius * radius)):
+        step = _damped_step(curvatures, slopes, radius)
     predicted = -step @ (slopes + 0.5 * curvatures * step)
-    # A coordinate that the model does not involve must not move by the others' rounding error.
-    unused = (region.grad == 0) & ~region.hessian.any(axis=0)
-    step, scale = xp.where(unused, 0.0, axes @ step / scale), xp.where(unused, region.scale, scale)
+    step = axes @ step / scale
+    if not surely(region.grad.all()):
+        # A coordinate that the model does not involve must not move by the others' rounding error.
+        unused = (region.grad == 0) & ~region.hessian.any(axis=0)
+        step, scale = xp.where(unused, 0.0, step), xp.where(unused, region.scale, scale)
     return region._replace(scale=scale, step=step, predicted=predicted)
 
 
 def _agreement(region: Region, value: EitherArray, grad: EitherArray) -> Scalar:
     """Return the ratio of the actual reduction in the loss to the predicted reduction."""
-    xp, reduction = namespace(grad), region.value - value
+    reduction = region.value - value
     # Near the optimum, rounding hides the reduction. The trapezoid rule on the slopes recovers it.
     by_slopes = -0.5 * ((region.grad + grad) @ region.step) / region.predicted
-    small = _SMALL_REDUCTION + LOSS_ROUNDING * xp.abs(value)
+    small = _SMALL_REDUCTION + LOSS_ROUNDING * abs(value)
     smooth = (
         (region.predicted < small)
-        & (xp.abs(reduction) < small)
+        & (abs(reduction) < small)
         & (by_slopes > _GOOD)
         & (by_slopes < _MAX_SLOPE_AGREEMENT)
     )
-    return choose(xp.abs(value) < np.inf, choose(smooth, 1.0, reduction / region.predicted), 0.0)
+    return choose(abs(value) < np.inf, choose(smooth, 1.0, reduction / region.predicted), 0.0)
 
 
 def _next_radius(region: Region, agreement: Scalar) -> Scalar:
@@ -127,7 +141,7 @@ def _centred(
 ) -> Region:
     """Move the region to a new point. Scales rise with the curvature at once, but fall slowly."""
     xp = namespace(grad)
-    first_radius = (1 + xp.abs(value)) ** 0.5
+    first_radius = (1 + abs(value)) ** 0.5
     scale = xp.maximum(xp.sqrt(abs(hessian.diagonal())), abs(grad) / first_radius)
     scale = xp.maximum(scale, _SCALE_DECAY * region.scale)
     radius = choose(region.value < np.inf, region.radius, first_radius)
@@ -146,8 +160,7 @@ def advance(
     It takes NumPy or JAX arrays. Each call needs only one evaluation of the loss, so a compiled
     loop contains only one copy of the model.
     """
-    xp = namespace(grad)
-    finite = xp.abs(value) + xp.abs(grad).max() + xp.abs(hessian).max() < np.inf
+    finite = abs(value) + abs(grad).max() + abs(hessian).max() < np.inf
     agreement = choose(
         finite, choose(region.value < np.inf, _agreement(region, value, grad), 1.0), 0.0
     )

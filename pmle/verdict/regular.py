@@ -131,7 +131,7 @@ def whiten(driver: Driver, point: Point, basis: np.ndarray) -> tuple[np.ndarray,
     scale = 1 / np.sqrt(diagonal[used])
     scaled = basis[:, used] * scale
     curvatures, axes = principal_axes_in(
-        driver, point.z, scaled, scale[:, None] * point.hessian[np.ix_(used, used)] * scale
+        driver, point.z, scaled, scale[:, None] * point.hessian[used][:, used] * scale
     )
     curving = np.abs(curvatures) > FLAT
     unit = axes[:, curving] / np.sqrt(np.abs(curvatures[curving]))
@@ -158,26 +158,31 @@ def is_quadratic(
     direction = _probe_direction(local.grad)
     move = np.matvec(local.root, direction)
 
-    def predicts(length: np.ndarray) -> np.ndarray:
+    def predicts(length: np.ndarray, *, short: bool) -> np.ndarray:
         loss, grad = value_and_grad(z + length[..., None] * move)
         with np.errstate(all="ignore"):
             error = (np.vecmat(grad, local.root) - local.grad) / length[..., None] - direction
-            agrees = np.abs(error).max(axis=-1) < CURVATURE_TOLERANCE
-            agrees &= np.abs(np.vecdot(error, local.grad)) <= CURVATURE_TOLERANCE * local.distance
+            agrees = np.isfinite(loss) & (np.abs(error).max(axis=-1) < CURVATURE_TOLERANCE)
+            agrees &= abs(np.vecdot(error, local.grad)) <= CURVATURE_TOLERANCE * local.distance
+            if not short:
+                return agrees
             # Rounding error can look smooth from very near, so a short probe checks the loss too.
             rise = length**2 * np.vecdot(direction, direction) / 2
             misfit = np.abs(loss - value - length * np.vecdot(local.grad, direction) - rise)
             confirmed = misfit < rise / 2 + LOSS_ROUNDING * np.abs(value)
-        return np.isfinite(loss) & agrees & (confirmed | (np.abs(length) >= PROBES[0]))
+        return agrees & (confirmed | (np.abs(length) >= PROBES[0]))
 
-    passed, tried = np.zeros(np.shape(value), bool), np.array(np.nan)
+    passed, tried = np.zeros(np.shape(value), bool), None
     for probe in probes:
         length = np.asarray(np.maximum(probe, PROBE_MARGIN * local.distance))
-        if passed.all() or np.array_equal(length, tried):
+        if tried is not None and np.array_equal(length, tried):
             break
-        ahead, tried = predicts(length), length
+        short = probe < PROBES[0]
+        ahead, tried = predicts(length, short=short), length
         if ahead.any():
-            passed |= ahead & predicts(np.asarray(-length))
+            passed |= ahead & predicts(np.asarray(-length), short=short)
+            if passed.all():
+                break
     return passed
 
 

@@ -108,6 +108,8 @@ class ModelObjective(Objective):
         self._threaded = several and (on_cpu() or not self._local)
         self._mesh = sharding.mesh_of(devices) if devices and not rows.streamed else None
         self._last_block: ModelObjective | None = None
+        self._kernels: dict[Kernel, Callable[..., Array]] = {}
+        self._identity = np.eye(self.size) if self.cheap_hessian else None
 
     @functools.cached_property
     def _whole(self) -> Summands:
@@ -148,9 +150,11 @@ class ModelObjective(Objective):
         self, kernel: Kernel, shape: tuple[int, ...], z: EitherArray, columns: EitherArray | None
     ) -> np.ndarray:
         """A kernel's result, of this shape, for the whole loss apart from any penalty."""
-        problem, compiled = self.problem, self._compiled(kernel)
+        if (compiled := self._kernels.get(kernel)) is None:
+            compiled = self._kernels[kernel] = self._compiled(kernel)
         if self._local and not self._threaded:
             return np.asarray(compiled(self._whole, z, columns))
+        problem = self.problem
         with np.errstate(all="ignore"), jax.disable_jit(False):
             results = self._of_rows(kernel, z, columns)
             if problem.program.has_prior:
@@ -168,7 +172,7 @@ class ModelObjective(Objective):
         self, z: EitherArray, basis: EitherArray | None = None
     ) -> tuple[np.ndarray, ...]:
         size = len(z)
-        columns = np.eye(size) if basis is None and self.cheap_hessian else basis
+        columns = self._identity if basis is None else basis
         length = 1 + size + (0 if columns is None else size**2)
         packed = self._evaluate(_packed, (length,), z, columns)
         if self.problem.penalty is not None:

@@ -41,6 +41,8 @@ class Outcome:
     agreed: int = 1
     rivals: tuple[np.ndarray, ...] = ()
     """The next best maxima, if they are so close that more rows could put them first."""
+    end: Point | None = None
+    """Where the best climb ended, before any steps that the verdict took."""
 
     def times(self, factor: float) -> "Outcome":
         """The outcome for the objective times a constant."""
@@ -129,7 +131,7 @@ class Judge:
             for value in sorted(by_loss)
             if _RIVAL_GAP < value - verdict.value < _RIVAL_SHARE * abs(verdict.value)
         ]
-        return Outcome(verdict, trace, len(points), agreed, tuple(rivals[:_MOST_RIVALS]))
+        return Outcome(verdict, trace, len(points), agreed, tuple(rivals[:_MOST_RIVALS]), point)
 
     def _best(self, ranked: list[Point], is_mixture: bool) -> tuple[_Judged, _Judged | None]:
         """Judge ends from the highest down, until none can win. Also returns any unbounded one."""

@@ -21,7 +21,7 @@ from pmle.optimize.driver import Driver, Point, Recorder
 from pmle.optimize.objective import Divided
 from pmle.optimize.progress import Progress
 from pmle.optimize.rounds import run_in_rounds
-from pmle.optimize.steps import Frame, OptaxStepper
+from pmle.optimize.steps import NEWTON_DISTANCE, Frame, OptaxStepper
 from pmle.verdict.findings import Verdict
 from pmle.verdict.regular import NEGLIGIBLE, regular_verdict, whiten
 from pmle.verdict.scales import PLATEAU
@@ -64,6 +64,14 @@ _REAL_GAIN = 5.0
 def _rounding_error(point: Point) -> float:
     """About the error in the loss that comes from rounding the coordinates to float64."""
     return float(np.max(np.spacing(np.abs(point.z)) * np.sqrt(np.abs(point.hessian.diagonal()))))
+
+
+def _lacks_digits(outcome: Outcome, unit: float) -> bool:
+    """Whether the Hessian was taken too far from the maximum, for a loss `unit` times as large."""
+    if (end := outcome.end) is None:
+        return True
+    move = np.abs(outcome.verdict.z - end.z)
+    return not unit * (move @ np.abs(end.hessian) @ move) < NEWTON_DISTANCE**2
 
 
 def _weight_unit(problem: Problem) -> float:
@@ -127,7 +135,8 @@ class Search:
         if self.stepper is not None or (unit := _weight_unit(self.problem)) == 1:
             return self._run_dense(z, given)
         outcome = self._search_of(self.objective, unit)._run_dense(z, given).times(unit)
-        if unit > 1 and outcome.verdict.status == "regular" and not self._costly:
+        is_regular = outcome.verdict.status == "regular"
+        if unit > 1 and is_regular and not self._costly and _lacks_digits(outcome, unit):
             # Heavy weights make the errors small, so the last digits are worth one more Hessian.
             final = regular_verdict(self.driver, self.driver.evaluate(outcome.verdict.z))
             if final is not None:
@@ -156,9 +165,10 @@ class Search:
     def _run_starts(self, z: np.ndarray, given: np.ndarray) -> Outcome:
         """Climb from z and from as many other starts as are needed, and choose among the ends."""
         first = self._first_climb(z, given)
-        finite = starts.finite_starts(self.objective, z, self._rng())
-        while first.value == np.inf:
-            first = self._climb(z := next(finite))
+        if first.value == np.inf:
+            finite = starts.finite_starts(self.objective, z, self._rng())
+            while first.value == np.inf:
+                first = self._climb(z := next(finite))
         count = self.options.starts
         components = None if count == 1 else mixtures.components(self.driver, self.problem)
         is_mixture = components is not None or self.problem.program.mixes

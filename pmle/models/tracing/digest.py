@@ -1,6 +1,7 @@
 """Hash a graph. Two graphs with equal digests compute the same function and derivatives."""
 
 import enum
+import functools
 import hashlib
 import os
 import weakref
@@ -21,6 +22,8 @@ _LIBRARIES = tuple(
 """The folders of JAX and pmle. Code from anywhere else is the user's."""
 _PLAIN = (type(None), bool, int, float, str, np.dtype, np.number, enum.Enum)
 """The types whose `repr` identifies a value."""
+_MOST_TYPES = 1024
+"""How many arrays' types keep their text, which takes most of the time of a digest."""
 
 
 class Digest(NamedTuple):
@@ -50,6 +53,11 @@ def as_numpy(value: Any) -> np.ndarray:
 def digest(graph: Graph) -> Digest:
     """The digest of a graph, including the user's custom derivative rules."""
     return _Writer(with_rules=True).digest(graph)
+
+
+@functools.lru_cache(_MOST_TYPES)
+def _described(aval: jax.core.AbstractValue) -> str:
+    return aval.str_short()
 
 
 def _by_user(graph: Graph) -> bool:
@@ -84,7 +92,7 @@ class _Writer:
                 words.append(str(self.numbers[atom]))
             else:
                 self.numbers[atom] = len(self.numbers)
-                words.append(atom.aval.str_short())
+                words.append(_described(atom.aval))
         return " ".join(words)
 
     def equation(self, equation: JaxprEqn) -> str:

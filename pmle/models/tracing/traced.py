@@ -36,6 +36,7 @@ _MOST_STRUCTURES = 256
 _CONSTANT_TOLERANCE = 1e-14
 """The relative difference that two processors may show in computing the same constant."""
 
+_UNKNOWN = object()
 _trace_context = jax.make_user_context(default_value=None)
 
 
@@ -49,9 +50,9 @@ class Memo:
     def get(self, key: object, make: Callable[[], Value]) -> Value:
         """The value for this key, which is made if it is not known."""
         with self._lock:
-            if key in self._values:
+            if (known := self._values.get(key, _UNKNOWN)) is not _UNKNOWN:
                 self._values.move_to_end(key)
-                return self._values[key]
+                return known
         made = make()
         with self._lock:
             made = self._values.setdefault(key, made)
@@ -169,10 +170,17 @@ def _well_typed(function: Callable[..., object], arguments: tuple[object, ...]) 
     was on or off. A trace in the other mode then gets a constant of the wrong type. For the same
     reason, this trace keeps copies and not the user's arrays.
     """
+    results: list[PyTreeDef] = []
+
     # JAX caches by the function's identity, so each trace gets a new one.
-    closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*arguments)
+    def flat(*arguments: object) -> list[object]:
+        leaves, structure = jax.tree.flatten(function(*arguments))
+        results.append(structure)
+        return leaves
+
+    closed = jax.make_jaxpr(flat)(*arguments)
     jaxpr, constants = _lifted(closed)
-    found = Structure(jaxpr, jax.tree.structure(shapes), digest(jaxpr))
+    found = Structure(jaxpr, results[-1], digest(jaxpr))
     inner = list(graph.inner_graphs(jaxpr)) if found.digest.nests_user_code else []
     held = [consts for consts in map(graph.constants_of, inner) if consts]
     arrays = [c for consts in (closed.consts, *held) for c in consts if isinstance(c, np.ndarray)]
