@@ -14,6 +14,14 @@ from pmle.optimize.driver import Driver
 from pmle.optimize.steps import Newton
 from pmle.verdict.regular import NEGLIGIBLE, is_quadratic_maximum, whiten
 
+_LOOSE = 30.0
+"""A log or logit with a standard error above this may be on its way to an edge, from where it would
+have too little slope to come back."""
+_INTERVAL_STEPS = 12
+"""A prediction that takes more Newton steps than this to correct is not near a regular maximum."""
+_NEAR_END = 0.1
+"""In nats. The points this near to an interval's end decide where it is."""
+
 
 class Accuracy(NamedTuple):
     """How well a maximum must be known."""
@@ -22,22 +30,31 @@ class Accuracy(NamedTuple):
     """The longest Newton step that may be left, in standard errors."""
     steps: int
     """The most steps that are taken to come so close."""
-    regular: bool
-    """Whether it must pass the test for a regular maximum."""
+    tested_from: float = np.inf
+    """From this loss upwards, it must pass the test for a regular maximum."""
+    height_only: bool = False
+    """Whether a maximum on an edge may be left short of it, with no verdict."""
 
 
-FOR_INTERVALS = Accuracy(NEGLIGIBLE, 12, regular=True)
-FOR_PICTURES = Accuracy(0.01, 40, regular=False)
+FOR_PICTURES = Accuracy(0.01, 40, height_only=True)
 """A picture needs only the height. That is known to 1e-4 nats even on a slope that levels off
 towards an edge, where each step gains a constant share of what is left."""
 
 
+def for_interval(loss_at_ends: float) -> Accuracy:
+    """The accuracy for an interval. A point that is inside would be inside at its maximum too."""
+    return Accuracy(NEGLIGIBLE, _INTERVAL_STEPS, loss_at_ends - _NEAR_END)
+
+
 class Maximum(NamedTuple):
-    """A maximum's coordinates and loss, and a square root of the inverse Hessian there."""
+    """Where a refit ended."""
 
     z: np.ndarray
     value: float
-    root: np.ndarray
+    root: np.ndarray | None
+    """A square root of the inverse Hessian, if the next maximum can be predicted from it."""
+    trusted: bool = True
+    """Whether the refit reached its highest value."""
 
 
 def correct(problem: Problem, z: np.ndarray, ceiling: float, accuracy: Accuracy) -> Maximum | None:
@@ -51,10 +68,13 @@ def correct(problem: Problem, z: np.ndarray, ceiling: float, accuracy: Accuracy)
     if not (point.stopped and point.trace[0] < ceiling):
         return None
     _, local = whiten(driver, point, np.eye(len(z)))
-    if local is None or not local.distance <= accuracy.distance:
+    if local is None or not local.distance <= accuracy.distance or problem.is_rough(point.z):
         return None
-    if accuracy.regular and not is_quadratic_maximum(driver.objective, point, local):
-        return None
-    if problem.is_rough(point.z):
+    of_logs = local.root[problem.layout.is_log_scale]
+    loose = (np.vecdot(of_logs, of_logs) > _LOOSE**2).any()
+    if loose and accuracy.height_only:
+        return Maximum(*local.optimum(point), None)
+    tested = loose or point.value >= accuracy.tested_from
+    if tested and not is_quadratic_maximum(driver.objective, point, local):
         return None
     return Maximum(*local.optimum(point), local.root)

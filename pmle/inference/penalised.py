@@ -20,9 +20,8 @@ from pmle.errors import DataError, ModelError
 from pmle.fitting.estimation import NEAR_EDGE
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.solve import refit
-from pmle.inference.continuation import FOR_INTERVALS, Accuracy, correct
+from pmle.inference.continuation import Accuracy, Maximum, correct
 from pmle.inference.quantity import Quantity, compiled
-from pmle.models.problem import Problem
 from pmle.models.tracing.traced import Traced, trace
 from pmle.numerics.arrays import EitherArray
 from pmle.numerics.logspace import to_line
@@ -32,9 +31,6 @@ from pmle.params.transforms import link
 
 _ON_EDGE = 300.0
 """A log or logit beyond this was moved exactly onto its edge, and has no slope to start from."""
-_LOOSE = 30.0
-"""A log or logit with a standard error above this is on its way to an edge, where it would have too
-little slope to come back."""
 
 
 class _OnCoordinates(NamedTuple):
@@ -126,7 +122,7 @@ class ProfilePoint(NamedTuple):
 class Profiler:
     """Finds points on the profile of one quantity of a fit."""
 
-    def __init__(self, quantity: Quantity, accuracy: Accuracy = FOR_INTERVALS) -> None:
+    def __init__(self, quantity: Quantity, accuracy: Accuracy) -> None:
         self._accuracy = accuracy
         self.quantity, self.estimation = quantity, quantity.estimation
         self._problem, layout = self.estimation.problem(), self.estimation.layout
@@ -181,9 +177,8 @@ class Profiler:
         if derived := coordinates.min() < 0:
             ends = quantity.low[entries], quantity.high[entries]
             penalty = _OnFunction(self._traced, np.array(entries), target, width, *ends)
-        problem = self._problem.replace(penalty=penalty)
         try:
-            z, loss, root, trusted = self._maximum(problem, start, penalty)
+            z, loss, root, trusted = self._maximum(start, penalty)
         except (DataError, ModelError):
             return ProfilePoint(start.z, target, np.nan, trusted=False)
         if derived:
@@ -199,19 +194,16 @@ class Profiler:
         onward = layout.from_edge(z, NEAR_EDGE) if on_edge.any() else z
         return ProfilePoint(onward, links, drop, trusted)
 
-    def _maximum(
-        self, problem: Problem, start: ProfilePoint, penalty: _OnCoordinates | _OnFunction
-    ) -> tuple[np.ndarray, float, np.ndarray | None, bool]:
-        """The coordinates, the loss, any root of the inverse Hessian, and whether to trust them."""
-        if start.root is not None or not self._accuracy.regular:
-            found = correct(problem, *self._predicted(start, penalty), self._accuracy)
-            if found is not None:
-                errors = np.linalg.norm(found.root[problem.layout.is_log_scale], axis=1)
-                smooth = self._accuracy.regular or not (errors > _LOOSE).any()
-                return found.z, found.value, found.root if smooth else None, True
+    def _maximum(self, start: ProfilePoint, penalty: _OnCoordinates | _OnFunction) -> Maximum:
+        """Predict the penalised maximum and correct that, or else climb and judge in full."""
+        problem = self._problem.replace(penalty=penalty)
+        quick = start.root is not None or self._accuracy.height_only
+        if quick and (found := correct(problem, *self._predicted(start, penalty), self._accuracy)):
+            return found
         verdict = refit(problem, start.z)
         root = verdict.root if verdict.status == "regular" else None
-        return verdict.z, verdict.value, root, verdict.status not in ("unfinished", "unbounded")
+        trusted = verdict.status not in ("unfinished", "unbounded")
+        return Maximum(verdict.z, verdict.value, root, trusted)
 
     def _predicted(
         self, start: ProfilePoint, penalty: _OnCoordinates | _OnFunction

@@ -10,6 +10,7 @@ from scipy.optimize import brentq
 
 from pmle.errors import FitWarning, listing
 from pmle.fitting.record import Fit
+from pmle.inference.continuation import for_interval
 from pmle.inference.estimates import Estimates
 from pmle.inference.penalised import ProfilePoint, Profiler
 from pmle.inference.quantity import Of, Quantity
@@ -79,8 +80,8 @@ def profile(fit: Fit, of: Of = None, *, level: float = 0.95) -> Profile:
         quantity = Quantity(estimation, of)
         require_likelihood(fit, "a profile")
         require_maximum(fit, "a profile")
-        profiler, errors = Profiler(quantity), quantity.errors(estimation.spread)
-        critical = NormalDist().inv_cdf(0.5 + level / 2)
+        critical, errors = NormalDist().inv_cdf(0.5 + level / 2), quantity.errors(estimation.spread)
+        profiler = Profiler(quantity, for_interval(estimation.verdict.value + critical**2 / 2))
         lacks_slope = quantity.lacks_slope(errors)
         errors = np.where(lacks_slope, np.nan, errors)
         walks = [
@@ -221,7 +222,7 @@ class _Walk:
     def _smooth_crossing(
         self, inside: ProfilePoint, outside: ProfilePoint, width: float
     ) -> float | None:
-        """`_crossing` between regular maxima, in one refit or so; None if the profile is rough.
+        """`_crossing` between smooth maxima, in one refit or so; None if the profile is rough.
 
         The log or logit is interpolated as a cubic in `_excess`, from its values and slopes.
         """
@@ -263,7 +264,6 @@ class _Walk:
 
     def curve(self) -> tuple[np.ndarray, np.ndarray]:
         """The values that were visited, in order, and the drop at each."""
-        values, first = np.unique(
-            [self.value, *map(self._value_at, self.points)], return_index=True
-        )
+        visited = unlink(np.array([point.links[0] for point in self.points]), *self.range)
+        values, first = np.unique([self.value, *visited], return_index=True)
         return values, np.array([0.0, *(point.drop for point in self.points)])[first]
