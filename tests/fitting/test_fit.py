@@ -1,11 +1,13 @@
 """The driver's behaviour and the record that it leaves."""
 
 import dataclasses
+import io
 import os
 import pickle
 import signal
 import subprocess
 import sys
+import threading
 
 import chex
 import jax
@@ -122,6 +124,31 @@ def test_progress_only_when_asked_or_at_a_terminal(capsys):
     assert capsys.readouterr() == ("", "")
     pmle.fit(normal, X, progress=True)
     assert "steps" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("progress", [None, True])
+def test_the_bar_shows_a_long_compile_before_any_step(monkeypatch, progress):
+    shown = threading.Event()
+
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+        def write(self, text):
+            if "0 steps" in text and "compiling" in text:
+                shown.set()
+            return super().write(text)
+
+    @pmle.log_joint({"mean": pmle.real()})
+    def slow_to_trace(p, x):
+        assert shown.wait(60)
+        return -((x - p["mean"]) ** 2)
+
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    monkeypatch.setattr("pmle.optimize.progress._DELAY_SECONDS", 0.01)
+    monkeypatch.setattr("pmle.optimize.progress._REDRAW_SECONDS", 0.01)
+    assert pmle.fit(slow_to_trace, X, progress=progress).converged
+    assert "pmle progress" not in [thread.name for thread in threading.enumerate()]
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends a POSIX signal")
