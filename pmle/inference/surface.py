@@ -54,7 +54,7 @@ class _Grid:
         values = estimation.values[entries]
         self.centre = link(values, *self.ends)
         spread = estimation.spread[entries] * link_slope(values, *self.ends)[:, None]
-        self.axes = np.linalg.qr(spread.T, mode="r")
+        self.axes = np.linalg.qr(spread.T).R
         """The grid is sheared along the estimates' correlation, to resolve a narrow ridge."""
         self.width = _WIDTH * abs(np.linalg.det(self.axes)) / np.linalg.norm(spread, axis=1)[::-1]
         self.known: dict[tuple[float, float], ProfilePoint] = {}
@@ -68,7 +68,7 @@ class _Grid:
             if place not in self.known:
                 near = list(self.starts)
                 start = self.starts[near[np.hypot(*(np.array(near) - place).T).argmin()]]
-                target = self.centre + place @ self.axes
+                target = self.centre + np.array(place) @ self.axes
                 point = self.profiler.near(start, self.entries, target, self.width)
                 self.known[place] = point
                 if point.root is not None:

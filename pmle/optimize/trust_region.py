@@ -116,17 +116,17 @@ def propose(region: Region, limits: EitherArray | float) -> Region:
 
 def _agreement(region: Region, value: EitherArray, grad: EitherArray) -> Scalar:
     """Return the ratio of the actual reduction in the loss to the predicted reduction."""
-    reduction = region.value - value
+    xp, reduction = namespace(grad), region.value - value
     # Near the optimum, rounding hides the reduction. The trapezoid rule on the slopes recovers it.
     by_slopes = -0.5 * ((region.grad + grad) @ region.step) / region.predicted
-    small = _SMALL_REDUCTION + LOSS_ROUNDING * abs(value)
+    small = _SMALL_REDUCTION + LOSS_ROUNDING * xp.abs(value)
     smooth = (
         (region.predicted < small)
-        & (abs(reduction) < small)
+        & (xp.abs(reduction) < small)
         & (by_slopes > _GOOD)
         & (by_slopes < _MAX_SLOPE_AGREEMENT)
     )
-    return choose(abs(value) < np.inf, choose(smooth, 1.0, reduction / region.predicted), 0.0)
+    return choose(xp.abs(value) < np.inf, choose(smooth, 1.0, reduction / region.predicted), 0.0)
 
 
 def _next_radius(region: Region, agreement: Scalar) -> Scalar:
@@ -141,7 +141,7 @@ def _centred(
 ) -> Region:
     """Move the region to a new point. Scales rise with the curvature at once, but fall slowly."""
     xp = namespace(grad)
-    first_radius = (1 + abs(value)) ** 0.5
+    first_radius = (1 + xp.abs(value)) ** 0.5
     scale = xp.maximum(xp.sqrt(abs(hessian.diagonal())), abs(grad) / first_radius)
     scale = xp.maximum(scale, _SCALE_DECAY * region.scale)
     radius = choose(region.value < np.inf, region.radius, first_radius)
@@ -160,7 +160,8 @@ def advance(
     It takes NumPy or JAX arrays. Each call needs only one evaluation of the loss, so a compiled
     loop contains only one copy of the model.
     """
-    finite = abs(value) + abs(grad).max() + abs(hessian).max() < np.inf
+    xp = namespace(grad)
+    finite = xp.abs(value) + xp.abs(grad).max() + xp.abs(hessian).max() < np.inf
     agreement = choose(
         finite, choose(region.value < np.inf, _agreement(region, value, grad), 1.0), 0.0
     )
