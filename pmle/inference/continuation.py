@@ -10,7 +10,8 @@ import numpy as np
 
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.models.problem import Problem
-from pmle.optimize.driver import Driver
+from pmle.optimize.driver import MAX_LOG_STEP, Driver
+from pmle.optimize.objective import Objective
 from pmle.optimize.steps import Newton
 from pmle.verdict.regular import NEGLIGIBLE, is_quadratic_maximum, whiten
 
@@ -21,6 +22,8 @@ _INTERVAL_STEPS = 12
 """A prediction that takes more Newton steps than this to correct is not near a regular maximum."""
 _NEAR_END = 0.1
 """In nats. The points this near to an interval's end decide where it is."""
+_MOST_CHORD_STEPS = 6
+"""How many steps may use the neighbour's Hessian. Each gains about a digit."""
 
 
 class Accuracy(NamedTuple):
@@ -46,6 +49,16 @@ def for_interval(loss_at_ends: float) -> Accuracy:
     return Accuracy(NEGLIGIBLE, _INTERVAL_STEPS, loss_at_ends - _NEAR_END)
 
 
+class Prediction(NamedTuple):
+    """Where the next maximum is expected."""
+
+    z: np.ndarray
+    ceiling: float = np.inf
+    """The prediction is refused unless its loss is below this."""
+    root: np.ndarray | None = None
+    """About a square root of the inverse Hessian there."""
+
+
 class Maximum(NamedTuple):
     """Where a refit ended."""
 
@@ -57,15 +70,35 @@ class Maximum(NamedTuple):
     """Whether the refit reached its highest value."""
 
 
-def correct(problem: Problem, z: np.ndarray, ceiling: float, accuracy: Accuracy) -> Maximum | None:
-    """The maximum that a few Newton steps reach from a prediction z, if they do.
+def _chord_steps(objective: Objective, prediction: Prediction, distance: float) -> np.ndarray:
+    """Newton steps that all use the predicted Hessian, for as long as they lower the loss."""
+    best, lowest, root = prediction
+    if root is None:
+        return best
+    z = best
+    for _ in range(_MOST_CHORD_STEPS):
+        value, grad = objective.value_and_grad(z)
+        if not (value < lowest and np.isfinite(grad).all()):
+            break
+        best, lowest, slopes = z, value, grad @ root
+        step = root @ slopes
+        if not np.abs(step[objective.layout.is_log_scale]).max(initial=0) < MAX_LOG_STEP:
+            break
+        z = z - step
+        if slopes @ slopes < distance**2:
+            return z
+    return best
 
-    The prediction is refused unless its loss is below `ceiling`.
-    """
-    driver = Driver(ModelObjective(problem))
+
+def correct(problem: Problem, prediction: Prediction, accuracy: Accuracy) -> Maximum | None:
+    """The maximum that a few Newton steps reach from a prediction, if they do."""
+    objective, z = ModelObjective(problem), prediction.z
+    if not objective.cheap_hessian:
+        z = _chord_steps(objective, prediction, accuracy.distance)
+    driver = Driver(objective)
     # A step gains half its squared length. Another half leaves room for the trust region's damping.
     point = driver.newton(z, accuracy.steps, stepper=Newton(accuracy.distance**2 / 4))
-    if not (point.stopped and point.trace[0] < ceiling):
+    if not (point.stopped and point.trace[0] < prediction.ceiling):
         return None
     _, local = whiten(driver, point, np.eye(len(z)))
     if local is None or not local.distance <= accuracy.distance or problem.is_rough(point.z):

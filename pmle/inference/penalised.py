@@ -20,7 +20,7 @@ from pmle.errors import DataError, ModelError
 from pmle.fitting.estimation import NEAR_EDGE
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.solve import refit
-from pmle.inference.continuation import Accuracy, Maximum, correct
+from pmle.inference.continuation import Accuracy, Maximum, Prediction, correct
 from pmle.inference.quantity import Quantity, compiled
 from pmle.models.tracing.traced import Traced, trace
 from pmle.numerics.arrays import EitherArray
@@ -117,6 +117,8 @@ class ProfilePoint(NamedTuple):
     """At a smooth maximum, the derivatives of `drop` in `links`. The penalty's pull gives them."""
     root: np.ndarray | None = None
     """At a smooth maximum, a square root of the inverse Hessian."""
+    width: np.ndarray | float = np.inf
+    """The width of the penalty whose curvature is part of that Hessian."""
 
 
 class Profiler:
@@ -189,7 +191,8 @@ class Profiler:
             loss -= _height(penalty, links)
         drop = float(loss - self.estimation.verdict.value)
         if root is not None:
-            return ProfilePoint(z, links, drop, True, (target - links) / width / width, root)
+            slopes = (target - links) / width / width
+            return ProfilePoint(z, links, drop, True, slopes, root, width)
         on_edge = layout.is_log_scale & (np.abs(z) > _ON_EDGE)
         onward = layout.from_edge(z, NEAR_EDGE) if on_edge.any() else z
         return ProfilePoint(onward, links, drop, trusted)
@@ -198,25 +201,33 @@ class Profiler:
         """Predict the penalised maximum and correct that, or else climb and judge in full."""
         problem = self._problem.replace(penalty=penalty)
         quick = start.root is not None or self._accuracy.height_only
-        if quick and (found := correct(problem, *self._predicted(start, penalty), self._accuracy)):
+        if quick and (found := correct(problem, self._predicted(start, penalty), self._accuracy)):
             return found
         verdict = refit(problem, start.z)
         root = verdict.root if verdict.status == "regular" else None
         trusted = verdict.status not in ("unfinished", "unbounded")
         return Maximum(verdict.z, verdict.value, root, trusted)
 
-    def _predicted(
-        self, start: ProfilePoint, penalty: _OnCoordinates | _OnFunction
-    ) -> tuple[np.ndarray, float]:
-        """A point along the profile's tangent, and the loss that it must beat to be of use."""
+    def _predicted(self, start: ProfilePoint, penalty: _OnCoordinates | _OnFunction) -> Prediction:
+        """The point along the profile's tangent at which the penalty should hold its entries."""
         if start.root is None or start.slopes is None or isinstance(penalty, _OnFunction):
-            return start.z, np.inf
+            return Prediction(start.z)
         # The tangent is the regression of all the coordinates on those that are pulled. The
         # profile's slope holds those short of their target.
-        covariances = start.root @ start.root[penalty.coordinates].T
+        pulled = start.root[penalty.coordinates]
         shift = penalty.target - start.slopes * penalty.width**2 - start.links
-        move = covariances @ np.linalg.solve(covariances[penalty.coordinates], shift)
+        move = start.root @ (np.linalg.solve(pulled @ pulled.T, shift) @ pulled)
         if not np.abs(move[self._problem.layout.is_log_scale]).max(initial=0) < MAX_LOG_STEP:
-            return start.z, np.inf
+            return Prediction(start.z)
         at_start = self.estimation.verdict.value + start.drop + _height(penalty, start.links)
-        return start.z + move, at_start
+        root = None if self._objective.cheap_hessian else _repenalised(start, penalty)
+        return Prediction(start.z + move, at_start, root)
+
+
+def _repenalised(start: ProfilePoint, penalty: _OnCoordinates) -> np.ndarray | None:
+    """A point's root of the inverse Hessian, had it been found with this penalty's width."""
+    assert start.root is not None
+    pulled = start.root[penalty.coordinates].T
+    new, old = pulled / penalty.width, pulled / start.width
+    curvatures, axes = np.linalg.eigh(np.eye(len(pulled)) + new @ new.T - old @ old.T)
+    return start.root @ axes / np.sqrt(curvatures) if curvatures[0] > 0 else None

@@ -67,3 +67,20 @@ def test_a_profile_with_a_prior_and_fixed_values_compiles_nothing():
     centre = np.array([0.5, 0, (Y[0] - 0.5).sum() / 5])
     reach = np.sqrt(2 * DROP * np.array([0, 1, 1 / 5]))
     assert_allclose([found.lower, found.upper], [centre - reach, centre + reach], atol=1e-7)
+
+
+def test_a_smooth_profile_of_many_rows_needs_no_full_refit(monkeypatch):
+    rng = np.random.default_rng(0)
+    x = rng.normal(1.0, 1.0, (5000, 5))
+    y = x @ np.arange(5.0) + rng.standard_normal(5000)
+    model = pmle.story({"b": pmle.real(5), "sd": pmle.positive()})(
+        lambda p, row: row.draw("y", dist.Normal(row["x"] @ p["b"], p["sd"]))
+    )
+    fit = pmle.fit(model, {"x": x, "y": y})
+    monkeypatch.delattr("pmle.inference.penalised.refit")
+    with compilations() as seen:
+        found = pmle.profile(fit, "b")
+    assert not seen
+    b, (squares,), *_ = np.linalg.lstsq(x, y)
+    reach = np.sqrt(squares * np.linalg.inv(x.T @ x).diagonal() * np.expm1(2 * DROP / len(y)))
+    assert_allclose([b - found.lower, found.upper - b], [reach, reach], rtol=1e-7)
