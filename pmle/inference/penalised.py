@@ -3,47 +3,103 @@
 A penalty pulls some entries of a quantity towards a target, and all the parameters are refitted.
 Wherever those entries then settle, the other parameters are at their best for that value. So each
 result lies exactly on the profile, though not exactly at the target.
+
+A penalty is evaluated apart from the model, whose compiled code therefore serves as it is.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from pmle.errors import DataError, ModelError
 from pmle.fitting.estimation import NEAR_EDGE
+from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.solve import refit
-from pmle.inference.quantity import Quantity
+from pmle.inference.continuation import Accuracy, Maximum, Prediction, correct
+from pmle.inference.quantity import Quantity, compiled
 from pmle.models.tracing.traced import Traced, trace
-from pmle.numerics.arrays import Params
+from pmle.numerics.arrays import EitherArray
 from pmle.numerics.logspace import to_line
-from pmle.params.layout import Layout, leaves
+from pmle.optimize.driver import MAX_LOG_STEP
+from pmle.params.layout import leaves
 from pmle.params.transforms import link
 
 _ON_EDGE = 300.0
 """A log or logit beyond this was moved exactly onto its edge, and has no slope to start from."""
 
 
-class QuadraticPenalty(NamedTuple):
-    """A normal log-density for some entries of a quantity, on their log or logit scales."""
+class _OnCoordinates(NamedTuple):
+    """The penalty on scalars whose logs or logits are coordinates of z, in closed form."""
 
+    coordinates: np.ndarray
+    target: np.ndarray
+    width: np.ndarray
+
+    def added_to(
+        self, packed: np.ndarray, z: np.ndarray, columns: EitherArray | None
+    ) -> np.ndarray:
+        packed, size = packed.copy(), len(z)
+        with np.errstate(all="ignore"):
+            for k, target, width in zip(*self, strict=True):
+                residual = (z[k] - target) / width
+                packed[0] += residual**2 / 2
+                packed[1 + k] += residual / width
+                if columns is not None:
+                    packed[1 + size :].reshape(size, -1)[k] += columns[k] / width**2
+        return packed
+
+
+class _OnFunction(NamedTuple):
+    """The penalty on some entries of any function of z, on their log or logit scales."""
+
+    function: Traced
     entries: np.ndarray
     target: np.ndarray
     width: np.ndarray
     low: np.ndarray
     high: np.ndarray
-    quantity: Traced | None
-    """The quantity as a function of the flat scalars; None if `entries` picks from those."""
 
-    def log_density(self, layout: Layout, params: Params) -> jax.Array:
-        named = leaves(params)
-        values = jnp.concatenate([named[name].ravel() for name in layout.blocks])
-        values = (values if self.quantity is None else self.quantity(values))[self.entries]
-        return -0.5 * jnp.sum(
-            ((to_line(values, self.low, self.high) - self.target) / self.width) ** 2
-        )
+    def added_to(
+        self, packed: np.ndarray, z: np.ndarray, columns: EitherArray | None
+    ) -> np.ndarray:
+        own = compiled(_derivatives, self.function)(*self[1:], z, columns)
+        with np.errstate(all="ignore"):
+            return packed + np.asarray(own)
+
+
+def _height(penalty: _OnCoordinates | _OnFunction, links: np.ndarray) -> float:
+    """The penalty's value, where its entries have these logs or logits."""
+    residuals = (links - penalty.target) / penalty.width
+    return residuals @ residuals / 2
+
+
+def _derivatives(
+    function: Traced,
+    entries: Array,
+    target: Array,
+    width: Array,
+    low: Array,
+    high: Array,
+    z: Array,
+    columns: Array | None,
+) -> Array:
+    """The value of `_OnFunction`, its gradient, and its Hessian times any columns, end to end."""
+
+    @jax.value_and_grad
+    def penalty(z: Array) -> Array:
+        return 0.5 * jnp.sum(((to_line(function(z)[entries], low, high) - target) / width) ** 2)
+
+    def along(direction: Array) -> tuple[Array, ...]:
+        (value, grad), (_, product) = jax.jvp(penalty, (z,), (direction,))
+        return value, grad, product
+
+    parts = penalty(z) if columns is None else jax.vmap(along, 1, (None, None, 1))(columns)
+    return jnp.concatenate([part.ravel() for part in parts])
 
 
 class ProfilePoint(NamedTuple):
@@ -57,41 +113,121 @@ class ProfilePoint(NamedTuple):
     """How far the objective is below the fit's; NaN if the refit failed."""
     trusted: bool
     """Whether the refit reached its highest value."""
+    slopes: np.ndarray | None = None
+    """At a smooth maximum, the derivatives of `drop` in `links`. The penalty's pull gives them."""
+    root: np.ndarray | None = None
+    """At a smooth maximum, a square root of the inverse Hessian."""
+    width: np.ndarray | float = np.inf
+    """The width of the penalty whose curvature is part of that Hessian."""
 
 
 class Profiler:
     """Finds points on the profile of one quantity of a fit."""
 
-    def __init__(self, quantity: Quantity) -> None:
+    def __init__(self, quantity: Quantity, accuracy: Accuracy) -> None:
+        self._accuracy = accuracy
         self.quantity, self.estimation = quantity, quantity.estimation
-        self._problem, derived = self.estimation.problem(), quantity.function is not None
-        self._flat = jax.jit(quantity.flat) if derived else quantity.flat
-        self._traced = trace(quantity.flat, self.estimation.values) if derived else None
+        self._problem, layout = self.estimation.problem(), self.estimation.layout
+        self._objective = ModelObjective(self._problem)
+        coordinates = np.full(layout.count, -1)
+        for block, transform, span in layout.parts():
+            if block.declaration.kind == "interval":
+                coordinates[block.scalars][transform.scalar_of] = range(span.start, span.stop)
+        plain = quantity.function is None
+        self._coordinates = (
+            coordinates[quantity.index] if plain else np.full(len(quantity.index), -1)
+        )
+        """For each entry, the coordinate of z that is its log or logit; -1 if there is none."""
+
+    @functools.cached_property
+    def _traced(self) -> Traced:
+        """The quantity as a function of z."""
+
+        def of_z(z: Array) -> EitherArray:
+            named = leaves(self._problem.program.constrain(z))
+            blocks = self.estimation.layout.blocks
+            return self.quantity.flat(jnp.concatenate([named[name].ravel() for name in blocks]))
+
+        return trace(of_z, self.estimation.verdict.z)
 
     def links(self, z: np.ndarray) -> np.ndarray:
         """The quantity at z, each entry on its log or logit scale."""
-        values = np.asarray(self._flat(self.estimation.layout.values(z)))
+        values = self.quantity.at(self.estimation.layout.values(z)[None])[0]
         return link(values, self.quantity.low, self.quantity.high)
+
+    def peak(self, entries: list[int]) -> ProfilePoint:
+        """The fit itself, as a point on the profile of these entries."""
+        verdict = self.estimation.verdict
+        if verdict.status != "regular":
+            z = self.estimation.inner_point
+            return ProfilePoint(z, self.links(z)[entries], 0.0, trusted=True)
+        links, slopes = self.links(verdict.z)[entries], np.zeros(len(entries))
+        return ProfilePoint(verdict.z, links, 0.0, trusted=True, slopes=slopes, root=verdict.root)
 
     def near(
         self,
-        z: np.ndarray,
+        start: ProfilePoint,
         entries: list[int],
         target: Sequence[float] | np.ndarray,
         width: Sequence[float] | np.ndarray,
     ) -> ProfilePoint:
-        """Refit from z, with a penalty of this width that pulls these entries towards `target`."""
+        """Refit from a point, with a penalty of this width that pulls these entries to `target`."""
         quantity, layout = self.quantity, self.estimation.layout
         target, width = np.array(target, float), np.array(width, float)
-        ends = quantity.low[entries], quantity.high[entries]
-        penalty = QuadraticPenalty(quantity.index[entries], target, width, *ends, self._traced)
+        coordinates = self._coordinates[entries]
+        penalty: _OnCoordinates | _OnFunction = _OnCoordinates(coordinates, target, width)
+        if derived := coordinates.min() < 0:
+            ends = quantity.low[entries], quantity.high[entries]
+            penalty = _OnFunction(self._traced, np.array(entries), target, width, *ends)
         try:
-            verdict = refit(self._problem.replace(penalty=penalty), z)
+            z, loss, root, trusted = self._maximum(start, penalty)
         except (DataError, ModelError):
-            return ProfilePoint(z, target, np.nan, trusted=False)
-        links = self.links(verdict.z)[entries]
-        loss = verdict.value - 0.5 * np.sum(((links - target) / width) ** 2)
-        on_edge = layout.is_log_scale & (np.abs(verdict.z) > _ON_EDGE)
-        onward = layout.from_edge(verdict.z, NEAR_EDGE) if on_edge.any() else verdict.z
+            return ProfilePoint(start.z, target, np.nan, trusted=False)
+        if derived:
+            # A narrow penalty magnifies a function's rounding error, so it cannot be subtracted.
+            links, loss = self.links(z)[entries], self._objective.value(z)
+        else:
+            links = z[coordinates]
+            loss -= _height(penalty, links)
+        drop = float(loss - self.estimation.verdict.value)
+        if root is not None:
+            slopes = (target - links) / width / width
+            return ProfilePoint(z, links, drop, True, slopes, root, width)
+        on_edge = layout.is_log_scale & (np.abs(z) > _ON_EDGE)
+        onward = layout.from_edge(z, NEAR_EDGE) if on_edge.any() else z
+        return ProfilePoint(onward, links, drop, trusted)
+
+    def _maximum(self, start: ProfilePoint, penalty: _OnCoordinates | _OnFunction) -> Maximum:
+        """Predict the penalised maximum and correct that, or else climb and judge in full."""
+        problem = self._problem.replace(penalty=penalty)
+        quick = start.root is not None or self._accuracy.height_only
+        if quick and (found := correct(problem, self._predicted(start, penalty), self._accuracy)):
+            return found
+        verdict = refit(problem, start.z)
+        root = verdict.root if verdict.status == "regular" else None
         trusted = verdict.status not in ("unfinished", "unbounded")
-        return ProfilePoint(onward, links, float(loss - self.estimation.verdict.value), trusted)
+        return Maximum(verdict.z, verdict.value, root, trusted)
+
+    def _predicted(self, start: ProfilePoint, penalty: _OnCoordinates | _OnFunction) -> Prediction:
+        """The point along the profile's tangent at which the penalty should hold its entries."""
+        if start.root is None or start.slopes is None or isinstance(penalty, _OnFunction):
+            return Prediction(start.z)
+        # The tangent is the regression of all the coordinates on those that are pulled. The
+        # profile's slope holds those short of their target.
+        pulled = start.root[penalty.coordinates]
+        shift = penalty.target - start.slopes * penalty.width**2 - start.links
+        move = start.root @ (np.linalg.solve(pulled @ pulled.T, shift) @ pulled)
+        if not np.abs(move[self._problem.layout.is_log_scale]).max(initial=0) < MAX_LOG_STEP:
+            return Prediction(start.z)
+        at_start = self.estimation.verdict.value + start.drop + _height(penalty, start.links)
+        root = None if self._objective.cheap_hessian else _repenalised(start, penalty)
+        return Prediction(start.z + move, at_start, root)
+
+
+def _repenalised(start: ProfilePoint, penalty: _OnCoordinates) -> np.ndarray | None:
+    """A point's root of the inverse Hessian, had it been found with this penalty's width."""
+    assert start.root is not None
+    pulled = start.root[penalty.coordinates].T
+    new, old = pulled / penalty.width, pulled / start.width
+    curvatures, axes = np.linalg.eigh(np.eye(len(pulled)) + new @ new.T - old @ old.T)
+    return start.root @ axes / np.sqrt(curvatures) if curvatures[0] > 0 else None

@@ -46,11 +46,11 @@ def _whitening(hessian: np.ndarray) -> np.ndarray:
 class Differenced(Objective):
     """Another objective, with Hessians from differences of its gradient until one must be exact."""
 
-    def __init__(self, base: Objective) -> None:
+    def __init__(self, base: Objective, directions: np.ndarray | None = None) -> None:
         self._base, self.layout, self.cost, self.unit = base, base.layout, base.cost, base.unit
         self.traceable, self.on_host, self.cheap_hessian = base.traceable, base.on_host, False
         self.exact = False
-        self._directions = np.eye(self.size)
+        self._directions = np.eye(self.size) if directions is None else directions
         """As columns, the directions of unit curvature at the last point."""
         self._last: tuple[np.ndarray, np.ndarray | None, bool] | None = None
         """The last point, its estimate, and whether that came from central differences."""
