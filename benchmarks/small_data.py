@@ -162,7 +162,7 @@ SMALL_DATA = dict(
             "Salamanders, 644 rows",
             published_or("salamanders_zinb", simulated_salamanders),
             salamanders,
-            ("size", "u", "count"),
+            ("sd", "u", "count"),
             "glmmTMB",
         ),
         analysis("kidney, 76 rows", kidney_data, kidney, ("shape", "frailty", "time"), "stats"),

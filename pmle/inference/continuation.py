@@ -96,8 +96,10 @@ def correct(problem: Problem, prediction: Prediction, accuracy: Accuracy) -> Max
     objective, z = ModelObjective(problem), prediction.z
     if not objective.cheap_hessian:
         z = _chord_steps(objective, prediction, accuracy.distance)
-    differences = objective.prefers_differences
-    driver = Driver(Differenced(objective, prediction.root) if differences else objective)
+    if objective.prefers_differences:
+        driver = Driver(Differenced(objective, prediction.root, for_errors=False))
+    else:
+        driver = Driver(objective)
     # A step gains half its squared length. Another half leaves room for the trust region's damping.
     point = driver.newton(z, accuracy.steps, stepper=Newton(accuracy.distance**2 / 4))
     if not (point.stopped and point.trace[0] < prediction.ceiling):

@@ -44,12 +44,20 @@ def _whitening(hessian: np.ndarray) -> np.ndarray:
 
 
 class Differenced(Objective):
-    """Another objective, with Hessians from differences of its gradient until one must be exact."""
+    """Another objective, with Hessians from differences of its gradient until one must be exact.
 
-    def __init__(self, base: Objective, directions: np.ndarray | None = None) -> None:
+    Args:
+        base: the objective.
+        directions: about a square root of the inverse Hessian, if one is known.
+        for_errors: whether standard errors may come from its Hessian, which then needs more digits.
+    """
+
+    def __init__(
+        self, base: Objective, directions: np.ndarray | None = None, *, for_errors: bool = True
+    ) -> None:
         self._base, self.layout, self.cost, self.unit = base, base.layout, base.cost, base.unit
         self.traceable, self.on_host, self.cheap_hessian = base.traceable, base.on_host, False
-        self.exact = False
+        self.exact, self._for_errors = False, for_errors
         self._directions = np.eye(self.size) if directions is None else directions
         """As columns, the directions of unit curvature at the last point."""
         self._last: tuple[np.ndarray, np.ndarray | None, bool] | None = None
@@ -114,6 +122,8 @@ class Differenced(Objective):
 
     def _estimate(self, z: np.ndarray, grad: np.ndarray) -> np.ndarray | None:
         """The Hessian in the basis of the directions, or None if differences cannot be trusted."""
+        if not self._for_errors:
+            return self._forward(z, grad)
         last, estimate, is_central = self._last or (z + np.inf, None, False)
         moved = np.linalg.norm(np.linalg.solve(self._directions, z - last))
         if is_central and moved < _SAME_POINT:
