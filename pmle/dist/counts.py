@@ -8,15 +8,8 @@ from jax import Array
 from pmle.dist.base import Distribution, Shape, Value, derived, exactly_one, stack
 from pmle.dist.support import COUNTS, NON_NEGATIVE, POSITIVE, Extended, Support
 from pmle.numerics.logspace import safe_log, safe_log1m, times_log
-from pmle.numerics.special import (
-    LOG_SQRT_2PI,
-    deviance,
-    log_factorial,
-    log_ratio,
-    log_rising_excess,
-    stirling_error,
-    whole_stirling_error,
-)
+from pmle.numerics.masses import log_negative_binomial, log_poisson, log_poisson_of_log
+from pmle.numerics.special import log_factorial, log_ratio, log_rising_excess
 from pmle.numerics.tails import log_beta_tails, log_gamma_tails
 
 # JAX's Poisson sampler works in float32, which fails at large rates. Above this rate, a normal with
@@ -65,17 +58,9 @@ class Poisson(Distribution):
         return safe_log(self.rate)
 
     def log_prob(self, x: Value) -> Array:
-        # This is Loader's saddle-point form, relative to rate = x, so huge counts do not cancel.
-        k = jnp.where(x == 0, 1.0, x)
-        log_k, rate = jnp.log(k), self.rate
         if "rate" in vars(self):
-            kernel = jnp.where(rate == 0, -jnp.inf, -deviance(k, jnp.where(rate == 0, 1.0, rate)))
-        else:
-            gap = self.log_rate - log_k
-            kernel = k * (gap - jnp.expm1(gap))
-        return jnp.where(
-            x == 0, -rate, kernel - (0.5 * log_k + LOG_SQRT_2PI + whole_stirling_error(k))
-        )
+            return log_poisson(x, self.rate)
+        return log_poisson_of_log(x, self.log_rate)
 
     def _log_tails(self, x: Value) -> tuple[Array, Array]:
         sf, cdf = log_gamma_tails(x + 1, jnp.where(self.rate == 0, 1.0, self.rate))
@@ -194,16 +179,7 @@ class NegativeBinomial(Distribution):
         super().__init__(rate=rate, size=size)
 
     def log_prob(self, x: Value) -> Array:
-        rate, size = jnp.where(self.rate == 0, 1.0, self.rate), self.size
-        k = jnp.where(x == 0, 1.0, x)
-        # Stirling's formula for all three gamma functions leaves two logs of ratios near 1.
-        total = size + k
-        kernel = k * log_ratio(rate * total, k * (size + rate), size * (rate - k))
-        kernel += size * log_ratio(total, size + rate, k - rate)
-        errors = stirling_error(total) - stirling_error(size) - whole_stirling_error(k)
-        value = kernel - 0.5 * jnp.log(k * (total / size)) - LOG_SQRT_2PI + errors
-        value = jnp.where(self.rate == 0, -jnp.inf, value)
-        return jnp.where(x == 0, -size * jnp.log1p(self.rate / size), value)
+        return log_negative_binomial(x, self.rate, self.size)
 
     def _log_tails(self, x: Value) -> tuple[Array, Array]:
         rate = jnp.where(self.rate == 0, 1.0, self.rate)

@@ -10,7 +10,8 @@ from scipy.special import zeta
 from pmle.dist.base import Distribution, Value
 from pmle.dist.location_scale import LocationScale
 from pmle.dist.support import POSITIVE, REAL, Support
-from pmle.numerics.logspace import log1m_exp
+from pmle.numerics.logspace import exp_below, log1m_exp
+from pmle.numerics.partials import with_partials
 from pmle.numerics.special import expm1_ratio, log1p_ratio, log_gamma
 
 # Below the first log hazard, two terms of a series are exact to rounding. Above the second,
@@ -27,10 +28,14 @@ def log_cloglog(log_hazard: Array) -> Array:
     return jnp.where(tiny, log_hazard - hazard / 2, log1m_exp(-jnp.where(tiny, 1.0, hazard)))
 
 
+def _largest_exponent(x: Array) -> float:
+    return math.log(jnp.finfo(x.dtype).max) - 1
+
+
+@with_partials(lambda x: -exp_below(_largest_exponent(x), x))
 def minus_exp(x: Array) -> Array:
     """-exp(x), with gradient 0 instead of NaN once it has overflowed."""
-    huge = x > math.log(jnp.finfo(x.dtype).max) - 1
-    return jnp.where(huge, -jnp.inf, -jnp.exp(jnp.where(huge, 0.0, x)))
+    return jnp.where(x > _largest_exponent(x), -jnp.inf, -exp_below(_largest_exponent(x), x))
 
 
 class Gumbel(LocationScale):

@@ -14,7 +14,7 @@ from pmle.dist.base import Distribution, Shape, Value, shape_of, stack
 from pmle.dist.guards import as_float
 from pmle.dist.support import SIMPLEX, UNIT, Numbers, Support, Vectors, greater, lesser
 from pmle.errors import ModelError
-from pmle.numerics.logspace import from_smaller, log_mix, safe_log
+from pmle.numerics.logspace import from_smaller, log_mix, log_mix_two, safe_log
 
 
 def require_family(what: str, value: object, *, scalar: bool = False) -> None:
@@ -228,7 +228,7 @@ class ZeroInflated(Distribution):
     def _with_atom(self, below: Array, tails: tuple[Array, Array]) -> tuple[Array, Array]:
         """The base's two tails, with the mass at 0 added to the lower one where 0 is `below`."""
         atom = jnp.where(generic.stacked(self, below, ~below) == 1, 0.0, -jnp.inf)
-        return from_smaller(*log_mix(self._weights(), stack(atom, generic.stacked(self, *tails))))
+        return from_smaller(*log_mix_two(self.prob, atom, generic.stacked(self, *tails)))
 
     def log_prob(self, x: Value) -> Array:
         if self.discrete:
@@ -236,7 +236,7 @@ class ZeroInflated(Distribution):
         else:
             inner = jax.lax.stop_gradient(self.base.support.interior())
             base = jnp.where(x == 0, -jnp.inf, self.base.log_prob(jnp.where(x == 0, inner, x)))
-        return log_mix(self._weights(), stack(jnp.where(x == 0, 0.0, -jnp.inf), base))
+        return log_mix_two(self.prob, jnp.where(x == 0, 0.0, -jnp.inf), base)
 
     def _log_tails(self, x: Value) -> tuple[Array, Array]:
         return self._with_atom(x >= 0, self.base._log_tails(x))

@@ -10,7 +10,14 @@ from pmle.dist.base import Distribution, Shape, Value, stack
 from pmle.dist.extremes import log_cloglog, minus_exp
 from pmle.dist.location_scale import LocationScale, Normal
 from pmle.dist.support import NON_NEGATIVE, POSITIVE, Support
-from pmle.numerics.special import LOG_SQRT_2PI, log_gamma, log_gamma_kernel
+from pmle.numerics.partials import reciprocal, with_partials
+from pmle.numerics.special import (
+    LOG_SQRT_2PI,
+    digamma_excess,
+    log_gamma,
+    log_gamma_kernel,
+    log_quotient,
+)
 from pmle.numerics.tails import log_gamma_tails
 
 
@@ -79,10 +86,29 @@ class _ShapeScale(Distribution):
     def __init__(self, shape: Value, scale: Value) -> None:
         super().__init__(shape=shape, scale=scale)
 
-    def _at_zero(self) -> Array:
-        """The limit at 0 of a log density that behaves like (x / scale)^(shape - 1) / scale."""
-        infinite = jnp.where(self.shape < 1, jnp.inf, -jnp.inf)
-        return jnp.where(self.shape == 1, -jnp.log(self.scale), infinite)
+
+def _at_zero(shape: Array) -> Array:
+    """The limit at 0 of the log of x^(shape - 1)."""
+    return jnp.where(shape == 1, 0.0, jnp.where(shape < 1, jnp.inf, -jnp.inf))
+
+
+@with_partials(
+    lambda x, _, __: x**-1, lambda _, shape, __: -(shape**-1), lambda _, __, scale: -(scale**-1)
+)
+def _log_over_mean(x: Array, shape: Array, scale: Array) -> Array:
+    return log_quotient(x / scale, shape)
+
+
+@with_partials(
+    lambda x, shape, scale: (shape - 1) * reciprocal(x, unless=x == 0) - scale**-1,
+    lambda x, shape, scale: (
+        (x > 0) * (_log_over_mean(x + (x == 0), shape, scale) - digamma_excess(shape))
+    ),
+    lambda x, shape, scale: (x * scale**-1 - shape) * scale**-1,
+)
+def _log_gamma_density(x: Array, shape: Array, scale: Array) -> Array:
+    value = log_gamma_kernel(shape, x / scale) - jnp.log(x)
+    return jnp.where(x > 0, value, _at_zero(shape) - jnp.log(scale))
 
 
 class Gamma(_ShapeScale):
@@ -98,9 +124,7 @@ class Gamma(_ShapeScale):
     """
 
     def log_prob(self, x: Value) -> Array:
-        safe = jnp.where(x > 0, x, 1.0)
-        value = log_gamma_kernel(self.shape, safe / self.scale) - jnp.log(safe)
-        return jnp.where(x > 0, value, self._at_zero())
+        return _log_gamma_density(x, self.shape, self.scale)
 
     def _log_tails(self, x: Value) -> tuple[Array, Array]:
         return log_gamma_tails(self.shape, x / self.scale)
@@ -208,10 +232,10 @@ class Weibull(_ShapeScale):
         return self.shape * (jnp.log(x) - jnp.log(self.scale))
 
     def log_prob(self, x: Value) -> Array:
-        safe = jnp.where(x > 0, x, 1.0)
-        log_hazard = self._log_hazard(safe)
-        value = jnp.log(self.shape) - jnp.log(safe) + log_hazard + minus_exp(log_hazard)
-        return jnp.where(x > 0, value, self._at_zero())
+        log_scale = jnp.log(self.scale)
+        z = jnp.log(x + (x == 0)) - log_scale
+        value = jnp.log(self.shape) + (self.shape - 1) * z + minus_exp(self.shape * z)
+        return jnp.where(x > 0, value, _at_zero(self.shape)) - log_scale
 
     def log_cdf(self, x: Value) -> Array:
         return log_cloglog(self._log_hazard(x))

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, Self
@@ -22,6 +23,8 @@ _MOST_FUNCTIONS = 32
 Function = Callable[..., PyTree]
 
 _programs = Memo(_MOST_PROGRAMS)
+_TRACING = threading.RLock()
+"""JAX traces a custom derivative at its first use, and fails if two threads do so at once."""
 
 
 def shared(key: Hashable) -> Memo:
@@ -107,7 +110,8 @@ class Program(ABC):
             blank = self.using(jax.tree.map(lambda _: 0, self.graphs))
 
             def run(graphs: Graphs, *arguments: PyTree) -> PyTree:
-                return function(blank.using(graphs), *static, *arguments)
+                with _TRACING:
+                    return function(blank.using(graphs), *static, *arguments)
 
             run.__name__ = function.__name__
             return jit(run)

@@ -10,7 +10,10 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import stop_gradient
 from jax.typing import ArrayLike
+
+from pmle.numerics.partials import reciprocal, with_partials
 
 _Axes = int | tuple[int, ...] | None
 
@@ -19,23 +22,31 @@ _Axes = int | tuple[int, ...] | None
 _EXPONENT_CAP = 0.9
 
 
-def safe_log(p: ArrayLike) -> Array:
+@with_partials(lambda p: reciprocal(p, unless=p == 0))
+def safe_log(p: Array) -> Array:
     """log(p), with gradient 0 where p is 0."""
-    zero = p == 0
-    return jnp.where(zero, -jnp.inf, jnp.log(jnp.where(zero, 1.0, p)))
+    return jnp.log(p)
 
 
-def safe_log1m(p: ArrayLike) -> Array:
+@with_partials(lambda p: reciprocal(p - 1, unless=p == 1))
+def safe_log1m(p: Array) -> Array:
     """log(1 - p), with gradient 0 where p is 1."""
-    one = p == 1
-    return jnp.where(one, -jnp.inf, jnp.log1p(-jnp.where(one, 0.0, p)))
+    return jnp.log1p(-p)
 
 
-def times_log(count: Array | float, log_p: ArrayLike) -> Array:
+@with_partials(
+    lambda _, log_p: jnp.where(log_p == -jnp.inf, 0.0, log_p),
+    lambda count, log_p: jnp.where(log_p == -jnp.inf, 0.0, count),
+)
+def times_log(count: Array, log_p: Array) -> Array:
     """count * log_p, where 0 * log(0) is 0."""
-    zero = jnp.isneginf(log_p)
-    edge = jnp.where(count == 0, 0.0, jnp.where(count > 0, -jnp.inf, jnp.inf))
-    return jnp.where(zero, edge, count * jnp.where(zero, 0.0, log_p))
+    return jnp.where((count == 0) & (log_p == -jnp.inf), 0.0, count * log_p)
+
+
+@with_partials(lambda cap, x: exp_below(cap, x), static=1)
+def exp_below(cap: float, x: Array) -> Array:
+    """exp(x) up to x = cap, and 0 beyond it, where the caller has another formula."""
+    return jnp.exp(jnp.where(x > cap, -jnp.inf, x))
 
 
 @jax.custom_jvp
@@ -72,7 +83,7 @@ def log_diff_exp(a: Array, b: Array) -> Array:
 
 
 def _finite_max(x: Array, axis: _Axes) -> Array:
-    top = jax.lax.stop_gradient(jnp.max(x, axis=axis, keepdims=True))
+    top = jnp.max(stop_gradient(x), axis=axis, keepdims=True)
     return jnp.where(jnp.isfinite(top), top, 0.0)
 
 
@@ -85,10 +96,20 @@ def log_sum_exp(x: Array, axis: _Axes = -1) -> Array:
 
 @log_sum_exp.defjvp
 def _(axis: _Axes, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    total = log_sum_exp(primals[0], axis)
-    weights = jnp.exp(primals[0] - _finite_max(primals[0], axis))
+    return log_sum_exp(primals[0], axis), jnp.sum(_softmax(primals[0], axis) * tangents[0], axis)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _softmax(x: Array, axis: _Axes) -> Array:
+    weights = jnp.exp(x - _finite_max(x, axis))
     mass = jnp.sum(weights, axis=axis, keepdims=True)
-    return total, jnp.sum(weights / jnp.where(mass == 0, 1.0, mass) * tangents[0], axis=axis)
+    return weights / jnp.where(mass == 0, 1.0, mass)
+
+
+@_softmax.defjvp
+def _(axis: _Axes, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    shares, (tangent,) = _softmax(primals[0], axis), tangents
+    return shares, shares * (tangent - jnp.sum(shares * tangent, axis, keepdims=True))
 
 
 @jax.custom_jvp
@@ -112,11 +133,54 @@ def log_mix(weights: Array, logs: Array) -> Array:
 
     The weights stay on the linear scale, so the derivative in a weight of 0 is the true one.
     """
-    shifted = logs + safe_log(weights)
-    top = _finite_max(shifted, -1)
-    cap = _EXPONENT_CAP * math.log(jnp.finfo(shifted.dtype).max)
-    total = jnp.sum(weights * jnp.exp(jnp.where(logs - top > cap, cap, logs - top)), axis=-1)
-    return safe_log(total) + top[..., 0]
+    top = _finite_max(stop_gradient(logs) + jnp.log(stop_gradient(weights)), -1)
+    return safe_log(jnp.sum(weights * _capped_exp(logs - top), axis=-1)) + top[..., 0]
+
+
+@jax.custom_jvp
+def log_mix_two(weight: Array, first: Array, second: Array) -> Array:
+    """`log_mix` for two components, with weights `weight` and 1 - `weight`, elementwise."""
+    a, b, top = _scaled_pair(weight, first, second)
+    return jnp.log(weight * a + (1 - weight) * b) + top
+
+
+def _scaled_pair(weight: Array, first: Array, second: Array) -> tuple[Array, Array, Array]:
+    """exp(first) and exp(second) over the larger weighted one, and the log of that divisor."""
+    top = jnp.maximum(first + jnp.log(weight), second + jnp.log(1 - weight))
+    top = jnp.where(jnp.isfinite(top), top, 0.0)
+    return _capped_exp(first - top), _capped_exp(second - top), top
+
+
+@jax.custom_jvp
+def _relative_pair(weight: Array, first: Array, second: Array) -> tuple[Array, Array]:
+    """exp(first) and exp(second) over their mixture, or 0 where that is 0."""
+    a, b, _ = _scaled_pair(weight, first, second)
+    total = weight * a + (1 - weight) * b
+    total = jnp.where(total == 0, jnp.inf, total)
+    return a / total, b / total
+
+
+@log_mix_two.defjvp
+def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    (a, b), weight, (d_weight, d_first, d_second) = _relative_pair(*primals), primals[0], tangents
+    change = (a - b) * d_weight + weight * a * d_first + (1 - weight) * b * d_second
+    return log_mix_two(*primals), change
+
+
+@_relative_pair.defjvp
+def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[tuple[Array, ...], ...]:
+    (a, b), weight, (d_weight, d_first, d_second) = _relative_pair(*primals), primals[0], tangents
+    both, gap = (b - a) * d_weight, d_first - d_second
+    return (a, b), (a * (both + (1 - weight) * b * gap), b * (both - weight * a * gap))
+
+
+def _exponent_cap(x: Array) -> float:
+    return _EXPONENT_CAP * math.log(jnp.finfo(x.dtype).max)
+
+
+@with_partials(lambda x: exp_below(_exponent_cap(x), x))
+def _capped_exp(x: Array) -> Array:
+    return jnp.exp(jnp.minimum(x, _exponent_cap(x)))
 
 
 @jax.custom_jvp

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import erfc
 
+from pmle.numerics.partials import reciprocal, with_partials
+
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 # These are the coefficients B(2k) / (2k (2k - 1)) of Stirling's series. They give an error of 1e-16
@@ -37,55 +39,50 @@ def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
     return total
 
 
-def _shifted(x: Array) -> tuple[Array, Array, Array]:
-    """Return a mask of the x too small for the series, those x, and 1 / x after shifting them."""
+@with_partials(lambda order, x: stirling_derivative(order + 1, x), static=1)
+def stirling_derivative(order: int, x: Array) -> Array:
+    """The derivative of `stirling_error` of this order, which may be 0."""
     small = x < _SHIFT
-    return small, jnp.where(small, x, 1.0), 1 / jnp.where(small, x + _SHIFT, x)
+    up = jnp.where(small, x + _SHIFT, x)
+    series = [v * math.perm(2 * k + order, order) for k, v in enumerate(_STIRLING)]
+    beyond = _polynomial(series, up**-2) / up ** (order + 1)
+    return (-1) ** order * (beyond + jnp.where(small, _shift_correction(order, x, up), 0.0))
 
 
-def _pairs(x: Array) -> list[Array]:
-    """Return x (x + 7), (x + 1) (x + 6), (x + 2) (x + 5) and (x + 3) (x + 4)."""
+def _shift_correction(order: int, x: Array, up: Array) -> Array:
+    """(-1)^order times that derivative of stirling_error(x) - stirling_error(up = x + 8)."""
+    # The factors of Gamma(up) / Gamma(x) are paired from the two ends, which halves the divisions.
     ends = x * (x + 7)
-    return [ends, ends + 6, ends + 10, ends + 12]
+    a, b, c, d = pairs = ends, ends + 6, ends + 10, ends + 12
+    if order == 0:
+        return (x - 0.5) * jnp.log(up / x) - jnp.log(a * b * c * d / up**_SHIFT) - _SHIFT
+    if order == 1:
+        harmonic = (2 * x + 7) * ((a + b) / (a * b) + (c + d) / (c * d))
+        return harmonic - _SHIFT / (2 * x * up) - jnp.log(up / x)
+    powers = sum(
+        ((x + j) ** order + (x + (7 - j)) ** order) / pair**order for j, pair in enumerate(pairs)
+    )
+    ends_of_sum = (0.5 + up / (order - 1)) / up**order - (0.5 + x / (order - 1)) / x**order
+    return math.factorial(order - 1) * (powers + ends_of_sum)
 
 
-@jax.custom_jvp
 def stirling_error(x: Array) -> Array:
     """log Gamma(x) - ((x - 1/2) log x - x + log sqrt(2 pi))."""
-    small, s, r = _shifted(x)
-    a, b, c, d = _pairs(s)
-    up = s + _SHIFT
-    shift_correction = (s - 0.5) * jnp.log(up / s) - jnp.log(a * b * c * d / up**_SHIFT) - _SHIFT
-    return r * _polynomial(_STIRLING, r * r) + jnp.where(small, shift_correction, 0.0)
+    return stirling_derivative(0, x)
 
 
-@jax.custom_jvp
-def _stirling_slope(x: Array) -> Array:
-    small, s, r = _shifted(x)
-    a, b, c, d = _pairs(s)
-    series = _polynomial([-(2 * k + 1) * v for k, v in enumerate(_STIRLING)], r * r)
-    harmonic = (2 * s + 7) * ((a + b) / (a * b) + (c + d) / (c * d))
-    shift_correction = jnp.log1p(_SHIFT / s) + 0.5 / s - 0.5 * r - harmonic
-    return r * r * series + jnp.where(small, shift_correction, 0.0)
+def digamma_excess(x: Array) -> Array:
+    """digamma(x) - log(x), which rises smoothly to 0 as x grows."""
+    return stirling_derivative(1, x) - 0.5 * x**-1
 
 
-def _stirling_curvature(x: Array) -> Array:
-    small, s, r = _shifted(x)
-    series = _polynomial([(2 * k + 1) * (2 * k + 2) * v for k, v in enumerate(_STIRLING)], r * r)
-    squares = sum(((2 * s + 7) ** 2 - 2 * pair) / (pair * pair) for pair in _pairs(s))
-    shift_correction = r + 0.5 * r * r - 1 / s - 0.5 / (s * s) + squares
-    return r * r * r * series + jnp.where(small, shift_correction, 0.0)
-
-
-stirling_error.defjvps(lambda tangent, _, x: tangent * _stirling_slope(x))
-_stirling_slope.defjvps(lambda tangent, _, x: tangent * _stirling_curvature(x))
-
-
+@with_partials(lambda x: jnp.log(x) + digamma_excess(x))
 def log_gamma(x: Array) -> Array:
     """log Gamma(x) for x > 0. Its derivatives compile and run faster than JAX's polygamma."""
     return (x - 0.5) * jnp.log(x) - x + LOG_SQRT_2PI + stirling_error(x)
 
 
+@with_partials(lambda k: stirling_derivative(1, k))
 def whole_stirling_error(k: Array) -> Array:
     """`stirling_error` for whole numbers from 1, which needs no logarithm."""
     r = 1 / k
@@ -118,9 +115,12 @@ def log_beta(a: Array, b: Array) -> Array:
 
 
 def log_choose(n: Array, k: Array) -> Array:
-    """log of the binomial coefficient, exactly 0 at both ends."""
-    inner = -jnp.log1p(n) - log_beta(k + 1, n - k + 1)
-    return jnp.where((k == 0) | (k == n), 0.0, inner)
+    """log of the binomial coefficient of whole numbers, exactly 0 at both ends."""
+    end = (k == 0) | (k == n)
+    a, b = jnp.where(end, 1.0, k), jnp.where(end, 1.0, n - k)
+    main = (a + 0.5) * jnp.log1p(b / a) + b * jnp.log1p(a / b) - 0.5 * jnp.log(b) - LOG_SQRT_2PI
+    errors = whole_stirling_error(a + b) - whole_stirling_error(a) - whole_stirling_error(b)
+    return jnp.where(end, 0.0, main + errors)
 
 
 @jax.custom_jvp
@@ -137,18 +137,27 @@ def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, A
     return log_ratio(*primals), (d_difference - difference * growth) / jnp.where(rises, top, bottom)
 
 
-@jax.custom_jvp
+@with_partials(lambda top, _: top**-1, lambda _, bottom: -(bottom**-1))
+def log_quotient(top: Array, bottom: Array) -> Array:
+    """log(top / bottom) for positive numbers, accurate near 1."""
+    return log_ratio(top, bottom, top - bottom)
+
+
+@with_partials(
+    lambda _, mean: reciprocal(mean, unless=mean == 0),
+    lambda k, mean: -k * reciprocal(mean, unless=(k == 0) | (mean == 0)) ** 2,
+)
+def relative_excess(k: Array, mean: Array) -> Array:
+    """k / mean - 1, accurate near 0. Where the mean is 0 it is -1 for k = 0, and otherwise 0."""
+    return jnp.where(k == 0, -1.0, jnp.where(mean == 0, 0.0, (k - mean) / mean))
+
+
 def deviance(k: Array, mean: Array) -> Array:
     """k log(k / mean) + mean - k, which does not cancel when both are huge."""
-    return k * log_ratio(k, mean, k - mean) + (mean - k)
+    return k * log_quotient(k, mean) + (mean - k)
 
 
-deviance.defjvps(
-    lambda tangent, _, k, mean: tangent * log_ratio(k, mean, k - mean),
-    lambda tangent, _, k, mean: tangent * ((mean - k) / mean),
-)
-
-
+@with_partials(lambda a, x: -log_quotient(a, x) - digamma_excess(a), relative_excess)
 def log_gamma_kernel(a: Array, x: Array) -> Array:
     """log(x^a exp(-x) / Gamma(a)) for positive a and x."""
     return (0.5 * jnp.log(a) - LOG_SQRT_2PI - stirling_error(a)) - deviance(a, x)

@@ -77,6 +77,52 @@ def test_values_and_derivatives_under_jit_and_vmap(case):
                 assert_allclose(got, want, rtol=1e-7, atol=floor, err_msg=where)
 
 
+CLOSED_FORM = {
+    "Gamma",
+    "Weibull",
+    "Binomial",
+    "Poisson",
+    "Poisson-log",
+    "NegativeBinomial",
+    "ZeroInflated",
+}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [case for case in SCALARS if case.name in CLOSED_FORM],
+    ids=lambda case: case.name,
+)
+def test_derivatives_to_fourth_order(case):
+    """Laplace's approximation has a Hessian of this order. A latent's own value moves too."""
+    points = np.array(case.points, dtype=float)
+    moves = case.name in ("Gamma", "Weibull")
+    speeds = np.array([0.4 * moves, 0.7, -0.9][: points.shape[1]])
+
+    def raised(function):
+        def higher(t):
+            values, slopes = jax.jvp(function, (t,), (1.0,))
+            return [*values, slopes[-1]]
+
+        return higher
+
+    def orders(point):
+        def along(t):
+            x, *arguments = point * (1 + speeds * t)
+            return [case.make(*arguments).log_prob(x if moves else point[0])]
+
+        return jnp.stack(raised(raised(raised(raised(along))))(0.0))
+
+    for point, got in zip(points, jax.jit(jax.vmap(orders))(points), strict=True):
+
+        def truth(t, point=point):
+            moved = (mp.mpf(a) * (1 + speed * t) for a, speed in zip(point, speeds, strict=True))
+            return mp.log(case.density(*moved))
+
+        want = np.array([float(mp.diff(truth, 0, n, h=mp.mpf(1e-20))) for n in range(5)])
+        assert_allclose(got, want, rtol=1e-10, atol=1e-13 * np.abs(want).max(), err_msg=str(point))
+
+
 @every_family
 def test_mass_samples_quantiles_and_moments(case):
     arguments = [float(a) for a in case.points[0][1:]]
