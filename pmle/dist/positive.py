@@ -107,7 +107,8 @@ def _log_over_mean(x: Array, shape: Array, scale: Array) -> Array:
     lambda x, shape, scale: (x * scale**-1 - shape) * scale**-1,
 )
 def _log_gamma_density(x: Array, shape: Array, scale: Array) -> Array:
-    value = log_gamma_kernel(shape, x / scale) - jnp.log(x)
+    safe = jnp.where(x > 0, x, 1.0)
+    value = log_gamma_kernel(shape, safe / scale) - jnp.log(safe)
     return jnp.where(x > 0, value, _at_zero(shape) - jnp.log(scale))
 
 

@@ -25,13 +25,13 @@ _EXPONENT_CAP = 0.9
 @with_partials(lambda p: reciprocal(p, unless=p == 0))
 def safe_log(p: Array) -> Array:
     """log(p), with gradient 0 where p is 0."""
-    return jnp.log(p)
+    return jnp.where(p == 0, -jnp.inf, jnp.log(jnp.where(p == 0, 1.0, p)))
 
 
 @with_partials(lambda p: reciprocal(p - 1, unless=p == 1))
 def safe_log1m(p: Array) -> Array:
     """log(1 - p), with gradient 0 where p is 1."""
-    return jnp.log1p(-p)
+    return jnp.where(p == 1, -jnp.inf, jnp.log1p(-jnp.where(p == 1, 0.0, p)))
 
 
 @with_partials(
@@ -40,7 +40,9 @@ def safe_log1m(p: Array) -> Array:
 )
 def times_log(count: Array, log_p: Array) -> Array:
     """count * log_p, where 0 * log(0) is 0."""
-    return jnp.where((count == 0) & (log_p == -jnp.inf), 0.0, count * log_p)
+    zero = log_p == -jnp.inf
+    edge = jnp.where(count == 0, 0.0, jnp.where(count > 0, -jnp.inf, jnp.inf))
+    return jnp.where(zero, edge, count * jnp.where(zero, 0.0, log_p))
 
 
 @with_partials(lambda cap, x: exp_below(cap, x), static=1)
@@ -91,7 +93,7 @@ def _finite_max(x: Array, axis: _Axes) -> Array:
 def log_sum_exp(x: Array, axis: _Axes = -1) -> Array:
     """log(sum(exp(x))), with gradient 0 where every entry is -inf."""
     top = _finite_max(x, axis)
-    return jnp.log(jnp.sum(jnp.exp(x - top), axis=axis)) + jnp.squeeze(top, axis)
+    return safe_log(jnp.sum(jnp.exp(x - top), axis=axis)) + jnp.squeeze(top, axis)
 
 
 @log_sum_exp.defjvp
@@ -115,15 +117,20 @@ def _(axis: _Axes, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array
 @jax.custom_jvp
 def log_softmax(x: Array) -> Array:
     """x - log_sum_exp(x) over the last axis, accurate even where the result is nearly 0."""
-    shifted = x - jnp.max(x, axis=-1, keepdims=True)
-    others = jnp.where(shifted == 0, 0.0, jnp.exp(shifted)).sum(axis=-1, keepdims=True)
-    return shifted - jnp.log1p(others + ((shifted == 0).sum(axis=-1, keepdims=True) - 1))
+    top = _at_largest(x)
+    shifted = x - jnp.where(top, x, 0.0).sum(axis=-1, keepdims=True)
+    return shifted - jnp.log1p(jnp.where(top, 0.0, jnp.exp(shifted)).sum(axis=-1, keepdims=True))
+
+
+def _at_largest(x: Array) -> Array:
+    """A mask of the first largest entry along the last axis."""
+    return jnp.arange(x.shape[-1]) == jnp.argmax(x, axis=-1, keepdims=True)
 
 
 @log_softmax.defjvp
 def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     value = log_softmax(primals[0])
-    top = jnp.arange(value.shape[-1]) == jnp.argmax(value, axis=-1, keepdims=True)
+    top = _at_largest(primals[0])
     moved = tangents[0] - jnp.where(top, tangents[0], 0.0).sum(axis=-1, keepdims=True)
     return value, moved - (jnp.exp(value) * moved).sum(axis=-1, keepdims=True)
 
@@ -133,7 +140,7 @@ def log_mix(weights: Array, logs: Array) -> Array:
 
     The weights stay on the linear scale, so the derivative in a weight of 0 is the true one.
     """
-    top = _finite_max(stop_gradient(logs) + jnp.log(stop_gradient(weights)), -1)
+    top = _finite_max(stop_gradient(logs) + safe_log(stop_gradient(weights)), -1)
     return safe_log(jnp.sum(weights * _capped_exp(logs - top), axis=-1)) + top[..., 0]
 
 
@@ -141,12 +148,12 @@ def log_mix(weights: Array, logs: Array) -> Array:
 def log_mix_two(weight: Array, first: Array, second: Array) -> Array:
     """`log_mix` for two components, with weights `weight` and 1 - `weight`, elementwise."""
     a, b, top = _scaled_pair(weight, first, second)
-    return jnp.log(weight * a + (1 - weight) * b) + top
+    return safe_log(weight * a + (1 - weight) * b) + top
 
 
 def _scaled_pair(weight: Array, first: Array, second: Array) -> tuple[Array, Array, Array]:
     """exp(first) and exp(second) over the larger weighted one, and the log of that divisor."""
-    top = jnp.maximum(first + jnp.log(weight), second + jnp.log(1 - weight))
+    top = jnp.maximum(first + safe_log(weight), second + safe_log(1 - weight))
     top = jnp.where(jnp.isfinite(top), top, 0.0)
     return _capped_exp(first - top), _capped_exp(second - top), top
 
@@ -195,7 +202,7 @@ sigmoid.defjvps(lambda tangent, value, x: tangent * (value * sigmoid(-x)))
 @jax.custom_jvp
 def log_sigmoid(x: Array) -> Array:
     """log(sigmoid(x)). JAX's own has second derivative 0 beyond |x| = 37."""
-    return jnp.minimum(x, 0.0) - jnp.log1p(jnp.exp(-jnp.abs(x)))
+    return jnp.where(x < 0, x, 0.0) - jnp.log1p(jnp.exp(jnp.where(x < 0, x, -x)))
 
 
 log_sigmoid.defjvps(lambda tangent, _, x: tangent * sigmoid(-x))

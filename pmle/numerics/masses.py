@@ -37,7 +37,8 @@ def _poisson_at_mean(k: Array) -> Array:
 def log_poisson(count: Array, rate: Array) -> Array:
     """log(rate^count exp(-rate) / count!)."""
     k = jnp.where(count == 0, 1.0, count)
-    return jnp.where(count == 0, -rate, _poisson_at_mean(k) - deviance(k, rate))
+    value = _poisson_at_mean(k) - deviance(k, jnp.where(rate == 0, 1.0, rate))
+    return jnp.where(count == 0, -rate, jnp.where(rate == 0, -jnp.inf, value))
 
 
 @with_partials(lambda count, _: jnp.ones_like(count), lambda _, log_rate: -jnp.exp(log_rate))
@@ -93,9 +94,10 @@ def _in_size(count: Array, rate: Array, size: Array) -> Array:
 def log_negative_binomial(count: Array, rate: Array, size: Array) -> Array:
     """The log probability of a count whose mean is `rate` and variance rate + rate^2 / size."""
     # Stirling's formula for all three gamma functions leaves two logs of ratios near 1.
-    total = size + count
-    kernel = count * log_ratio(rate * total, count * (size + rate), size * (rate - count))
-    errors = stirling_error(total) - stirling_error(size) - whole_stirling_error(count)
-    rest = errors - 0.5 * jnp.log(count * (total / size)) - LOG_SQRT_2PI
-    first = size * log_ratio(total, size + rate, count - rate)
-    return jnp.where(count == 0, first, first + kernel + rest)
+    first = size * log_ratio(size + count, size + rate, count - rate)
+    k, mean = jnp.where(count == 0, 1.0, count), jnp.where(rate == 0, 1.0, rate)
+    total = size + k
+    kernel = k * log_ratio(mean * total, k * (size + mean), size * (mean - k))
+    errors = stirling_error(total) - stirling_error(size) - whole_stirling_error(k)
+    rest = errors - 0.5 * jnp.log(k * (total / size)) - LOG_SQRT_2PI
+    return jnp.where(count == 0, first, jnp.where(rate == 0, -jnp.inf, first + kernel + rest))

@@ -2,6 +2,10 @@
 
 A formula that is accurate everywhere has branches and guards, and automatic differentiation would
 repeat them at every order. Its partial derivatives are usually far simpler.
+
+The formula must still have the right derivatives of its own, with no NaN from a branch that is not
+taken and no `abs` or `max` at a tie. Within a `scan`, JAX applies a custom rule only to the first
+reverse-mode derivative, and any later one differentiates the formulas themselves.
 """
 
 import functools

@@ -46,13 +46,14 @@ def stirling_derivative(order: int, x: Array) -> Array:
     up = jnp.where(small, x + _SHIFT, x)
     series = [v * math.perm(2 * k + order, order) for k, v in enumerate(_STIRLING)]
     beyond = _polynomial(series, up**-2) / up ** (order + 1)
-    return (-1) ** order * (beyond + jnp.where(small, _shift_correction(order, x, up), 0.0))
+    correction = _shift_correction(order, jnp.where(small, x, 1.0))
+    return (-1) ** order * (beyond + jnp.where(small, correction, 0.0))
 
 
-def _shift_correction(order: int, x: Array, up: Array) -> Array:
-    """(-1)^order times that derivative of stirling_error(x) - stirling_error(up = x + 8)."""
+def _shift_correction(order: int, x: Array) -> Array:
+    """(-1)^order times that derivative of stirling_error(x) - stirling_error(x + 8)."""
     # The factors of Gamma(up) / Gamma(x) are paired from the two ends, which halves the divisions.
-    ends = x * (x + 7)
+    up, ends = x + _SHIFT, x * (x + 7)
     a, b, c, d = pairs = ends, ends + 6, ends + 10, ends + 12
     if order == 0:
         return (x - 0.5) * jnp.log(up / x) - jnp.log(a * b * c * d / up**_SHIFT) - _SHIFT
@@ -126,7 +127,8 @@ def log_choose(n: Array, k: Array) -> Array:
 @jax.custom_jvp
 def log_ratio(top: Array, bottom: Array, difference: Array) -> Array:
     """log(top / bottom), accurate near 1 if `difference` is an accurate top - bottom."""
-    return jnp.sign(difference) * jnp.log1p(jnp.abs(difference) / jnp.minimum(top, bottom))
+    sign = jnp.where(difference > 0, 1.0, -1.0)
+    return sign * jnp.log1p(sign * difference / jnp.where(difference > 0, bottom, top))
 
 
 @log_ratio.defjvp
@@ -149,7 +151,7 @@ def log_quotient(top: Array, bottom: Array) -> Array:
 )
 def relative_excess(k: Array, mean: Array) -> Array:
     """k / mean - 1, accurate near 0. Where the mean is 0 it is -1 for k = 0, and otherwise 0."""
-    return jnp.where(k == 0, -1.0, jnp.where(mean == 0, 0.0, (k - mean) / mean))
+    return jnp.where(k == 0, -1.0, (k - mean) / jnp.where((k == 0) | (mean == 0), jnp.inf, mean))
 
 
 def deviance(k: Array, mean: Array) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from pmle import dist
 from tests.dist.families import SCALARS
 
 every_family = pytest.mark.parametrize("case", SCALARS, ids=lambda case: case.name)
@@ -121,6 +122,50 @@ def test_derivatives_to_fourth_order(case):
 
         want = np.array([float(mp.diff(truth, 0, n, h=mp.mpf(1e-20))) for n in range(5)])
         assert_allclose(got, want, rtol=1e-10, atol=1e-13 * np.abs(want).max(), err_msg=str(point))
+
+
+@pytest.mark.parametrize(
+    ("make", "x"),
+    [
+        (lambda a, b: dist.NegativeBinomial(1 + a, 2 + b), [0, 1, 3]),
+        (lambda a, b: dist.NegativeBinomial(a, 2 + b), [0]),
+        (lambda a, b: dist.ZeroInflated(a, dist.Poisson(1 + b)), [0, 1, 3]),
+        (lambda a, b: dist.ZeroInflated(0.3 + a, dist.Poisson(b)), [0]),
+        (lambda a, b: dist.Gamma(2 + a, 1 + b), [2, 0.1]),
+        (lambda a, b: dist.Binomial(3, logit=a + b), [0, 2]),
+        (lambda a, b: dist.Categorical(logits=jnp.array([a, b, 0])), [0, 1]),
+        (
+            lambda a, b: dist.HiddenMarkov(
+                [1, 0, 0],
+                [[0.5 + a, 0.5 - a, 0], [0, 0.5, 0.5], [0, 0, 1]],
+                dist.Normal(jnp.array([0, b, 2]), 1),
+            ),
+            [[0, 1, 2, 2]],
+        ),
+    ],
+)
+def test_derivatives_within_a_scan_at_ties_and_edges(make, x):
+    """JAX drops custom rules there after one reverse pass. It keeps them in forward mode."""
+    x, at = np.array(x, float), np.zeros(2)
+
+    def scanned(arguments):
+        def step(carry, value):
+            return carry / 2 + arguments / 2, make(*carry).log_prob(value)
+
+        return jax.lax.scan(step, arguments, x)[1].sum()
+
+    def value_and_grad(arguments):
+        return jnp.hstack(jax.value_and_grad(scanned)(arguments))
+
+    def forward(arguments):
+        def total(arguments):
+            return make(*arguments).log_prob(x).sum()
+
+        return jnp.hstack([total(arguments), jax.jacfwd(total)(arguments)])
+
+    got, want = jax.jit(jax.jacrev(value_and_grad))(at), jax.jit(jax.jacfwd(forward))(at)
+    assert np.isfinite(want).all()
+    assert_allclose(got, want, rtol=1e-12, atol=1e-13)
 
 
 @every_family
