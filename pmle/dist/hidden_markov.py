@@ -1,5 +1,6 @@
 """Hidden Markov models, with the forward algorithm for the likelihood and Viterbi's for paths."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -13,16 +14,19 @@ from pmle.dist.mixtures import require_family
 from pmle.dist.support import SIMPLEX, Mask, Support, Vectors
 from pmle.errors import ModelError
 from pmle.numerics import chains
-from pmle.numerics.logspace import log_sum_exp, safe_log
+from pmle.numerics.logspace import safe_log
 
-# The blocked forward algorithm does K times the work of the plain one in far fewer iterations. It
-# is used for sequences of at least this many steps, with at most this many states.
-_BLOCKED_MIN_STEPS = 4096
-_BLOCKED_MAX_STATES = 6
 
-# It also needs every transition probability to exceed this power of the smallest float, so that
-# products on the linear scale do not underflow.
-_BLOCKED_MIN_TRANSITION_POWER = 0.25
+def _log_prob_with_gaps(emission: Distribution, x: Array) -> Array:
+    """The log density of the elements of x that are not NaN."""
+    seen = ~jnp.isnan(x)
+    filled = jnp.where(seen, x, stop_gradient(emission.support.interior()))
+    if not emission._support_ndim:
+        return jnp.where(seen, emission.log_prob(filled), 0.0)
+    if hasattr(emission, "_log_prob_partial"):
+        return emission._log_prob_partial(filled, seen)
+    partly = jnp.where(seen.any(axis=-1), jnp.nan, 0.0)
+    return jnp.where(seen.all(axis=-1), emission.log_prob(filled), partly)
 
 
 class HiddenMarkov(Distribution):
@@ -110,43 +114,17 @@ class HiddenMarkov(Distribution):
         return next(iter(known.values()), None)
 
     def _evidence(self, x: Array) -> Array:
-        """log p(x[t] | state), of shape (T, K), and 0 at a gap."""
+        """log p(x[t] | state), of shape (K, T), and 0 at a gap."""
         self._length(len(x))
-        emission, x = self.emission, x[:, None]
-        seen = ~jnp.isnan(x)
-        filled = jnp.where(seen, x, stop_gradient(emission.support.interior()))
-        if not emission._support_ndim:
-            return jnp.where(seen, emission.log_prob(filled), 0.0)
-        if hasattr(emission, "_log_prob_partial"):
-            return emission._log_prob_partial(filled, seen)
-        partly = jnp.where(seen.any(axis=-1), jnp.nan, 0.0)
-        return jnp.where(seen.all(axis=-1), emission.log_prob(filled), partly)
+        emission = self.emission
+        if emission._support_ndim or len(emission.batch_shape) > 1:
+            return _log_prob_with_gaps(emission, x[:, None]).T
+        # With time on the last axis, XLA vectorises along it and not along the few states.
+        each = jax.tree.map(lambda array: array[:, None], emission._broadcast(emission.batch_shape))
+        return _log_prob_with_gaps(each, x)
 
     def _transitions(self, length: int) -> Array:
         return jnp.broadcast_to(self.transition, (length - 1, *self.transition.shape[-2:]))
-
-    def _filter(self, evidence: Array) -> tuple[Array, Array]:
-        """log p(state[t] | x[..t]) and log p(x[t] | x[..t-1]) at each step.
-
-        It works in logs, because a state that underflows may never recover if some transitions
-        are impossible.
-        """
-
-        def update(prior: Array, log_emission: Array) -> tuple[Array, Array]:
-            step = log_sum_exp(prior + log_emission)
-            return prior + log_emission - jnp.where(jnp.isfinite(step), step, 0.0), step
-
-        def advance(belief: Array, inputs: tuple[Array, Array | None]) -> tuple[Array, list[Array]]:
-            log_emission, move = inputs
-            move = log_transition if move is None else move
-            belief, step = update(log_sum_exp(belief[:, None] + move, 0), log_emission)
-            return belief, [belief, step]
-
-        log_transition = safe_log(self.transition)
-        first, start = update(safe_log(self.initial), evidence[0])
-        timed = log_transition if log_transition.ndim == 3 else None
-        beliefs, steps = scan(advance, first, (evidence[1:], timed))[1]
-        return jnp.concatenate([first[None], beliefs]), jnp.concatenate([start[None], steps])
 
     def _over_sequences(self, method: Callable[["HiddenMarkov", Array], Array], x: Value) -> Array:
         family, x = self._as_arrays(), as_float(x)
@@ -162,19 +140,7 @@ class HiddenMarkov(Distribution):
 
     def _log_likelihood(self, evidence: Array) -> Array:
         """The log-likelihood of one sequence."""
-
-        def stepwise(family: HiddenMarkov, evidence: Array) -> Array:
-            return family._filter(evidence)[1].sum()
-
-        def blockwise(family: HiddenMarkov, evidence: Array) -> Array:
-            return chains.log_likelihood(family.initial, family.transition, evidence)
-
-        if len(evidence) < _BLOCKED_MIN_STEPS or evidence.shape[1] > _BLOCKED_MAX_STATES:
-            return stepwise(self, evidence)
-        floor = jnp.finfo(evidence.dtype).tiny ** _BLOCKED_MIN_TRANSITION_POWER
-        positive = self.transition.min() > floor
-        # Without the checkpoint, the branch not taken would still fill memory with residuals.
-        return jax.lax.cond(positive, blockwise, jax.checkpoint(stepwise), self, evidence)
+        return chains.log_likelihood(self.initial, self.transition, evidence)
 
     def log_prob(self, x: Value) -> Array:
         return self._over_sequences(HiddenMarkov._log_likelihood, x)
@@ -188,8 +154,9 @@ class HiddenMarkov(Distribution):
 
         def smooth(family: HiddenMarkov, evidence: Array) -> Array:
             # The derivative of the log-likelihood in a log emission is that state's posterior.
-            total, probs = jax.value_and_grad(lambda seen: family._filter(seen)[1].sum())(evidence)
-            return jnp.where(jnp.isfinite(total), probs / probs.sum(-1, keepdims=True), jnp.nan)
+            forward = functools.partial(chains.stepwise, family.initial, family.transition)
+            total, probs = jax.value_and_grad(forward)(evidence)
+            return jnp.where(jnp.isfinite(total), probs / probs.sum(axis=0), jnp.nan).T
 
         return self._over_sequences(smooth, x)
 
@@ -201,9 +168,9 @@ class HiddenMarkov(Distribution):
             return paths.max(axis=0) + inputs[0], paths.argmax(axis=0)
 
         def decode(family: HiddenMarkov, evidence: Array) -> Array:
-            moves = safe_log(family._transitions(len(evidence)))
-            first = safe_log(family.initial) + evidence[0]
-            best, origins = scan(advance, first, (evidence[1:], moves))
+            moves = safe_log(family._transitions(evidence.shape[1]))
+            first = safe_log(family.initial) + evidence[:, 0]
+            best, origins = scan(advance, first, (evidence.T[1:], moves))
             last = best.argmax()
             _, path = scan(lambda state, origin: (origin[state],) * 2, last, origins, reverse=True)
             return jnp.where(jnp.isfinite(best.max()), jnp.append(path, last), -1)

@@ -17,6 +17,7 @@ from pmle.dist.hidden_markov import HiddenMarkov
 from pmle.dist.mixtures import Mixture
 from pmle.dist.support import is_traced
 from pmle.numerics.arrays import EitherArray
+from pmle.numerics.chains import LONG_STEPS
 
 FamilyT = TypeVar("FamilyT", bound=Distribution)
 
@@ -101,6 +102,11 @@ def is_mixture(family: object) -> bool:
         isinstance(part, Mixture | HiddenMarkov) or hasattr(part, "mixing_distribution")
         for part in _with_components(family)
     )
+
+
+def is_long_chain(family: object, x: Array) -> bool:
+    """Whether x holds long hidden Markov sequences, for which each derivative takes much memory."""
+    return isinstance(family, HiddenMarkov) and x.shape[-family._support_ndim] >= LONG_STEPS
 
 
 def _innermost(family: object) -> object:

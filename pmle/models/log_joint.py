@@ -121,7 +121,7 @@ class _ColumnsRead:
         """The columns that were read as positions among their levels, in order."""
         self.likes: dict[Input, jax.ShapeDtypeStruct | sparse.BCOO] = {}
         """The shapes and types of the arrays, as the data have them."""
-        self.mixes = False
+        self.mixes = self.wide = False
 
     def call(
         self, params: Params, array: Callable[[Input], ColumnArray], data: Dataset | None
@@ -203,6 +203,7 @@ class LogJoint(Definition):
                         f"the data are empty: column {next(iter(notes.forms))!r} has no rows"
                     )
             notes.mixes = any(traits.is_mixture(family) for family, *_ in uses)
+            notes.wide = any(traits.is_long_chain(family, x) for family, x, _ in uses)
             return terms, notes
 
         return self.reader(run)
@@ -292,7 +293,7 @@ class _Program(Program):
         graphs, self.inputs = model.graphs(reading.traced), list(reading.inputs)
         super().__init__(model.layout(), graphs, (jax.tree.structure(graphs), *self.inputs))
         self.model, self.columns_read = model, reading.notes
-        self.floats, self.mixes = reading.floats, reading.notes.mixes
+        self.floats, self.mixes, self.wide = reading.floats, reading.notes.mixes, reading.notes.wide
         self.shape, self.may_mix, self.index_sources = self.shared.get(
             "checks", lambda: self._check(reading)
         )

@@ -1,55 +1,84 @@
-"""The scaled forward algorithm for long hidden Markov chains, as a blocked matrix product.
+"""The forward algorithm, which gives the log-likelihood of a hidden Markov chain.
 
-A single time step is too little work for one loop iteration. The T steps are therefore cut into
-sqrt(T) blocks that are multiplied out in parallel, which leaves two short loops of wide vector
-operations. The products are on the linear scale, so every transition probability must be positive:
-a state whose probability underflows then cannot matter later.
+Its arguments are the (K,) `initial` probabilities, a `transition` of shape (K, K) or (T - 1, K, K),
+and log p(x[t] | state) as `evidence` of shape (K, T). It goes step by step in logs, except for the
+long chains that `blocked_chains` can take.
 """
 
-import math
+import functools
 
+import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.lax import scan, stop_gradient
+from jax.lax import cond, scan, stop_gradient
 
-from pmle.numerics.logspace import safe_log
+from pmle.numerics import blocked_chains
+from pmle.numerics.blocked_chains import Chain
+from pmle.numerics.logspace import log_sum_exp, safe_log
 
-
-def _product(factors: Array) -> tuple[Array, Array]:
-    """Multiply out each block of the (steps, K, K, blocks) factors, rescaling at every step.
-
-    Returns the rescaled products, and the log of the total scale that was divided out.
-    """
-
-    def multiply(previous: Array, factor: Array) -> tuple[Array, Array]:
-        product = jnp.asarray(sum(previous[:, k, None] * factor[k] for k in range(len(factor))))
-        total = stop_gradient(sum(product.reshape(-1, product.shape[-1])))
-        scale = jnp.where(total > 0, total, 1.0)
-        return product * (1 / scale), scale
-
-    identity = jnp.broadcast_to(jnp.eye(factors.shape[1])[..., None], factors.shape[1:])
-    product, scales = scan(multiply, identity, factors)
-    return product, jnp.log(scales).sum()
+# The blocked algorithm does K times the work of the plain one in far fewer iterations. It is used
+# for sequences of at least this many steps, with at most this many states.
+LONG_STEPS = 4096
+_BLOCKED_MAX_STATES = 6
 
 
 def log_likelihood(initial: Array, transition: Array, evidence: Array) -> Array:
-    """Return log p(sequence), given log p(x[t] | state) as `evidence` of shape (T, K)."""
-    logs = jnp.concatenate([(evidence[0] + safe_log(initial))[None], evidence[1:]])
-    top = stop_gradient(logs.max(axis=1, keepdims=True))
-    top = jnp.where(jnp.isfinite(top), top, 0.0)
-    likelihoods = jnp.exp(logs - top)
-    count, states = len(evidence) - 1, evidence.shape[1]
-    blocks = math.isqrt(count)
-    steps = -(-count // blocks)
+    """Return log p(sequence)."""
+    states, length = evidence.shape
+    if length < LONG_STEPS or states > _BLOCKED_MAX_STATES:
+        return stepwise(initial, transition, evidence)
+    # As in logs, an impossible transition has derivative 0.
+    transition = jnp.where(transition == 0, 0.0, transition)
+    return _of_long(blocked_chains.in_blocks(safe_log(initial), transition, evidence))
 
-    def in_blocks(array: Array) -> Array:
-        """Reshape the time axis to (steps, ..., blocks), with padding that keeps the total."""
-        padding = [(0, blocks * steps - count)] + [(0, 0)] * (array.ndim - 1)
-        padded = jnp.pad(array, padding, constant_values=1 / states if array.ndim == 3 else 1)
-        return jnp.moveaxis(padded.reshape(blocks, steps, *array.shape[1:]), 0, -1)
 
-    transitions = in_blocks(transition) if transition.ndim == 3 else transition[..., None]
-    block_products, log_within = _product(transitions * in_blocks(likelihoods[1:])[:, None])
-    whole, log_between = _product(jnp.moveaxis(block_products, -1, 0)[..., None])
-    scaled = likelihoods[0] @ whole[..., 0].sum(axis=1)
-    return safe_log(scaled) + log_within + log_between + top.sum()
+def stepwise(initial: Array, transition: Array, evidence: Array) -> Array:
+    """Return log p(sequence), one step at a time."""
+    return _in_logs(safe_log(initial) + evidence[:, 0], transition, evidence[:, 1:])
+
+
+def _in_logs(first: Array, transition: Array, later: Array, *, lean: bool = False) -> Array:
+    """The recursion in logs, where no state can underflow and so fail to recover.
+
+    If `lean`, derivatives compute each step again, which keeps K numbers a step and not K^2.
+    """
+
+    def normalised(joint: Array) -> tuple[Array, Array]:
+        step = log_sum_exp(joint)
+        return joint - jnp.where(jnp.isfinite(step), step, 0.0), step
+
+    def advance(belief: Array, inputs: tuple[Array, Array | None]) -> tuple[Array, Array]:
+        log_emission, move = inputs
+        move = log_transition if move is None else move
+        return normalised(log_sum_exp(belief[:, None] + move, 0) + log_emission)
+
+    log_transition = safe_log(transition)
+    belief, start = normalised(first)
+    timed = log_transition if log_transition.ndim == 3 else None
+    body = jax.checkpoint(advance, prevent_cse=False) if lean else advance
+    return start + scan(body, belief, (later.T, timed))[1].sum()
+
+
+def _blocks_in_logs(chain: Chain) -> Array:
+    transition, evidence = blocked_chains.in_order(chain)
+    return _in_logs(evidence[:, 0], transition, evidence[:, 1:], lean=True)
+
+
+@jax.custom_jvp
+def _of_long(chain: Chain) -> Array:
+    safe = blocked_chains.is_accurate(chain)
+    return cond(safe, blocked_chains.log_likelihood, _blocks_in_logs, chain)
+
+
+@_of_long.defjvp
+def _(primals: tuple[Chain], tangents: tuple[Chain]) -> tuple[Array, Array]:
+    (chain,), (change,) = primals, tangents
+    value, slopes = _value_and_grad(blocked_chains.is_accurate(stop_gradient(chain)), chain)
+    moved = slopes.transition * change.transition, slopes.evidence * change.evidence
+    return value, moved[0].sum() + moved[1].sum()
+
+
+# Second derivatives repeat the passes, which is faster than storing all that they compute.
+@functools.partial(jax.checkpoint, prevent_cse=False)
+def _value_and_grad(safe: Array, chain: Chain) -> tuple[Array, Chain]:
+    return cond(safe, blocked_chains.forward_backward, jax.value_and_grad(_blocks_in_logs), chain)

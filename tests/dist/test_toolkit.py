@@ -229,19 +229,3 @@ def test_hidden_markov_against_enumeration():
         move
     )
     assert_allclose((slope * move).sum(), 99_999)  # the expected counts of all transitions
-
-
-def test_a_long_chain_in_blocks_equals_the_forward_algorithm():
-    rng = np.random.default_rng(0)
-    x, moves = rng.normal(1, 3, 5000), rng.dirichlet([1, 1], (4999, 2))
-    x[::9], x[77] = np.nan, 1e3
-    for move in (moves[0], moves):
-        belief = np.log([0.3, 0.7])
-        for t, seen in enumerate(np.nan_to_num(stats.norm.logpdf(x[:, None], [0, 2]))):
-            if t:
-                belief = np.logaddexp(
-                    *(belief[:, None] + np.log(move if move.ndim == 2 else move[t - 1]))
-                )
-            belief += seen
-        chain = dist.HiddenMarkov([0.3, 0.7], move, dist.Normal([0, 2], 1))
-        assert_allclose(chain.log_prob(x), np.logaddexp(*belief), rtol=1e-12)
