@@ -201,6 +201,13 @@ class Multinomial(_OutcomeProbabilities):
         value = jnp.where(self.support.contains(counts), value, -jnp.inf)
         return nan_unless(family._valid(), value)
 
+    def _log_prob_pooled(self, mean: Value, log_coefficient: Value, total: Value) -> Array:
+        """The average `log_prob` of many vectors, from the fields of their `PooledCounts`."""
+        family = self._as_arrays()
+        value = times_log(mean, family._log_probs()).sum(axis=-1) + log_coefficient
+        value = value if family.n is None else jnp.where(total == family.n, value, -jnp.inf)
+        return nan_unless(family._valid(), value)
+
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         batch = shape + self.batch_shape
         total = jnp.broadcast_to(self._total("sampling"), batch)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pmle.dist import Distribution, HiddenMarkov, traits
+from pmle.dist import Distribution, HiddenMarkov, Multinomial, traits
 from pmle.dist.traits import HasLogProb
 from pmle.errors import DataError, ModelError
 from pmle.numerics.arrays import EitherArray
@@ -27,6 +27,16 @@ class SparseRow(NamedTuple):
     def dense(self, size: int) -> Array:
         """The whole vector."""
         return jnp.zeros(size).at[self.positions.astype(jnp.uint32)].add(self.counts)
+
+
+class PooledCounts(NamedTuple):
+    """What a Multinomial's average log-likelihood needs to know about many vectors of counts."""
+
+    mean: EitherArray
+    log_coefficient: EitherArray
+    """The average log of the multinomial coefficient."""
+    total: EitherArray
+    """The sum of each vector, or NaN if those differ."""
 
 
 def value_shape(name: str, family: HasLogProb, column: tuple[int, ...] | None) -> tuple[int, ...]:
@@ -98,6 +108,12 @@ def term(
 def _exact(family: HasLogProb, x: Array, wanted: Array) -> Array:
     """`log_prob` where it is wanted. An open end elsewhere is kept away from its formula."""
     return traits.log_prob(family, jnp.where(wanted | jnp.isfinite(x), x, jnp.nan))
+
+
+def pooled_term(family: HasLogProb, pooled: PooledCounts) -> Array:
+    """The average log-likelihood of the vectors in a pool."""
+    assert isinstance(family, Multinomial)
+    return family._log_prob_pooled(*pooled)
 
 
 def sparse_term(family: HasLogProb, row: SparseRow, size: int) -> Array:

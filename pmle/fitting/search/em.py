@@ -4,6 +4,8 @@ A probability times the objective's derivative in it is its expected count, so t
 normalised, are the EM update. A step is kept only if it helps, so any objective may try them.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from pmle.fitting.evaluate.objective import ModelObjective
@@ -26,10 +28,17 @@ def _on_values(objective: ModelObjective) -> ModelObjective:
     return ModelObjective(objective.problem.replace(program=program.using(graphs)))
 
 
-def improve(
-    objective: ModelObjective, z: np.ndarray, steps: int, progress: Progress
-) -> tuple[np.ndarray, list[float]]:
-    """Take EM steps in the simplices while they help. Returns the last z and the losses."""
+class Improved(NamedTuple):
+    """Where the EM steps ended."""
+
+    z: np.ndarray
+    losses: list[float]
+    scale: np.ndarray | None = None
+    """If every coordinate is a simplex's, about its standard error if the counts were all seen."""
+
+
+def improve(objective: ModelObjective, z: np.ndarray, steps: int, progress: Progress) -> Improved:
+    """Take EM steps in the simplices while they help."""
     layout = objective.layout
     simplices = [
         (block, transform, span)
@@ -37,21 +46,36 @@ def improve(
         if block.declaration.kind == "simplex" and layout.free[block.scalars].all()
     ]
     if not simplices or objective.problem.rows.streamed:
-        return z, [objective.value(z)]
+        return Improved(z, [objective.value(z)])
     in_values = _on_values(objective)
     loss, grad = in_values.value_and_grad(values := layout.values(z))
-    losses = [loss]
+    losses, expected = [loss], -grad * values
     while len(losses) <= min(steps, _MOST_STEPS):
         moved = z.copy()
         for block, transform, span in simplices:
-            counts = (-grad * values)[block.scalars].reshape(block.shape)
+            counts = expected[block.scalars].reshape(block.shape)
             floor = _LEAST_SHARE * np.abs(counts).sum(axis=-1, keepdims=True) + TINY
             moved[span] = transform.unconstrain(np.fmax(counts, floor).ravel())
         loss, grad = in_values.value_and_grad(values := layout.values(moved))
         if not loss < losses[-1]:
             break
-        z, losses = moved, [*losses, loss]
+        z, losses, expected = moved, [*losses, loss], -grad * values
         progress.update(1, -loss)
         if losses[-2] - loss < _ENOUGH_GAIN:
             break
-    return z, losses
+    curvatures = np.zeros(layout.count)
+    for block, _, _ in simplices:
+        curvatures[block.scalars] = _curvatures(
+            expected[block.scalars].reshape(block.shape)
+        ).ravel()
+    curvatures = curvatures[layout.scalar_of]
+    usable = np.all((curvatures > 0) & (curvatures < np.inf))
+    return Improved(z, losses, 1 / np.sqrt(curvatures) if usable else None)
+
+
+def _curvatures(counts: np.ndarray) -> np.ndarray:
+    """Within a factor of 2, the curvature in each logit of a multinomial with these counts.
+
+    Its Hessian is diag(counts) less a matrix of rank one, so in this scale CG needs very few steps.
+    """
+    return np.minimum(counts, 2 * (counts.sum(axis=-1, keepdims=True) - counts))

@@ -8,6 +8,7 @@ import functools
 import numpy as np
 import optax
 
+from pmle.fitting.search.em import Improved
 from pmle.optimize.driver import MAX_LOG_STEP, Driver
 from pmle.optimize.objective import LOSS_ROUNDING, Objective
 from pmle.optimize.rounds import run_in_rounds
@@ -24,6 +25,8 @@ _FEWEST_PRODUCTS = 50
 """CG may take this many Hessian-vector products, or as many as a run of L-BFGS takes steps."""
 _FULL_SCALING, _ROUGH_SCALING = 4, 3
 """Rounds of equilibration from scratch, for a climb or verdict and for a mere progress check."""
+_SCALE_SLACK = 2.0
+"""A scale that is right within this factor is as good as one from equilibration."""
 _CONVERGED = 1e-6
 """In standard errors. The climb ends once the Newton decrement is below this."""
 _MOST_HALVINGS = 20
@@ -35,13 +38,14 @@ _MOST_IDLE = 3
 
 
 def climb_and_judge(
-    driver: Driver, z: np.ndarray, stepper: OptaxStepper | None, steps: int, trace: list[float]
+    driver: Driver, begun: Improved, stepper: OptaxStepper | None, steps: int
 ) -> tuple[Verdict, tuple[float, ...]]:
-    """Climb from z, and return the verdict on the end and all the losses.
+    """Climb on from the EM steps, and return the verdict on the end and all the losses.
 
-    With no `stepper`, pmle takes its own steps, and they continue the losses in `trace`.
+    With no `stepper`, pmle takes its own steps, and they continue the losses so far.
     """
     objective, ones = driver.objective, np.ones(driver.size)
+    z, trace, scale = begun
 
     def decrement_at(z: np.ndarray) -> float:
         hessian = _equilibrated(objective, z, ones, _ROUGH_SCALING)
@@ -50,7 +54,8 @@ def climb_and_judge(
 
     if stepper is not None:
         z, trace, _ = run_in_rounds(driver, stepper, z, steps, decrement_at)
-    hessian = _equilibrated(objective, z, ones, _FULL_SCALING)
+    hessian = None if scale is None else _if_equilibrated(objective, z, scale)
+    hessian = hessian or _equilibrated(objective, z, ones, _FULL_SCALING)
     if stepper is None:
         hessian = _lbfgs_and_newton(driver, hessian, steps, trace)
     cause = Cause.NO_PROGRESS if len(trace) <= steps else Cause.OUT_OF_STEPS
@@ -100,6 +105,18 @@ def _equilibrated(
     hessian = HessianOperator(objective, z, scale)
     hessian.equilibrate(rounds)
     return hessian
+
+
+def _if_equilibrated(
+    objective: Objective, z: np.ndarray, scale: np.ndarray
+) -> HessianOperator | None:
+    """The Hessian in this scale, unless a round of equilibration finds it much amiss.
+
+    A scale from a formula has none of that round's sampling error, so CG converges sooner in it.
+    """
+    hessian = _equilibrated(objective, z, scale, rounds=1)
+    correction, hessian.scale = hessian.scale / scale, scale
+    return hessian if np.abs(np.log(correction)).max() < np.log(_SCALE_SLACK) else None
 
 
 def _line_search(start: HessianOperator, move: np.ndarray) -> np.ndarray | None:

@@ -218,10 +218,10 @@ class Search:
         steps, rng, count = self.options.steps(dense=False), self._rng(), self.options.starts or 1
 
         def climb(start: np.ndarray) -> tuple[Verdict, tuple[float, ...]]:
-            trace: list[float] = []
+            begun = em.Improved(start, [])
             if self.stepper is None:
-                start, trace = em.improve(self.objective, start, steps, self.driver.progress)
-            return large.climb_and_judge(self.driver, start, self.stepper, steps, trace)
+                begun = em.improve(self.objective, start, steps, self.driver.progress)
+            return large.climb_and_judge(self.driver, begun, self.stepper, steps)
 
         # A mixture's components would stay alike if they began so.
         first = z + _SYMMETRY_NOISE * rng.standard_normal(len(z)) * self.problem.program.mixes

@@ -8,7 +8,8 @@
 - `program` computes one row's log-likelihood. It runs the graph with `replay`, sums over finite
   variables with `elimination`, and places continuous latents with `coordinates`.
 - `binding` joins a story to data, and `sources` presents the result to the fitting code. `packing`
-  cuts rows into padded pieces, `sufficient` shortens them, and `faults` explains bad ones.
+  cuts rows into padded pieces, `sufficient` and `pooling` shorten them, and `faults` explains bad
+  ones.
 
 The folder `integral` handles continuous and shared latents, `stream` handles rows that are not all
 in memory, and `queries` handles sampling and posteriors.

@@ -13,7 +13,7 @@ from pmle.data.folding import fold
 from pmle.errors import DataError, EmptyError
 from pmle.models.problem import Problem
 from pmle.models.program import Program
-from pmle.models.story import sufficient
+from pmle.models.story import pooling, sufficient
 from pmle.models.story.inputs import RowInputs, row_count
 from pmle.models.story.integral.accuracy import Quadrature
 from pmle.models.story.integral.units import PackedUnits
@@ -69,7 +69,7 @@ def bind(story: "StoryDefinition", given: Dataset, binding: Binding) -> Problem:
         program = integral.program(story.quadrature or (story.points if integral.choices else 1))
         parts, make_source = units.parts, functools.partial(GroupedRows, integral=integral)
     else:
-        summary = sufficient.summary(rows.inputs, counts)
+        summary = sufficient.summary(rows.inputs, counts) or pooling.pooled(rows, counts)
         parts = tuple(part for _, part in rows.pieces) if summary is None else (summary,)
     source = make_source(
         data=data,

@@ -57,8 +57,11 @@ class PackedRows:
         return pack(self.inputs.arrays, self.weights, self.count, self.program.cost)
 
     def _check_indices(self) -> None:
-        program = self.program
-        for rows, part in self.pieces:
+        program, arrays = self.program, self.inputs.arrays
+        # No index is read from a sparse cell, and those are slow to pack.
+        dense = {cell: array for cell, array in arrays.items() if isinstance(array, np.ndarray)}
+        whole = len(dense) == len(arrays)
+        for rows, part in self.pieces if whole else pack(dense, None, self.count, program.cost):
             if not program.compiled(RowProgram.piece_in_range)(part):
                 sites = program.compiled(RowProgram.piece_indices)(part)
                 origins = [self.origin[row] for row in rows]

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from pmle.dist import Distribution, observed
-from pmle.dist.observed import SparseRow
+from pmle.dist.observed import PooledCounts, SparseRow
 from pmle.dist.support import SIMPLEX, Support
 from pmle.errors import ModelError
 from pmle.models.story import coordinates
@@ -105,6 +105,8 @@ class Replay:
         if wanted.part not in ("value", "code"):
             return np.zeros(like.shape, like.dtype)
         cell = self.cells.get(key(wanted.column, wanted.part))
+        if isinstance(cell, PooledCounts):
+            return cell.mean  # Nothing depends on a pooled draw, so only its shape matters.
         return cell.dense(like.shape[0]) if isinstance(cell, SparseRow) else cell
 
     def _call(self, name: str, method: str, **arguments: Array) -> PyTree:
@@ -138,6 +140,8 @@ class Replay:
         value, seen, upper = (
             self.cells.get(key(name, part)) for part in ("value", "seen", "upper")
         )
+        if isinstance(value, PooledCounts):
+            return observed.pooled_term(family, value)
         if isinstance(value, SparseRow):
             return observed.sparse_term(family, value, variable.shape[0])
         flag = self.flags[name] if variable.censored else None
