@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from pmle.numerics.partials import reciprocal, with_partials
 
 _Axes = int | tuple[int, ...] | None
+_Pair = tuple[Array, Array]
 
 # `log_mix` caps exponents at this fraction of the log of the largest float, so that a weight of 0
 # times the exponential is still 0. Only a component of negligible weight can reach the cap.
@@ -159,7 +160,7 @@ def _scaled_pair(weight: Array, first: Array, second: Array) -> tuple[Array, Arr
 
 
 @jax.custom_jvp
-def _relative_pair(weight: Array, first: Array, second: Array) -> tuple[Array, Array]:
+def _relative_pair(weight: Array, first: Array, second: Array) -> _Pair:
     """exp(first) and exp(second) over their mixture, or 0 where that is 0."""
     a, b, _ = _scaled_pair(weight, first, second)
     total = weight * a + (1 - weight) * b
@@ -175,7 +176,7 @@ def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, A
 
 
 @_relative_pair.defjvp
-def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[tuple[Array, ...], ...]:
+def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[_Pair, _Pair]:
     (a, b), weight, (d_weight, d_first, d_second) = _relative_pair(*primals), primals[0], tangents
     both, gap = (b - a) * d_weight, d_first - d_second
     return (a, b), (a * (both + (1 - weight) * b * gap), b * (both - weight * a * gap))
