@@ -94,9 +94,9 @@ def _in_size(count: Array, rate: Array, size: Array) -> Array:
 def log_negative_binomial(count: Array, rate: Array, size: Array) -> Array:
     """The log probability of a count whose mean is `rate` and variance rate + rate^2 / size."""
     # Stirling's formula for all three gamma functions leaves two logs of ratios near 1.
-    first = size * log_ratio(size + count, size + rate, count - rate)
+    total = size + count
+    first = size * log_ratio(total, size + rate, count - rate)
     k, mean = jnp.where(count == 0, 1.0, count), jnp.where(rate == 0, 1.0, rate)
-    total = size + k
     kernel = k * log_ratio(mean * total, k * (size + mean), size * (mean - k))
     errors = stirling_error(total) - stirling_error(size) - whole_stirling_error(k)
     rest = errors - 0.5 * jnp.log(k * (total / size)) - LOG_SQRT_2PI
