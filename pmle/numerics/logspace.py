@@ -10,32 +10,46 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
+from pmle.numerics.partials import reciprocal, with_partials
+
 _Axes = int | tuple[int, ...] | None
+_Pair = tuple[Array, Array]
 
 # `log_mix` caps exponents at this fraction of the log of the largest float, so that a weight of 0
 # times the exponential is still 0. Only a component of negligible weight can reach the cap.
 _EXPONENT_CAP = 0.9
 
 
-def safe_log(p: ArrayLike) -> Array:
+@with_partials(lambda p: reciprocal(p, unless=p == 0))
+def safe_log(p: Array) -> Array:
     """log(p), with gradient 0 where p is 0."""
-    zero = p == 0
-    return jnp.where(zero, -jnp.inf, jnp.log(jnp.where(zero, 1.0, p)))
+    return jnp.where(p == 0, -jnp.inf, jnp.log(jnp.where(p == 0, 1.0, p)))
 
 
-def safe_log1m(p: ArrayLike) -> Array:
+@with_partials(lambda p: reciprocal(p - 1, unless=p == 1))
+def safe_log1m(p: Array) -> Array:
     """log(1 - p), with gradient 0 where p is 1."""
-    one = p == 1
-    return jnp.where(one, -jnp.inf, jnp.log1p(-jnp.where(one, 0.0, p)))
+    return jnp.where(p == 1, -jnp.inf, jnp.log1p(-jnp.where(p == 1, 0.0, p)))
 
 
-def times_log(count: Array | float, log_p: ArrayLike) -> Array:
+@with_partials(
+    lambda _, log_p: jnp.where(log_p == -jnp.inf, 0.0, log_p),
+    lambda count, log_p: jnp.where(log_p == -jnp.inf, 0.0, count),
+)
+def times_log(count: Array, log_p: Array) -> Array:
     """count * log_p, where 0 * log(0) is 0."""
-    zero = jnp.isneginf(log_p)
+    zero = log_p == -jnp.inf
     edge = jnp.where(count == 0, 0.0, jnp.where(count > 0, -jnp.inf, jnp.inf))
     return jnp.where(zero, edge, count * jnp.where(zero, 0.0, log_p))
+
+
+@with_partials(lambda cap, x: exp_below(cap, x), static=1)
+def exp_below(cap: float, x: Array) -> Array:
+    """exp(x) up to x = cap, and 0 beyond it, where the caller has another formula."""
+    return jnp.exp(jnp.where(x > cap, -jnp.inf, x))
 
 
 @jax.custom_jvp
@@ -72,7 +86,7 @@ def log_diff_exp(a: Array, b: Array) -> Array:
 
 
 def _finite_max(x: Array, axis: _Axes) -> Array:
-    top = jax.lax.stop_gradient(jnp.max(x, axis=axis, keepdims=True))
+    top = jnp.max(stop_gradient(x), axis=axis, keepdims=True)
     return jnp.where(jnp.isfinite(top), top, 0.0)
 
 
@@ -80,29 +94,44 @@ def _finite_max(x: Array, axis: _Axes) -> Array:
 def log_sum_exp(x: Array, axis: _Axes = -1) -> Array:
     """log(sum(exp(x))), with gradient 0 where every entry is -inf."""
     top = _finite_max(x, axis)
-    return jnp.log(jnp.sum(jnp.exp(x - top), axis=axis)) + jnp.squeeze(top, axis)
+    return safe_log(jnp.sum(jnp.exp(x - top), axis=axis)) + jnp.squeeze(top, axis)
 
 
 @log_sum_exp.defjvp
 def _(axis: _Axes, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    total = log_sum_exp(primals[0], axis)
-    weights = jnp.exp(primals[0] - _finite_max(primals[0], axis))
+    return log_sum_exp(primals[0], axis), jnp.sum(_softmax(primals[0], axis) * tangents[0], axis)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _softmax(x: Array, axis: _Axes) -> Array:
+    weights = jnp.exp(x - _finite_max(x, axis))
     mass = jnp.sum(weights, axis=axis, keepdims=True)
-    return total, jnp.sum(weights / jnp.where(mass == 0, 1.0, mass) * tangents[0], axis=axis)
+    return weights / jnp.where(mass == 0, 1.0, mass)
+
+
+@_softmax.defjvp
+def _(axis: _Axes, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    shares, (tangent,) = _softmax(primals[0], axis), tangents
+    return shares, shares * (tangent - jnp.sum(shares * tangent, axis, keepdims=True))
 
 
 @jax.custom_jvp
 def log_softmax(x: Array) -> Array:
     """x - log_sum_exp(x) over the last axis, accurate even where the result is nearly 0."""
-    shifted = x - jnp.max(x, axis=-1, keepdims=True)
-    others = jnp.where(shifted == 0, 0.0, jnp.exp(shifted)).sum(axis=-1, keepdims=True)
-    return shifted - jnp.log1p(others + ((shifted == 0).sum(axis=-1, keepdims=True) - 1))
+    top = _at_largest(x)
+    shifted = x - jnp.where(top, x, 0.0).sum(axis=-1, keepdims=True)
+    return shifted - jnp.log1p(jnp.where(top, 0.0, jnp.exp(shifted)).sum(axis=-1, keepdims=True))
+
+
+def _at_largest(x: Array) -> Array:
+    """A mask of the first largest entry along the last axis."""
+    return jnp.arange(x.shape[-1]) == jnp.argmax(x, axis=-1, keepdims=True)
 
 
 @log_softmax.defjvp
 def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     value = log_softmax(primals[0])
-    top = jnp.arange(value.shape[-1]) == jnp.argmax(value, axis=-1, keepdims=True)
+    top = _at_largest(primals[0])
     moved = tangents[0] - jnp.where(top, tangents[0], 0.0).sum(axis=-1, keepdims=True)
     return value, moved - (jnp.exp(value) * moved).sum(axis=-1, keepdims=True)
 
@@ -112,11 +141,54 @@ def log_mix(weights: Array, logs: Array) -> Array:
 
     The weights stay on the linear scale, so the derivative in a weight of 0 is the true one.
     """
-    shifted = logs + safe_log(weights)
-    top = _finite_max(shifted, -1)
-    cap = _EXPONENT_CAP * math.log(jnp.finfo(shifted.dtype).max)
-    total = jnp.sum(weights * jnp.exp(jnp.where(logs - top > cap, cap, logs - top)), axis=-1)
-    return safe_log(total) + top[..., 0]
+    top = _finite_max(stop_gradient(logs) + safe_log(stop_gradient(weights)), -1)
+    return safe_log(jnp.sum(weights * _capped_exp(logs - top), axis=-1)) + top[..., 0]
+
+
+@jax.custom_jvp
+def log_mix_two(weight: Array, first: Array, second: Array) -> Array:
+    """`log_mix` for two components, with weights `weight` and 1 - `weight`, elementwise."""
+    a, b, top = _scaled_pair(weight, first, second)
+    return safe_log(weight * a + (1 - weight) * b) + top
+
+
+def _scaled_pair(weight: Array, first: Array, second: Array) -> tuple[Array, Array, Array]:
+    """exp(first) and exp(second) over the larger weighted one, and the log of that divisor."""
+    top = jnp.maximum(first + safe_log(weight), second + safe_log(1 - weight))
+    top = jnp.where(jnp.isfinite(top), top, 0.0)
+    return _capped_exp(first - top), _capped_exp(second - top), top
+
+
+@jax.custom_jvp
+def _relative_pair(weight: Array, first: Array, second: Array) -> _Pair:
+    """exp(first) and exp(second) over their mixture, or 0 where that is 0."""
+    a, b, _ = _scaled_pair(weight, first, second)
+    total = weight * a + (1 - weight) * b
+    total = jnp.where(total == 0, jnp.inf, total)
+    return a / total, b / total
+
+
+@log_mix_two.defjvp
+def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    (a, b), weight, (d_weight, d_first, d_second) = _relative_pair(*primals), primals[0], tangents
+    change = (a - b) * d_weight + weight * a * d_first + (1 - weight) * b * d_second
+    return log_mix_two(*primals), change
+
+
+@_relative_pair.defjvp
+def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[_Pair, _Pair]:
+    (a, b), weight, (d_weight, d_first, d_second) = _relative_pair(*primals), primals[0], tangents
+    both, gap = (b - a) * d_weight, d_first - d_second
+    return (a, b), (a * (both + (1 - weight) * b * gap), b * (both - weight * a * gap))
+
+
+def _exponent_cap(x: Array) -> float:
+    return _EXPONENT_CAP * math.log(jnp.finfo(x.dtype).max)
+
+
+@with_partials(lambda x: exp_below(_exponent_cap(x), x))
+def _capped_exp(x: Array) -> Array:
+    return jnp.exp(jnp.minimum(x, _exponent_cap(x)))
 
 
 @jax.custom_jvp
@@ -131,7 +203,7 @@ sigmoid.defjvps(lambda tangent, value, x: tangent * (value * sigmoid(-x)))
 @jax.custom_jvp
 def log_sigmoid(x: Array) -> Array:
     """log(sigmoid(x)). JAX's own has second derivative 0 beyond |x| = 37."""
-    return jnp.minimum(x, 0.0) - jnp.log1p(jnp.exp(-jnp.abs(x)))
+    return jnp.where(x < 0, x, 0.0) - jnp.log1p(jnp.exp(jnp.where(x < 0, x, -x)))
 
 
 log_sigmoid.defjvps(lambda tangent, _, x: tangent * sigmoid(-x))
