@@ -4,10 +4,12 @@ Whatever does not end at a plainly regular maximum is left for `solve`.
 """
 
 import functools
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
@@ -16,7 +18,7 @@ from pmle.fitting.evaluate import sharding
 from pmle.fitting.evaluate.losses import ModelLoss, Summands
 from pmle.fitting.search.options import SETTLING_STEPS
 from pmle.models.pieces import bucket
-from pmle.models.problem import Part, Parts
+from pmle.models.problem import Parts
 from pmle.models.program import Program
 from pmle.numerics.arrays import PyTree
 from pmle.numerics.compiling import on_cpu
@@ -25,7 +27,9 @@ from pmle.optimize.steps import Frame, Newton, QuasiNewton, RidgePenalty
 from pmle.verdict.regular import NEGLIGIBLE, PROBES, WEAK, Quadratic, is_quadratic, whitening
 
 _BLOCK_CELLS = 2**15
-"""About how many numbers a block's derivatives may hold, to stay in a CPU's cache."""
+"""About how many numbers a block's derivatives hold on a CPU: enough to be worth a call."""
+_TURNS, _FEWEST_SIDE_BY_SIDE = 16, 8
+"""A CPU takes a block's climbs in up to this many turns, with at least this many in each."""
 _BFGS_STEPS = 30
 _HUGE = 1e100
 """Derivatives beyond this, or curvatures below its inverse, are left for `solve`."""
@@ -44,9 +48,17 @@ class Solutions:
 
 
 def block_size(terms: int, size: int, count: int) -> int:
-    """How many of `count` problems, with this many terms and coordinates, to solve side by side."""
+    """How many of `count` problems, with this many terms and coordinates, to solve in one call."""
     cells = _BLOCK_CELLS * (1 if on_cpu() else 256)
     return min(bucket(cells // (terms * max(size, 2)) + 1), bucket(count, 4))
+
+
+def _side_by_side(count: int) -> int:
+    """How many of a block's climbs a CPU takes at once. Each waits for the slowest of them.
+
+    The number divides the count, since a remainder would be compiled separately.
+    """
+    return math.gcd(count, max(bucket(count) // _TURNS, _FEWEST_SIDE_BY_SIDE))
 
 
 def stack(members: list[Parts], count: int) -> Parts:
@@ -85,18 +97,25 @@ def _for_each(
 ) -> PyTree:
     """`function(loss, *static, *arguments)` for each problem. A scalar argument serves them all."""
 
-    def one(parts: Parts, *arguments: PyTree) -> PyTree:
-        return function(ModelLoss(program, Summands(parts)), *static, *arguments)
+    def each(parts: Parts, *arguments: PyTree) -> PyTree:
+        def one(k: Array) -> PyTree:
+            def pick(tree: PyTree) -> PyTree:
+                return jax.tree.map(lambda array: array[k] if array.ndim else array, tree)
 
-    axis = None if shared else 0
-    part_axes = tuple(Part(axis, 0, None if part.chunks is None else axis) for part in parts)
-    each = jax.vmap(one, (part_axes, *jax.tree.map(lambda a: 0 if a.ndim else None, arguments)))
-    if mesh is not None:
-        # Each device takes its own share of the problems, and needs nothing from the others.
-        given = (parts, *arguments)
-        split = jax.tree.map(lambda a: sharding.SPLIT if a.ndim else sharding.WHOLE, given)
-        each = sharding.on_each(each, mesh, split, sharding.SPLIT)
-    return each(parts, *arguments)
+            own = [p._replace(weights=p.weights[k]) if shared else pick(p) for p in parts]
+            return function(ModelLoss(program, Summands(tuple(own))), *static, *pick(arguments))
+
+        count = next(len(array) for array in jax.tree.leaves(arguments) if array.ndim)
+        if function is _climb and on_cpu():
+            return jax.lax.map(one, jnp.arange(count), batch_size=_side_by_side(count))
+        return jax.vmap(one)(jnp.arange(count))
+
+    given = (parts, *arguments)
+    if mesh is None:
+        return each(*given)
+    # Each device takes its own share of the problems, and needs nothing from the others.
+    split = jax.tree.map(lambda a: sharding.SPLIT if a.ndim else sharding.WHOLE, given)
+    return sharding.on_each(each, mesh, split, sharding.SPLIT)(*given)
 
 
 class Block:
