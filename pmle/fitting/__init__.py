@@ -3,7 +3,8 @@
 - `fit` checks the arguments, and hands the problem to `solve`, which refits use too.
 - `solve` turns it into an objective (`evaluate`) and looks for the best maximum (`search`).
 - `batch` tries many small problems at once, for `groups` and the bootstrap, and leaves those that
-  are not regular to `solve`.
+  are not regular to `solve`. `together` runs many such searches in `lockstep`, to share their
+  compiled calls.
 - `record` is the `Fit` that the user sees. `estimation` holds what inference needs beyond that, and
   `sandwich` computes robust errors.
 - `remarks` and `report` put a fit into words, and `storage` into a file.

@@ -18,7 +18,7 @@ from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.record import Fit, estimation_of
 from pmle.fitting.search.first_point import Init, first_points
 from pmle.fitting.search.options import Options
-from pmle.fitting.solve import solve
+from pmle.fitting.solve import ObjectiveOf, solve
 from pmle.fitting.storage.checkpoint import Checkpoint
 from pmle.fitting.storage.subject import open_checkpoint, traced_step
 from pmle.models.bind import bind
@@ -154,6 +154,7 @@ def fit_problem(
     progress: Progress | None,
     checkpoint: Checkpoint | None,
     noted: Iterable[Finding],
+    objective_of: ObjectiveOf = ModelObjective,
 ) -> Fit:
     """Solve the problem that a model and data make, and record it with the remarks `noted`."""
     layout = problem.layout
@@ -161,7 +162,7 @@ def fit_problem(
         traced_step(options.stepper, layout.size)  # which refuses an unsuitable optimiser at once
     (start,), (given,) = first_points(layout, init, problem.rows.start_values())
     problem.rows.check_early(problem.params(start))
-    solution = solve(problem, start, given, options, progress, checkpoint)
+    solution = solve(problem, start, given, options, progress, checkpoint, objective_of)
     objective, verdict = solution.objective, solution.verdict
     problem, integral = objective.problem, objective.problem.rows.integral
     if verdict.status != "regular":

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,9 @@ from pmle.models.problem import Problem, Review
 from pmle.optimize.driver import Recorder
 from pmle.optimize.progress import Progress
 from pmle.verdict.findings import CONVERGED, Finding, Verdict
+
+ObjectiveOf = Callable[[Problem], ModelObjective]
+"""The way to evaluate a problem: alone, or `together` with others."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ def solve(
     options: Options,
     progress: Progress | None = None,
     checkpoint: Recorder | None = None,
+    objective_of: ObjectiveOf = ModelObjective,
 ) -> Solution:
     """Search from z, of which `has_start` marks the coordinates that are more than a default.
 
@@ -48,7 +53,7 @@ def solve(
     if integral is not None and not options.refit:
         problem = problem.with_points(integral.first_points(problem.params(z)))
     while True:
-        objective = ModelObjective(problem)
+        objective = objective_of(problem)
         outcomes.append(Search(objective, options, progress, checkpoint).run(z, has_start))
         verdict = outcomes[-1].verdict
         converged = verdict.status in CONVERGED
@@ -68,6 +73,6 @@ def solve(
     return Solution(objective, verdict, losses, outcomes[0].tried, outcomes[0].agreed, review.notes)
 
 
-def refit(problem: Problem, z: np.ndarray) -> Verdict:
+def refit(problem: Problem, z: np.ndarray, objective_of: ObjectiveOf = ModelObjective) -> Verdict:
     """One climb from z, the estimates of a fit to nearly the same problem."""
-    return solve(problem, z, np.ones(len(z), bool), REFIT).verdict
+    return solve(problem, z, np.ones(len(z), bool), REFIT, objective_of=objective_of).verdict

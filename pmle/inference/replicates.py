@@ -6,10 +6,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from pmle.errors import DataError, ModelError
-from pmle.fitting import batch
+from pmle.fitting import batch, together
 from pmle.fitting.estimation import Estimation
+from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.search.options import NEWTON_STEPS
-from pmle.fitting.solve import refit
+from pmle.fitting.solve import ObjectiveOf, refit
 from pmle.models.hosts import Hosts
 from pmle.models.problem import Parts, Problem, RowSource
 from pmle.models.story.sources import StoryRows
@@ -18,6 +19,8 @@ from pmle.numerics.settings import in_threads
 
 _MOST_PARTS = 4
 """Data in more parts than this take too long to compile as a block."""
+_MOST_WAITING = 1024
+"""About how many replicates are drawn before the irregular ones are searched and let go."""
 
 
 class Drawn(NamedTuple):
@@ -105,25 +108,35 @@ def fit_replicates(
     root = estimation.root() if estimation.verdict.status == "regular" else None
     count = batch.block_size(scheme.terms, 2, n)
 
-    def fit_block(number: int) -> tuple[np.ndarray, np.ndarray]:
-        drawn = scheme.draw(np.random.default_rng([seed, number]), count)
-        z, regular = np.tile(start, (count, 1)), np.zeros(count, bool)
+    z, status = np.tile(start, (n, 1)), np.full(n, "regular", "U16")
+    waiting: dict[int, Problem] = {}
+
+    def search(number: int, objective_of: ObjectiveOf) -> None:
+        try:
+            begin = start if root is None else z[number].copy()
+            verdict = refit(waiting.pop(number), begin, objective_of)
+            z[number], status[number] = verdict.z, verdict.status
+        except (DataError, ModelError):
+            status[number] = "failed"
+
+    def fit_block(block_number: int) -> None:
+        drawn = scheme.draw(np.random.default_rng([seed, block_number]), count)
+        numbers, regular = range(n)[block_number * count :][:count], np.zeros(count, bool)
         if drawn.stacked is not None and len(drawn.stacked) <= _MOST_PARTS and len(start):
             block = batch.Block(problem.program, drawn.stacked, count, shared=scheme.weights_only)
             solved = block.solve(start, NEWTON_STEPS, root)
-            z, regular = solved.z, solved.regular
-        status, unchecked = np.full(count, "regular", "U16"), problem.rows.integral is not None
-        for k in np.flatnonzero((~regular | unchecked)[: n - number * count]).tolist():
-            replicate = problem.replace(rows=drawn.rows(k))
-            if regular[k] and not replicate.is_rough(z[k]):
-                continue
-            try:
-                verdict = refit(replicate, start if root is None else z[k])
-                z[k], status[k] = verdict.z, verdict.status
-            except (DataError, ModelError):
-                status[k] = "failed"
-        return z, status
+            z[numbers], regular = solved.z[: len(numbers)], solved.regular
+        unchecked = problem.rows.integral is not None
+        for k in np.flatnonzero((~regular | unchecked)[: len(numbers)]).tolist():
+            number, replicate = numbers[k], problem.replace(rows=drawn.rows(k))
+            if not regular[k] or replicate.is_rough(z[number]):
+                waiting[number] = replicate
+                if not together.suits(replicate):
+                    search(number, ModelObjective)
 
-    blocks = [fit_block(0), *in_threads(fit_block, range(1, -(-n // count)))]  # The first compiles.
-    z, status = (np.concatenate(results)[:n] for results in zip(*blocks, strict=True))
+    fit_block(0)  # The first compiles.
+    blocks, at_once = range(1, -(-n // count)), -(-_MOST_WAITING // count)
+    for first in range(0, max(len(blocks), 1), at_once):
+        in_threads(fit_block, blocks[first : first + at_once])
+        together.run(dict(sorted(waiting.items())), search)
     return np.where((status == "failed")[:, None], np.nan, problem.layout.values(z)), status

@@ -15,7 +15,8 @@ from pmle.data.binding import Binding
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset
 from pmle.errors import DataError, FitWarning, ModelError, listing
-from pmle.fitting import batch, remarks
+from pmle.fitting import batch, remarks, together
+from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.fit import check_options, fit_problem
 from pmle.fitting.groups import grouping
 from pmle.fitting.groups.fits import Fits
@@ -24,17 +25,20 @@ from pmle.fitting.groups.results import Results
 from pmle.fitting.search.first_point import Init, first_points
 from pmle.fitting.search.mixtures import is_mixture
 from pmle.fitting.search.options import LARGEST_DENSE, NEWTON_STEPS, Options
+from pmle.fitting.solve import ObjectiveOf
 from pmle.fitting.storage.checkpoint import Checkpoint
 from pmle.fitting.storage.subject import open_checkpoint
 from pmle.models.definition import Definition
 from pmle.models.hosts import Hosts
 from pmle.models.log_joint import LogJoint
 from pmle.models.model import Model, definition_of, redefined
+from pmle.models.problem import Problem
 from pmle.models.story.binding import require_columns
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.stream.blocks import Blocks
 from pmle.numerics.settings import in_threads, pmle_settings
 from pmle.optimize.progress import Progress
+from pmle.verdict.findings import Finding
 
 
 def fit_each(
@@ -59,8 +63,9 @@ def fit_each(
     """Fit the model to each group of rows, all at once.
 
     A story's groups are padded into a few batches. A log_joint is never padded, so its groups
-    batch by equal size and each size compiles. Groups that need several starts, another
-    optimiser or sampling weights, or that prove irregular, are fitted one by one.
+    batch by equal size and each size compiles. Small groups that need several starts or have
+    random effects, or that prove irregular, each get the whole search of `fit`, and share its
+    compiled calls. Those with another optimiser, `devices` or a checkpoint are fitted one by one.
 
     Args:
         by: a column's name, an array of labels, or a list of names.
@@ -111,15 +116,7 @@ def fit_each(
             results.remarks += (
                 *remarks.about_constants(results.problem(group), results.verdict(group)),
             )
-        for group in np.flatnonzero(~results.regular).tolist():
-            try:
-                problem = results.problem(group).replace(hosts=Hosts(hosts.devices[:1]))
-                results.others[group] = fit_problem(
-                    model, problem.rows.given, problem, init, options, None, recorder, noted
-                )
-            except (DataError, ModelError) as error:
-                results.fail(group, str(error))
-            bar.update(1)
+        _search_others(model, results, init, options, recorder, noted, bar, hosts)
         if recorder is not None:
             recorder.write()
         definition.freeze()
@@ -131,6 +128,51 @@ def fit_each(
         message = f"{counts.total()} of {len(fits)} groups did not converge ({told}): {names}"
         warnings.warn(message, FitWarning, 2)
     return fits
+
+
+def _search_others(
+    model: Model,
+    results: Results,
+    init: Init,
+    options: Options,
+    recorder: Checkpoint | None,
+    noted: Sequence[Finding],
+    bar: Progress,
+    hosts: Hosts,
+) -> None:
+    """Give each group that has no regular fit yet the whole search that `fit` makes."""
+    problems: dict[int, Problem] = {}
+
+    def search(group: int, objective_of: ObjectiveOf) -> None:
+        problem = problems[group]
+        rows = problem.rows.given
+        with _failing(results, group):
+            results.others[group] = fit_problem(
+                model, rows, problem, init, options, None, recorder, noted, objective_of
+            )
+        bar.update(1)
+
+    # A checkpoint records one search at a time, and a team takes only Newton steps.
+    alone = recorder is not None or options.optimizer is not None or options.batch_size
+    for group in np.flatnonzero(~results.regular).tolist():
+        with _failing(results, group):
+            problems[group] = results.problem(group).replace(hosts=Hosts(hosts.devices[:1]))
+        if group not in problems:
+            bar.update(1)
+        elif alone or not together.suits(problems[group]):
+            search(group, ModelObjective)
+            del problems[group]
+    together.run(problems, search)
+    results.others = dict(sorted(results.others.items()))
+
+
+@contextlib.contextmanager
+def _failing(results: Results, group: int) -> Iterator[None]:
+    """Record the group as failed if its data or its fit are refused."""
+    try:
+        yield
+    except (DataError, ModelError) as error:
+        results.fail(group, str(error))
 
 
 def _read(
