@@ -142,7 +142,9 @@ class Block:
     def _run(
         self, function: Callable[..., PyTree], static: tuple[Hashable, ...], *arguments: PyTree
     ) -> PyTree:
-        compiled = self.program.compiled(_for_each, function, static, self.shared, self._mesh)
+        compiled = self.program.compiled_for_many(
+            _for_each, function, static, self.shared, self._mesh
+        )
         return jax.tree.map(np.array, compiled(self.parts, *arguments))
 
     def _climb(

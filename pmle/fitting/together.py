@@ -151,7 +151,7 @@ class _Team:
 
     def call_for(self, program: Program, stepper: Newton) -> Batched:
         """The one call for all the members that have this program, whose points may differ."""
-        compiled = program.compiled(_answer_in_turn, stepper)
+        compiled = program.compiled_for_many(_answer_in_turn, stepper)
 
         def call(requests: list[np.ndarray]) -> np.ndarray:
             rows = np.full((_TEAM, len(requests[0])), -1.0)
@@ -166,7 +166,7 @@ class _Member(ModelObjective):
 
     def __init__(self, team: _Team, number: int, problem: Problem) -> None:
         super().__init__(problem)
-        self.on_host, self._number = False, number
+        self.on_host, self.prefers_differences, self._number = False, False, number
         self._call_for = functools.cache(functools.partial(team.call_for, problem.program))
         self._ask = functools.partial(team.lockstep.call, number)
         self._evaluation, self._axes = self._call_for(Newton()), np.eye(self.size)

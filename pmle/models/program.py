@@ -107,6 +107,10 @@ class Program(ABC):
         """`function(program, *static, ...)` as a compiled program."""
         return self._jitted(jit_for_many_runs if self.mixes else jit, function, static)
 
+    def compiled_for_many(self, function: Function, *static: Hashable) -> Function:
+        """Like `compiled`, for code that many problems will run, and that repays optimising."""
+        return self._jitted(jit_for_many_runs, function, static)
+
     def traced_once(self, function: Function) -> Function:
         """`function(program, ...)` for use within compiled code, which may call it many times."""
         return self._jitted(jax.jit, function, ())
