@@ -19,7 +19,7 @@ class Workload:
     contenders: dict  # name -> setup; pmle first
     target: float | None = None  # the least ratio of the best peer's time to pmle's
     measure: str = "warm"
-    same_likelihood: bool = True  # false if the peer maximises an approximation
+    same_likelihood: bool = True  # false if the peer's is an approximation, or is not given
 
 
 def ours(build, uses=None, **options):

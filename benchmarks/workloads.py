@@ -1,32 +1,20 @@
 """The workloads of speed.py. Each makes its data, and gives each contender a function to time."""
 
-import math
 import tempfile
 import warnings
 
 import numpy as np
 from contenders import Workload, in_r, ours
+from refits import REFITS, gamma_data, minuit_fit
 from scipy import special, stats
 from small_data import SMALL_DATA
 
 
-def gamma_data(rng, _):
-    return rng.gamma(3.0, 20.0, 1000)
-
-
 def gamma_minuit(x):
-    from iminuit import Minuit
+    import iminuit  # noqa: F401 (importing it is not part of the time)
 
     def run():
-        logs = np.log(x)
-
-        def loss(shape, scale):
-            constant = math.lgamma(shape) + shape * math.log(scale)
-            return len(x) * constant - np.sum((shape - 1) * logs - x / scale)
-
-        minuit = Minuit(loss, shape=x.mean() ** 2 / x.var(), scale=x.var() / x.mean())
-        minuit.errordef, minuit.limits = Minuit.LIKELIHOOD, (1e-9, None)
-        minuit.migrad().hesse()
+        minuit = minuit_fit(x)
         return lambda: -minuit.fval
 
     return run
@@ -227,7 +215,7 @@ def markov_pmle(pmle, dist, x):
     return chain, x, MARKOV_START
 
 
-def markov_hmmlearn(x):
+def markov_hmmlearn(x, move=MARKOV_START["move"]):
     from hmmlearn.hmm import GaussianHMM
 
     def run():
@@ -240,12 +228,35 @@ def markov_hmmlearn(x):
             covars_prior=0,
             implementation="scaling",
         )
-        model.startprob_, model.transmat_ = np.full(3, 1 / 3), MARKOV_START["move"]
+        model.startprob_, model.transmat_ = np.full(3, 1 / 3), move
         model.means_, model.covars_ = MARKOV_START["mean"][:, None], np.ones((3, 1))
         model.fit(x[:, None])
         return lambda: model.score(x[:, None])
 
     return run
+
+
+ONWARD = np.roll(np.eye(3), 1, 1)
+
+
+def cycle_data(rng, share):
+    """A chain that can only stay or move on to the next state."""
+    states = np.cumsum(rng.random(int(100_000 * share)) < 0.1) % 3
+    return rng.normal(np.array([0, 1.5, 3])[states], np.array([1, 0.8, 1.2])[states])
+
+
+def cycle_pmle(pmle, dist, x):
+    @pmle.log_joint({"stay": pmle.unit_interval(3), "mean": pmle.real(3), "sd": pmle.positive(3)})
+    def chain(p, x):
+        move = p["stay"][:, None] * np.eye(3) + (1 - p["stay"][:, None]) * ONWARD
+        emissions = dist.Normal(p["mean"], p["sd"])
+        return dist.HiddenMarkov(np.full(3, 1 / 3), move, emissions).log_prob(x)
+
+    return chain, x, {"stay": 0.8, "mean": MARKOV_START["mean"], "sd": 1.0}
+
+
+def cycle_hmmlearn(x):
+    return markov_hmmlearn(x, 0.8 * np.eye(3) + 0.2 * ONWARD)
 
 
 def die_bincount(rolls):
@@ -362,6 +373,16 @@ def bayes(data):
     return bayes_pmle(pmle, pmle.dist, data)
 
 
+def bayes_sklearn(data):
+    from sklearn.naive_bayes import MultinomialNB
+
+    def run():
+        MultinomialNB().fit(data["text"], data["topic"])
+        return lambda: np.nan  # It gives no log-likelihood.
+
+    return run
+
+
 GAMMA = ours(lambda pmle, dist, x: (pmle.iid(dist.Gamma), x, None))
 LOGISTIC = ours(logistic_pmle)
 
@@ -428,6 +449,7 @@ WORKLOADS = {
         "first",
     ),
     **SMALL_DATA,
+    **REFITS,
     "logistic": Workload(
         "logistic, 1M x 20",
         logistic_data,
@@ -457,6 +479,12 @@ WORKLOADS = {
         "3-state HMM, 100k steps",
         markov_data,
         {"pmle": ours(markov_pmle, starts=1), "hmmlearn": markov_hmmlearn},
+        1,
+    ),
+    "cycle": Workload(
+        "the same with structural zeros",
+        cycle_data,
+        {"pmle": ours(cycle_pmle, starts=1), "hmmlearn": cycle_hmmlearn},
         1,
     ),
     "die": Workload(
@@ -489,6 +517,12 @@ WORKLOADS = {
     "parquet": Workload(
         "logistic, 100M x 4, streamed from Parquet", parquet_data, {"pmle": ours(parquet_pmle)}
     ),
-    "bayes": Workload("naive Bayes, all labelled", documents(1.0), {"pmle": bayes}),
+    "bayes": Workload(
+        "naive Bayes, all labelled",
+        documents(1.0),
+        {"pmle": bayes, "scikit-learn": bayes_sklearn},
+        0.1,
+        same_likelihood=False,
+    ),
     "bayes-partly": Workload("naive Bayes, 10% labelled", documents(0.1), {"pmle": bayes}),
 }
