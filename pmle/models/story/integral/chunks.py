@@ -22,9 +22,9 @@ _MOST_CROSSED = 64
 """Small units share a chunk up to this many groups of a crossed grouping, whose matrix is dense."""
 _LEAST_SIZE = 8
 """A chunk has room for at least this many groups of each grouping."""
-_SMALL, _SMALL_IF_ALONE = 64, 1024
+_SMALL, _SMALL_IF_CHEAP = 64, 1024
 """Up to this many groups, a chunk's size is rounded up to a power of two. The limit is higher for
-data that fit in one chunk, where compiling again costs more than the padding does."""
+one chunk with at most one latent a row, where compiling again costs more than the padding does."""
 _SIZE_STEPS = 16
 """A larger size is rounded up to a multiple of the next power of two, divided by this."""
 _FEW_CHUNKS = 4
@@ -59,6 +59,7 @@ class Chunks:
         counts = {grouping: np.bincount(unit_of[grouping]) for grouping in (ROW, *crossed)}
         chunk_of_unit = _next_fit(counts, crossed | {ROW: most_rows})
         self.count = int(chunk_of_unit[-1]) + 1
+        cheap_padding = self.count == 1 and design.dimensions <= 1
         self._members: dict[str, np.ndarray] = {}
         """For each grouping, the groups in each chunk, padded with -1."""
         self._positions: dict[str, np.ndarray] = {}
@@ -68,7 +69,7 @@ class Chunks:
             sizes = np.bincount(chunk)
             position = self._positions[grouping] = np.empty(len(units), np.int32)
             position[order] = np.arange(len(units)) - (np.cumsum(sizes) - sizes)[chunk[order]]
-            small = crossed.get(grouping, _SMALL_IF_ALONE if self.count == 1 else _SMALL)
+            small = crossed.get(grouping, _SMALL_IF_CHEAP if cheap_padding else _SMALL)
             self._members[grouping] = np.full((self.count, _padded_size(sizes.max(), small)), -1)
             self._members[grouping][chunk, position] = np.arange(len(units))
         fewest = 2 if self.count > _FEW_CHUNKS else 1
