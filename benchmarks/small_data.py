@@ -183,3 +183,10 @@ SMALL_DATA = dict(
         ),
     ]
 )
+SMALL_DATA["mallard-once"] = Workload(
+    "the same with starts=1",
+    SMALL_DATA["mallard"].data,
+    {"pmle": ours(mallard, starts=1)},
+    None,
+    "first",
+)

@@ -1,6 +1,7 @@
 """Which groupings are nested and which are crossed, and so the order of elimination."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -50,6 +51,11 @@ class Design:
     def dimensions(self) -> int:
         """How many coordinates one row has."""
         return sum(level.size for level in self.continuous)
+
+    @property
+    def values(self) -> int:
+        """How many joint values one row's finite latents have."""
+        return math.prod(level.size for level in self.inside + self.outside)
 
     @property
     def atom(self) -> str:

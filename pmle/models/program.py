@@ -54,7 +54,7 @@ class Program(ABC):
     """
 
     mixes: bool = False
-    """Whether it is known to have latent classes or mixtures, and so perhaps several optima."""
+    """Whether it is known to have latents or mixtures, and so perhaps several optima."""
     may_mix: bool = False
     """Whether it adds up exponentials, as a mixture written by hand does."""
     by_hand: bool = False

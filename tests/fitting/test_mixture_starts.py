@@ -51,3 +51,14 @@ def test_mixture_of_regressions():
 
     rng, truth = np.random.default_rng(0), {"w": 0.4, "b": [[500, -1], [300, 2]], "sd": 10}
     check(lines, lines.sample(truth, {"x": rng.uniform(0, 100, 200)}), truth)
+
+
+def test_a_latent_count_that_scales_a_mean():
+    @pmle.story({"chance": pmle.unit_interval(), "size": pmle.positive(), "sd": pmle.positive()})
+    def quanta(p, row):
+        count = row.latent("count", dist.Binomial(20, p["chance"]))
+        row.draw("y", dist.Normal(p["size"] * count, p["sd"]))
+
+    rng = np.random.default_rng(3)
+    y = 7 * (rng.binomial(20, 0.2, 200) + 0.15 * rng.normal(size=200))
+    assert_allclose(pmle.fit(quanta, {"y": y}).log_likelihood, -673.79, atol=0.01)

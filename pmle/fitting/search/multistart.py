@@ -110,7 +110,8 @@ class Search:
     ) -> None:
         self.objective, self.problem, self.options = objective, objective.problem, options
         divided: Objective = objective if unit == 1 else Divided(objective, unit)
-        if objective.prefers_differences:
+        by_newton = options.stepper is None and options.is_dense(objective.size)
+        if objective.prefers_differences and by_newton and not options.batch_size:
             divided = Differenced(divided)
         self.driver = Driver(divided, progress, checkpoint)
         self.judge = Judge(self.driver, self.problem, options)

@@ -56,8 +56,8 @@ class RowProgram(Program):
         """About how many numbers one row's computation holds, which sets the size of a chunk."""
         read = [name for name in trace.covariates if name in trace.present]
         self.cost += sum(math.prod(trace.forms[name].shape) for name in read)
-        never_seen = [name for name in plan.summed if key(name, "value") not in plan.cells]
-        self.mixes = trace.mixes or any(variables[name].picks_class for name in never_seen)
+        never_seen = any(key(name, "value") not in plan.cells for name in plan.summed)
+        self.mixes = trace.mixes or never_seen
         self.by_hand = any(variable.role == "add" for variable in variables.values())
         self.may_mix = any(key(name, "free") in plan.cells for name in plan.summed) or (
             self.by_hand and graph.adds_densities(trace.jaxpr)

@@ -25,9 +25,6 @@ from pmle.data.column import Column
 from pmle.errors import DataError
 from pmle.latents.groups import ROW
 
-_MOST_CLASSES = 12
-"""A count with up to this many values may be standing in for a mixture's class."""
-
 Cells = dict[str, Array]
 """One row's cells in JAX code. A sparse column has a `SparseRow` in place of an array."""
 RowArray = np.ndarray | csr_array
@@ -71,14 +68,6 @@ class Variable:
     def value_count(self) -> int:
         """How many values it can take, if it is finite."""
         return len(self.outcomes or ()) ** math.prod(self.shape)
-
-    @property
-    def picks_class(self) -> bool:
-        """Whether, if unseen, it makes a mixture of a few classes, whose roles may swap.
-
-        A count with many values, such as a site's animals, acts like a continuous effect instead.
-        """
-        return self.categories or len(self.outcomes or ()) <= _MOST_CLASSES
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,9 @@ _LEAST_SIZE = 8
 """A chunk has room for at least this many groups of each grouping."""
 _SMALL, _SMALL_IF_CHEAP = 64, 1024
 """Up to this many groups, a chunk's size is rounded up to a power of two. The limit is higher for
-one chunk with at most one latent a row, where compiling again costs more than the padding does."""
+one chunk of cheap rows, where compiling again costs more than the padding does."""
+_FEW_VALUES = 10
+"""A row is cheap with at most one continuous latent, and this many values of finite ones."""
 _SIZE_STEPS = 16
 """A larger size is rounded up to a multiple of the next power of two, divided by this."""
 _FEW_CHUNKS = 4
@@ -59,7 +61,7 @@ class Chunks:
         counts = {grouping: np.bincount(unit_of[grouping]) for grouping in (ROW, *crossed)}
         chunk_of_unit = _next_fit(counts, crossed | {ROW: most_rows})
         self.count = int(chunk_of_unit[-1]) + 1
-        cheap_padding = self.count == 1 and design.dimensions <= 1
+        cheap_padding = self.count == 1 and design.dimensions <= 1 and design.values <= _FEW_VALUES
         self._members: dict[str, np.ndarray] = {}
         """For each grouping, the groups in each chunk, padded with -1."""
         self._positions: dict[str, np.ndarray] = {}

@@ -4,7 +4,6 @@ For each value of the outside finite latents, the continuous latents are integra
 approximation or adaptive Gauss-Hermite quadrature. The results are then summed over those values.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -45,13 +44,10 @@ class UnitProgram(Program):
     def __init__(self, row: RowProgram, design: Design, points: int) -> None:
         super().__init__(row.layout, row.graphs, (row.shared, design, points))
         self.row, self.design, self.points = row, design, points
-        finite = [row.trace.variables[name] for name in names_of(design.inside + design.outside)]
-        self.mixes = row.mixes or any(variable.picks_class for variable in finite)
-        self.may_mix = row.may_mix
+        self.mixes, self.may_mix = row.mixes or bool(design.inside or design.outside), row.may_mix
         nodes = points**design.dimensions
-        values = math.prod(level.size for level in design.inside + design.outside)
-        self.effort = values * (_MODE_SEARCH_EFFORT + nodes if design.dimensions else 1)
-        self.slow_to_compile = bool(design.dimensions or finite)
+        self.effort = design.values * (_MODE_SEARCH_EFFORT + nodes if design.dimensions else 1)
+        self.slow_to_compile = design.dimensions > 0 or design.values > 1
         self.wide = bool(design.crossed) or nodes > MOST_POINTS
 
     def using(self, graphs: Graphs) -> Self:
