@@ -114,9 +114,14 @@ def _verdict_or_better_point(driver: Driver, point: Point) -> Verdict | np.ndarr
     verdict = weak.verdict()
     if is_better(weak.best):
         return weak.best
-    return dataclasses.replace(
+    verdict = dataclasses.replace(
         verdict, findings=(*findings, *verdict.findings), flat=flat + verdict.flat
     )
+    # Where a log or logit has run out of digits, rounding error looks like a kink.
+    kinked = verdict.named(layout, "nonsmooth")[layout.scalar_of] & layout.is_log_scale
+    if kinked.any() and (kinked & at_float_limits(layout, point, widths)).any():
+        return unfinished(layout, point.z, point.value, Cause.NO_PROGRESS)
+    return verdict
 
 
 def _finding_at(layout: Layout, cause: Cause, z: np.ndarray, coordinates: np.ndarray) -> Finding:
