@@ -22,9 +22,10 @@ from jax.lax import cond, scan, stop_gradient
 
 from pmle.numerics.logspace import safe_log
 
-_FLOOR_POWER = 0.25
+_FLOOR_POWER = 0.125
 """If all transitions exceed this power of the smallest float, then every state is reached far more
-easily from the likeliest state than from one that has underflowed."""
+easily from the likeliest state than from one that has underflowed. A power of 0.25 would do for
+the value, but second derivatives would overflow."""
 _AGREEMENT = 4
 """Two bounds on a log-likelihood are equal if they differ by at most this many rounding errors."""
 _LANES = 16

@@ -97,3 +97,11 @@ def test_several_sequences_and_an_impossible_one():
     ):
         chain = dist.HiddenMarkov([1, 0], move, dist.Bernoulli([0.0, 1.0]))
         assert_allclose(chain.log_prob(x), (LENGTH - 1) * np.log(0.9) + np.array([0, second]))
+
+
+def test_curvature_where_the_data_force_nearly_impossible_transitions():
+    move = np.eye(3) + 1e-70 * (1 - np.eye(3))
+    x = 100.0 * (np.arange(LENGTH) % 3)
+    direction = np.zeros((3, 3)), np.ones(3)
+    _, changes = computed(move, 100.0 * np.arange(3), x, direction)
+    assert_allclose(changes[2], -np.bincount(np.arange(LENGTH) % 3))
