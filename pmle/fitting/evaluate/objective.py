@@ -27,6 +27,8 @@ _CHEAP_WORK = 1e5
 """In operations. A Hessian below this takes no longer than the call itself."""
 _CHEAP_BESIDE_COMPILING = 1e8
 """In operations. Below this, all of a fit's Hessians cost less than compiling an integral again."""
+_DIFFERENCED_CELLS = 100_000
+"""On more numbers than this, the extra gradients take as long as compiling the Hessian does."""
 
 Kernel = Callable[..., Array]
 """A function of a `ModelLoss` and some arrays, whose results add up over shares of the rows."""
@@ -104,7 +106,8 @@ class ModelObjective(Objective):
         work, has_choice = (self.cost + self.size) * self.size, on_cpu() and self.size > 0
         dwarfed = program.slow_to_compile and work * program.effort < _CHEAP_BESIDE_COMPILING
         # A mixture is recognised from exact curvatures, and its many starts repay compiling them.
-        self.prefers_differences = has_choice and dwarfed and not (program.mixes or program.may_mix)
+        one_short_climb = self.cost < _DIFFERENCED_CELLS and not (program.mixes or program.may_mix)
+        self.prefers_differences = has_choice and dwarfed and one_short_climb
         """Whether differencing the gradient is quicker than compiling second derivatives."""
         # Otherwise a small model's gradient comes from its Hessian's program, which saves another.
         cheap = work < _CHEAP_WORK or (dwarfed and not program.wide)
