@@ -39,6 +39,15 @@ def reference(name):
 
 
 @contextlib.contextmanager
+def _listening(listener):
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+
+
+@contextlib.contextmanager
 def compilations():
     """Collects the programs that JAX lowers or compiles."""
     seen = []
@@ -47,11 +56,8 @@ def compilations():
         if event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")):
             seen.append(event)
 
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    try:
+    with _listening(listener):
         yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listener)
 
 
 @contextlib.contextmanager
@@ -63,11 +69,8 @@ def compiled_names():
         if event.endswith("backend_compile_duration"):
             names.append(fun_name.removeprefix("jit(").removesuffix(")"))
 
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    try:
+    with _listening(listener):
         yield names
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listener)
 
 
 def problem_of(fit):

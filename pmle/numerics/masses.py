@@ -12,6 +12,7 @@ from pmle.numerics.partials import reciprocal, with_partials
 from pmle.numerics.special import (
     LOG_SQRT_2PI,
     deviance,
+    digamma,
     digamma_excess,
     log_ratio,
     relative_excess,
@@ -20,12 +21,8 @@ from pmle.numerics.special import (
 )
 
 
-def _digamma(x: Array) -> Array:
-    return jnp.log(x) + digamma_excess(x)
-
-
 def _poisson_in_count(count: Array, log_rate: Array) -> Array:
-    return jnp.where(log_rate == -jnp.inf, 0.0, log_rate - _digamma(count + 1))
+    return jnp.where(log_rate == -jnp.inf, 0.0, log_rate - digamma(count + 1))
 
 
 def _poisson_at_mean(k: Array) -> Array:
@@ -74,8 +71,8 @@ def _log1p_remainder(count: Array, rate: Array, size: Array) -> Array:
 
 def _in_count(count: Array, rate: Array, size: Array) -> Array:
     slope = (
-        _digamma(size + count)
-        - _digamma(count + 1)
+        digamma(size + count)
+        - digamma(count + 1)
         - jnp.log1p(size * reciprocal(rate, unless=rate == 0))
     )
     return jnp.where(rate == 0, 0.0, slope)

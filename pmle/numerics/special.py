@@ -77,7 +77,12 @@ def digamma_excess(x: Array) -> Array:
     return stirling_derivative(1, x) - 0.5 * x**-1
 
 
-@with_partials(lambda x: jnp.log(x) + digamma_excess(x))
+def digamma(x: Array) -> Array:
+    """The derivative of `log_gamma`."""
+    return jnp.log(x) + digamma_excess(x)
+
+
+@with_partials(digamma)
 def log_gamma(x: Array) -> Array:
     """log Gamma(x) for x > 0. Its derivatives compile and run faster than JAX's polygamma."""
     return (x - 0.5) * jnp.log(x) - x + LOG_SQRT_2PI + stirling_error(x)
