@@ -1,6 +1,7 @@
 """What can be learnt from a finished fit: intervals, tests and comparisons.
 
 - `wald`, `profile` and `bootstrap` each give intervals for a `quantity`, as a table of `estimates`.
+  A quantity that depends on the fit, as a prediction does, is `derived` from it first.
 - `penalised` finds the points of a profile, each from the last by `continuation` if it can.
   `surface` finds those of two scalars on a grid.
 - `replicates` makes and fits a bootstrap's data, and `label_switching` matches their mixture

@@ -6,10 +6,12 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import Array
 
 from pmle.errors import ModelError
 from pmle.fitting.estimation import Estimation
+from pmle.inference.derived import Derivable, Derived
 from pmle.models.tracing import graph
 from pmle.models.tracing.checks import tracing
 from pmle.models.tracing.operators import careful_operators
@@ -19,8 +21,8 @@ from pmle.numerics.compiling import jit
 from pmle.params.declarations import map_named
 from pmle.params.layout import leaves
 
-Of = str | Callable[[Params], PyTree] | None
-"""The option `of`: a parameter's name, a JAX function of the parameters, or None for them all."""
+Of = str | Callable[[Params], PyTree] | Derivable | None
+"""The option `of`: a parameter's name, a JAX function of them, a prediction, or None for all."""
 
 _NO_SLOPE = 1e-6
 """A delta-method error below this share of the change over two standard errors says nothing."""
@@ -62,12 +64,17 @@ class Quantity:
     high: np.ndarray
     places: PyTree
     """Shaped like what was asked for, with each entry's position in the flat vector."""
+    effects_spread: np.ndarray | scipy.sparse.csr_array | None = None
+    null: float | None = None
+    notes: tuple[str, ...] = ()
 
     def __init__(self, estimation: Estimation, of: Of) -> None:
         self.estimation, self.layout = estimation, estimation.layout
         self.function: Traced | None = None
         """The user's function, traced on the flat scalars; None if `of` names some of those."""
-        if callable(of):
+        if isinstance(of, Derivable):
+            self._adopt(of.derived(estimation))
+        elif callable(of):
             self._derive(of)
         else:
             self._select(of)
@@ -116,6 +123,12 @@ class Quantity:
         self.index = np.arange(len(self.names))
         self.low, self.high = np.full(len(self.names), -np.inf), np.full(len(self.names), np.inf)
 
+    def _adopt(self, derived: Derived) -> None:
+        self._derive(derived.function)
+        self.names, self.null, self.notes = derived.names, derived.null, derived.notes
+        self.low[:], self.high[:] = derived.low, derived.high
+        self.effects_spread = derived.effects_spread
+
     def flat(self, values: EitherArray) -> EitherArray:
         """The quantity, from the flat vector of all scalars."""
         if self.function is None:
@@ -162,4 +175,6 @@ class Quantity:
         slopes, lost = np.where(self.layout.free, jacobian, 0.0), np.isnan(spread).any(axis=1)
         with np.errstate(invalid="ignore"):
             errors = np.linalg.norm(slopes[:, ~lost] @ spread[~lost], axis=1)
+        if self.effects_spread is not None:
+            errors = np.sqrt(errors**2 + (self.effects_spread**2).sum(axis=1))
         return np.where((slopes[:, lost] != 0).any(axis=1), np.nan, errors)
