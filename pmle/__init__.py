@@ -14,6 +14,7 @@ from pmle.inference.comparison import compare, lr_test
 from pmle.inference.conjugacy import conjugate
 from pmle.inference.estimates import Estimates
 from pmle.inference.evidence import log_evidence
+from pmle.inference.goodness import goodness_of_fit
 from pmle.inference.profile import profile
 from pmle.inference.validation import cross_validate
 from pmle.inference.wald import wald
@@ -59,6 +60,7 @@ __all__ = [
     "dist",
     "fit",
     "fit_each",
+    "goodness_of_fit",
     "iid",
     "interval",
     "load",

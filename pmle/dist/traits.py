@@ -6,7 +6,8 @@ where the rest of pmle reads a `Distribution`'s private attributes.
 """
 
 import math
-from typing import Literal, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Literal, Protocol, TypeVar, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +17,7 @@ from pmle.dist.base import Distribution
 from pmle.dist.hidden_markov import HiddenMarkov
 from pmle.dist.mixtures import Mixture
 from pmle.dist.support import is_traced
+from pmle.errors import ModelError
 from pmle.numerics.arrays import EitherArray
 from pmle.numerics.chains import LONG_STEPS
 
@@ -151,9 +153,26 @@ def with_array_arguments(family: FamilyT) -> FamilyT:
     return family._as_arrays()
 
 
-def log_tails(family: Distribution, x: Array) -> tuple[Array, Array]:
-    """The logs of P(X <= x) and P(X > x), each exact far into its tail."""
-    return family._log_tails(x)
+def _attribute(family: object, name: str) -> Callable[..., Array] | Array:
+    if not hasattr(family, name):
+        raise ModelError(f"{type(family).__name__} has no {name}: use a family from pmle.dist")
+    return getattr(family, name)
+
+
+def moment(family: object, name: Literal["mean", "variance"]) -> Array:
+    """The mean or the variance, which another library may offer as a method or as a property."""
+    found = _attribute(family, name)
+    return jnp.asarray(found() if callable(found) else found, float)
+
+
+def log_tails(family: object, x: Array) -> tuple[Array, Array]:
+    """The logs of P(X <= x) and P(X > x). pmle's own families are exact far into each tail."""
+    if hasattr(family, "_log_tails"):
+        return family._log_tails(x)
+    (low, high), cdf = bounds(family), cast(Callable[..., Array], _attribute(family, "cdf"))
+    inside = cdf(jnp.floor(x).astype(int) if is_discrete(family) else x)
+    below = jnp.where(x < low, 0.0, jnp.where(x >= high, 1.0, inside))
+    return jnp.log(below), jnp.log1p(-below)
 
 
 def log_prob_partial(family: Distribution, x: Array, seen: Array) -> Array:

@@ -7,6 +7,7 @@
   compiled calls.
 - `record` is the `Fit` that the user sees. `estimation` holds what inference needs beyond that, and
   `sandwich` computes robust errors.
+- `outcome` holds a draw against its fitted distribution in each row, for `residuals` and plots.
 - `remarks` and `report` put a fit into words, and `storage` into a file.
 
 A *root* of a covariance C is a matrix R for which R R' = C. The `spread` is such a root on the

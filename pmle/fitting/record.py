@@ -12,6 +12,7 @@ from pmle.data.dataset import as_dataset
 from pmle.errors import ModelError
 from pmle.fitting.estimation import Estimation
 from pmle.fitting.report import Report, Reported, describe
+from pmle.fitting.residuals import ResidualKind, residuals
 from pmle.fitting.storage import saving
 from pmle.models.model import Model
 from pmle.models.story.definition import StoryDefinition
@@ -155,6 +156,29 @@ class Fit(Reported):
         return self._story("joint").joint(
             self.params, names, dict(given or {}), self._estimation.effects()
         )
+
+    def residuals(
+        self, name: str | None = None, *, kind: ResidualKind = "quantile", seed: int = 0
+    ) -> np.ndarray:
+        """How far each row's value of a draw is from the fit, with random effects at their modes.
+
+        Args:
+            name: the draw, which may be left out if there is only one.
+            kind: "response" is the value less its mean, and "pearson" divides that by its sd.
+                "quantile" is the normal score of its fitted cdf, which is standard normal for any
+                family if the model is right.
+            seed: a count's or a censored value's quantile residual is drawn within its range.
+
+        Returns:
+            One residual for each row of the data. It is NaN where the value is missing or the row
+            was left out, and for a censored value unless `kind` is "quantile".
+
+        >>> import pmle
+        >>> fit = pmle.fit(pmle.iid(pmle.dist.Poisson), [2, None, 6])
+        >>> fit.residuals(kind="pearson").round(6)
+        array([-1., nan,  1.])
+        """
+        return residuals(self._estimation, name, kind, seed)
 
     def to_dict(self) -> dict[str, list[Any]]:
         """The columns `name`, `value` and `stderr`, ready for pandas or Polars."""

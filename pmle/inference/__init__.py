@@ -7,6 +7,7 @@
 - `replicates` makes and fits a bootstrap's data, and `label_switching` matches their mixture
   components.
 - `comparison`, `evidence` and `validation` weigh one model against another.
+- `goodness` tests one model against its data.
 - `requirements` and `same_data` refuse the fits for which a method would mislead.
 - `conjugacy` alone is exact and needs no fit.
 

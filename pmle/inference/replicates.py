@@ -1,6 +1,6 @@
 """Make the data sets of a bootstrap, and fit them a block at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -100,6 +100,18 @@ class Simulation:
         return Drawn(members.__getitem__, batch.stack(parts, count) if alike else None)
 
 
+def _block(scheme: Scheme, n: int, seed: int, number: int) -> Drawn:
+    """One of the blocks into which n replicates are cut."""
+    return scheme.draw(np.random.default_rng([seed, number]), batch.block_size(scheme.terms, 2, n))
+
+
+def replicate_rows(scheme: Scheme, n: int, seed: int) -> Iterator[RowSource]:
+    """The rows of each replicate that `fit_replicates` fits, drawn again."""
+    count = batch.block_size(scheme.terms, 2, n)
+    for first in range(0, n, count):
+        yield from map(_block(scheme, n, seed, first // count).rows, range(min(count, n - first)))
+
+
 def fit_replicates(
     estimation: Estimation, scheme: Scheme, n: int, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -120,7 +132,7 @@ def fit_replicates(
             status[number] = "failed"
 
     def fit_block(block_number: int) -> None:
-        drawn = scheme.draw(np.random.default_rng([seed, block_number]), count)
+        drawn = _block(scheme, n, seed, block_number)
         numbers, regular = range(n)[block_number * count :][:count], np.zeros(count, bool)
         if drawn.stacked is not None and len(drawn.stacked) <= _MOST_PARTS and len(start):
             block = batch.Block(problem.program, drawn.stacked, count, shared=scheme.weights_only)

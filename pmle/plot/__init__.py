@@ -1,7 +1,7 @@
 """Pictures of fits, with matplotlib (the extra `plot`). Each takes `ax=` and returns the Axes.
 
-`likelihood` draws the objective and the intervals. `checks` holds a fit against its data, by the
-fitted cdf that `outcome` finds for each row. `canvas` prepares the Axes.
+`likelihood` draws the objective and the intervals. `checks` holds a fit against its data.
+`canvas` prepares the Axes.
 """
 
 from pmle.plot.checks import density, qq

@@ -6,9 +6,9 @@ from matplotlib.ticker import MaxNLocator
 from scipy.special import ndtri
 
 from pmle.errors import ModelError
-from pmle.fitting.record import Fit
+from pmle.fitting.outcome import Outcome, outcome
+from pmle.fitting.record import Fit, estimation_of
 from pmle.plot.canvas import axes, literal
-from pmle.plot.outcome import Outcome, outcome
 
 _MOST_POINTS = 20_000
 """A quantile plot of more rows shows a random sample of this many."""
@@ -57,7 +57,7 @@ def density(
     >>> fit = pmle.fit(pmle.iid(pmle.dist.Normal), [1.2, 2.0, 2.3, 3.1, 4.4, 2.7])
     >>> ax = pmle.plot.density(fit)
     """
-    seen = outcome(fit, name)
+    seen = outcome(estimation_of(fit), name, given_effects=False)
     if (seen.low != seen.high).any():
         raise ModelError(f"{seen.name!r} is censored, so a histogram would mislead: use plot.qq")
     x, label = seen.low, literal(label or fit.model.name)
@@ -106,17 +106,15 @@ def qq(fit: Fit, name: str | None = None, *, ax: Axes | None = None, seed: int =
     >>> fit = pmle.fit(pmle.iid(pmle.dist.Normal), [1.2, 2.0, 2.3, 3.1, 4.4, 2.7])
     >>> ax = pmle.plot.qq(fit)
     """
-    seen, rng = outcome(fit, name), np.random.default_rng(seed)
-    below, upto = seen.cdf(seen.low - seen.discrete), seen.cdf(seen.high)
-    total = seen.weights.sum()
+    seen = outcome(estimation_of(fit), name, given_effects=False)
+    rng, count, total = np.random.default_rng(seed), len(seen.low), seen.weights.sum()
     if (seen.weights % 1).any() or total > _MOST_POINTS:
         rows = rng.choice(
-            len(below), min(_MOST_POINTS, max(round(total), len(below))), p=seen.weights / total
+            count, min(_MOST_POINTS, max(round(total), count)), p=seen.weights / total
         )
     else:
-        rows = np.repeat(np.arange(len(below)), seen.weights.astype(int))
-    levels = below[rows] + rng.random(len(rows)) * (upto - below)[rows]
-    residuals = np.sort(ndtri(np.clip(levels, 1e-16, 1 - 1e-16)))
+        rows = seen.repeated()
+    residuals = np.sort(seen.quantile_residuals(rng, rows))
     ax = axes(ax, "standard normal quantile", f"quantile residual of {seen.name}")
     ax.axline((0, 0), slope=1, color="0.6", linewidth=1)
     ax.plot(ndtri((np.arange(len(rows)) + 0.5) / len(rows)), residuals, ".")

@@ -129,6 +129,13 @@ def place(family: Family, z: Array, shape: tuple[int, ...]) -> tuple[Array, Arra
     return jnp.exp(value) if isinstance(family, dist.LogNormal) else value, density
 
 
+def centre(family: Family, shape: tuple[int, ...]) -> Array:
+    """A typical value: the one at coordinates of 0 if the family has a location, else the mean."""
+    if type(family) in _LOCATION_SCALE:
+        return place(family, jnp.zeros(math.prod(shape)), shape)[0]
+    return jnp.broadcast_to(traits.moment(family, "mean"), shape)
+
+
 def sample(family: Family, key: Array, shape: tuple[int, ...]) -> tuple[Array, Array] | None:
     """A draw through normal coordinates, which allows a scale of 0, and whether it is valid.
 

@@ -1,6 +1,7 @@
 """`StoryDefinition`, which does the work of a `Story`: it traces, binds and answers queries."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from pmle.models.story.integral.accuracy import Quadrature
 from pmle.models.story.integral.effects import Effects
 from pmle.models.story.integral.units import PackedUnits
 from pmle.models.story.packing import PackedRows
-from pmle.models.story.queries import posterior, sampling
+from pmle.models.story.queries import means, posterior, sampling
 from pmle.models.story.queries.posterior import Posterior
 from pmle.models.story.queries.query import Query
 from pmle.models.story.recording import Recording
@@ -79,7 +80,16 @@ class StoryDefinition(Definition):
                 )
             _refuse_misspelling(trace, data)
             count = _length(trace, data)
-            query = Query(trace, values, data, count, known, wanted=[name], hidden=name)
+            ask = functools.partial(Query, trace, values, data, count, known, hidden=name)
+            try:
+                query = ask(wanted=[name])
+            except DataError as lack:
+                # The rows may still have all that the mean reads.
+                variable = trace.variables[name]
+                if variable.role != "draw" or variable.outcomes is not None:
+                    raise
+                mean = means.Mean.of(trace, name)
+                return posterior.mean_alone(name, mean.in_rows(ask(needs=mean.parents)), lack)
             return posterior.posterior(query, name)
 
     def joint(

@@ -26,7 +26,7 @@ _MOST_CLASSES = 64
 
 Mask = np.ndarray | np.bool_
 """A boolean for each row, or a single one that holds for all rows."""
-Treatment = Literal["absent", "seen", "summed", "integrated"]
+Treatment = Literal["absent", "seen", "summed", "integrated", "held"]
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,9 @@ class RowInputs:
         data: the columns.
         count: the number of rows.
         wanted: variables that count as needed in every row, because a query asks about them.
+        needs: covariates and variables that something outside the story reads in every row.
+        held: continuous latents that are not integrated, but kept at these coordinates in each row,
+            or with None at their prior's centre.
         ignored: draws whose columns are treated as absent.
         shown: latents that are read from a column, as if they were draws.
         drop: whether a row that lacks something is marked in `dropped`, instead of raising.
@@ -87,6 +90,8 @@ class RowInputs:
         count: int,
         *,
         wanted: Collection[str] = (),
+        needs: Collection[str] = (),
+        held: Mapping[str, np.ndarray | None] | None = None,
         ignored: Collection[str] = (),
         shown: Collection[str] = (),
         drop: bool = False,
@@ -100,8 +105,8 @@ class RowInputs:
         """Which rows have anything seen."""
         self.groups: dict[str, np.ndarray] = {}
         """Each row's group, in each grouping that shares a latent."""
-        self._drop, self._given_groups = drop, groups or {}
-        self._needed: dict[str, Mask] = {}
+        self._drop, self._given_groups, self._held = drop, groups or {}, held or {}
+        self._needed: dict[str, Mask] = dict.fromkeys(needs, np.True_)
         """For each covariate and variable, the rows in which something needed depends on it."""
         self._treatments: dict[str, Treatment] = {}
         for name, variable in reversed(trace.variables.items()):
@@ -195,6 +200,12 @@ class RowInputs:
             )
         if not (variable.discrete or variable.coordinates):
             raise ModelError(f"the latent {name!r} cannot be integrated out of a {variable.family}")
+        if name in self._held:
+            point = self._held[name]
+            cell = key(name, "centre" if point is None else "coordinates")
+            self.arrays[cell] = np.ones(self.count, bool) if point is None else point
+            self._need(self.trace.parents[name], needed)
+            return "held"
         if variable.per:
             groups = self._groups_of(variable)
             needed = (np.bincount(groups, np.broadcast_to(needed, (self.count,))) > 0)[groups]
@@ -252,6 +263,8 @@ class RowInputs:
         """Refuse a shared latent whose distribution varies among the rows that share it."""
         groups, per = self._groups_of(variable), variable.per
         for name in self.trace.parents[variable.name]:
+            if name in self._held:
+                continue
             parent = self.trace.variables.get(name)
             if parent is None or self._treatments.get(name) == "seen":
                 values = self.arrays.get(key(name, "value"), self.arrays.get(key(name, "code")))

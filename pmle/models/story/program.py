@@ -44,6 +44,8 @@ class RowProgram(Program):
         variables = trace.variables
         self.sizes = {name: variables[name].value_count for name in plan.summed}
         self._continuous = [name for name in plan.integrated if not variables[name].discrete]
+        held = (cell for cell in plan.cells if cell.startswith(("centre:", "coordinates:")))
+        self._continuous += map(column_of, held)
         self.scopes: dict[str, Scope] = {
             name: self.summed_parents(name) + (name,) * (name in self.sizes) for name in plan.terms
         }

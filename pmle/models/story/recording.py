@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 # These methods of a user's family are slow to trace, so only a call that needs them records them.
 SAMPLING = ("sample",)
-SUMMARIES = ("mean", "variance", "_log_tails")
+SUMMARIES = ("bounds", "mean", "variance", "_log_tails")
 
 _DTYPES = {"b": np.bool_, "i": np.int64}
 
@@ -256,11 +256,6 @@ class _Recorder:
         """Call the methods of a family that is not built in, so that the graph holds them."""
         name, shape, x = variable.name, variable.shape, self.outcomes[variable.name]
 
-        def distribution() -> Distribution:
-            if not isinstance(family, Distribution):
-                raise ModelError(f"the posterior of {name!r} needs a family from pmle.dist")
-            return family
-
         def sample() -> Array:
             key = jax.random.wrap_key_data(self._input(name, "key", (2,), np.uint32))
             return observed.sample(name, family, key, shape).reshape(shape)
@@ -275,12 +270,12 @@ class _Recorder:
                 cast(Distribution, family), x, self._input(name, "seen", shape, bool)
             ),
             "sample": sample,
-            "mean": lambda: distribution().mean(),
-            "variance": lambda: distribution().variance(),
-            "_log_tails": lambda: traits.log_tails(distribution(), x),
+            "mean": lambda: traits.moment(family, "mean"),
+            "variance": lambda: traits.moment(family, "variance"),
+            "_log_tails": lambda: traits.log_tails(family, x),
         }
         needed = dict.fromkeys(self.notes.methods, True) | {
-            "bounds": variable.coordinates > 0,
+            "bounds": variable.coordinates > 0 or "bounds" in self.notes.methods,
             "log_sf": variable.censored and variable.upper is None,
             "log_prob_between": variable.upper is not None,
             "_log_prob_partial": variable.partial and variable.event_ndim > 0,

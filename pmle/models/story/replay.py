@@ -41,7 +41,11 @@ class RecordedFamily:
         """The range of a continuous variable."""
         if self._variable.on_simplex:
             return SIMPLEX
-        return Support(*self._call("bounds")) if self._variable.coordinates else None
+        return Support(*self.bounds()) if self._variable.coordinates else None
+
+    def bounds(self) -> tuple[Array, Array]:
+        """The ends of each element's range."""
+        return self._call("bounds")
 
     def log_prob(self, x: Array) -> Array:
         """The log density or mass at x."""
@@ -122,6 +126,8 @@ class Replay:
     def outcome(self, variable: Variable) -> Array:
         """The variable's value. A continuous latent's is computed from its coordinates."""
         name, cells = variable.name, self.cells
+        if key(name, "centre") in cells:
+            return coordinates.centre(self.families[name], variable.shape)
         if (point := cells.get(key(name, "coordinates"))) is None:
             return self._inputs[Input(name, "value")]
         value, term = coordinates.place(self.families[name], point, variable.shape)

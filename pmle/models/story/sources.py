@@ -12,6 +12,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from pmle.data.column import Column
+from pmle.data.dataset import Dataset
 from pmle.errors import DataError, ModelError
 from pmle.models import explain
 from pmle.models.definition import Labels
@@ -49,6 +50,8 @@ class StoryRows(RowSource):
     """The rows that `parts` were made from, in which equal ones may be folded into one."""
     is_copy: bool = False
     """Whether `parts` hold a replicate, a fold or a subsample, and no longer match `data`."""
+    simulated: Callable[[], Dataset] | None = None
+    """For a simulated replicate, what makes a table of its rows."""
 
     @functools.cached_property
     def rows(self) -> PackedRows:
@@ -150,7 +153,8 @@ class StoryRows(RowSource):
                 if (old := arrays.get(cell := key(name, "value"))) is not None:
                     dense = isinstance(old, np.ndarray)
                     arrays[cell] = values[:, k] if dense else csr_array(values[:, k])
-            return pack(arrays)
+            table = functools.partial(sampling.with_draws, trace, data, draws, k)
+            return dataclasses.replace(pack(arrays), simulated=table)
 
         def simulate(seeds: np.ndarray) -> list[StoryRows]:
             draws = sampling.draw(covariates, params, seeds)

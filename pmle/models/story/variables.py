@@ -10,6 +10,7 @@ part is one of these:
 - "free": for a summed variable, the elements that are summed over. For a continuous latent, whether
   nothing in the row depends on it.
 - "coordinates": a continuous latent on its unconstrained scale.
+- "centre": its presence keeps a continuous latent at the centre of its prior.
 - "unit": in sampling, the number of the row or group, from which its random key is made.
 """
 

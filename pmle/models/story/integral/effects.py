@@ -55,6 +55,11 @@ class Effects:
     tables: dict[str, np.ndarray]
     """The tables by their `TableKey.saved_name`, with the groups on axis 0."""
 
+    @property
+    def has_classes(self) -> bool:
+        """Whether any shared latent is finite."""
+        return len(self.places) < len(self.integrated)
+
     def find(self, grouping: str, column: Column, groups: np.ndarray) -> np.ndarray:
         """For each group of some new rows, its position among the fit's groups, or -1 if none."""
         fitted, labels = self.labels[grouping], labels_of(column, groups)

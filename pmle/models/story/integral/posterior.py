@@ -12,7 +12,7 @@ takes its posterior from the rows at hand.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,7 @@ from pmle.models.story.integral.units import PackedUnits
 from pmle.models.story.variables import Cells, column_of, key
 from pmle.numerics.arrays import Params, PyTree
 
-_NEGLIGIBLE = -80.0
+NEGLIGIBLE = -80.0
 """In nats. A point this far below the best gets no weight, since values out there may overflow."""
 _TABLE_STEPS = 2**32
 """A grid's table is rounded to one part in this of a nat, so that a saved fit compresses well."""
@@ -214,6 +214,25 @@ class LatentPosterior:
             self.roots[k] = sparse.hstack([root, inherited], format="csr")
         return terms[firsts(self.groups[design.block])]
 
+    def mode_shifts(self, nearby: Sequence[Params], known: np.ndarray | None = None) -> np.ndarray:
+        """How far the mode moves, with a row for each of these other values of the parameters.
+
+        `known` is the same for the fit's vector. There must be no outside latents.
+        """
+        places, new = self._row_places, self._known_places < 0
+        shifts = np.zeros((len(nearby), len(new)))
+        if known is not None:
+            shifts[:, ~new] = known[:, self._known_places[~new]]
+        for params, shift in zip(nearby, shifts, strict=True) if new.any() else ():
+            extras = {
+                "start": (self.means[0] + shift)[places][:, None],
+                "free": new[places][:, None],
+            }
+            parts = self.units.chunks.parts(self.units.inputs.arrays | extras, None)
+            results = [self.program.compiled(_modes)(params, part)[0] for part in parts]
+            shift[places] = self._gather(results, ROW)[:, 0] - self.means[0, places]
+        return shifts
+
     @functools.cached_property
     def _row_normals(self) -> tuple[np.ndarray, np.ndarray]:
         """Each row's mean and Cholesky factor, for each outside value."""
@@ -241,7 +260,7 @@ class LatentPosterior:
             terms = total + np.log(np.sqrt(2 * np.pi) * scales).sum(axis=-1)
             ratios = _defined(ratios - total[..., None])
             # Points and digits that cannot matter are dropped. Adding 0 turns -0.0 into 0.0.
-            ratios = np.where(ratios + self.log_weights < 2 * _NEGLIGIBLE, -np.inf, ratios)
+            ratios = np.where(ratios + self.log_weights < 2 * NEGLIGIBLE, -np.inf, ratios)
             rounded = np.rint(ratios * _TABLE_STEPS) / _TABLE_STEPS + 0.0
             self.tables[TableKey("grid", design.block)] = rounded
         table = terms.reshape(-1, *(level.size for level in design.outside[::-1]))
@@ -313,7 +332,7 @@ class LatentPosterior:
             of_value = array.shape[len(shape) :]
             return np.broadcast_to(array, shape + of_value).reshape(logs.shape + of_value)
 
-        return jax.tree.map(flat, cells), np.where(logs - best < _NEGLIGIBLE, -np.inf, logs - best)
+        return jax.tree.map(flat, cells), np.where(logs - best < NEGLIGIBLE, -np.inf, logs - best)
 
     def effects(self) -> Effects:
         """The posterior of the shared latents, without the latents that belong to single rows."""

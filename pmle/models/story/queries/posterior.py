@@ -163,6 +163,22 @@ def prediction(posterior: Posterior) -> np.ndarray:
     return posterior.mean
 
 
+def log_odds(posterior: Posterior, x: np.ndarray) -> np.ndarray:
+    """log P(draw <= x) - log P(draw > x) in each row, for a draw that is not finite."""
+    return posterior._summarise("log_odds", x)
+
+
+def mean_alone(name: str, mean: np.ndarray, lack: DataError) -> Posterior:
+    """A posterior for rows that lack what the spread reads, which raises `lack` for all else."""
+
+    def summarise(what: Summary, at: np.ndarray) -> np.ndarray:
+        if what != "mean":
+            raise lack
+        return mean.copy()
+
+    return Posterior(name, None, None, summarise)
+
+
 def in_order(answers: list[tuple[np.ndarray, np.ndarray]], axis: int = 0) -> np.ndarray:
     """Join the answers for several sets of rows, given as (row numbers, answer), in row order."""
     rows, values = zip(*answers, strict=True)
@@ -216,10 +232,8 @@ def posterior(query: Query, name: str) -> Posterior:
         # The table runs over the variable's joint values, and this gives each element's marginal.
         indicators = program.values_of(name)[..., None] == np.array(variable.outcomes)
         return Posterior(name, labels, np.tensordot(table(query, (name,)), indicators, 1))
-    if query.latent_posterior is None:
-        table(
-            query, ()
-        )  # This raises for an impossible row. A `LatentPosterior` checks for itself.
+    if query.latent_posterior is None:  # A `LatentPosterior` checks the rows for itself.
+        table(query, ())
 
     def summarise(what: Summary, at: np.ndarray) -> np.ndarray:
         shape = (query.count, *variable.shape)

@@ -12,17 +12,18 @@ from jax import Array
 
 from pmle.data.dataset import Dataset
 from pmle.errors import DataError, FitWarning, listing
+from pmle.latents import rules
 from pmle.latents.design import joined
 from pmle.latents.groups import firsts
 from pmle.models.pieces import bucket, gather
 from pmle.models.story import packing
 from pmle.models.story.inputs import RowInputs
 from pmle.models.story.integral.effects import Effects
-from pmle.models.story.integral.posterior import LatentPosterior
+from pmle.models.story.integral.posterior import NEGLIGIBLE, LatentPosterior
 from pmle.models.story.integral.units import PackedUnits
 from pmle.models.story.packing import PackedRows
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import Cells, column_of
+from pmle.models.story.variables import Cells, column_of, key
 from pmle.numerics.arrays import Params
 
 _BATCH_POINTS = 2**22
@@ -53,6 +54,8 @@ class Query:
         count: the number of rows.
         known: a fit's posterior, which serves for the groups that the fit has seen.
         wanted: the variables that are asked about.
+        needs: the covariates and variables that the answer reads, if it is not a `wanted` one's.
+        held: latents that are not integrated over, as for `RowInputs`.
         hidden: a variable whose value in a row is ignored in that row's answer.
         shown: latents whose values the data give.
         groups: each row's group, for groupings that the data do not give.
@@ -66,18 +69,19 @@ class Query:
         count: int,
         known: Effects | None,
         *,
-        wanted: Collection[str],
+        wanted: Collection[str] = (),
+        needs: Collection[str] = (),
+        held: Mapping[str, np.ndarray | None] | None = None,
         hidden: str | None = None,
         shown: Collection[str] = (),
         groups: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         self.trace, self.params, self.data, self.count = trace, params, data, count
-        self._asking = np.arange(count)
+        self.asking = np.arange(count)
         """For each row of the data, the row of `rows` that gives its answer."""
         ignored = [] if hidden is None else [hidden]
-        read = functools.partial(
-            RowInputs, trace, data, count, ignored=ignored, shown=shown, groups=groups
-        )
+        make = functools.partial(RowInputs, trace, needs=needs, held=held)
+        read = functools.partial(make, data, count, ignored=ignored, shown=shown, groups=groups)
         inputs = read(wanted=wanted)
         if not inputs.groups or (known is not None and set(shown) & set(known.integrated)):
             known = None
@@ -88,15 +92,21 @@ class Query:
         fitted = {
             grouping: known.find(grouping, data[column_of(grouping)], codes)
             for grouping, codes in inputs.groups.items()
-            if known is not None and grouping in known.labels and column_of(grouping) in data
+            if known is not None and grouping in known.labels and grouping not in (groups or {})
         }
         if hidden in trace.present and trace.variables[hidden].role == "draw" and inputs.groups:
-            inputs, fitted = self._leave_one_out(inputs, fitted, hidden, wanted)
+            copy = functools.partial(make, wanted=wanted)
+            inputs, fitted = self._leave_one_out(inputs, fitted, hidden, copy)
         self.rows = PackedRows(inputs)
         self.latent_posterior: LatentPosterior | None = None
         self.shape = (1, 1, 1)
         """How many outside values, nodes and inside values a row's points have."""
-        if inputs.plan.integrated:
+        latents = [trace.variables[name] for name in inputs.plan.integrated]
+        normal = all(latent.normal and latent.builtin for latent in latents)
+        if latents and normal and known is None and not inputs.informative.any():
+            # Nothing is seen, so the coordinates are standard normal, and there is no mode to find.
+            self.shape = 1, len(rules.grid(sum(latent.coordinates for latent in latents))[0]), 1
+        elif latents:
             units = PackedUnits(self.rows, nesting=None if known is None else known.within)
             with np.errstate(invalid="ignore", divide="ignore"):
                 self.latent_posterior = LatentPosterior(units, params, known, fitted)
@@ -111,7 +121,11 @@ class Query:
                 )
 
     def _leave_one_out(
-        self, inputs: RowInputs, fitted: dict[str, np.ndarray], name: str, wanted: Collection[str]
+        self,
+        inputs: RowInputs,
+        fitted: dict[str, np.ndarray],
+        name: str,
+        read: Callable[..., RowInputs],
     ) -> tuple[RowInputs, dict[str, np.ndarray]]:
         """Condition each row of a new group on the other rows' values of `name`, but not its own.
 
@@ -145,13 +159,13 @@ class Query:
         shift = np.repeat(starts[units[left_out]] - (np.cumsum(lengths) - lengths), lengths)
         rows = np.append(np.arange(count), order[np.arange(lengths.sum()) + shift])
         copy = np.append(np.zeros(count, int), np.repeat(1 + np.arange(len(left_out)), lengths))
-        self._asking[left_out] = np.flatnonzero(rows == np.append(-1, left_out)[copy])
+        self.asking[left_out] = np.flatnonzero(rows == np.append(-1, left_out)[copy])
 
         columns = {present: self.data[present].take(rows) for present in trace.present}
         for blanked in filter(None, (name, trace.variables[name].upper)):
             column = columns[blanked]
             values = column.values.astype(int if column.text else float)
-            values[self._asking[left_out]] = -1 if column.text else np.nan
+            values[self.asking[left_out]] = -1 if column.text else np.nan
             columns[blanked] = dataclasses.replace(column, values=values)
         groups = {
             grouping: np.unique(copy * count + codes[rows], return_inverse=True)[1]
@@ -161,7 +175,18 @@ class Query:
             grouping: positions[inputs.groups[grouping][rows[firsts(groups[grouping])]]]
             for grouping, positions in fitted.items()
         }
-        return RowInputs(trace, Dataset(columns), len(rows), wanted=wanted, groups=groups), fitted
+        return read(Dataset(columns), len(rows), groups=groups), fitted
+
+    def points(self, rows: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """The latents' cells at each point of these rows, and the points' log-weights."""
+        if self.latent_posterior is not None:
+            return self.latent_posterior.points(rows)
+        names = self.rows.inputs.plan.integrated
+        ends = np.cumsum([0, *(self.trace.variables[name].coordinates for name in names)])
+        nodes, logs = (np.broadcast_to(x, (len(rows), *x.shape)) for x in rules.grid(int(ends[-1])))
+        spans = zip(names, ends[:-1], ends[1:], strict=True)
+        cells = {key(name, "coordinates"): nodes[..., start:end] for name, start, end in spans}
+        return cells, np.where(logs < NEGLIGIBLE, -np.inf, logs)
 
     def each(
         self, function: Callable[..., Array], *static: Hashable, at: np.ndarray | None = None
@@ -175,9 +200,8 @@ class Query:
         cost = program.cost * point_count * (1 if at is None else math.prod(at.shape[1:]))
         step = bucket(_BATCH_POINTS // point_count) // 2 or 1
         for start in range(0, self.count, step):
-            rows = self._asking[start : start + step]
-            latents = self.latent_posterior
-            points, logs = latents.points(rows) if latents else ({}, np.zeros((len(rows), 1)))
+            rows = self.asking[start : start + step]
+            points, logs = self.points(rows)
             arrays = {
                 "cells": {cell: array[rows] for cell, array in self.rows.inputs.arrays.items()},
                 "points": points,

@@ -1,5 +1,6 @@
 """Draw new rows by ancestral sampling: each variable in turn, given the draws before it."""
 
+import dataclasses
 import itertools
 from dataclasses import dataclass
 
@@ -110,6 +111,22 @@ def draw(rows: PackedRows, params: Params, seeds: np.ndarray) -> dict[str, np.nd
                 f"its {variable.family} are out of range there"
             )
     return outcomes
+
+
+def with_draws(trace: StoryTrace, data: Dataset, draws: dict[str, np.ndarray], k: int) -> Dataset:
+    """The data with replicate k of the results of `draw` in each cell that is not missing."""
+    columns = {name: data[name] for name in trace.present}
+    for name in (name for name in columns.keys() & draws.keys() if not columns[name].sparse):
+        column, values, labels = columns[name], draws[name][:, k], None
+        if column.text:
+            values, labels = values.astype(int), trace.labels(name)
+        elif trace.variables[name].levelled:
+            values = np.array(trace.labels(name), float)[values.astype(int)]
+        if column.missing is not None:
+            values = np.where(column.missing, column.values, values)
+        values = values.astype(column.values.dtype if trace.variables[name].discrete else float)
+        columns[name] = dataclasses.replace(column, values=values, labels=labels)
+    return Dataset(columns)
 
 
 def sample(

@@ -47,12 +47,13 @@ _NORMAL_FAMILIES: dict[str, type[Normal | LogNormal]] = {
 }
 """The family of one element, for the families whose mixtures `_collapsed` can simplify."""
 
-Summary = Literal["probs", "mean", "variance", "cdf", "quantile"]
+Summary = Literal["probs", "mean", "variance", "cdf", "log_odds", "quantile"]
+"""The log-odds of the cdf keep the digits of both tails."""
 _Components = Callable[[Callable[[Distribution], PyTree]], PyTree]
 """It applies a function to a variable's family in each component, and stacks the results."""
 
 
-class _Mixture:
+class Mixture:
     """A row's posterior. Its components are its points, each with every value of `scope`."""
 
     def __init__(self, program: RowProgram, params: Params, row: QueryRow, scope: Scope) -> None:
@@ -89,7 +90,7 @@ def piece_table(program: RowProgram, keep: Scope, params: Params, part: Part) ->
     summed = tuple(name for name in keep if name in program.sizes)
 
     def table(row: QueryRow) -> Array:
-        mixture = _Mixture(program, params, row, summed)
+        mixture = Mixture(program, params, row, summed)
         probs = mixture.weights.reshape(-1, *(program.sizes.get(name, 1) for name in keep))
         for axis, name in enumerate(keep, 1):
             if name not in summed:  # Each point has one value of it, which gets the point's weight.
@@ -113,7 +114,7 @@ def piece_summary(
     """A summary of one variable's posterior in each row, for each of the row's arguments `at`."""
 
     def of_row(row: QueryRow) -> Array:
-        mixture = _Mixture(program, params, row, program.summed_parents(name))
+        mixture = Mixture(program, params, row, program.summed_parents(name))
 
         def summarise(at: Array) -> Array:
             if name in program.plan.integrated:
@@ -129,7 +130,7 @@ def piece_summary(
     return over_chunks(jax.vmap(of_row), part)
 
 
-def _average(weights: Array, values: Array) -> Array:
+def average(weights: Array, values: Array) -> Array:
     """The weighted sum along axis 0, in which a value of weight 0 may be NaN or infinite."""
     shaped = weights.reshape(weights.shape + (1,) * (values.ndim - weights.ndim))
     return jnp.where(shaped > 0, shaped * values, 0.0).sum(axis=0)
@@ -137,8 +138,8 @@ def _average(weights: Array, values: Array) -> Array:
 
 def _moments(weights: Array, values: Array) -> tuple[Array, Array, Array]:
     """The mean, the variance, and whether the third and fourth moments are a normal's."""
-    mean = _average(weights, values)
-    second, third, fourth = (_average(weights, (values - mean) ** k) for k in (2, 3, 4))
+    mean = average(weights, values)
+    second, third, fourth = (average(weights, (values - mean) ** k) for k in (2, 3, 4))
     excess = jnp.abs(third) * second**0.5 + jnp.abs(fourth - 3 * second**2)
     return mean, second, excess <= _NORMAL_MOMENTS * second**2
 
@@ -188,7 +189,7 @@ def _collapsed(
     return lambda function: jax.vmap(lambda *pair: function(kind(*pair)))(loc, scale)
 
 
-def _of_draw(mixture: _Mixture, name: str, what: Summary, at: Array) -> Array:
+def _of_draw(mixture: Mixture, name: str, what: Summary, at: Array) -> Array:
     """A summary of a variable that is not integrated over: its family, mixed over the rest."""
     weights, variable = mixture.weights, mixture.program.trace.variables[name]
 
@@ -197,27 +198,33 @@ def _of_draw(mixture: _Mixture, name: str, what: Summary, at: Array) -> Array:
         return mixture.each(lambda replay: function(cast(Distribution, replay.families[name])))
 
     if what == "probs":
-        return _average(weights, families(lambda family: jnp.exp(family.log_prob(at))))
+        return average(weights, families(lambda family: jnp.exp(family.log_prob(at))))
     if what in ("mean", "variance"):
         means = families(lambda family: family.mean())
-        mean = _average(weights, means)
+        mean = average(weights, means)
         if what == "mean":
             return mean
         # This is the law of total variance.
-        return _average(weights, families(lambda family: family.variance()) + (means - mean) ** 2)
+        return average(weights, families(lambda family: family.variance()) + (means - mean) ** 2)
     components: _Components = families
     if variable.family in _NORMAL_FAMILIES and variable.builtin and mixture.points:
         components = _collapsed(weights, families, _NORMAL_FAMILIES[variable.family])
 
-    def tails(x: Array) -> Array:
-        logs = components(lambda family: traits.log_tails(_marginal(family), x))
-        return _average(weights, jnp.exp(jnp.stack(logs, axis=1)))
+    def log_tails(x: Array) -> Array:
+        return jnp.stack(components(lambda family: traits.log_tails(_marginal(family), x)), axis=1)
 
+    def tails(x: Array) -> Array:
+        return average(weights, jnp.exp(log_tails(x)))
+
+    if what == "log_odds":
+        logs = jnp.moveaxis(log_tails(at), 0, -1)
+        below, above = log_sum_exp(jnp.where(weights > 0, logs + jnp.log(weights), -jnp.inf))
+        return below - above
     return tails(at)[0] if what == "cdf" else _quantile(tails, at)
 
 
 def _of_latent(
-    mixture: _Mixture, name: str, point_shape: tuple[int, int, int], what: Summary, at: Array
+    mixture: Mixture, name: str, point_shape: tuple[int, int, int], what: Summary, at: Array
 ) -> Array:
     """A summary of a continuous latent. Its cdf is computed on its log or logit scale.
 
@@ -259,6 +266,6 @@ def _of_latent(
         # This term makes the kernel one of fourth order, so that smoothing adds no variance.
         correction = 0.0 if grid is None else jnp.where(is_normal, 0.0, z * norm.pdf(z) / 2)
         both = norm.cdf(z) + correction, norm.cdf(-z) - correction
-        return tuple(_average(weights, tail).sum(axis=0).clip(0, 1) for tail in both)
+        return tuple(average(weights, tail).sum(axis=0).clip(0, 1) for tail in both)
 
     return tails(at)[0] if what == "cdf" else _quantile(tails, at)
