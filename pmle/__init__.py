@@ -4,6 +4,7 @@ import importlib
 
 from pmle import dist
 from pmle.errors import DataError, FitWarning, ModelError
+from pmle.fitting.estimates import Estimates
 from pmle.fitting.fit import fit
 from pmle.fitting.groups.each import fit_each
 from pmle.fitting.groups.fits import Fits
@@ -12,7 +13,6 @@ from pmle.fitting.storage.loading import load
 from pmle.inference.bootstrap import bootstrap
 from pmle.inference.comparison import compare, lr_test
 from pmle.inference.conjugacy import conjugate
-from pmle.inference.estimates import Estimates
 from pmle.inference.evidence import log_evidence
 from pmle.inference.goodness import goodness_of_fit
 from pmle.inference.profile import profile

@@ -6,7 +6,7 @@
   are not regular to `solve`. `together` runs many such searches in `lockstep`, to share their
   compiled calls.
 - `record` is the `Fit` that the user sees. `estimation` holds what inference needs beyond that, and
-  `sandwich` computes robust errors.
+  `sandwich` computes robust errors. `estimates` is a table of values with their intervals.
 - `outcome` holds a draw against its fitted distribution in each row, for `residuals` and plots.
 - `remarks` and `report` put a fit into words, and `storage` into a file.
 

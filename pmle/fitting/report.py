@@ -3,12 +3,12 @@
 import html
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
 from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy.special import stdtr, stdtrit
 from tabulate import tabulate
 
 from pmle.params.transforms import link, link_slope, unlink
@@ -22,6 +22,8 @@ _ZERO = 1e-7
 """In standard errors. An estimate nearer to 0 than this is what the optimiser left of 0."""
 _HUGE = 1e11
 """From here on, the decimals of a log-likelihood are rounding error."""
+_LEAST_P_VALUE = 1e-16
+"""No approximation that a test rests on reaches below this."""
 
 
 @dataclass(frozen=True)
@@ -82,24 +84,62 @@ def fixed(value: float, decimals: int) -> str:
     return f"{value:.{decimals}f}" if not abs(value) >= _HUGE else f"{value:.6e}"
 
 
+def p_value_text(p_value: float) -> str:
+    """A p-value to 3 digits; a dash for NaN."""
+    if math.isnan(p_value):
+        return "-"
+    return f"<{_LEAST_P_VALUE:g}" if p_value < _LEAST_P_VALUE else f"{p_value:#.3g}"
+
+
+def df_text(df: float) -> str:
+    """Degrees of freedom to one decimal, or none if they are whole."""
+    return "-" if math.isnan(df) else f"{df:.1f}".removesuffix(".0")
+
+
 def wald_ends(
-    values: np.ndarray, errors: np.ndarray, low: np.ndarray, high: np.ndarray, level: float
+    values: np.ndarray,
+    errors: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+    level: float | np.ndarray,
+    df: float | np.ndarray = np.inf,
 ) -> list[np.ndarray]:
-    """A normal interval on each value's log or logit scale, so that it stays within the range."""
+    """A z or t interval on each value's log or logit scale, so that it stays within the range."""
     with np.errstate(all="ignore"):
-        half = NormalDist().inv_cdf(0.5 + level / 2) * errors * link_slope(values, low, high)
+        half = stdtrit(df, 0.5 + level / 2) * errors * link_slope(values, low, high)
         centre = link(values, low, high)
     return [np.where(errors == 0, values, unlink(centre + s * half, low, high)) for s in (-1, 1)]
 
 
-def estimate_rows(
-    names: Sequence[str], values: np.ndarray, errors: np.ndarray, *ends: np.ndarray
-) -> list[list[str]]:
-    """A row for each of the first `MOST_ROWS` estimates."""
-    return [
-        [name, number(value, error), number(error), *(number(end, error) for end in rest)]
-        for name, value, error, *rest in zip(names[:MOST_ROWS], values, errors, *ends, strict=False)
-    ]
+def wald_tests(
+    differences: np.ndarray, errors: np.ndarray, df: np.ndarray
+) -> dict[str, np.ndarray]:
+    """The columns of two-sided z or t tests, given each value's difference from its null."""
+    statistic = differences / np.where(errors > 0, errors, np.nan)
+    return {"statistic": statistic, "df": df, "p_value": 2 * stdtr(df, -np.abs(statistic))}
+
+
+def estimate_table(
+    heading: str, names: Sequence[str], columns: Mapping[str, np.ndarray], level: float
+) -> tuple[list[str], list[list[str]]]:
+    """The headers and the first `MOST_ROWS` rows, from the columns of `Estimates.to_dict`."""
+    columns = {name: column[:MOST_ROWS] for name, column in columns.items()}
+    errors, percent = columns["stderr"], f"{100 * level:g}%"
+    is_t = np.isfinite(columns.get("df", np.inf)).any()
+    cells: dict[str, Iterable[str]] = {
+        heading: names[:MOST_ROWS],
+        "estimate": map(number, columns["value"], errors),
+        "std. error": map(number, errors),
+        f"{percent} lower": map(number, columns["lower"], errors),
+        f"{percent} upper": map(number, columns["upper"], errors),
+    }
+    if is_t:
+        cells["df"] = map(df_text, columns["df"])
+    if "statistic" in columns:
+        statistics = columns["statistic"].round(2) + 0.0  # which turns -0 into 0
+        cells["t" if is_t else "z"] = ("-" if np.isnan(x) else fixed(x, 2) for x in statistics)
+        cells["p-value"] = map(p_value_text, columns["p_value"])
+    return list(cells), [list(row) for row in zip(*cells.values(), strict=True)]
 
 
 def counted(count: float, noun: str) -> str:
@@ -117,8 +157,9 @@ def describe(fit: "Fit", estimation: "Estimation") -> Report:
     layout, values = estimation.layout, estimation.values
     on_demand = estimation.verdict.root is None
     errors = np.full(len(values), np.nan) if on_demand else estimation.errors
-    ends = wald_ends(values, errors, layout.low, layout.high, 0.95)
-    rows = estimate_rows(layout.names, values, errors, *ends)
+    lower, upper = wald_ends(values, errors, layout.low, layout.high, 0.95)
+    columns = {"value": values, "stderr": errors, "lower": lower, "upper": upper}
+    headers, rows = estimate_table("parameter", layout.names, columns, 0.95)
     for row, free in zip(rows, layout.free, strict=False):
         if not free:
             row[2:] = ["fixed", "", ""]
@@ -144,5 +185,4 @@ def describe(fit: "Fit", estimation: "Estimation") -> Report:
         *(f"{found.kind.capitalize()}: {found.message}" for found in fit.findings),
     ]
     kind = "maximum a posteriori" if fit.log_prior else "maximum likelihood"
-    headers = ["parameter", "estimate", "std. error", "95% lower", "95% upper"]
     return Report(f"{fit.model.name}: {kind} fit", headers, rows, lines)

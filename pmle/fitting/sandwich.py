@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pmle.data.labels import describe_lookalikes
 from pmle.errors import DataError
 from pmle.models.pieces import gather
 from pmle.models.problem import Part, Problem
@@ -32,6 +33,15 @@ def sandwich_factor(
     if sum(counts) < 2:
         raise DataError("robust errors need at least two independent units or clusters")
     return np.transpose(np.linalg.qr(np.vstack(factors), mode="r")), sum(counts)
+
+
+def cluster_notes(problem: Problem, cluster: object) -> list[str]:
+    """A note if some clusters' labels differ only in case or spaces."""
+    if cluster is None:
+        return []
+    column = problem.rows.given.option(cluster, "cluster")
+    note = describe_lookalikes(column.name, column.labels or ())
+    return [note] if note else []
 
 
 def _scores(program: Program, z: Array, directions: Array, part: Part) -> Array:

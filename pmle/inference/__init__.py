@@ -1,6 +1,6 @@
 """What can be learnt from a finished fit: intervals, tests and comparisons.
 
-- `wald`, `profile` and `bootstrap` each give intervals for a `quantity`, as a table of `estimates`.
+- `wald`, `profile` and `bootstrap` each give intervals for a `quantity`, as `Estimates`.
   A quantity that depends on the fit, as a prediction does, is `derived` from it first.
 - `penalised` finds the points of a profile, each from the last by `continuation` if it can.
   `surface` finds those of two scalars on a grid.

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from pmle.errors import FitWarning, ModelError
+from pmle.fitting.estimates import Estimates
 from pmle.fitting.record import Fit, estimation_of
+from pmle.fitting.sandwich import cluster_notes
 from pmle.fitting.search.mixtures import is_mixture
 from pmle.inference import label_switching
-from pmle.inference.estimates import Estimates, cluster_notes
 from pmle.inference.quantity import Of, Quantity
 from pmle.inference.replicates import Resampling, Scheme, Simulation, fit_replicates
 from pmle.inference.requirements import (
@@ -93,7 +94,9 @@ def bootstrap(
         errors = np.full_like(quantity.value, np.nan)
 
     converged, ends, notes = np.isin(status, CONVERGED), [errors, errors], []
+    root = errors[:, None]
     if converged.sum() > 1:
+        root = (draws[converged] - draws[converged].mean(axis=0)).T / np.sqrt(converged.sum() - 1)
         errors, ranked = draws[converged].std(axis=0, ddof=1), converged | (status == "diverged")
         ends = list(np.quantile(draws[ranked], [0.5 - level / 2, 0.5 + level / 2], axis=0))
     if not converged.all():
@@ -112,9 +115,10 @@ def bootstrap(
         ends,
         level=level,
         method=f"Bootstrap percentile intervals ({kind}, {n:,} replicates)",
-        notes=notes + cluster_notes(estimation, cluster),
+        notes=notes + cluster_notes(problem, cluster),
         status=status,
         _draws=draws,
+        _roots=[root],
     )
 
 

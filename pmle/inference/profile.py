@@ -9,9 +9,9 @@ import numpy as np
 from scipy.optimize import brentq
 
 from pmle.errors import FitWarning, listing
+from pmle.fitting.estimates import Estimates
 from pmle.fitting.record import Fit
 from pmle.inference.continuation import for_interval
-from pmle.inference.estimates import Estimates
 from pmle.inference.penalised import ProfilePoint, Profiler
 from pmle.inference.quantity import Of, Quantity
 from pmle.inference.requirements import (

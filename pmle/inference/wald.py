@@ -4,9 +4,9 @@ import numpy as np
 
 from pmle.errors import ModelError, listing
 from pmle.fitting import sandwich
+from pmle.fitting.estimates import Estimates, fields_of
 from pmle.fitting.record import Fit
 from pmle.fitting.report import wald_ends
-from pmle.inference.estimates import Estimates, cluster_notes
 from pmle.inference.quantity import Of, Quantity
 from pmle.inference.requirements import check_level, require_estimates
 from pmle.numerics.settings import pmle_settings
@@ -50,7 +50,10 @@ def wald(
             problem, z = estimation.problem(), estimation.verdict.z
             scores, count = sandwich.sandwich_factor(problem, z, estimation.root(), cluster)
             spread = estimation.curvature_spread @ scores
-            notes += ["No small-sample factor is applied.", *cluster_notes(estimation, cluster)]
+            notes += [
+                "No small-sample factor is applied.",
+                *sandwich.cluster_notes(problem, cluster),
+            ]
         if cluster is not None:
             method += f" with errors from {count:,} clusters"
         elif robust or estimation.binding.sampling:
@@ -70,7 +73,7 @@ def wald(
             "turning point. Use pmle.bootstrap."
         )
     ends = wald_ends(values, errors, low, high, level)
-    return Estimates._of(quantity, errors, ends, level=level, method=method, notes=notes)
+    return Estimates(**fields_of(quantity, errors, ends), level=level, method=method, notes=notes)
 
 
 def _range(within: object, quantity: Quantity) -> tuple[np.ndarray, np.ndarray]:

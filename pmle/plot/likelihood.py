@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from scipy.interpolate import PchipInterpolator
 
 from pmle.errors import ModelError, listing
+from pmle.fitting.estimates import Estimates
 from pmle.fitting.record import Fit
 from pmle.inference import profile as profiles
-from pmle.inference.estimates import Estimates
 from pmle.inference.requirements import require_estimates, require_likelihood, require_maximum
 from pmle.inference.surface import surface
 from pmle.inference.wald import wald

@@ -1,0 +1,148 @@
+"""The table of values and intervals that `wald`, `profile`, `bootstrap` and `Fit.effects` give."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import scipy.sparse
+
+from pmle.fitting.report import MOST_ROWS, Report, Reported, estimate_table, left_out
+from pmle.numerics.arrays import PyTree
+from pmle.params.declarations import map_named
+
+Root = np.ndarray | scipy.sparse.csr_array
+"""A row for each entry of a quantity. Its outer product is one part of their covariance."""
+
+
+class Entries(Protocol):
+    """What a table is of, as a flat vector."""
+
+    @property
+    def names(self) -> list[str]:
+        """The name of each entry."""
+
+    @property
+    def places(self) -> PyTree:
+        """Shaped like what was asked for, with each entry's position in the vector."""
+
+    @property
+    def value(self) -> np.ndarray:
+        """The vector."""
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Estimates(Reported):
+    """Values with standard errors, interval ends and any tests, shaped like what was asked for.
+
+    For `Fits`, each has the groups on a first axis.
+
+    >>> import pmle
+    >>> rate = pmle.wald(pmle.fit(pmle.iid(pmle.dist.Poisson), [1, 2, 6, 7]), "rate")
+    >>> print(rate.value.round(2), rate.lower.round(2), rate.upper.round(2))
+    4.0 2.45 6.53
+    """
+
+    names: list[str]
+    """The flat name of each entry."""
+    level: float
+    method: str
+    notes: Sequence[str] = ()
+    """What to bear in mind about these intervals."""
+    _places: PyTree
+    _flat: dict[str, np.ndarray]
+    """The columns of `to_dict`, with the entries on the last axis."""
+    _df: float | np.ndarray = np.inf
+    _roots: Sequence[Root] = ()
+    """Without any, the entries count as uncorrelated."""
+    _groups: Mapping[str, list[Any]] = field(default_factory=dict)
+    """For `Fits`, the columns that label the groups."""
+
+    def _shaped(self, flat: float | np.ndarray) -> PyTree:
+        if np.ndim(flat) == 0:
+            flat = np.full(self._flat["value"].shape, flat)
+        return map_named(lambda _, places: np.asarray(flat)[..., places][()], self._places)
+
+    @property
+    def value(self) -> PyTree:
+        """The estimates."""
+        return self._shaped(self._flat["value"])
+
+    @property
+    def stderr(self) -> PyTree:
+        """Their standard errors."""
+        return self._shaped(self._flat["stderr"])
+
+    @property
+    def lower(self) -> PyTree:
+        """The intervals' lower ends."""
+        return self._shaped(self._flat["lower"])
+
+    @property
+    def upper(self) -> PyTree:
+        """The intervals' upper ends."""
+        return self._shaped(self._flat["upper"])
+
+    @property
+    def df(self) -> PyTree:
+        """Satterthwaite's degrees of freedom after REML. Otherwise they are infinite."""
+        return self._shaped(self._df)
+
+    @property
+    def statistic(self) -> PyTree:
+        """(value - null) / stderr, which is z or t. It is NaN where there is no null."""
+        return self._shaped(self._flat.get("statistic", np.nan))
+
+    @property
+    def p_value(self) -> PyTree:
+        """Two-sided p-values, after any adjustment. They are NaN where there is no null."""
+        return self._shaped(self._flat.get("p_value", np.nan))
+
+    @functools.cached_property
+    def cov(self) -> np.ndarray:
+        """The covariance of the entries, in the order of `names`."""
+        errors = self._flat["stderr"]
+        products = errors[..., None] * errors[..., None, :]
+        if not self._roots:
+            return products * np.eye(len(self.names))
+        total = sum(
+            root @ root.mT if isinstance(root, np.ndarray) else (root @ root.T).toarray()
+            for root in self._roots
+        )
+        return np.where(np.isnan(products), np.nan, total)
+
+    def to_dict(self) -> dict[str, list[Any]]:
+        """One row an entry, for pandas or Polars.
+
+        The columns are `name`, `value`, `stderr`, `lower` and `upper`, and with a null also
+        `statistic`, `df` and `p_value`. For `Fits`, the groups' columns come first.
+        """
+        count = len(self._flat["value"]) if self._groups else 1
+        numbers = {name: column.ravel().tolist() for name, column in self._flat.items()}
+        own = {"name": list(self.names) * count} | numbers
+        return {
+            f"{name}_" if name in own else name: [label for label in labels for _ in self.names]
+            for name, labels in self._groups.items()
+        } | own
+
+    def _report(self) -> Report:
+        shown = {name: column.ravel()[:MOST_ROWS] for name, column in self._flat.items()}
+        shown["df"] = np.broadcast_to(self._df, self._flat["value"].shape).ravel()[:MOST_ROWS]
+        names = self.names
+        if self._groups:
+            groups = [*zip(*self._groups.values(), strict=True)][:MOST_ROWS]
+            names = [f"{', '.join(map(str, at))}: {name}" for at in groups for name in names]
+        lines = [*left_out(self._flat["value"].size, MOST_ROWS, "to_dict()"), *self.notes]
+        return Report(self.method, *estimate_table("quantity", names, shown, self.level), lines)
+
+
+def fields_of(
+    entries: Entries,
+    errors: np.ndarray,
+    ends: Sequence[np.ndarray],
+    tests: Mapping[str, np.ndarray] | None = None,
+) -> dict[str, Any]:
+    """The fields of `Estimates` that say what its entries are, and hold their numbers."""
+    flat = {"value": entries.value, "stderr": errors, "lower": ends[0], "upper": ends[1]}
+    return {"names": entries.names, "_places": entries.places, "_flat": {**flat, **(tests or {})}}
