@@ -18,10 +18,12 @@ from pmle.inference.goodness import goodness_of_fit
 from pmle.inference.profile import profile
 from pmle.inference.validation import cross_validate
 from pmle.inference.wald import wald
+from pmle.models.formula.linear import linear
 from pmle.models.log_joint import log_joint
 from pmle.models.model import Model
 from pmle.models.story.iid import iid
 from pmle.models.story.queries.posterior import Posterior
+from pmle.models.story.regression import regression
 from pmle.models.story.story import Story, story
 from pmle.models.table import Table
 from pmle.optimize.trust_region import trust_region
@@ -63,6 +65,7 @@ __all__ = [
     "goodness_of_fit",
     "iid",
     "interval",
+    "linear",
     "load",
     "log_evidence",
     "log_joint",
@@ -71,6 +74,7 @@ __all__ = [
     "positive",
     "profile",
     "real",
+    "regression",
     "simplex",
     "story",
     "trust_region",

@@ -11,8 +11,8 @@ import pmle
 RELEASED = {
     "pmle": "DataError Estimates Finding Fit FitWarning Fits Model ModelError Posterior Story "
     "Table bootstrap compare conjugate correlation covariance cross_validate dist fit fit_each "
-    "goodness_of_fit iid interval load log_evidence log_joint lr_test ordered positive profile "
-    "real simplex story trust_region unit_interval wald",
+    "goodness_of_fit iid interval linear load log_evidence log_joint lr_test ordered positive "
+    "profile real regression simplex story trust_region unit_interval wald",
     "plot": "contour density estimates profile qq trace",
     "sklearn": "Classifier Density Regressor",
     "dist": "Bernoulli Beta BetaBinomial Binomial Categorical Cauchy Clipped Dirichlet "
@@ -37,6 +37,6 @@ def test_names_and_docstrings(name):
 
 
 def test_importing_needs_no_extra():
-    extras = "{'matplotlib', 'pandas', 'pyarrow', 'sklearn'}"
+    extras = "{'lark', 'matplotlib', 'pandas', 'pyarrow', 'sklearn'}"
     code = f"import sys, pmle; assert not {extras} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -3,6 +3,6 @@
 - `dataset` gives the columns by name, `column` converts each, and `stream` reads them from disk.
 - `labels` matches the labels of levels and groups, and `text` is a text column as a model sees it.
 - `pairing` aligns pandas indexes, and `binding` holds the options on weights and missing rows.
-- `folding` merges repeated rows into weights.
+- `folding` merges repeated rows into weights, and `crossing` several groupings into one.
 - `checksums` notices edits to the user's arrays, and `digest` tells whether two fits share data.
 """

@@ -67,6 +67,11 @@ class Binding:
         """The number of observations that each weight stands for. A sampling weight counts once."""
         return 1.0 * (weights != 0) if self.sampling else weights
 
+    def repeats(self, weights: np.ndarray) -> np.ndarray:
+        """How often each row counts in a column's quantiles: once, unless weights repeat it."""
+        whole = np.allclose(weights, np.rint(weights), rtol=_WHOLE_TOLERANCE, atol=0)
+        return np.rint(weights) if whole and not self.sampling else 1.0 * (weights != 0)
+
     def is_doubtful(self, weights: np.ndarray | None) -> bool:
         """Whether fractional weights are being read as counts because `weighting` was not given."""
         if weights is None or self.weighting is not None:

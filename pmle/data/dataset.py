@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import narwhals as nw
@@ -10,6 +10,7 @@ import numpy as np
 
 from pmle.data import pairing
 from pmle.data.column import LARGEST_COPY, Column, to_column
+from pmle.data.crossing import crossed
 from pmle.data.stream import is_arrow_dataset
 from pmle.errors import DataError, listing, nearest
 
@@ -165,6 +166,24 @@ class Selection(View):
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
+
+
+class Crossed(View):
+    """A data set that also has, without listing it, a column for each grouping by several."""
+
+    def __init__(self, whole: Dataset, groupings: Mapping[str, Sequence[str]]) -> None:
+        super().__init__(whole, whole.__getitem__)
+        self._groupings = {
+            name: parts for name, parts in groupings.items() if all(part in whole for part in parts)
+        }
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._groupings or name in self._whole
+
+    def _convert(self, name: Hashable) -> Column:
+        if isinstance(name, str) and name in self._groupings:
+            return crossed(name, [self[part] for part in self._groupings[name]])
+        return self._read(name)
 
 
 class Unnamed(Dataset):

@@ -198,4 +198,4 @@ class Estimation:
     @functools.cached_property
     def errors(self) -> np.ndarray:
         """The standard error of each scalar."""
-        return frozen(np.linalg.norm(self.spread, axis=1))
+        return frozen(np.where(self.layout.aliased, np.nan, np.linalg.norm(self.spread, axis=1)))

@@ -99,13 +99,14 @@ def fit(
     if batch_size and hosts.several:
         raise ModelError("batch_size works within one process: leave it out across several")
     with pmle_settings(), Progress(progress) as bar:
-        problem = bind(definition_of(model).afresh(), data, binding, hosts)
+        problem = bind(definition_of(model).for_new_fit(), data, binding, hosts)
         columns, recorder = problem.rows.columns(), None
         if checkpoint is not None:
             recorder = open_checkpoint(checkpoint, problem, options, columns)
         levels = problem.rows.groupings() | problem.model.levels
         found = {name: labels for name, labels in levels.items() if name not in model.levels}
         noted = remarks.about_data(found, columns, doubtful_weights=problem.doubtful_weights)
+        noted += remarks.about_formulas(problem.model)
         result = fit_problem(model, data, problem, init, options, bar, recorder, noted)
         if recorder is not None:
             recorder.write()

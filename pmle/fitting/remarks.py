@@ -1,4 +1,4 @@
-"""Findings about a fit's inputs: doubtful weights, labels that look alike, and lost digits."""
+"""Findings about a fit's inputs: doubtful weights, similar labels, aliased columns, lost digits."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +11,7 @@ from pmle.data.column import Column
 from pmle.data.labels import are_numbers, describe_lookalikes
 from pmle.errors import listing
 from pmle.fitting.evaluate.objective import ModelObjective
+from pmle.models.definition import Definition
 from pmle.models.problem import Problem
 from pmle.models.tracing import graph
 from pmle.verdict.findings import Finding, Verdict
@@ -20,6 +21,7 @@ _NOTICEABLE = 0.01
 _COARSE = 1e-3
 """Float32 values whose spacing is above this share of their spread have lost digits that matter."""
 _MOST_CONSTANTS = 8
+_MOST_CAUSES = 3
 _SAMPLE = 10_000
 
 _DOUBTFUL_WEIGHTS = Finding(
@@ -55,6 +57,27 @@ def _about_columns(columns: Iterable[Column]) -> Iterator[Finding]:
             (),
             f"Column {listing(names)} came as float32, whose digits barely tell its values apart. "
             "Make it in float64: a jax.numpy array that is made outside the model is float32.",
+        )
+
+
+def about_formulas(model: Definition) -> Iterator[Finding]:
+    """A remark for each formula that has columns which earlier ones explain."""
+    for design in model.designs.values():
+        if not (names := design.aliased_names()):
+            continue
+        causes = [
+            f"No row that counts has {name} = {listing(map(repr, levels), 4)}."
+            for name, levels in design.empty_levels.items()
+        ]
+        causes += [
+            design.describe_dependency(k) for k in sorted(design.dependencies)[:_MOST_CAUSES]
+        ]
+        verb = "are" if names[1:] else "is"
+        yield Finding(
+            "aliased",
+            tuple(names),
+            f"The data cannot determine {listing(names)}, which {verb} held "
+            f"at 0. {' '.join(causes)} Read the other coefficients with that in mind.",
         )
 
 

@@ -83,7 +83,7 @@ def cross_validate(story: Story, data: object, *, folds: int = 5, seed: int = 0)
             "cross_validate needs a story, whose units are independent by construction"
         )
     with pmle_settings():
-        whole = definition_of(story).afresh().bind(as_dataset(data), Binding())
+        whole = definition_of(story).for_new_fit().bind(as_dataset(data), Binding())
         units = whole.rows.units()
         fold = _assign(len(units.weights), folds, seed)
         (start,), (given,) = first_points(whole.layout, None, whole.rows.start_values())

@@ -2,6 +2,7 @@
 
 - `model` is what the user holds, and `definition` is what lies behind it. There are two kinds:
   `log_joint`, and the folder `story`. Either may have `priors`.
+- `formula` has the linear predictors that either kind may declare.
 - `tracing` runs the function to get a `Reading`: a JAX graph (`Traced`), and notes on the columns
   that it read. `traces` caches those, and `program` compiles them.
 - `bind` joins a program to checked rows as a `problem`, on the devices of `hosts`. `pieces` helps

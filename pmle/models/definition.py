@@ -16,17 +16,20 @@ import numpy as np
 
 from pmle.data.binding import Binding
 from pmle.data.column import Column
-from pmle.data.dataset import Dataset, View, describe_columns
+from pmle.data.dataset import Crossed, Dataset, View, describe_columns
 from pmle.data.labels import are_numbers, as_label
 from pmle.errors import DataError, ModelError, listing
-from pmle.models.priors import LogPrior, trace_prior
+from pmle.models.formula import learning
+from pmle.models.formula.design import Design
+from pmle.models.formula.linear import Linear
+from pmle.models.priors import LogPrior, parameters_of, trace_prior
 from pmle.models.problem import Problem
 from pmle.models.program import Graphs
 from pmle.models.traces import Reference, Traces
 from pmle.models.tracing.reading import Input, Inputs, Notes, Reader, Reading
 from pmle.models.tracing.traced import Memo, Traced, trace
 from pmle.numerics.arrays import Params, PyTree
-from pmle.params.declarations import declare
+from pmle.params.declarations import declare, map_named
 from pmle.params.layout import Layout, leaves
 
 _MOST_LAYOUTS = 16
@@ -65,6 +68,8 @@ class Definition(ABC):
     """The columns whose levels are merely sorted, since nobody gave their order."""
     elements: dict[str, Labels] = field(default_factory=dict)
     """The labels of the second axis of each column that is itself a table."""
+    designs: dict[str, Design] = field(default_factory=dict)
+    """For each `linear` among the declarations, its design, once the model has met data."""
     fixed: tuple[Mapping[str, object], ...] = ()
     recent: Recent = field(default_factory=Recent)
     traces: Traces = field(default_factory=Traces)
@@ -93,15 +98,26 @@ class Definition(ABC):
         """The name of the model's function."""
         return getattr(self.function, "__name__", "model")
 
+    @property
+    def linears(self) -> dict[str, Linear]:
+        """The declarations that are formulas, by their dotted names."""
+        declared = leaves(self.declarations).items()
+        return {name: one for name, one in declared if isinstance(one, Linear)}
+
+    @property
+    def groupings(self) -> dict[str, tuple[str, ...]]:
+        """For each grouping of a formula that combines several columns, those columns."""
+        terms = (term for linear in self.linears.values() for term in linear.formula.random)
+        return {term.per: term.group_columns for term in terms if len(term.group_columns) > 1}
+
     def fix(self, values: Mapping[str, object]) -> Self:
         """The model in which these parameters are held constant too."""
         fixed = (*self.fixed, copy.deepcopy(values))
         return self.afresh().replace(fixed=fixed, recent=Recent())._checked()
 
+    @abstractmethod
     def terms(self, params: Mapping[str, object], data: Dataset) -> np.ndarray:
         """The log-likelihood terms of the data at these parameter values."""
-        problem = self.bind(data, Binding())
-        return problem.terms(problem.layout.tree(problem.layout.complete(params)))
 
     @abstractmethod
     def bind(self, data: Dataset, binding: Binding) -> Problem:
@@ -119,11 +135,19 @@ class Definition(ABC):
         """The model for one call, which will trace the function as it is now."""
         return self.replace(traces=Traces())
 
+    def for_new_fit(self) -> Self:
+        """The model for one fit. It keeps levels and knots, but not which columns are aliased."""
+        designs = {name: design.without_rows() for name, design in self.designs.items()}
+        return self.afresh().replace(designs=designs)
+
     def freeze(self) -> None:
         """From now on, stand for the function as it has been traced."""
         if not (traces := self.traces).readings:
             return
-        graphs = self.graphs((first := traces.readings[-1]).traced)
+        # The earliest traces may have been made before the rows that count were known.
+        earliest = traces.readings[::-1]
+        final = (one for one in earliest if one.notes.model.coding(()) == self.coding(()))
+        graphs = self.graphs((first := next(final, earliest[0])).traced)
         traces.reference = Reference(self._settings_of(first), graphs.fingerprints())
 
     def require_unchanged(self) -> None:
@@ -194,7 +218,8 @@ class Definition(ABC):
 
     def _checked(self) -> Self:
         """Report a bad `init` or `fix` at once, unless the shapes have to wait for data."""
-        if all(name in self.levels or name in self.elements for name in self.axes):
+        sized = all(name in self.levels or name in self.elements for name in self.axes)
+        if sized and self.designs.keys() == self.linears.keys():
             self.layout()
         return self
 
@@ -203,9 +228,18 @@ class Definition(ABC):
         labels = self.elements | self.levels
         # The types matter to the names: False equals 0.
         key = tuple((labels[name], type(labels[name][0])) for name in self.axes)
-        return self.recent.layouts.get(
-            key, lambda: Layout(self.declarations, labels.__getitem__, self.fixed)
-        )
+        designs = self.designs.values()
+        entries = {name: axis for design in designs for name, axis in design.axes().items()}
+        aliased = tuple(name for design in designs for name in design.aliased_names())
+
+        def expanded(name: str, declared: object) -> object:
+            return self.designs[name].declarations() if isinstance(declared, Linear) else declared
+
+        def make() -> Layout:
+            declarations = map_named(expanded, self.declarations)
+            return Layout(declarations, (labels | entries).__getitem__, self.fixed, aliased)
+
+        return self.recent.layouts.get((key, *entries.items(), aliased), make)
 
     def with_levels(self, data: Dataset, names: Iterable[str]) -> Self:
         """The model that also knows the levels of these columns."""
@@ -217,11 +251,41 @@ class Definition(ABC):
             unordered=self.unordered | {name for name in new if not data[name].ordered},
         )
 
+    def with_designs(self, data: Dataset) -> Self:
+        """The model that has a design for each formula. A new one has yet to learn from rows."""
+        if self.designs or not (linears := self.linears):
+            return self
+        designs = {
+            name: learning.outline(name, linear, data, self.levels)
+            for name, linear in linears.items()
+        }
+        factors = dict.fromkeys(name for design in designs.values() for name in design.factors)
+        return self.with_levels(data, factors).replace(designs=designs)
+
+    @property
+    def needs_rows(self) -> bool:
+        """Whether its designs have yet to learn from rows."""
+        return not all(design.learnt for design in self.designs.values())
+
+    def learnt_from(self, rows: learning.Rows, *, to_fit: bool = True) -> Self:
+        """The model whose designs have learnt from these rows, and for a fit, what is aliased."""
+        if not self.needs_rows:
+            return self
+        layout, designs = self.layout(), {}
+        # A prior tells apart the coefficients that the rows cannot.
+        with_prior = parameters_of(self.prior(), layout) if to_fit else ()
+        for name, design in self.designs.items():
+            designs[name] = design = learning.learn(design, rows)
+            if to_fit and design.labels and design.coef not in with_prior:
+                free = layout.free[layout.blocks[design.coef].scalars]
+                designs[name] = learning.with_aliasing(design, rows, free)
+        return self.replace(designs=designs)
+
     def with_axes(self, data: Dataset) -> Self:
-        """The model that knows the labels of all its named axes."""
-        model = self
+        """The model that knows the labels of all its named axes, and of its formulas' columns."""
+        model = self.with_designs(data)
         for name in self.axes:
-            if name in self.levels or name in self.elements:
+            if name in model.levels or name in model.elements:
                 continue
             if name not in data:
                 raise ModelError(
@@ -249,11 +313,13 @@ class Definition(ABC):
     def coding(self, columns: Iterable[str]) -> list[object]:
         """All that a trace of the model bakes in about its axes and these columns' levels."""
         levels = [(self.levels.get(n), n in self.unordered) for n in (*self.axes, *columns)]
-        return [*levels, *map(self.elements.get, self.axes)]
+        knowledge = [design.knowledge for design in self.designs.values()]
+        return [*levels, *map(self.elements.get, self.axes), *knowledge]
 
     def conformed(self, data: Dataset) -> Dataset:
-        """The data, with each column laid out as the model knows it."""
-        return View(data, functools.partial(_conform, self.levels, self.elements, data))
+        """The data, with each column laid out as the model knows it, and with its groupings."""
+        view = View(data, functools.partial(_conform, self.levels, self.elements, data))
+        return Crossed(view, groupings) if (groupings := self.groupings) else view
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

@@ -11,6 +11,9 @@ import numpy as np
 from pmle.errors import ModelError, listing
 from pmle.models import probing
 from pmle.models.definition import Definition
+from pmle.models.formula.design import Design
+from pmle.models.formula.functions import Knowledge
+from pmle.models.formula.linear import Linear
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.variables import Form
 
@@ -48,6 +51,41 @@ def describe(model: Definition) -> dict[str, object]:
         "elements": dict(model.elements),
         "forms": {name: (form.shape, form.kind) for name, form in forms.items()},
         "points": points,
+        "designs": {name: _design_record(design) for name, design in model.designs.items()},
+    }
+
+
+def _design_record(design: Design) -> dict[str, object]:
+    """What a formula learnt from its data. Its text is only ever compared, and never parsed."""
+    knowledge = design.knowledge
+    return {
+        "formula": design.formula.text,
+        "levels": dict(knowledge.levels),
+        "categorical": knowledge.categorical,
+        "elements": dict(knowledge.elements),
+        "states": dict(knowledge.states),
+        "means": dict(design.means),
+        "dependencies": dict(design.dependencies),
+        "empty_levels": dict(design.empty_levels),
+    }
+
+
+def _designs(linears: dict[str, Linear], records: dict[str, dict[str, Any]]) -> dict[str, Design]:
+    """The saved designs of these formulas. Raises if other formulas were saved."""
+    expected = {name: record["formula"] for name, record in records.items()}
+    if (found := {name: linear.formula.text for name, linear in linears.items()}) != expected:
+        raise ModelError(f"its formulas must be {expected}, not {found}")
+    return {
+        name: Design(
+            name,
+            linears[name],
+            Knowledge(saved["levels"], saved["categorical"], saved["elements"], saved["states"]),
+            saved["means"],
+            saved["dependencies"],
+            saved["empty_levels"],
+            learnt=True,
+        )
+        for name, saved in records.items()
     }
 
 
@@ -62,6 +100,7 @@ def restore(model: Definition, saved: dict[str, Any], probe: probing.Probe) -> D
         levels=model.levels | saved["levels"],
         unordered=frozenset(saved["unordered"]),
         elements=saved["elements"],
+        designs=_designs(model.linears, saved.get("designs", {})),
     )
     for name in set(model.axes) - {*model.levels, *model.elements}:
         raise ModelError(f"the saved one has no axis {name!r}")

@@ -20,6 +20,8 @@ from pmle.dist.guards import recording_uses
 from pmle.errors import DataError, ModelError
 from pmle.models import explain
 from pmle.models.definition import Definition, Levels
+from pmle.models.formula.design import Design, find_design
+from pmle.models.formula.learning import Counted, Rows
 from pmle.models.model import Model
 from pmle.models.priors import LogPrior
 from pmle.models.problem import Part, Problem, RowSource, Units
@@ -62,14 +64,30 @@ def log_joint(
     """
     if callable(params):
         raise ModelError('log_joint needs the parameters: @pmle.log_joint({"mu": pmle.real()})')
-    return lambda function: Model(LogJoint.of(function, params, log_prior, levels))
+
+    def decorate(function: Callable[..., object]) -> Model:
+        model = LogJoint.of(function, params, log_prior, levels)
+        for name, linear in model.linears.items():
+            for term in linear.formula.random:
+                raise ModelError(
+                    f"the formula of {name!r} has a random term for {term.per!r}, which a "
+                    "log_joint cannot integrate out: write the model as a story"
+                )
+        return Model(model)
+
+    return decorate
 
 
 class DataView:
     """The data as a log_joint sees them."""
 
-    def __init__(self, names: Names, read: Callable[[Hashable, bool], Any]) -> None:
-        self._names, self._read = names, read
+    def __init__(
+        self,
+        names: Names,
+        read: Callable[[Hashable, bool], Any],
+        linear: Callable[["DataView", str], jax.Array],
+    ) -> None:
+        self._names, self._read, self._linear = names, read, linear
 
     def __getitem__(self, name: Hashable | list[Hashable]) -> Any:
         if isinstance(name, list):
@@ -79,6 +97,10 @@ class DataView:
     def code(self, name: Hashable) -> jax.Array:
         """The position of each of a column's values among its levels, for indexing."""
         return self._read(name, True)
+
+    def linear(self, name: str) -> jax.Array:
+        """The vector of a linear predictor that is declared with `pmle.linear`."""
+        return self._linear(self, name)
 
     def get(self, name: Hashable, default: object = None) -> Any:
         """A column, or `default` if the data lack it."""
@@ -136,13 +158,25 @@ class _ColumnsRead:
             ordered = name not in model.unordered
             return Text(name, cast(jax.Array, values), model.levels[name], ordered, column)
 
-        view = read(BARE, False) if self.bare else DataView(self.names, read)
+        def linear(view: DataView, name: str) -> jax.Array:
+            design = find_design(self.model.designs, name)
+            value = design.value(params, design.traced_source(view.__getitem__, view.code, 1))
+            return value if value.ndim else jnp.broadcast_to(value, self._row_count(data))
+
+        view = read(BARE, False) if self.bare else DataView(self.names, read, linear)
         result = self.model.function(params, view)
         if not isinstance(result, jax.Array | np.ndarray | int | float):
             raise ModelError(
                 f"{self.model.name} must return log-density terms, not {type(result).__name__}"
             )
         return jnp.asarray(result, float)
+
+    def _row_count(self, data: Dataset | None) -> int:
+        """The length of the first column that was read, or else of the data's first."""
+        for name in self.names:
+            if data is not None and not any(form.shape for form in self.forms.values()):
+                self.forms[name] = _Form.of(data[name])
+        return next((form.shape[0] for form in self.forms.values() if form.shape), 0)
 
     def note(self, wanted: Input, data: Dataset) -> None:
         """Take note of a column that the function reads."""
@@ -231,14 +265,16 @@ class LogJoint(Definition):
         model = model.with_levels(data, reading.notes.coded)
         return _Program(model.with_elements(data, reading.notes.forms), reading)
 
+    def terms(self, params: Mapping[str, object], data: Dataset) -> np.ndarray:
+        columns = self.conformed(data)
+        model = self.with_designs(columns).learnt_from(Rows.of(columns), to_fit=False)
+        problem = model.bind(data, Binding())
+        return problem.terms(problem.layout.tree(problem.layout.complete(params)))
+
     def bind(self, data: Dataset, binding: Binding) -> Problem:
         _check_missing(binding.missing)
         given, data = data, self.conformed(data)
         program = self._program(data)
-        arrays = [program.model._array(data[read.column], read) for read in program.inputs]
-        if program.index_sources:
-            sites = program.compiled(_Program.indices)(arrays)
-            checks.check_indices(sites, program.index_sources)
         if binding.weights is not None and not program.shape:
             raise ModelError(
                 f"weights multiply terms, but {self.name} returns one total: leave out the sum"
@@ -246,15 +282,23 @@ class LogJoint(Definition):
         n_obs = program.shape[0] if program.shape else math.nan
         if (weights := binding.read_weights(given, math.prod(program.shape), "term")) is not None:
             n_obs = float(binding.count(weights).sum())
-        rows = WholeData(data=data, given=given, parts=(Part(arrays, weights),), program=program)
-        return Problem(program.model, program, rows, n_obs, binding, binding.is_doubtful(weights))
+        if program.model.needs_rows:
+            rows = _rows_that_count(data, None if weights is None else binding.repeats(weights))
+            program = program.model.learnt_from(rows)._program(data)
+        arrays = [program.model._array(data[read.column], read) for read in program.inputs]
+        if program.index_sources:
+            sites = program.compiled(_Program.indices)(arrays)
+            checks.check_indices(sites, program.index_sources)
+        whole = WholeData(data=data, given=given, parts=(Part(arrays, weights),), program=program)
+        return Problem(program.model, program, whole, n_obs, binding, binding.is_doubtful(weights))
 
     def resolved(
-        self, data: Dataset, some: Dataset, missing: str
+        self, data: Dataset, some: Dataset, weights: np.ndarray | None, binding: Binding
     ) -> tuple["LogJoint", list[Column]]:
         """The model with the levels of the whole data, and the columns that `some` rows read."""
-        _check_missing(missing)
-        model = self.with_axes(data)
+        _check_missing(binding.missing)
+        rows = _rows_that_count(data, None if weights is None else binding.repeats(weights))
+        model = self.with_axes(data).learnt_from(rows)
         columns_read = model.afresh()._program(some).columns_read
         model = model.with_levels(data, columns_read.coded).with_elements(data, columns_read.forms)
         return model, [data[name] for name in columns_read.forms]
@@ -274,6 +318,16 @@ class LogJoint(Definition):
         if column.sparse:
             return sparse.BCOO.from_scipy_sparse(column.values)
         return column.values
+
+
+def _rows_that_count(data: Dataset, repeats: np.ndarray | None) -> Rows:
+    """The rows from which formulas learn. Weights count only if there is a term for each row."""
+
+    def counted(design: Design) -> list[Counted]:
+        by_row = repeats is not None and len(repeats) == len(data[design.columns[0]].values)
+        return [Counted(data, repeats if by_row else None)]
+
+    return Rows(counted)
 
 
 def _check_missing(missing: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -9,10 +10,11 @@ from jax.typing import ArrayLike
 
 from pmle.dist import traits
 from pmle.errors import ModelError
-from pmle.models.tracing import checks
+from pmle.models.tracing import checks, graph
 from pmle.models.tracing.operators import careful_operators
 from pmle.models.tracing.traced import Traced, trace
 from pmle.numerics.arrays import Params
+from pmle.params.declarations import map_named
 from pmle.params.layout import Layout, leaves
 
 LogPrior = Callable[[Params], ArrayLike]
@@ -34,6 +36,15 @@ def trace_prior(layout: Layout, joint: LogPrior | None) -> Traced | None:
 
     with checks.tracing("log_prior"):
         return trace(log_prior, layout.tree(np.zeros(layout.count)))
+
+
+def parameters_of(prior: Traced | None, layout: Layout) -> graph.Tags:
+    """The names of the parameters that a traced prior depends on."""
+    if prior is None:
+        return graph.NOTHING
+    names = jax.tree.leaves(map_named(lambda name, _: name, layout.declarations))
+    tags = prior.tags([frozenset({name}) for name in names])
+    return graph.propagate(prior.structure.jaxpr, tags)[0]
 
 
 def _declared(layout: Layout, params: Params) -> Array:

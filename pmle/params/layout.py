@@ -76,6 +76,7 @@ class Layout:
         declarations: Params,
         labels: Callable[[str], Sequence[object]],
         fixed: Sequence[Mapping[str, object]] = (),
+        aliased: Iterable[str] = (),
     ) -> None:
         self.declarations = declarations
         self.blocks: dict[str, Block] = {}
@@ -90,6 +91,12 @@ class Layout:
         for values in fixed:
             given = _override(given, self.assign(values, "fix"))
         self._check(given, "fix")
+        self.aliased = np.zeros(self.count, bool)
+        """Which scalars are held at 0 because the data cannot tell them from others."""
+        for name in aliased:
+            place = self._positions[name]
+            self.aliased[place] = np.isnan(given[place])
+        given[self.aliased] = 0.0
         self.transforms = [block.transform(given[block.scalars]) for block in self.blocks.values()]
         ends = np.cumsum([0, *(len(transform.scalar_of) for transform in self.transforms)])
         self.spans = [slice(int(a), int(b)) for a, b in itertools.pairwise(ends)]

@@ -33,7 +33,7 @@ from pmle.models.hosts import Hosts
 from pmle.models.log_joint import LogJoint
 from pmle.models.model import Model, definition_of, redefined
 from pmle.models.problem import Problem
-from pmle.models.story.binding import require_columns
+from pmle.models.story.binding import learnt_trace, require_columns
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.stream.blocks import Blocks
 from pmle.numerics.settings import in_threads, pmle_settings
@@ -86,15 +86,16 @@ def fit_each(
     """
     options, hosts = Options(optimizer, max_steps, starts, seed, batch_size), Hosts.of(devices)
     check_options(model, options, misplaced)
-    binding, definition = Binding(weights, weighting, missing), definition_of(model).afresh()
+    binding, definition = Binding(weights, weighting, missing), definition_of(model).for_new_fit()
     with pmle_settings(), Progress(progress, "groups") as bar:
         with hosts.together():
             groups = Grouping(whole := Dataset(data), by)
             row_weights = binding.read_weights(whole, len(groups.order), "row")
             table = definition.without(whole, [*(groups.names or ()), *binding.columns])
             if hosts.several:
-                definition = _across_processes(definition, table, groups, missing, hosts)
-        definition, table, columns, stacks = _read(definition, table, groups, row_weights, missing)
+                by_row = Binding(row_weights, weighting, missing)
+                definition = _across_processes(definition, table, groups, by_row, hosts)
+        definition, table, columns, stacks = _read(definition, table, groups, row_weights, binding)
         results = Results(redefined(model, definition), whole, groups, binding)
         results.data = table  # under the names that the model reads
         levels = {c.name: c.labels or () for c in columns if c.name not in model.levels}
@@ -102,6 +103,7 @@ def fit_each(
         noted = remarks.about_data(
             levels, columns, doubtful_weights=binding.is_doubtful(row_weights)
         )
+        noted += remarks.about_formulas(definition)
         recorder = (
             None if checkpoint is None else _open(checkpoint, results, table, groups, options)
         )
@@ -176,21 +178,26 @@ def _failing(results: Results, group: int) -> Iterator[None]:
 
 
 def _read(
-    model: Definition, table: Dataset, groups: Grouping, weights: np.ndarray | None, missing: str
+    model: Definition,
+    table: Dataset,
+    groups: Grouping,
+    weights: np.ndarray | None,
+    binding: Binding,
 ) -> tuple[Definition, Dataset, list[Column], Iterator[Stack]]:
     """The model with the whole data's levels, the data and columns as it reads them, and stacks."""
     count = len(groups.order)
     if isinstance(model, LogJoint):
         largest = Subset(table, groups.rows(int(groups.sizes.argmax())), count)
-        model, columns = model.resolved(table, largest, missing)
+        model, columns = model.resolved(table, largest, weights, binding)
         return model, table, columns, grouping.log_joint_stacks(model, table, weights, groups)
     assert isinstance(model, StoryDefinition)
     trace, table = model.read(table)
     require_columns(trace, table)
     for name in trace.present:
         Subset(table, groups.order[:1], count)[name]  # which refuses a column of another length
+    trace = learnt_trace(trace, table, weights, binding)
     weights, every = np.ones(count) if weights is None else weights, np.arange(len(groups.labels))
-    stacks = grouping.story_stacks(trace, table, weights, groups, every, missing == "drop")
+    stacks = grouping.story_stacks(trace, table, weights, groups, every, binding.missing == "drop")
     return trace.model, table, [table[name] for name in trace.present], stacks
 
 
@@ -211,12 +218,12 @@ def _open(
 
 
 def _across_processes(
-    model: Definition, table: Dataset, groups: Grouping, missing: str, hosts: Hosts
+    model: Definition, table: Dataset, groups: Grouping, binding: Binding, hosts: Hosts
 ) -> StoryDefinition:
     """The story with the levels of every process's rows."""
     if not isinstance(model, StoryDefinition):
         raise ModelError("fitting across processes needs a story")
-    story = Blocks(model, table, Binding(missing=missing), hosts).story
+    story = Blocks(model, table, binding, hosts).story
     counts = collections.Counter(label for some in hosts.share(groups.labels) for label in some)
     for label in (label for label, count in counts.items() if count > 1):
         raise DataError(f"the rows of the group {label!r} must all be in one process")

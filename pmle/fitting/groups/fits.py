@@ -79,6 +79,7 @@ class Fits(Reported, Mapping[Any, Fit]):
     def _errors(self) -> np.ndarray:
         results = self._results
         errors = np.linalg.norm(results.layout.derivatives(results.z, results.root), axis=-1)
+        errors[:, results.layout.aliased] = np.nan
         return results.stacked(errors, lambda fit: estimation_of(fit).errors)
 
     @property

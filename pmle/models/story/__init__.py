@@ -1,6 +1,6 @@
 """Models that are written as a generative story for one row of the data.
 
-- `story`, `iid` and `row` are what the user calls, and `definition` does their work.
+- `story`, `iid`, `regression` and `row` are what the user calls, and `definition` does their work.
   `first_guesses` gives `iid` its start values.
 - `recording` traces the user's function into a graph, and `trace` finds what depends on what.
   `variables` holds the records that describe variables and columns.
@@ -9,7 +9,7 @@
   variables with `elimination`, and places continuous latents with `coordinates`.
 - `binding` joins a story to data, and `sources` presents the result to the fitting code. `packing`
   cuts rows into padded pieces, `sufficient` and `pooling` shorten them, and `faults` explains bad
-  ones.
+  ones. `counting` finds the rows from which a formula learns.
 
 The folder `integral` handles continuous and shared latents, `stream` handles rows that are not all
 in memory, and `queries` handles sampling and posteriors.

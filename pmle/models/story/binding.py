@@ -11,9 +11,11 @@ from pmle.data.binding import Binding
 from pmle.data.dataset import Dataset, absent_error
 from pmle.data.folding import fold
 from pmle.errors import DataError, EmptyError
+from pmle.models.hosts import Hosts
 from pmle.models.problem import Problem
 from pmle.models.program import Program
 from pmle.models.story import pooling, sufficient
+from pmle.models.story.counting import rows_that_count
 from pmle.models.story.inputs import RowInputs, row_count
 from pmle.models.story.integral.accuracy import Quadrature
 from pmle.models.story.integral.units import PackedUnits
@@ -52,6 +54,7 @@ def bind(story: "StoryDefinition", given: Dataset, binding: Binding) -> Problem:
         # The rows that are left may have fewer levels, so the story is traced for them again.
         trace, count = story.trace(data), len(kept)
         weights = None if weights is None else weights[kept]
+    trace = learnt_trace(trace, data, weights, binding)
 
     folded = None if trace.group_columns or binding.sampling else _folded(trace, data, weights)
     rows = folded or PackedRows(RowInputs(trace, data, count), weights)
@@ -81,6 +84,16 @@ def bind(story: "StoryDefinition", given: Dataset, binding: Binding) -> Problem:
         packed_rows=rows,
     )
     return Problem(trace.model, program, source, n_obs, binding, binding.is_doubtful(weights))
+
+
+def learnt_trace(
+    trace: StoryTrace, data: Dataset, weights: np.ndarray | None, binding: Binding
+) -> StoryTrace:
+    """The trace of the story whose formulas have learnt from these rows, if they had not yet."""
+    if not trace.model.needs_rows:
+        return trace
+    rows = rows_that_count(trace, lambda: [(data, weights)], binding, Hosts())
+    return trace.model.learnt_from(rows).trace(data)
 
 
 def _kept_rows(trace: StoryTrace, data: Dataset, count: int, drop: bool) -> np.ndarray:

@@ -12,6 +12,7 @@ from pmle.data.binding import Binding
 from pmle.data.dataset import Dataset, Unnamed, as_dataset
 from pmle.errors import DataError, ModelError, listing, suggestion
 from pmle.models.definition import Definition, Recent
+from pmle.models.formula.learning import Rows
 from pmle.models.problem import Problem
 from pmle.models.story import recording
 from pmle.models.story.binding import bind, require_columns
@@ -115,7 +116,7 @@ class StoryDefinition(Definition):
             groups = {
                 key(per, "group"): np.zeros(1, int)
                 for per in trace.group_columns
-                if per not in given
+                if per not in data
             }
             query = Query(trace, values, data, 1, known, wanted=names, shown=given, groups=groups)
             probs = posterior.table(query, names)
@@ -173,14 +174,24 @@ class StoryDefinition(Definition):
     ) -> tuple[StoryTrace, Dataset, Params]:
         """The results of `read`, and the checked values of all parameters, fixed ones included."""
         trace, data = self.read(data, skipped, methods)
+        if trace.model.needs_rows:
+            trace = trace.model.learnt_from(Rows.of(data), to_fit=False).trace(data, methods)
         return trace, data, trace.layout.tree(trace.layout.complete(params))
 
     def outline(self, data: Dataset) -> StoryTrace:
-        """A trace that needs no data. A named axis that the data do not give has two elements."""
+        """A trace that needs no data. A named axis that the data do not give has two elements.
+
+        A column of a formula that they do not give is taken to hold numbers.
+        """
         unknown = [name for name in self.axes if name not in data]
         elements = dict.fromkeys(unknown, (0, 1)) | self.elements
-        model = self.afresh().replace(elements=elements).with_axes(data)
-        if model.elements != self.elements:
+        read = (name for linear in self.linears.values() for name in linear.formula.columns)
+        stand_ins = {
+            name: data[name] if name in data else self.levels.get(name, (0, 1)) for name in read
+        }
+        model = self.afresh().replace(elements=elements).with_designs(Dataset(stand_ins))
+        model, data = model.with_axes(data), model.conformed(data)
+        if model.elements != self.elements or model.needs_rows:
             # Inits, priors and fixed values were written for the true sizes, and may not fit these.
             bare = map_named(
                 lambda _, declared: dataclasses.replace(declared, init=None, prior=None),

@@ -88,23 +88,32 @@ class Iid(StoryDefinition):
         return {name: start for name, start in guess.items() if name in self.declarations}
 
 
-def _declaration(
-    family: type, name: str, allowed: support.Support | None
+def require_family(family: object, caller: str) -> None:
+    """Raise unless this is a class of distributions."""
+    if dist.Distribution not in getattr(family, "__mro__", ()):
+        raise ModelError(
+            f"{caller} takes a family such as dist.Gamma, without arguments, not {family!r}"
+        )
+
+
+def constant(
+    family: type[dist.Distribution], name: str, draw: str, caller: str
 ) -> declarations.Declaration:
-    """The declaration of a parameter that covers the range of one argument of the family."""
+    """The declaration of a parameter that covers the range of one argument of a draw's family."""
+    allowed = family.ranges[name]
     if isinstance(allowed, support.Covariances):
-        return declarations.covariance(NAME)
+        return declarations.covariance(draw)
     if isinstance(allowed, support.Simplex):
-        return declarations.simplex(NAME)
+        return declarations.simplex(draw)
     if allowed is None or allowed.discrete or isinstance(allowed, support.Increasing):
         raise ModelError(
-            f"iid cannot estimate {family.__name__}'s {name}: pass {name}=, or write a story"
+            f"{caller} cannot estimate {family.__name__}'s {name}: pass {name}=, or write a story"
         )
     low = 0.0 if 0 < allowed.low < _ZERO_BOUND else allowed.low
-    return declarations.interval(low, allowed.high, NAME if traits.event_ndim(family) else ())
+    return declarations.interval(low, allowed.high, draw if traits.event_ndim(family) else ())
 
 
-def _free_arguments(family: type[dist.Distribution], known: dict[str, object]) -> list[str]:
+def free_arguments(family: type[dist.Distribution], known: dict[str, object]) -> list[str]:
     """The arguments of the family that are to be estimated."""
     for name in known.keys() - family.ranges.keys():
         raise ModelError(
@@ -134,10 +143,6 @@ def iid(family: type[dist.Distribution], **known: object) -> Story:
     >>> print(pmle.fit(iid(dist.Binomial, n=10), [2, 3, 4]).params["prob"].round(9))
     0.3
     """
-    if dist.Distribution not in getattr(family, "__mro__", ()):
-        raise ModelError(
-            f"iid takes a family such as dist.Gamma, without arguments, not {family!r}"
-        )
-    free = _free_arguments(family, known)
-    params = {name: _declaration(family, name, family.ranges[name]) for name in free}
+    require_family(family, "iid")
+    params = {name: constant(family, name, NAME, "iid") for name in free_arguments(family, known)}
     return Story(Iid.of(_Draw(family, known), params))

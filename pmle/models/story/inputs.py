@@ -103,6 +103,8 @@ class RowInputs:
         self.dropped: np.ndarray | None = None
         self.informative: Mask = np.False_
         """Which rows have anything seen."""
+        self.active: dict[str, Mask] = {}
+        """For each variable, the rows in which it is needed."""
         self.groups: dict[str, np.ndarray] = {}
         """Each row's group, in each grouping that shares a latent."""
         self._drop, self._given_groups, self._held = drop, groups or {}, held or {}
@@ -142,13 +144,13 @@ class RowInputs:
         name, trace = variable.name, self.trace
         if variable.role == "add":
             self._need(trace.parents[name], np.True_)
-            self.informative = np.True_
+            self.informative = self.active[name] = np.True_
             return "seen"
         values, missing = self._read_draw(variable) if readable else (None, None)
         gaps = np.bool_(not readable) if missing is None else missing
         any_seen, any_missing = ~_by_row(gaps, np.all), _by_row(gaps, np.any)
         has_dependant = self._needed.get(name, np.False_)
-        needed = any_seen | has_dependant | wanted
+        needed = self.active[name] = any_seen | has_dependant | wanted
         self.informative = self.informative | any_seen
         finite = variable.outcomes is not None
         as_latent = variable.role == "latent" or (variable.coordinates > 0 and has_dependant.any())

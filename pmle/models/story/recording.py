@@ -20,6 +20,7 @@ from pmle.data.labels import Label, are_numbers
 from pmle.data.text import Text, check_outcomes
 from pmle.dist import Distribution, observed, traits
 from pmle.errors import DataError, ModelError
+from pmle.models.formula.design import Effect, find_design
 from pmle.models.story import coordinates
 from pmle.models.story.row import Declared, Family, Row
 from pmle.models.story.variables import Form, Variable
@@ -95,13 +96,16 @@ class _Recorder:
     """The `Listener` behind the row in one run of the story."""
 
     def __init__(
-        self, notes: Notes, data: Dataset, as_text: frozenset[str], inputs: Inputs
+        self, notes: Notes, data: Dataset, as_text: frozenset[str], params: Params, inputs: Inputs
     ) -> None:
+        self.params = params
         self.notes, self.data, self.as_text, self.inputs = notes, data, as_text, inputs
         self.outcomes: dict[str, Array] = {}
         """Each variable's value as its family counts it."""
         self.results: dict[str, dict[str, object]] = {}
         """The outputs of the graph, by variable and then by method."""
+        self.effects: set[str] = set()
+        """The latents that formulas have declared. A story may ask for a predictor many times."""
 
     def _input(
         self, name: str, part: str, shape: tuple[int, ...], dtype: DTypeLike = float
@@ -177,6 +181,16 @@ class _Recorder:
         matches = outcome[..., None] == jnp.asarray(self._levels(name), float)
         return jnp.where(matches.any(axis=-1), matches.argmax(axis=-1), -1)
 
+    def linear(self, name: str) -> Array:
+        def draw(effect: Effect, family: Family) -> Array:
+            if effect.latent not in self.effects:
+                self.effects.add(effect.latent)
+                self.declare(Declared(effect.latent, family, latent=True, per=effect.per))
+            return self.outcomes[effect.latent]
+
+        design = find_design(self.notes.model.designs, name)
+        return design.value(self.params, design.traced_source(self.value, self.code, 0), draw)
+
     def _declared(self, name: str) -> Variable | None:
         """The draw or latent of this name. Any other name is taken to be a covariate's."""
         return self.notes.variables[name] if name in self.outcomes else None
@@ -208,7 +222,7 @@ class _Recorder:
             form = notes.known_forms[name] = notes.model.forms.get(name)
         else:
             form = self._look_for(name)
-        for column in (declared.per, upper):
+        for column in (*notes.model.groupings.get(declared.per or "", ()), declared.per, upper):
             if column is not None:
                 self._look_for(column)
         shape = observed.value_shape(name, family, form.shape if form else None)
@@ -305,7 +319,7 @@ def reader(
 
     def run(params: Params, inputs: Inputs) -> tuple[object, Notes]:
         notes = Notes(model, methods)
-        recorder = _Recorder(notes, data, as_text, inputs)
+        recorder = _Recorder(notes, data, as_text, params, inputs)
         try:
             with checks.tracing(model.name):
                 model.function(params, Row(recorder))

@@ -41,6 +41,9 @@ class Listener(Protocol):
     def code(self, name: str) -> Array:
         """The position of that value among its levels."""
 
+    def linear(self, name: str) -> Array:
+        """The value of a linear predictor."""
+
     def declare(self, declared: Declared) -> None:
         """Record a draw or a latent."""
 
@@ -95,6 +98,24 @@ class Row:
         array([4., 1.])
         """
         return self._listener.code(name)
+
+    def linear(self, name: str) -> Array:
+        """Compute a linear predictor, with its offsets and its random effects.
+
+        Args:
+            name: a parameter that is declared with `pmle.linear`.
+
+        Returns:
+            A number, which the story may use in any way.
+
+        >>> import pmle
+        >>> @pmle.story({"mu": pmle.linear("dose")})
+        ... def response(p, row):
+        ...     row.draw("y", pmle.dist.Normal(row.linear("mu") ** 2, 1.0))
+        >>> response.predict({"mu": {"coef": [1.0, 0.5]}}, "y", {"dose": [2, 4]}).round(6)
+        array([4., 9.])
+        """
+        return self._listener.linear(name)
 
     def draw(
         self,

@@ -53,15 +53,20 @@ def story(
     """
     if callable(params):
         raise ModelError('story needs the parameters: @pmle.story({"mu": pmle.real()})')
+    points = checked_quadrature(quadrature)
+    return lambda function: Story(
+        StoryDefinition.of(function, params, log_prior, levels).replace(quadrature=points)
+    )
+
+
+def checked_quadrature(quadrature: int | None) -> int | None:
+    """The option `quadrature` as a Python integer, unless it is None."""
     whole = type(quadrature) is not bool and isinstance(quadrature, int | np.integer)
     if quadrature is not None and not (whole and 1 <= quadrature <= MOST_POINTS):
         raise ModelError(
             f"quadrature must be a whole number from 1 to {MOST_POINTS}, not {quadrature!r}"
         )
-    points = None if quadrature is None else int(quadrature)
-    return lambda function: Story(
-        StoryDefinition.of(function, params, log_prior, levels).replace(quadrature=points)
-    )
+    return None if quadrature is None else int(quadrature)
 
 
 class Story(Model):

@@ -1,5 +1,6 @@
 """One process's rows as blocks of whole units, all coded with the levels of the whole data."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from pmle.latents.design import joined
 from pmle.models.hosts import Hosts
 from pmle.models.problem import Problem
 from pmle.models.story.binding import require_columns
+from pmle.models.story.counting import Weighted, rows_that_count
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.inputs import row_count
 
@@ -90,7 +92,7 @@ class Blocks:
         require_columns(trace, heads)
         if self.source is None and weights is not None and not named:
             weights = self.whole.option(weights, "weights").values
-        self.story, self.group_columns = trace.model, trace.group_columns
+        self._trace, self.group_columns = trace, trace.group_columns
         self._names, self._weights = list(self._shapes), weights
         if self.source is None:
             self.count = row_count(self.whole, self._names)
@@ -105,6 +107,24 @@ class Blocks:
             raise DataError(
                 f"weights must have {self.count} entries, one a row, not {len(weights)}"
             )
+
+    @functools.cached_property
+    def story(self) -> StoryDefinition:
+        """The story with the levels of all the rows, from which any formulas have learnt."""
+
+        def blocks() -> Iterator[Weighted]:
+            for block in self._read():
+                data = self._columns_of(block)
+                binding = dataclasses.replace(self.binding, weights=block.weights)
+                with contextlib.suppress(EmptyError):
+                    yield data, binding.read_weights(data, block.count, "row")
+
+        rows = rows_that_count(self._trace, blocks, self.binding, self.hosts)
+        return self._trace.model.learnt_from(rows)
+
+    def _columns_of(self, block: Block) -> Dataset:
+        """A block as the story reads it."""
+        return self._trace.model.conformed(Dataset(block.columns))
 
     def _head(self, name: str) -> Column:
         """A stand-in for a column, with which the story can be traced without loading it."""
@@ -160,7 +180,8 @@ class Blocks:
         pending: list[Block] = []
         for block in blocks:
             block = merged([*pending, block])
-            units = joined([_groups(block.columns[per]) for per in self.group_columns])
+            columns = self._columns_of(block)
+            units = joined([_groups(columns[per]) for per in self.group_columns])
             rows, last_rows = np.arange(len(units)), np.zeros(units.max() + 1, int)
             np.maximum.at(last_rows, units, rows)
             # The block can be cut after a row if every unit so far has ended by that row.
@@ -168,7 +189,7 @@ class Blocks:
             cut = ends[:-1].max(initial=-1) + 1
             if len(rows) - cut > _LONGEST_UNIT * self._block_rows:
                 per = self.group_columns[0]
-                raise unsorted_error(per, block.columns[per].describe((int(cut),)))
+                raise unsorted_error(per, columns[per].describe((int(cut),)))
             if cut:
                 yield block.take(rows[:cut])
             pending = [block.take(rows[cut:]).map(Column.compact)]

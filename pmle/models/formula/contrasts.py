@@ -1,0 +1,185 @@
+"""The columns of a design matrix that each term has, with R's treatment contrasts and in R's order.
+
+A term has a column for each combination of its variables' columns, with the first variable's
+changing fastest. A factor's columns are the indicators of its levels, or of all but the baseline.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from pmle.errors import DataError
+from pmle.models.formula import functions
+from pmle.models.formula.functions import Factor, Knowledge, Source
+from pmle.models.formula.syntax import Expression, Name
+from pmle.models.formula.terms import Product
+from pmle.numerics.arrays import EitherArray
+
+INTERCEPT = "Intercept"
+MOST_COLUMNS = 10_000
+"""Finding the aliased columns takes time that grows as the cube of their number."""
+
+
+class Entries(NamedTuple):
+    """The entries of a term that may not be 0, along the last axis of both arrays."""
+
+    places: EitherArray
+    """Their columns within the term."""
+    values: EitherArray
+
+
+@dataclass(frozen=True)
+class Numeric:
+    """A variable that is one number in each row, or several."""
+
+    expression: Expression
+    labels: tuple[object, ...]
+
+    @property
+    def width(self) -> int:
+        return len(self.labels) or 1
+
+    def entries(self, knowledge: Knowledge, source: Source) -> Entries:
+        return Entries(np.arange(self.width), knowledge.evaluate(self.expression, source))
+
+
+@dataclass(frozen=True)
+class Categorical:
+    """A variable that has one of some levels in each row."""
+
+    expression: Expression
+    column: str | None
+    """The column that has the levels, or None if the variable is a condition."""
+    levels: tuple[object, ...]
+    baseline: int | None
+    """The position of the level that has no column, unless all have one."""
+
+    @property
+    def labels(self) -> tuple[object, ...]:
+        return tuple(level for k, level in enumerate(self.levels) if k != self.baseline)
+
+    @property
+    def width(self) -> int:
+        return len(self.levels) - (self.baseline is not None)
+
+    def entries(self, knowledge: Knowledge, source: Source) -> Entries:
+        if self.column is not None:
+            code = source.codes(self.column)[..., None]
+        else:
+            condition = functions.as_condition(self.expression) or self.expression
+            code = knowledge.evaluate(condition, source).astype(int)
+        if self.baseline is None:
+            return Entries(code, np.ones(1))
+        place = source.xp.where(code < max(self.baseline, 1), code, code - 1)
+        return Entries(source.xp.minimum(place, self.width - 1), 1.0 * (code != self.baseline))
+
+
+Coded = Numeric | Categorical
+
+
+def label_of(variable: Expression) -> str:
+    """A variable as the names of coefficients show it."""
+    return variable.name if isinstance(variable, Name) else str(variable)
+
+
+@dataclass(frozen=True)
+class Term:
+    """A term, and its columns in a design matrix."""
+
+    label: str
+    variables: tuple[str, ...]
+    span: slice
+    coded: tuple[Coded, ...] = field(repr=False)
+
+    @property
+    def width(self) -> int:
+        """How many columns it has."""
+        return self.span.stop - self.span.start
+
+    def labels(self) -> list[str]:
+        """The name of each column."""
+        parts = [
+            [f"{name}[{label}]" for label in coded.labels] or [name]
+            for name, coded in zip(self.variables, self.coded, strict=True)
+        ]
+        return [":".join(names[::-1]) or INTERCEPT for names in itertools.product(*parts[::-1])]
+
+    def entries(self, knowledge: Knowledge, source: Source) -> Entries:
+        """The entries in the rows of the source. An array that is the same in all has one axis."""
+        if not self.coded:
+            return Entries(np.zeros(1, int), np.ones(1))
+        (places, values), stride = self.coded[0].entries(knowledge, source), self.coded[0].width
+        for coded in self.coded[1:]:
+            slower = coded.entries(knowledge, source)
+            places = _flat(stride * slower.places[..., :, None] + places[..., None, :])
+            values = _flat(slower.values[..., :, None] * values[..., None, :])
+            stride *= coded.width
+        return Entries(places, values)
+
+    def columns(self, knowledge: Knowledge, source: Source) -> EitherArray:
+        """All its columns, along the last axis."""
+        places, values = self.entries(knowledge, source)
+        if places.shape[-1] == self.width:
+            return values
+        return ((places[..., None] == np.arange(self.width)) * values[..., None]).sum(axis=-2)
+
+
+def _flat(array: EitherArray) -> EitherArray:
+    return array.reshape((*array.shape[:-2], math.prod(array.shape[-2:])))
+
+
+def _coded(variable: Expression, knowledge: Knowledge) -> Coded:
+    factor = functions.as_factor(variable)
+    if isinstance(variable, Name) and variable.name in knowledge.categorical:
+        factor = Factor(variable.name)
+    if factor is not None:
+        column, levels = factor.column, knowledge.levels[factor.column]
+        first = 0 if factor.baseline is None else functions.position(*factor, levels)
+        return Categorical(variable, column, levels, first)
+    if (condition := functions.as_condition(variable)) is None:
+        return Numeric(variable, knowledge.column_labels(variable))
+    if knowledge.column_labels(condition):
+        raise DataError(f"{variable} must be one condition, but it has several columns")
+    return Categorical(variable, None, (False, True), 0)
+
+
+def code_terms(
+    products: Sequence[Product], knowledge: Knowledge, *, intercept: bool = True
+) -> tuple[Term, ...]:
+    """The terms end to end. Without `intercept`, one that they include is left out.
+
+    A factor loses its baseline if the rest of its term is within an earlier term. In a formula
+    with no intercept, the first factor takes the intercept's place and keeps all its levels.
+    """
+    coded = functools.cache(lambda variable: _coded(variable, knowledge))
+    needs_intercept = () not in products
+    terms: list[Term] = []
+    earlier: list[set[Expression]] = [set()]
+    for product in filter(None, products) if not intercept else products:
+        variables = []
+        for variable in map(coded, product):
+            if isinstance(variable, Categorical):
+                rest = set(product) - {variable.expression}
+                if needs_intercept or not any(rest <= term for term in earlier):
+                    variable, needs_intercept = replace(variable, baseline=None), False
+                if not variable.width:
+                    raise DataError(
+                        f"{variable.expression} has only the level {variable.levels[0]!r}, so "
+                        "there is nothing to compare. Leave it out, or list the others in levels=."
+                    )
+            variables.append(variable)
+        names, start = tuple(map(label_of, product)), terms[-1].span.stop if terms else 0
+        end = start + math.prod(variable.width for variable in variables)
+        terms.append(Term(":".join(names) or INTERCEPT, names, slice(start, end), (*variables,)))
+        earlier.append(set(product))
+        if end > MOST_COLUMNS:
+            raise DataError(
+                f"the term {terms[-1].label} makes it {end:,} columns, and the limit is "
+                f"{MOST_COLUMNS:,}. A factor of very many levels can be a random term, (1 | name)."
+            )
+    return tuple(terms)

@@ -1,0 +1,268 @@
+"""`Design`: a formula with what it has learnt from data, which makes it a function of any rows."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.sparse import csr_array
+
+from pmle import dist
+from pmle.data.dataset import Dataset
+from pmle.data.labels import Label
+from pmle.data.text import Text
+from pmle.errors import DataError, ModelError, listing, suggestion
+from pmle.models.formula.contrasts import INTERCEPT, Term, code_terms
+from pmle.models.formula.functions import Knowledge, Source
+from pmle.models.formula.linear import Linear
+from pmle.models.formula.terms import Formula, RandomTerm
+from pmle.numerics.arrays import Params
+from pmle.params.declarations import Declaration, covariance, positive, real
+from pmle.params.layout import leaves
+
+_WIDEST_DENSE = 16
+"""A term of more columns than this looks up its coefficients, and does not multiply them all."""
+
+
+@dataclass(frozen=True)
+class Effect:
+    """A normal latent that each group draws once, and that multiplies some columns."""
+
+    latent: str
+    parameter: str
+    """The dotted name of its sd, or of its covariance if it has several columns."""
+    per: str
+    group_columns: tuple[str, ...]
+    labels: tuple[str, ...]
+    terms: tuple[Term, ...] = field(repr=False)
+    span: slice = field(repr=False)
+    """Which of the columns of `terms` are its own."""
+
+    def declaration(self) -> Declaration:
+        """The declaration of its parameter."""
+        return positive() if len(self.labels) == 1 else covariance(self.parameter)
+
+    def family(self, spread: Array) -> dist.Distribution:
+        """Its distribution, given the value of its parameter."""
+        if len(self.labels) == 1:
+            return dist.Normal(0.0, spread)
+        return dist.MultivariateNormal(np.zeros(len(self.labels)), spread)
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """A linear predictor's parameters, and the columns that they multiply."""
+
+    name: str
+    linear: Linear
+    knowledge: Knowledge
+    means: Mapping[str, float | np.ndarray] = field(default_factory=dict)
+    """The mean of each column that is not a factor, over the rows that count."""
+    dependencies: Mapping[int, np.ndarray] = field(default_factory=dict)
+    """For each aliased column, a combination of it with earlier ones that is 0 in all those rows.
+    If cutpoints stand for the intercept, the combination ends with an entry for that."""
+    empty_levels: Mapping[str, tuple[Label, ...]] = field(default_factory=dict)
+    """The levels that none of those rows has, for the factors that have any such."""
+    learnt: bool = False
+    """Whether it has met those rows. Until then it serves only to trace the model."""
+
+    @property
+    def formula(self) -> Formula:
+        """The formula, expanded."""
+        return self.linear.formula
+
+    @property
+    def coef(self) -> str:
+        """The dotted name of the coefficients of the fixed terms."""
+        return f"{self.name}.coef"
+
+    @property
+    def factors(self) -> Mapping[str, tuple[Label, ...]]:
+        """The levels of each column that it reads as labels."""
+        return self.knowledge.levels
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The columns of the data that it reads, apart from its groupings."""
+        return tuple({**self.knowledge.levels, **self.knowledge.elements})
+
+    @functools.cached_property
+    def terms(self) -> tuple[Term, ...]:
+        """The fixed terms."""
+        if self.linear.cutpoints is None:
+            return code_terms(self.formula.terms, self.knowledge)
+        return code_terms(((), *self.formula.terms), self.knowledge, intercept=False)
+
+    @functools.cached_property
+    def labels(self) -> tuple[str, ...]:
+        """The name of each coefficient."""
+        return _labels(self.terms)
+
+    @property
+    def aliased(self) -> np.ndarray:
+        """Which coefficients are held at 0, because earlier columns explain theirs."""
+        return np.isin(np.arange(len(self.labels)), list(self.dependencies))
+
+    def aliased_names(self) -> list[str]:
+        """The flat names of those coefficients."""
+        return [f"{self.coef}[{self.labels[k]}]" for k in sorted(self.dependencies)]
+
+    def describe_dependency(self, column: int) -> str:
+        """A sentence that says which columns explain an aliased one."""
+        labels = (*self.labels, f"the {self.linear.cutpoints}")
+        others = [labels[k] for k in np.flatnonzero(self.dependencies[column]) if k != column]
+        how = f"follows from {listing(others, 5)}" if others else "is 0 in every row"
+        return f"The column {labels[column]} {how}."
+
+    def without_rows(self) -> "Design":
+        """The design for a fit to other rows, which keeps only its levels, knots and centres."""
+        return Design(self.name, self.linear, self.knowledge)
+
+    @property
+    def null_space(self) -> np.ndarray:
+        """Columns that are the directions in which the data say nothing of the coefficients."""
+        directions = [vector[: len(self.labels)] for vector in self.dependencies.values()]
+        return np.reshape(directions, (len(directions), len(self.labels))).T
+
+    @functools.cached_property
+    def effects(self) -> tuple[Effect, ...]:
+        """The random effects."""
+        effects = [effect for random in self.formula.random for effect in self._effects_of(random)]
+        varying = Counter((effect.per, label) for effect in effects for label in effect.labels)
+        for per, label in (key for key, times in varying.items() if times > 1):
+            raise ModelError(
+                f"two random terms give each {per!r} its own {label}. A term leaves the intercept "
+                "out with 0 +, as in (1 | g) + (0 + x | g)."
+            )
+        return _told_apart(self.name, effects)
+
+    def _effects_of(self, random: RandomTerm) -> Iterator[Effect]:
+        terms, per = code_terms(random.terms, self.knowledge), random.per
+        labels = _labels(terms)
+        each = [slice(k, k + 1) for k in range(len(labels))]
+        for span in [slice(0, len(labels))] if random.correlated else each:
+            first, *others = labels[span]
+            key = per if others or first == INTERCEPT else f"{first}|{per}"
+            parameter = f"{self.name}.{'cov' if others else 'sd'}({key})"
+            latent = f"{self.name}.{key}"
+            yield Effect(latent, parameter, per, random.group_columns, labels[span], terms, span)
+
+    def declarations(self) -> dict[str, Declaration]:
+        """Its parameters, by their names within its own. `axes` has the labels of their axes."""
+        declared = {self.coef: real(self.coef, prior=self.linear.prior)} if self.labels else {}
+        declared |= {effect.parameter: effect.declaration() for effect in self.effects}
+        return {name.removeprefix(f"{self.name}."): one for name, one in declared.items()}
+
+    def axes(self) -> dict[str, tuple[str, ...]]:
+        """The labels of each parameter's entries."""
+        return {self.coef: self.labels} | {one.parameter: one.labels for one in self.effects}
+
+    def value(
+        self,
+        params: Params,
+        source: Source,
+        draw: Callable[[Effect, dist.Distribution], Array] | None = None,
+    ) -> Array:
+        """The predictor in the rows of the source. `draw` gives each effect, or else it is 0."""
+        values, knowledge = leaves(params), self.knowledge
+        parts = [knowledge.evaluate(offset, source)[..., 0] for offset in self.formula.offsets]
+        if narrow := [term for term in self.terms if term.width <= _WIDEST_DENSE]:
+            coef = values[self.coef]
+            if len(narrow) < len(self.terms):
+                coef = jnp.concatenate([coef[term.span] for term in narrow])
+            parts.append((self._columns(narrow, source) * coef).sum(axis=-1))
+        for term in (term for term in self.terms if term.width > _WIDEST_DENSE):
+            coef, (places, entries) = values[self.coef][term.span], term.entries(knowledge, source)
+            if places.shape[-1] < term.width:
+                coef = jnp.take(coef, places, mode="clip")
+            parts.append((entries * coef).sum(axis=-1))
+        for effect in self.effects:
+            if draw is None:
+                break
+            drawn = draw(effect, effect.family(values[effect.parameter]))
+            if effect.labels != (INTERCEPT,):
+                drawn = (self._columns(effect.terms, source)[..., effect.span] * drawn).sum(axis=-1)
+            parts.append(drawn)
+        return functools.reduce(jnp.add, map(jnp.asarray, parts or [0.0]))
+
+    def _columns(self, terms: Sequence[Term], source: Source) -> Array:
+        """Some terms' columns side by side."""
+        columns = [term.columns(self.knowledge, source) for term in terms]
+        rows = np.broadcast_shapes(*(part.shape[:-1] for part in columns))
+        whole = [jnp.broadcast_to(part, (*rows, part.shape[-1])) for part in columns]
+        return jnp.concatenate(whole, axis=-1)
+
+    def source(self, data: Dataset) -> Source:
+        """Rows in memory as a source. A missing label has the code -1."""
+        codes = functools.cache(lambda name: data[name].codes(self.factors[name]))
+        return Source(np, lambda name: data[name].values, codes)
+
+    def traced_source(
+        self, read: Callable[[str], Array | Text], code: Callable[[str], Array], row_axes: int
+    ) -> Source:
+        """A story's row, or with one of `row_axes` a log-joint's data, as a source."""
+
+        def checked(name: str, values: Array | Text, width: int) -> Array:
+            if isinstance(values, Text):
+                raise DataError(f"column {name!r} is text, but {self.name!r} takes it as numbers")
+            if (shape := values.shape[row_axes:]) != ((width,) if width else ()):
+                raise DataError(
+                    f"each row of column {name!r} has shape {shape}, but {self.name!r} takes "
+                    f"{width or 'one'} value{'s' * (width > 1)} from it"
+                )
+            return values
+
+        return Source(
+            jnp,
+            lambda name: checked(name, read(name), len(self.knowledge.elements[name])),
+            lambda name: checked(name, code(name), 0),
+        )
+
+    def matrix(self, data: Dataset, count: int | None = None) -> csr_array:
+        """The fixed terms' design matrix for some complete rows, of which there are `count`."""
+        if count is None:
+            count = len(data[(*self.columns, *data.names)[0]].values)
+        source = self.source(data)
+        places, values = [np.zeros((count, 0), int)], [np.zeros((count, 0))]
+        for term in self.terms:
+            with np.errstate(all="ignore"):
+                entries = term.entries(self.knowledge, source)
+            shape = (count, entries.places.shape[-1])
+            places.append(np.broadcast_to(term.span.start + entries.places, shape))
+            values.append(np.broadcast_to(entries.values, shape))
+        columns, stored = np.hstack(places), np.hstack(values)
+        starts = columns.shape[1] * np.arange(count + 1)
+        return csr_array((stored.ravel(), columns.ravel(), starts), (count, len(self.labels)))
+
+
+def _labels(terms: Sequence[Term]) -> tuple[str, ...]:
+    labels = tuple(label for term in terms for label in term.labels())
+    for label in (label for label, times in Counter(labels).items() if times > 1):
+        raise ModelError(f"two coefficients would be named {label!r}: rename a column")
+    return labels
+
+
+def _told_apart(name: str, effects: list[Effect]) -> tuple[Effect, ...]:
+    """The effects, with longer names for any of several columns that shares its short one."""
+    shared = Counter(effect.latent for effect in effects)
+
+    def renamed(effect: Effect) -> Effect:
+        if shared[effect.latent] == 1 or len(effect.labels) == 1 or INTERCEPT in effect.labels:
+            return effect
+        key = f"{'+'.join(term.label for term in effect.terms)}|{effect.per}"
+        return dataclasses.replace(effect, latent=f"{name}.{key}", parameter=f"{name}.cov({key})")
+
+    return tuple(map(renamed, effects))
+
+
+def find_design(designs: Mapping[str, Design], name: object) -> Design:
+    """The design that a model's function asks for."""
+    if not isinstance(name, str) or name not in designs:
+        raise ModelError(
+            f"{name!r} is not declared with pmle.linear(formula). {suggestion(name, designs)}"
+        )
+    return designs[name]
