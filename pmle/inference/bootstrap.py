@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pmle.errors import FitWarning, ModelError
-from pmle.fitting.estimates import Estimates
+from pmle.fitting.estimates import Estimates, fields_of
 from pmle.fitting.record import Fit, estimation_of
 from pmle.fitting.sandwich import cluster_notes
 from pmle.fitting.search.mixtures import is_mixture
@@ -109,10 +109,8 @@ def bootstrap(
         notes.append(f"The quantity is NaN in {undefined.sum()} of {n} replicates: see .draws.")
     for message in notes:
         warnings.warn(message, FitWarning, 2)
-    return Bootstrap._of(
-        quantity,
-        errors,
-        ends,
+    return Bootstrap(
+        **fields_of(quantity, errors, ends),
         level=level,
         method=f"Bootstrap percentile intervals ({kind}, {n:,} replicates)",
         notes=notes + cluster_notes(problem, cluster),

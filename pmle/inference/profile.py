@@ -9,7 +9,7 @@ import numpy as np
 from scipy.optimize import brentq
 
 from pmle.errors import FitWarning, listing
-from pmle.fitting.estimates import Estimates
+from pmle.fitting.estimates import Estimates, fields_of
 from pmle.fitting.record import Fit
 from pmle.inference.continuation import for_interval
 from pmle.inference.penalised import ProfilePoint, Profiler
@@ -116,8 +116,8 @@ def profile(fit: Fit, of: Of = None, *, level: float = 0.95) -> Profile:
         notes.append(f"The interval of {open_ended} runs to the end of its range.")
     curves = {name: walk.curve() for name, walk in by_name.items()}
     method = "Profile-likelihood intervals"
-    return Profile._of(
-        quantity, errors, ends, level=level, method=method, notes=notes, curves=curves
+    return Profile(
+        **fields_of(quantity, errors, ends), level=level, method=method, notes=notes, curves=curves
     )
 
 
