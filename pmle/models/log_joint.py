@@ -173,7 +173,7 @@ class _ColumnsRead:
 
     def _row_count(self, data: Dataset | None) -> int:
         """The length of the first column that was read, or else of the data's first."""
-        for name in self.names:
+        for name in cast(tuple[str, ...], self.names):
             if data is not None and not any(form.shape for form in self.forms.values()):
                 self.forms[name] = _Form.of(data[name])
         return next((form.shape[0] for form in self.forms.values() if form.shape), 0)

@@ -27,7 +27,7 @@ class RowSpace(NamedTuple):
 
     triangle: np.ndarray
     """A square, upper triangular R for which R'R is the rows' X'X."""
-    count: int
+    rows: int
 
     @staticmethod
     def empty(width: int) -> "RowSpace":
@@ -37,11 +37,11 @@ class RowSpace(NamedTuple):
     def joined(self, other: "RowSpace") -> "RowSpace":
         """The span of both. The other's `triangle` may be any matrix with the same X'X."""
         stacked = np.vstack([self.triangle, other.triangle])
-        return RowSpace(np.linalg.qr(stacked, mode="r"), self.count + other.count)
+        return RowSpace(np.asarray(np.linalg.qr(stacked, mode="r")), self.rows + other.rows)
 
     def dependencies(self) -> dict[int, np.ndarray]:
         """For each column that earlier ones explain, their combination with it that is 0."""
-        whole, least = self.triangle, _TOLERANCE * math.sqrt(self.count)
+        whole, least = self.triangle, _TOLERANCE * math.sqrt(self.rows)
         kept = np.flatnonzero(np.linalg.norm(whole, axis=0) > least)
         q, r = scipy.linalg.qr(whole[:, kept]) if len(kept) else (whole, whole[:, :0])
         # An explained column is removed at once, or its rounding error would explain later ones.

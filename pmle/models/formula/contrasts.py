@@ -56,16 +56,19 @@ class Categorical:
     column: str | None
     """The column that has the levels, or None if the variable is a condition."""
     levels: tuple[object, ...]
-    baseline: int | None
-    """The position of the level that has no column, unless all have one."""
+    baseline: int = 0
+    """The position of the level that comes first."""
+    contrasts: bool = True
+    """Whether that level has no column, so that the others are compared with it."""
 
     @property
     def labels(self) -> tuple[object, ...]:
-        return tuple(level for k, level in enumerate(self.levels) if k != self.baseline)
+        others = (level for k, level in enumerate(self.levels) if k != self.baseline)
+        return (self.levels[self.baseline], *others)[self.contrasts :]
 
     @property
     def width(self) -> int:
-        return len(self.levels) - (self.baseline is not None)
+        return len(self.levels) - self.contrasts
 
     def entries(self, knowledge: Knowledge, source: Source) -> Entries:
         if self.column is not None:
@@ -73,10 +76,11 @@ class Categorical:
         else:
             condition = functions.as_condition(self.expression) or self.expression
             code = knowledge.evaluate(condition, source).astype(int)
-        if self.baseline is None:
+        if self.baseline:
+            code = source.xp.where(code == self.baseline, 0, code + (code < self.baseline))
+        if not self.contrasts:
             return Entries(code, np.ones(1))
-        place = source.xp.where(code < max(self.baseline, 1), code, code - 1)
-        return Entries(source.xp.minimum(place, self.width - 1), 1.0 * (code != self.baseline))
+        return Entries(source.xp.maximum(code - 1, 0), (code > 0).astype(float))
 
 
 Coded = Numeric | Categorical
@@ -139,13 +143,14 @@ def _coded(variable: Expression, knowledge: Knowledge) -> Coded:
         factor = Factor(variable.name)
     if factor is not None:
         column, levels = factor.column, knowledge.levels[factor.column]
-        first = 0 if factor.baseline is None else functions.position(*factor, levels)
+        baseline = factor.baseline
+        first = 0 if baseline is None else functions.position(column, baseline, levels)
         return Categorical(variable, column, levels, first)
     if (condition := functions.as_condition(variable)) is None:
         return Numeric(variable, knowledge.column_labels(variable))
     if knowledge.column_labels(condition):
         raise DataError(f"{variable} must be one condition, but it has several columns")
-    return Categorical(variable, None, (False, True), 0)
+    return Categorical(variable, None, (False, True))
 
 
 def code_terms(
@@ -166,7 +171,7 @@ def code_terms(
             if isinstance(variable, Categorical):
                 rest = set(product) - {variable.expression}
                 if needs_intercept or not any(rest <= term for term in earlier):
-                    variable, needs_intercept = replace(variable, baseline=None), False
+                    variable, needs_intercept = replace(variable, contrasts=False), False
                 if not variable.width:
                     raise DataError(
                         f"{variable.expression} has only the level {variable.levels[0]!r}, so "

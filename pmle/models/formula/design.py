@@ -187,7 +187,7 @@ class Design:
             if effect.labels != (INTERCEPT,):
                 drawn = (self._columns(effect.terms, source)[..., effect.span] * drawn).sum(axis=-1)
             parts.append(drawn)
-        return functools.reduce(jnp.add, map(jnp.asarray, parts or [0.0]))
+        return functools.reduce(jnp.add, map(jnp.asarray, parts or [np.zeros(())]))
 
     def _columns(self, terms: Sequence[Term], source: Source) -> Array:
         """Some terms' columns side by side."""

@@ -176,7 +176,8 @@ def regression(
     location = next((name for name, x in family.ranges.items() if x is support.REAL), "")
     if cutpoints is not None and isinstance(declared := params.get(location), Linear):
         params[location] = dataclasses.replace(declared, cutpoints=cutpoints)
-    elif cutpoints is not None and params.pop(location, None):
+    elif cutpoints is not None and location in params:
+        del params[location]
         known[location] = 0.0
 
     in_order = {name: params[name] for name in family.ranges if name in params}
