@@ -15,6 +15,7 @@ from pmle.inference.comparison import compare, lr_test
 from pmle.inference.conjugacy import conjugate
 from pmle.inference.evidence import log_evidence
 from pmle.inference.goodness import goodness_of_fit
+from pmle.inference.hypotheses import anova, wald_test
 from pmle.inference.profile import profile
 from pmle.inference.validation import cross_validate
 from pmle.inference.wald import wald
@@ -53,6 +54,7 @@ __all__ = [
     "Posterior",
     "Story",
     "Table",
+    "anova",
     "bootstrap",
     "compare",
     "conjugate",
@@ -80,6 +82,7 @@ __all__ = [
     "trust_region",
     "unit_interval",
     "wald",
+    "wald_test",
 ]  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""The options that say how data are joined to a model: weights and missing values."""
+"""The options that say how data are joined to a model: weights, missing values and REML."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,14 +12,27 @@ _WHOLE_TOLERANCE = 1e-12
 """A weight within this relative distance of a whole number is a count, up to rounding."""
 
 
+def reml_names(reml: object) -> tuple[str, ...]:
+    """The option `reml` as a tuple of names."""
+    names = [reml] if isinstance(reml, str) else [] if reml is None or reml is False else reml
+    if not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
+        raise ModelError(
+            "reml names the linear predictor or the real parameters to integrate out, as in "
+            f'reml="loc" or reml=["intercept", "slope"], not {reml!r}'
+        )
+    return tuple(dict.fromkeys(names))
+
+
 @dataclass(frozen=True, eq=False)
 class Binding:
-    """The options `weights`, `weighting` and `missing` of `fit`."""
+    """The options `weights`, `weighting`, `missing` and `reml` of `fit`."""
 
     weights: Any = None
     """A column's name, or an array."""
     weighting: str | None = None
     missing: str = "error"
+    reml: tuple[str, ...] = ()
+    """The names of the parameters that are integrated out."""
 
     def __post_init__(self) -> None:
         if self.missing not in ("error", "drop"):
@@ -31,6 +44,8 @@ class Binding:
                 'weighting="sampling" needs weights=. For sandwich errors without weights, use '
                 "pmle.wald(fit, robust=True)."
             )
+        if self.sampling and self.reml:
+            raise ModelError('reml needs a true likelihood, and weighting="sampling" gives none')
 
     @property
     def sampling(self) -> bool:

@@ -1,14 +1,16 @@
 """From a `Problem` to a `Fit`.
 
 - `fit` checks the arguments, and hands the problem to `solve`, which refits use too.
-- `solve` turns it into an objective (`evaluate`) and looks for the best maximum (`search`).
+- `solve` turns it into an objective (`evaluate`) and looks for the best maximum (`search`). From
+  there `reml` climbs to the restricted maximum, if that was asked for.
 - `batch` tries many small problems at once, for `groups` and the bootstrap, and leaves those that
   are not regular to `solve`. `together` runs many such searches in `lockstep`, to share their
   compiled calls.
 - `record` is the `Fit` that the user sees. `estimation` holds what inference needs beyond that, and
   `sandwich` computes robust errors. `estimates` is a table of values with their intervals.
 - `outcome` holds a draw against its fitted distribution in each row, for `residuals` and plots.
-- `remarks` and `report` put a fit into words, and `storage` into a file.
+- `remarks` and `summary` put a fit into words, `report` lays out any table, and `storage` writes a
+  fit to a file.
 
 A *root* of a covariance C is a matrix R for which R R' = C. The `spread` is such a root on the
 scale of the user's parameters.

@@ -1,9 +1,10 @@
 """The table of values and intervals that `wald`, `profile`, `bootstrap` and `Fit.effects` give."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import scipy.sparse
@@ -39,9 +40,9 @@ class Estimates(Reported):
     For `Fits`, each has the groups on a first axis.
 
     >>> import pmle
-    >>> rate = pmle.wald(pmle.fit(pmle.iid(pmle.dist.Poisson), [1, 2, 6, 7]), "rate")
-    >>> print(rate.value.round(2), rate.lower.round(2), rate.upper.round(2))
-    4.0 2.45 6.53
+    >>> rate = pmle.wald(pmle.fit(pmle.iid(pmle.dist.Poisson), [1, 2, 6, 7]), "rate", null=2)
+    >>> print(rate.value.round(2), rate.lower.round(2), rate.upper.round(2), rate.p_value.round(4))
+    4.0 2.45 6.53 0.0455
     """
 
     names: list[str]
@@ -146,3 +147,26 @@ def fields_of(
     """The fields of `Estimates` that say what its entries are, and hold their numbers."""
     flat = {"value": entries.value, "stderr": errors, "lower": ends[0], "upper": ends[1]}
     return {"names": entries.names, "_places": entries.places, "_flat": {**flat, **(tests or {})}}
+
+
+Table = TypeVar("Table", bound=Estimates)
+
+
+def stacked(tables: Sequence[Table | None], groups: Mapping[str, list[Any]]) -> Table:
+    """The tables of some groups as one, with NaN for a group that has none."""
+    known = {k: table for k, table in enumerate(tables) if table is not None}
+    first = next(iter(known.values()))
+    shape = (len(tables), len(first.names))
+    flat, df = {name: np.full(shape, np.nan) for name in first._flat}, np.full(shape, np.nan)
+    width = max(sum(root.shape[1] for root in table._roots) for table in known.values())
+    roots = np.zeros((*shape, width))
+    for k, table in known.items():
+        df[k] = table._df
+        for name, column in table._flat.items():
+            flat[name][k] = column
+        if table._roots:
+            own = np.hstack([r if isinstance(r, np.ndarray) else r.toarray() for r in table._roots])
+            roots[k, :, : own.shape[1]] = own
+    return dataclasses.replace(
+        first, _flat=flat, _df=df, _roots=[roots] if width else [], _groups=groups
+    )

@@ -1,7 +1,7 @@
 """What lies behind a `Fit`: its point, its covariance, and the way back to its rows."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,8 @@ import numpy as np
 from pmle.data.binding import Binding
 from pmle.errors import DataError
 from pmle.fitting import sandwich
+from pmle.fitting.evaluate.conditional import Conditional
+from pmle.fitting.evaluate.integrated import integrated_scalars
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.models.bind import bind
 from pmle.models.definition import Definition
@@ -50,6 +52,8 @@ class Computed:
     effects: Effects | None = None
     root: np.ndarray | None = None
     sandwich_factor: np.ndarray | None = None
+    conditional: Conditional | None = None
+    """After REML only, when it is computed with the fit."""
 
 
 @dataclass(eq=False)
@@ -67,6 +71,8 @@ class Estimation:
     saved: Saved | None = None
     solved: Problem | None = None
     """The problem as it was solved. A file or a pickle does not keep it."""
+    group_counts: dict[str, int] = field(default_factory=dict)
+    """How many groups there were, for each column whose groups share a latent."""
 
     def __getstate__(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__} | {"solved": None}
@@ -129,6 +135,20 @@ class Estimation:
         return self.verdict.named(self.layout, *STATUSES)
 
     @functools.cached_property
+    def integrated(self) -> np.ndarray:
+        """Which scalars REML integrated out."""
+        return frozen(integrated_scalars(self.layout, self.binding.reml))
+
+    @functools.cached_property
+    def coefficients(self) -> np.ndarray:
+        """Which scalars are the coefficients of a formula, whose null is 0."""
+        chosen = np.zeros(self.layout.count, bool)
+        for design in self.model.designs.values():
+            if design.labels:
+                chosen[self.layout.blocks[design.coef].scalars] = True
+        return frozen(chosen)
+
+    @functools.cached_property
     def inner_point(self) -> np.ndarray:
         """The coordinates, with those on an edge brought back to where they have a slope."""
         layout, z = self.layout, self.verdict.z
@@ -170,6 +190,17 @@ class Estimation:
                 self.computed.root = large.covariance_root(objective, self.verdict.z, held)
         return self.computed.root
 
+    def error_root(self) -> np.ndarray:
+        """The same, but REML's integrated coordinates have their errors given the others."""
+        if (conditional := self.computed.conditional) is None:
+            return self.root()
+        return conditional.joined(self.root(), self.integrated[self.layout.scalar_of])
+
+    def df(self, rows: np.ndarray) -> np.ndarray:
+        """The degrees of freedom of quantities that have these rows of `curvature_spread`."""
+        conditional = self.computed.conditional
+        return np.full(len(rows), np.inf) if conditional is None else conditional.df(rows)
+
     def sandwich_factor(self) -> np.ndarray | None:
         """Under sampling weights, what turns `curvature_spread` into the sandwich's."""
         needed = self.binding.sampling and self.verdict.status != "failed"
@@ -179,15 +210,19 @@ class Estimation:
             self.computed.sandwich_factor = found[0]
         return self.computed.sandwich_factor
 
-    @functools.cached_property
-    def curvature_spread(self) -> np.ndarray:
-        """Columns whose outer product is the inverse Hessian, on the scale of the parameters."""
-        layout, root = self.layout, self.root()
+    def spread_without(self, lost: np.ndarray) -> np.ndarray:
+        """`error_root` on the scale of the parameters, with NaN for the scalars that are `lost`."""
+        layout, root = self.layout, self.error_root()
         # The column of zeros is there to hold the NaNs, in case there is no other.
         columns = np.hstack([np.nan_to_num(root), np.zeros((len(root), 1))])
         spread = layout.derivatives(self.verdict.z, columns)
-        spread[self.flagged] = spread[layout.scalar_of[np.isnan(root).any(axis=1)]] = np.nan
+        spread[lost] = spread[layout.scalar_of[np.isnan(root).any(axis=1)]] = np.nan
         return spread
+
+    @functools.cached_property
+    def curvature_spread(self) -> np.ndarray:
+        """Columns whose outer product is the inverse Hessian, on the scale of the parameters."""
+        return self.spread_without(self.flagged)
 
     @functools.cached_property
     def spread(self) -> np.ndarray:

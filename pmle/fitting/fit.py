@@ -10,12 +10,14 @@ import jax
 import numpy as np
 import optax
 
-from pmle.data.binding import Binding
+from pmle.data.binding import Binding, reml_names
 from pmle.errors import FitWarning, MisplacedOption, ModelError, suggestion
 from pmle.fitting import remarks
 from pmle.fitting.estimation import Computed, Estimation, frozen
+from pmle.fitting.evaluate.integrated import integrated_scalars
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.record import Fit, estimation_of
+from pmle.fitting.reml import climb_from, unrestricted
 from pmle.fitting.search.first_point import Init, first_points
 from pmle.fitting.search.options import Options
 from pmle.fitting.solve import ObjectiveOf, solve
@@ -48,6 +50,7 @@ def fit(
     *,
     weights: object = None,
     weighting: str | None = None,
+    reml: str | Sequence[str] | None = None,
     init: Init = None,
     optimizer: optax.GradientTransformation | None = None,
     max_steps: int | None = None,
@@ -70,6 +73,8 @@ def fit(
         weighting: "frequency" counts a row of weight 3 three times. That is also the default, which
             remarks on weights that are not whole. "sampling" is for survey, inverse-probability and
             Monte Carlo weights, and gives sandwich errors.
+        reml: a `linear`'s name, or real parameters, to integrate out under a flat prior. This
+            removes the bias of the variances, and gives t and F tests.
         init: start values for any of the parameters, or an earlier `Fit`.
         optimizer: any optax transformation, which is given minus the whole log-joint. The default
             is `trust_region()`, or L-BFGS beyond 500 free parameters.
@@ -95,7 +100,7 @@ def fit(
     """
     options, hosts = Options(optimizer, max_steps, starts, seed, batch_size), Hosts.of(devices)
     check_options(model, options, misplaced)
-    binding = Binding(weights, weighting, missing)
+    binding = Binding(weights, weighting, missing, reml_names(reml))
     if batch_size and hosts.several:
         raise ModelError("batch_size works within one process: leave it out across several")
     with pmle_settings(), Progress(progress) as bar:
@@ -163,7 +168,12 @@ def fit_problem(
         traced_step(options.stepper, layout.size)  # which refuses an unsuitable optimiser at once
     (start,), (given,) = first_points(layout, init, problem.rows.start_values())
     problem.rows.check_early(problem.params(start))
-    solution = solve(problem, start, given, options, progress, checkpoint, objective_of)
+    integrated = integrated_scalars(layout, problem.binding.reml)
+    solution = solve(
+        unrestricted(problem), start, given, options, progress, checkpoint, objective_of
+    )
+    if integrated.any():
+        solution = climb_from(solution, problem, options)
     objective, verdict = solution.objective, solution.verdict
     problem, integral = objective.problem, objective.problem.rows.integral
     if verdict.status != "regular":
@@ -176,10 +186,11 @@ def fit_problem(
         data,
         problem.binding,
         verdict,
-        Computed(),
+        Computed(conditional=objective.conditional(verdict.z, verdict.root)),
         solution.notes,
         has_effects=integral is not None and integral.has_effects,
         solved=problem,
+        group_counts=problem.rows.group_counts(),
     )
     if verdict.root is not None:
         estimation.sandwich_factor()  # This needs the rows, and all the processes, as they are now.

@@ -11,9 +11,10 @@ import numpy as np
 from pmle.data.dataset import as_dataset
 from pmle.errors import ModelError
 from pmle.fitting.estimation import Estimation
-from pmle.fitting.report import Report, Reported, describe
+from pmle.fitting.report import Report, Reported
 from pmle.fitting.residuals import ResidualKind, residuals
 from pmle.fitting.storage import saving
+from pmle.fitting.summary import describe
 from pmle.models.model import Model
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.queries.posterior import Posterior, prediction

@@ -3,19 +3,15 @@
 import html
 import math
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import stdtr, stdtrit
 from tabulate import tabulate
 
 from pmle.params.transforms import link, link_slope, unlink
-
-if TYPE_CHECKING:
-    from pmle.fitting.estimation import Estimation
-    from pmle.fitting.record import Fit
 
 MOST_ROWS = 100
 _ZERO = 1e-7
@@ -26,32 +22,41 @@ _LEAST_P_VALUE = 1e-16
 """No approximation that a test rests on reaches below this."""
 
 
+class Section(NamedTuple):
+    """A table of text."""
+
+    headers: list[str]
+    rows: list[list[str]]
+
+
 @dataclass(frozen=True)
 class Report:
-    """A title, a table of text, and lines below it."""
+    """A title, a table of text, any further tables, and lines below them."""
 
     title: str
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     lines: Sequence[str] = ()
+    further: Sequence[Section] = ()
 
-    def _table(self, style: str) -> str:
-        if not self.rows:
-            return ""
-        align = ["left", *["right"] * (len(self.headers) - 1)]
-        return tabulate(self.rows, self.headers, style, disable_numparse=True, colalign=align)
+    def _tables(self, style: str) -> Iterator[str]:
+        tables = [(self.headers, self.rows), *self.further]
+        width = max(len(row[0]) for headers, rows in tables for row in [headers or [""], *rows])
+        for headers, rows in (table for table in tables if table[1]):
+            if self.further and style != "html":  # so that the tables' columns line up
+                headers = [headers[0].ljust(width), *headers[1:]]
+            align = ["left", *["right"] * (len(headers) - 1)]
+            yield tabulate(rows, headers, style, disable_numparse=True, colalign=align)
 
     def text(self) -> str:
         """For a terminal or an email."""
         lines = "\n".join(textwrap.fill(line, 92, subsequent_indent="  ") for line in self.lines)
-        return "\n\n".join(part for part in (self.title, self._table("simple"), lines) if part)
+        return "\n\n".join(part for part in (self.title, *self._tables("simple"), lines) if part)
 
     def html(self) -> str:
         """For a notebook."""
-        lines = "<br>".join(map(html.escape, self.lines))
-        return (
-            f"<div><p><b>{html.escape(self.title)}</b></p>{self._table('html')}<p>{lines}</p></div>"
-        )
+        tables, lines = "".join(self._tables("html")), "<br>".join(map(html.escape, self.lines))
+        return f"<div><p><b>{html.escape(self.title)}</b></p>{tables}<p>{lines}</p></div>"
 
 
 class Reported:
@@ -121,8 +126,8 @@ def wald_tests(
 
 def estimate_table(
     heading: str, names: Sequence[str], columns: Mapping[str, np.ndarray], level: float
-) -> tuple[list[str], list[list[str]]]:
-    """The headers and the first `MOST_ROWS` rows, from the columns of `Estimates.to_dict`."""
+) -> Section:
+    """The first `MOST_ROWS` rows, from the columns of `Estimates.to_dict`."""
     columns = {name: column[:MOST_ROWS] for name, column in columns.items()}
     errors, percent = columns["stderr"], f"{100 * level:g}%"
     is_t = np.isfinite(columns.get("df", np.inf)).any()
@@ -139,7 +144,7 @@ def estimate_table(
         statistics = columns["statistic"].round(2) + 0.0  # which turns -0 into 0
         cells["t" if is_t else "z"] = ("-" if np.isnan(x) else fixed(x, 2) for x in statistics)
         cells["p-value"] = map(p_value_text, columns["p_value"])
-    return list(cells), [list(row) for row in zip(*cells.values(), strict=True)]
+    return Section(list(cells), [list(row) for row in zip(*cells.values(), strict=True)])
 
 
 def counted(count: float, noun: str) -> str:
@@ -150,39 +155,3 @@ def counted(count: float, noun: str) -> str:
 def left_out(count: int, shown: int, where: str) -> list[str]:
     """A line on the rows that a table does not show, if there are any."""
     return [f"... and {count - shown:,} more: see {where}."] if count > shown else []
-
-
-def describe(fit: "Fit", estimation: "Estimation") -> Report:
-    """The summary of a fit."""
-    layout, values = estimation.layout, estimation.values
-    on_demand = estimation.verdict.root is None
-    errors = np.full(len(values), np.nan) if on_demand else estimation.errors
-    lower, upper = wald_ends(values, errors, layout.low, layout.high, 0.95)
-    columns = {"value": values, "stderr": errors, "lower": lower, "upper": upper}
-    headers, rows = estimate_table("parameter", layout.names, columns, 0.95)
-    for row, free in zip(rows, layout.free, strict=False):
-        if not free:
-            row[2:] = ["fixed", "", ""]
-
-    measure = "Pseudo-log-likelihood" if estimation.binding.sampling else "Log-likelihood"
-    measures = [f"{measure} {fixed(fit.log_likelihood, 4)}"]
-    if fit.log_prior:
-        measures.append(f"log-prior {fixed(fit.log_prior, 4)}")
-    criteria = {"AIC": fit.aic, "BIC": fit.bic}
-    measures += [f"{name} {fixed(x, 2)}" for name, x in criteria.items() if not math.isnan(x)]
-    counts = [] if math.isnan(fit.n_obs) else [counted(fit.n_obs, "observation")]
-    starts = f"; {fit.n_agreed} of {fit.n_starts} starts agreed" if fit.n_starts > 1 else ""
-    lines = left_out(len(values), MOST_ROWS, "fit.params")
-    if on_demand:
-        lines.append("Standard errors of a large model are computed on demand: fit.stderr.")
-    lines += [", ".join(measures), ", ".join([*counts, counted(fit.n_params, "free parameter")])]
-    if estimation.binding.sampling:
-        lines.append("Sampling weights: the standard errors are the sandwich's.")
-    lines += [
-        *estimation.notes,
-        f"Status: {fit.status}, {'converged' if fit.converged else 'NOT CONVERGED'} "
-        f"({counted(fit.steps, 'step')}{starts})",
-        *(f"{found.kind.capitalize()}: {found.message}" for found in fit.findings),
-    ]
-    kind = "maximum a posteriori" if fit.log_prior else "maximum likelihood"
-    return Report(f"{fit.model.name}: {kind} fit", headers, rows, lines)

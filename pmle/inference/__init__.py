@@ -2,6 +2,9 @@
 
 - `wald`, `profile` and `bootstrap` each give intervals for a `quantity`, as `Estimates`.
   A quantity that depends on the fit, as a prediction does, is `derived` from it first.
+- `hypotheses` has the joint Wald tests. `robust` chooses a sandwich for them and for `wald`, and
+  `multiplicity` adjusts for many tests. `axis_labels` names a function's entries, and `stacking`
+  repeats a method for each group of a `Fits`.
 - `penalised` finds the points of a profile, each from the last by `continuation` if it can.
   `surface` finds those of two scalars on a grid.
 - `replicates` makes and fits a bootstrap's data, and `label_switching` matches their mixture

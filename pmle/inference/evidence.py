@@ -40,6 +40,8 @@ def log_evidence(fit: Fit) -> float:
             f"Laplace's approximation needs a regular fit, but this one is {fit.status}"
         )
     estimation = estimation_of(fit)
+    if estimation.integrated.any():
+        raise ModelError("the evidence needs proper priors, and reml's is flat: fit without reml")
     layout = estimation.layout
     with pmle_settings():
         covered = _covered(estimation, fit.params)

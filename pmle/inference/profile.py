@@ -19,6 +19,7 @@ from pmle.inference.requirements import (
     require_estimates,
     require_likelihood,
     require_maximum,
+    require_not_integrated,
 )
 from pmle.numerics.settings import pmle_settings
 from pmle.params.transforms import link_slope, unlink
@@ -80,7 +81,8 @@ def profile(fit: Fit, of: Of = None, *, level: float = 0.95) -> Profile:
         quantity = Quantity(estimation, of)
         require_likelihood(fit, "a profile")
         require_maximum(fit, "a profile")
-        critical, errors = NormalDist().inv_cdf(0.5 + level / 2), quantity.errors(estimation.spread)
+        require_not_integrated(quantity)
+        critical, errors = NormalDist().inv_cdf(0.5 + level / 2), quantity.errors()
         profiler = Profiler(quantity, for_interval(estimation.verdict.value + critical**2 / 2))
         lacks_slope = quantity.lacks_slope(errors)
         errors = np.where(lacks_slope, np.nan, errors)
@@ -117,7 +119,12 @@ def profile(fit: Fit, of: Of = None, *, level: float = 0.95) -> Profile:
     curves = {name: walk.curve() for name, walk in by_name.items()}
     method = "Profile-likelihood intervals"
     return Profile(
-        **fields_of(quantity, errors, ends), level=level, method=method, notes=notes, curves=curves
+        **fields_of(quantity, errors, ends),
+        level=level,
+        method=method,
+        notes=notes,
+        _roots=quantity.roots(),
+        curves=curves,
     )
 
 

@@ -1,17 +1,23 @@
 """What an interval is asked for: some of the parameters, or a function of them."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 from jax import Array
+from numpy.typing import ArrayLike
 
-from pmle.errors import ModelError
+from pmle.errors import ModelError, suggestion
+from pmle.fitting.estimates import Root
 from pmle.fitting.estimation import Estimation
+from pmle.inference.axis_labels import Axes, result_axes
 from pmle.inference.derived import Derivable, Derived
+from pmle.inference.robust import Covariance
+from pmle.models.formula.aliasing import estimable
 from pmle.models.tracing import graph
 from pmle.models.tracing.checks import tracing
 from pmle.models.tracing.operators import careful_operators
@@ -19,15 +25,20 @@ from pmle.models.tracing.traced import Memo, Traced, trace
 from pmle.numerics.arrays import EitherArray, Params, PyTree
 from pmle.numerics.compiling import jit
 from pmle.params.declarations import map_named
-from pmle.params.layout import leaves
+from pmle.params.layout import Layout, leaves
+from pmle.verdict.findings import STATUSES
 
 Of = str | Callable[[Params], PyTree] | Derivable | None
 """The option `of`: a parameter's name, a JAX function of them, a prediction, or None for all."""
+Null = ArrayLike | Params | None
+"""The option `null`: one number, numbers shaped like the quantity, or some of them by name."""
 
 _NO_SLOPE = 1e-6
 """A delta-method error below this share of the change over two standard errors says nothing."""
 _ROUNDING = 1e-12
 """A quantity that changes by less than this share of its value is constant."""
+_UNMOVED = 1e-6
+"""In standard errors. A quantity that moves less than this along a flat ridge is determined."""
 _FEW_ROWS = 500
 """Up to this many rows are evaluated one by one, which is quicker than compiling a batch."""
 _MOST_COMPILED = 128
@@ -56,6 +67,19 @@ def _jacobian(traced: Traced, values: Array) -> Array:
     return differentiate(functools.partial(_flattened, traced))(values)
 
 
+def _labels(layout: Layout, function: Callable[[Params], PyTree]) -> list[Axes]:
+    """The axes of each result of a function of the parameters, if those have any labels."""
+    axes = {
+        name: tuple(None if isinstance(axis, range) else tuple(axis) for axis in block.labels)
+        for name, block in layout.blocks.items()
+    }
+    if not any(map(any, axes.values())):
+        return []
+    params = layout.tree(np.zeros(layout.count))
+    names = jax.tree.leaves(map_named(lambda name, _: name, params))
+    return result_axes(trace(function, params).structure.jaxpr, [axes[name] for name in names])
+
+
 class Quantity:
     """The option `of` as a flat vector."""
 
@@ -64,7 +88,7 @@ class Quantity:
     high: np.ndarray
     places: PyTree
     """Shaped like what was asked for, with each entry's position in the flat vector."""
-    effects_spread: np.ndarray | scipy.sparse.csr_array | None = None
+    effects_spread: Root | None = None
     null: float | None = None
     notes: tuple[str, ...] = ()
 
@@ -96,35 +120,36 @@ class Quantity:
         position[self.index] = np.arange(len(self.index))
         self.places = map_named(lambda _, scalars: position[scalars], chosen)
 
-    def _derive(self, of: Callable[[Params], PyTree]) -> None:
-        def derived(values: Array) -> PyTree:
-            params = self.layout.tree(values)
+    def _derive(self, of: Callable[[Params], PyTree], *, labelled: bool = True) -> None:
+        def derived(params: Params) -> PyTree:
             with careful_operators():
                 result = of(params)
             return map_named(lambda _, leaf: jnp.asarray(leaf, float), result)
 
-        called = getattr(of, "__name__", "<lambda>")
+        layout, called = self.layout, getattr(of, "__name__", "<lambda>")
         with tracing(f"the quantity {called}"):
-            self.function = trace(derived, np.zeros(self.layout.count))
-        structure = self.function.structure
-        shapes = jax.tree.unflatten(
-            structure.results, map(graph.array_type, structure.jaxpr.outvars)
-        )
+            self.function = trace(lambda flat: derived(layout.tree(flat)), np.zeros(layout.count))
+            structure = self.function.structure
+            results = list(map(graph.array_type, structure.jaxpr.outvars))
+            has_axes = labelled and any(result.shape for result in results)
+            labels = iter(_labels(layout, derived) if has_axes else ())
         self.names = []
 
         def place(name: str, leaf: jax.core.ShapedArray) -> np.ndarray:
             stem, first = name or ("value" if called == "<lambda>" else called), len(self.names)
+            axes = itertools.zip_longest(next(labels, ()), leaf.shape)
             self.names += [
-                f"{stem}[{','.join(map(str, at))}]" if at else stem for at in np.ndindex(leaf.shape)
+                f"{stem}[{','.join(map(str, at))}]" if at else stem
+                for at in itertools.product(*(axis or range(length) for axis, length in axes))
             ]
             return np.arange(first, len(self.names)).reshape(leaf.shape)
 
-        self.places = map_named(place, shapes)
+        self.places = map_named(place, jax.tree.unflatten(structure.results, results))
         self.index = np.arange(len(self.names))
         self.low, self.high = np.full(len(self.names), -np.inf), np.full(len(self.names), np.inf)
 
     def _adopt(self, derived: Derived) -> None:
-        self._derive(derived.function)
+        self._derive(derived.function, labelled=False)
         self.names, self.null, self.notes = derived.names, derived.null, derived.notes
         self.low[:], self.high[:] = derived.low, derived.high
         self.effects_spread = derived.effects_spread
@@ -164,17 +189,97 @@ class Quantity:
         change = np.abs(self.neighbours[1]).max(axis=0)
         return (errors < _NO_SLOPE * change) & (change > _ROUNDING * np.abs(self.value))
 
-    def errors(self, spread: np.ndarray) -> np.ndarray:
-        """Standard errors by the delta method; NaN where it involves a scalar that has none.
+    @functools.cached_property
+    def slopes(self) -> np.ndarray:
+        """A function's derivatives in all the flat scalars, fixed ones too."""
+        assert self.function is not None
+        return np.asarray(compiled(_jacobian, self.function)(self.estimation.values))
 
-        The columns of `spread` have the covariance of the flat scalars as their outer product.
-        """
+    def depends_on(self, scalars: np.ndarray) -> np.ndarray:
+        """Which entries move with any of the marked scalars."""
         if self.function is None:
-            return np.linalg.norm(spread[self.index], axis=1)
-        jacobian = compiled(_jacobian, self.function)(self.estimation.values)
-        slopes, lost = np.where(self.layout.free, jacobian, 0.0), np.isnan(spread).any(axis=1)
+            return scalars[self.index]
+        return (self.slopes[:, scalars] != 0).any(axis=1)
+
+    @functools.cached_property
+    def aliased(self) -> np.ndarray:
+        """Which entries rest on an aliased coefficient, so that the design cannot estimate them."""
+        if self.function is None:
+            return self.layout.aliased[self.index]
+        layout, found = self.layout, np.zeros(len(self.index), bool)
+        for design in (one for one in self.estimation.model.designs.values() if one.dependencies):
+            slopes = self.slopes[:, layout.blocks[design.coef].scalars]
+            found |= slopes[:, design.aliased].any(axis=1) & ~estimable(slopes, design.null_space)
+        return found
+
+    @functools.cached_property
+    def curvature_root(self) -> np.ndarray:
+        """The entries' rows of `curvature_spread`, by the delta method; NaN if they have none."""
+        estimation, layout = self.estimation, self.layout
+        root = self._along(estimation.curvature_spread)
+        if self.function is not None and (others := estimation.verdict.equivalents):
+            # Along a flat ridge the parameters have no errors, but a function that stays put has.
+            named = estimation.verdict.named(layout, *set(STATUSES) - {"unidentified"})
+            on_ridge = self._along(estimation.spread_without(named))
+            moves = np.abs(self.at(layout.values(np.array(others))) - self.value).max(axis=0)
+            slack = _UNMOVED * np.linalg.norm(on_ridge, axis=1) + _ROUNDING * np.abs(self.value)
+            root = np.where((moves <= slack)[:, None], on_ridge, root)
+        root[self.aliased] = np.nan
+        return root
+
+    def _along(self, spread: np.ndarray) -> np.ndarray:
+        if self.function is None:
+            return spread[self.index]
+        lost = np.isnan(spread).any(axis=1)
+        used = self.layout.free & ~lost
         with np.errstate(invalid="ignore"):
-            errors = np.linalg.norm(slopes[:, ~lost] @ spread[~lost], axis=1)
-        if self.effects_spread is not None:
-            errors = np.sqrt(errors**2 + (self.effects_spread**2).sum(axis=1))
-        return np.where((slopes[:, lost] != 0).any(axis=1), np.nan, errors)
+            root = self.slopes[:, used] @ spread[used]
+        root[self.depends_on(self.layout.free & lost)] = np.nan
+        return root
+
+    def roots(self, covariance: Covariance | None = None) -> list[Root]:
+        """The parts of the entries' covariance: the parameters', and any random effects' own."""
+        covariance = covariance or Covariance(self.estimation.sandwich_factor())
+        of_effects = [] if self.effects_spread is None else [self.effects_spread]
+        return [covariance.root(self.curvature_root), *of_effects]
+
+    def errors(self, covariance: Covariance | None = None) -> np.ndarray:
+        """Standard errors under this covariance, or else the fit's own."""
+        return np.sqrt(sum((root**2).sum(axis=1) for root in self.roots(covariance)))
+
+    def dense_effects_spread(self) -> np.ndarray:
+        """`effects_spread` without its columns of zeros. Without effects it has no columns."""
+        if (spread := self.effects_spread) is None:
+            return np.zeros((len(self.index), 0))
+        spread = spread[:, np.flatnonzero(abs(spread).sum(axis=0))]
+        return spread if isinstance(spread, np.ndarray) else spread.toarray()
+
+    def nulls(self, null: Null) -> np.ndarray:
+        """The option `null` for each entry, and NaN for those that have none."""
+        nulls = np.full(len(self.index), np.nan if self.null is None else self.null, float)
+        if self.function is None:
+            nulls[self.estimation.coefficients[self.index]] = 0.0
+        places = leaves(self.places)
+        if isinstance(null, Mapping):
+            known = {name: np.array(k) for k, name in enumerate(self.names)} | places
+            for name, value in leaves(null).items():
+                if name not in known:
+                    hint = suggestion(name, known)
+                    raise ModelError(f"null names {name!r}, which is not asked for. {hint}")
+                nulls[known[name]] = _numbers(value, known[name].shape)
+        elif null is not None:
+            where = np.arange(len(nulls)) if len(places) != 1 else next(iter(places.values()))
+            nulls[where] = _numbers(null, where.shape)
+        return nulls
+
+    def is_edge(self, nulls: np.ndarray) -> np.ndarray:
+        """Which of these nulls are on the edge of their entry's range, or beyond it."""
+        return (nulls <= self.low) | (nulls >= self.high)
+
+
+def _numbers(null: object, shape: tuple[int, ...]) -> np.ndarray:
+    with contextlib.suppress(TypeError, ValueError):
+        if not np.isinf(numbers := np.broadcast_to(np.asarray(null, float), shape)).any():
+            return numbers
+    wanted = f"one finite number, or finite numbers of shape {shape}" if shape else "a number"
+    raise ModelError(f"null must be {wanted}, not {null!r}")

@@ -118,7 +118,7 @@ def fit_replicates(
     """The flat scalars and the status of each of n replicates, which start at the fit."""
     problem, start = estimation.problem().replace(hosts=Hosts()), estimation.inner_point
     root = estimation.root() if estimation.verdict.status == "regular" else None
-    count = batch.block_size(scheme.terms, 2, n)
+    count, batched = batch.block_size(scheme.terms, 2, n), len(start) and not problem.binding.reml
 
     z, status = np.tile(start, (n, 1)), np.full(n, "regular", "U16")
     waiting: dict[int, Problem] = {}
@@ -134,7 +134,7 @@ def fit_replicates(
     def fit_block(block_number: int) -> None:
         drawn = _block(scheme, n, seed, block_number)
         numbers, regular = range(n)[block_number * count :][:count], np.zeros(count, bool)
-        if drawn.stacked is not None and len(drawn.stacked) <= _MOST_PARTS and len(start):
+        if batched and drawn.stacked is not None and len(drawn.stacked) <= _MOST_PARTS:
             block = batch.Block(problem.program, drawn.stacked, count, shared=scheme.weights_only)
             solved = block.solve(start, NEWTON_STEPS, root)
             z[numbers], regular = solved.z[: len(numbers)], solved.regular

@@ -13,6 +13,7 @@ from pmle.fitting.estimation import Estimation
 from pmle.inference.continuation import FOR_PICTURES
 from pmle.inference.penalised import ProfilePoint, Profiler
 from pmle.inference.quantity import Quantity
+from pmle.inference.requirements import require_not_integrated
 from pmle.params.transforms import link, link_slope, unlink
 
 _STEPS = np.linspace(-4.5, 4.5, 25)
@@ -32,6 +33,8 @@ standard errors, as do straight lines between the points of the finest grid."""
 
 def surface(estimation: Estimation, entries: list[int]) -> tuple[np.ndarray, ...]:
     """The values of two scalars on a mesh, and how far the objective is below the fit's at each."""
+    for entry in entries:
+        require_not_integrated(Quantity(estimation, estimation.layout.names[entry]))
     grid = _Grid(estimation, entries)
     for stride in _COARSE_STRIDES:
         if (spline := grid.spline(stride)) is not None:

@@ -159,6 +159,10 @@ class RowSource(ABC):
         """The labels of each column whose groups share a latent."""
         return {}
 
+    def group_counts(self) -> dict[str, int]:
+        """How many of each such column's groups have rows."""
+        return {per: len(labels) for per, labels in self.groupings().items()}
+
     def start_values(self) -> dict[str, np.ndarray]:
         """Start values that the model reads off the data, with a first axis of length 1."""
         return {}

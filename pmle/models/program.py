@@ -91,6 +91,13 @@ class Program(ABC):
     def terms(self, params: Params, arrays: PyTree) -> jax.Array:
         """The vector of log-likelihood terms."""
 
+    def joint_terms(self, params: Params, centre: Params, arrays: PyTree) -> jax.Array:
+        """The terms with any continuous latents at their mode, in place of being integrated out.
+
+        They and their first three derivatives need be exact only where `params` is `centre`.
+        """
+        return self.terms(params, arrays)
+
     def using(self, graphs: Graphs) -> Self:
         """The same program with other constants, and with nothing that holds on to the model."""
         other = copy.copy(self)

@@ -133,6 +133,8 @@ class Verdict:
     """A matrix R with R R' the covariance of z. It is None if the Hessian was not formed."""
     flat: int = 0
     """How many directions leave the objective unchanged."""
+    equivalents: tuple[np.ndarray, ...] = ()
+    """Other points that fit equally well, a short way off in random ones of those directions."""
 
     @property
     def status(self) -> str:

@@ -101,7 +101,7 @@ class WeakDirections:
             curving = others @ axes[:, curvatures > _LEAST_CURVATURE]
             diverging |= self._shift_penalty(curving, sensitivity)[0] & ~at_bound
             others = others @ axes[:, curvatures <= _LEAST_CURVATURE]
-        follows, resists, flat_count = self._shift_penalty(others, sensitivity)
+        follows, resists, flat_count, ends = self._shift_penalty(others, sensitivity)
         inside = ~at_bound & ~diverging
         masks = {
             Cause.NOT_QUADRATIC: resists & inside,
@@ -117,7 +117,9 @@ class WeakDirections:
         final = layout.to_edge(z, np.where(finite, sides, 0))
         if (value := self.driver.objective.value(final)) > self.point.value + _BOUND_COST:
             final, value = z, self.point.value
-        return Verdict(final, value, findings, root, flat_count if masks[Cause.FLAT].any() else 0)
+        if not masks[Cause.FLAT].any():
+            return Verdict(final, value, findings, root)
+        return Verdict(final, value, findings, root, flat_count, ends)
 
     def _split(self) -> tuple[np.ndarray, np.ndarray]:
         """In the basis: the quadratic directions, of unit curvature, and orthonormal weak ones."""
@@ -188,15 +190,16 @@ class WeakDirections:
 
     def _shift_penalty(
         self, directions: np.ndarray, sensitivity: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, int]:
+    ) -> tuple[np.ndarray, np.ndarray, int, tuple[np.ndarray, ...]]:
         """Refit under slight penalties that are centred a short way off along the directions.
 
-        Returns masks of the scalars that follow and that resist, and how many directions are flat.
+        Returns masks of the scalars that follow and that resist, how many directions are flat, and
+        the refits' ends.
         """
         z, count = self.point.z, directions.shape[1]
         follows, resists = np.zeros((2, self.layout.count), bool)
         mixes = np.random.default_rng(0).standard_normal((count, min(count, _MOST_SHIFTS)))
-        shortfalls = []
+        shortfalls, ends = [], []
         for mix in np.linalg.qr(mixes)[0].T:
             # A direction may be flat on one side only, so the side that follows better counts.
             move, tries = _SHIFT * directions @ mix, []
@@ -204,13 +207,14 @@ class WeakDirections:
                 end = self._refit(z, z + sign * self.basis @ move, _SHIFT_PENALTY)
                 tries.append((end, (sign * move - self._in_basis(end - z)) @ directions))
             end, shortfall = min(tries, key=lambda pair: np.linalg.norm(pair[1]))
+            ends.append(end)
             if np.linalg.norm(shortfall) > _RESISTED:
                 shortfalls.append(shortfall)
                 in_links = self._link_jacobian(z) @ directions @ shortfall
                 resists |= np.abs(in_links) > _SCALAR_RESISTED * sensitivity
             follows |= np.abs(self._link_move(z, end)) > _SCALAR_FOLLOWED * sensitivity
         rank = np.linalg.matrix_rank(np.array(shortfalls), tol=_RESISTED) if shortfalls else 0
-        return follows & ~resists & (rank < count), resists, count - int(rank)
+        return follows & ~resists & (rank < count), resists, count - int(rank), tuple(ends)
 
 
 def _persists(first: np.ndarray, second: np.ndarray) -> np.ndarray:

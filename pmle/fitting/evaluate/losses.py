@@ -31,10 +31,18 @@ class ModelLoss:
 
     program: Program
     summands: Summands
+    centre: Array | None = None
+    """If given, this is the joint loss near that point, with the latents at their mode."""
 
     def _of_part(self, part: Part) -> Function:
+        program = self.program
+
         def loss(z: Array) -> Array:
-            terms = self.program.terms(self.program.constrain(z), part.arrays)
+            params = program.constrain(z)
+            if self.centre is None:
+                terms = program.terms(params, part.arrays)
+            else:
+                terms = program.joint_terms(params, program.constrain(self.centre), part.arrays)
             if part.weights is not None:
                 terms = part.weights * jnp.where(part.weights != 0, terms, 0.0)
             return -terms.sum()
@@ -90,6 +98,18 @@ class ModelLoss:
             return jax.vmap(along, in_axes=1, out_axes=(None, None, 1))(basis)
 
         return self._total(in_turn if self.program.wide else at_once)
+
+    def products_at(self, points: Array, directions: Array) -> tuple[Array, ...]:
+        """The loss, its gradient and its Hessian times a direction, for each column of the two."""
+
+        def each(loss: Function) -> tuple[Array, ...]:
+            def along(z: Array, direction: Array) -> tuple[Array, ...]:
+                (value, grad), (_, product) = jax.jvp(jax.value_and_grad(loss), (z,), (direction,))
+                return value, grad, product
+
+            return jax.vmap(along, in_axes=1, out_axes=(0, 1, 1))(points, directions)
+
+        return self._total(each)
 
     def as_function(self) -> Function:
         """The loss as a function that a line search can differentiate."""

@@ -11,7 +11,10 @@ from jax import Array
 from jax.sharding import Mesh
 
 from pmle.fitting.evaluate import sharding
+from pmle.fitting.evaluate.conditional import Conditional
+from pmle.fitting.evaluate.integrated import integrated_scalars
 from pmle.fitting.evaluate.losses import ModelLoss, Summands
+from pmle.fitting.evaluate.restricted import Restricted
 from pmle.models.problem import Part, Parts, Problem
 from pmle.models.program import Program
 from pmle.numerics.arrays import EitherArray, PyTree
@@ -43,6 +46,13 @@ def _packed(loss: ModelLoss, z: Array, basis: Array | None) -> Array:
 
 def _products(loss: ModelLoss, z: Array, directions: Array) -> Array:
     return loss.derivatives(z, directions)[2]
+
+
+def _joint(loss: ModelLoss, z: Array, columns: Array) -> Array:
+    """What `restricted.Joint` gives, as one vector. `columns` stacks the offsets and directions."""
+    joint = ModelLoss(loss.program, loss.summands, centre=z)
+    values, grads, products = joint.products_at(z[:, None] + columns[0], columns[1])
+    return jnp.concatenate([values[:1], grads[:, 0], products.ravel()])
 
 
 def _log_prior(program: Program, z: Array) -> Array:
@@ -94,16 +104,18 @@ class ModelObjective(Objective):
     On a CPU, data in several parts are evaluated in threads, straight from the user's arrays.
     Otherwise the data move to the device, or are dealt out to the devices, once. Streamed rows add
     up their blocks, and then the other processes' sums. A penalty is added on the host, so that it
-    leaves the model's compiled code as it is.
+    leaves the model's compiled code as it is. REML's loss is put together on the host too.
     """
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.layout = problem, problem.layout
         program, rows, devices = problem.program, problem.rows, problem.hosts.devices
         self.cost, self._local = rows.count_cells(), not (devices or rows.streamed)
-        self.traceable = self._local and problem.penalty is None
+        self.restricted = self._restricted() if problem.binding.reml else None
+        self.traceable = self._local and problem.penalty is None and self.restricted is None
         self.on_host = on_cpu() or not self.traceable
-        work, has_choice = (self.cost + self.size) * self.size, on_cpu() and self.size > 0
+        work = (self.cost + self.size) * self.size
+        has_choice = on_cpu() and self.size > 0 and self.restricted is None
         dwarfed = program.slow_to_compile and work * program.effort < _CHEAP_BESIDE_COMPILING
         # A mixture is recognised from exact curvatures, and its many starts repay compiling them.
         one_short_climb = self.cost < _DIFFERENCED_CELLS and not (program.mixes or program.may_mix)
@@ -118,6 +130,30 @@ class ModelObjective(Objective):
         self._last_block: ModelObjective | None = None
         self._kernels: dict[Kernel, Callable[..., Array]] = {}
         self._identity = np.eye(self.size) if self.cheap_hessian else None
+
+    def _restricted(self) -> Restricted | None:
+        """REML's loss, unless all that it would integrate out is fixed."""
+        layout, size = self.layout, self.size
+
+        def joint(z: np.ndarray, *columns: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+            packed = self._evaluate(_joint, (1 + size + size**2,), z, np.stack(columns))
+            return packed[0], packed[1 : size + 1], packed[size + 1 :].reshape(size, size)
+
+        def marginal(z: np.ndarray) -> tuple[float, np.ndarray]:
+            packed = self._evaluate(_packed, (1 + size,), z, None)
+            return packed[0], packed[1:]
+
+        integrated = integrated_scalars(layout, self.problem.binding.reml)[layout.scalar_of]
+        if not integrated.any():
+            return None
+        has_latents = self.problem.rows.integral is not None
+        return Restricted(integrated, layout.is_log_scale, joint, marginal if has_latents else None)
+
+    def conditional(self, z: np.ndarray, root: np.ndarray | None) -> Conditional | None:
+        """What REML's errors need, at estimates whose covariance has this root."""
+        if self.restricted is None or root is None:
+            return None
+        return self.restricted.conditional(z, root)
 
     @functools.cached_property
     def _whole(self) -> Summands:
@@ -182,14 +218,20 @@ class ModelObjective(Objective):
         size = len(z)
         columns = self._identity if basis is None else basis
         length = 1 + size + (0 if columns is None else size**2)
-        packed = self._evaluate(_packed, (length,), z, columns)
+        if self.restricted is None:
+            packed = self._evaluate(_packed, (length,), z, columns)
+        else:
+            packed = np.concatenate(self.restricted.derivatives(z, columns), axis=None)
         if self.problem.penalty is not None:
             packed = self.problem.penalty.added_to(packed, np.asarray(z), columns)
         products = () if basis is None else (packed[size + 1 :].reshape(size, size),)
         return packed[0], packed[1 : size + 1], *products
 
     def hessian_times(self, z: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        products = self._evaluate(_products, directions.shape, z, directions)
+        if self.restricted is None:
+            products = self._evaluate(_products, directions.shape, z, directions)
+        else:
+            products = self.restricted.derivatives(z, directions)[2]
         if self.problem.penalty is None:
             return products
         packed = np.append(np.zeros(1 + len(z)), products)

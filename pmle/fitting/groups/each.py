@@ -11,11 +11,12 @@ import jax
 import numpy as np
 import optax
 
-from pmle.data.binding import Binding
+from pmle.data.binding import Binding, reml_names
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset
 from pmle.errors import DataError, FitWarning, ModelError, listing
 from pmle.fitting import batch, remarks, together
+from pmle.fitting.evaluate.integrated import integrated_scalars
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.fit import check_options, fit_problem
 from pmle.fitting.groups import grouping
@@ -48,6 +49,7 @@ def fit_each(
     *,
     weights: object = None,
     weighting: str | None = None,
+    reml: str | Sequence[str] | None = None,
     init: Init = None,
     optimizer: optax.GradientTransformation | None = None,
     max_steps: int | None = None,
@@ -65,7 +67,8 @@ def fit_each(
     A story's groups are padded into a few batches. A log_joint is never padded, so its groups
     batch by equal size and each size compiles. Small groups that need several starts or have
     random effects, or that prove irregular, each get the whole search of `fit`, and share its
-    compiled calls. Those with another optimiser, `devices` or a checkpoint are fitted one by one.
+    compiled calls. Those with another optimiser, `devices`, a checkpoint or `reml` are fitted one
+    by one.
 
     Args:
         by: a column's name, an array of labels, or a list of names.
@@ -86,7 +89,10 @@ def fit_each(
     """
     options, hosts = Options(optimizer, max_steps, starts, seed, batch_size), Hosts.of(devices)
     check_options(model, options, misplaced)
-    binding, definition = Binding(weights, weighting, missing), definition_of(model).for_new_fit()
+    binding, definition = (
+        Binding(weights, weighting, missing, reml_names(reml)),
+        definition_of(model).for_new_fit(),
+    )
     with pmle_settings(), Progress(progress, "groups") as bar:
         with hosts.together():
             groups = Grouping(whole := Dataset(data), by)
@@ -108,9 +114,10 @@ def fit_each(
             None if checkpoint is None else _open(checkpoint, results, table, groups, options)
         )
         first_points(results.layout, init, {})  # which refuses a bad init once, not for each group
+        restricted = integrated_scalars(results.layout, binding.reml).any()
 
         plain = optimizer is None and (starts or 1) == 1 and not (batch_size or binding.sampling)
-        if plain and 0 < results.layout.size <= LARGEST_DENSE:
+        if plain and not restricted and 0 < results.layout.size <= LARGEST_DENSE:
             batched = list(stacks) if starts else _without_mixtures(list(stacks), results)
             _solve_stacks(batched, init, max_steps, results, bar, hosts.devices)
         results.remarks = tuple(noted)

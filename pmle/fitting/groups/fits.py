@@ -99,6 +99,23 @@ class Fits(Reported, Mapping[Any, Fit]):
         return results.stacked(-results.value - results.log_priors, lambda fit: fit.log_likelihood)
 
     @functools.cached_property
+    def n_obs(self) -> np.ndarray:
+        """Each group's number of observations."""
+        return self._results.stacked(self._results.n_obs, lambda fit: fit.n_obs)
+
+    @functools.cached_property
+    def aic(self) -> np.ndarray:
+        """Each group's `Fit.aic`."""
+        regular = 2 * self._results.layout.size - 2 * self.log_likelihood
+        return self._results.stacked(regular, lambda fit: fit.aic)
+
+    @functools.cached_property
+    def bic(self) -> np.ndarray:
+        """Each group's `Fit.bic`."""
+        regular = self._results.layout.size * np.log(self.n_obs) - 2 * self.log_likelihood
+        return self._results.stacked(regular, lambda fit: fit.bic)
+
+    @functools.cached_property
     def status(self) -> np.ndarray:
         """Each group's status, which is "failed" if it could not be fitted."""
         return self._results.stacked(np.full(len(self), "regular", "U16"), lambda fit: fit.status)
@@ -110,14 +127,8 @@ class Fits(Reported, Mapping[Any, Fit]):
 
     def to_dict(self) -> dict[str, list[Any]]:
         """One row a group: its labels, status and log-likelihood, and each estimate and error."""
-        groups = self._results.groups
-        labels = (
-            zip(*groups.labels, strict=True)
-            if isinstance(groups.by, list) and groups.names
-            else [groups.labels]
-        )
-        columns = [*zip(groups.names or ["group"], map(list, labels), strict=True)]
-        columns += [
+        columns = [
+            *group_columns(self).items(),
             ("status", self.status.tolist()),
             ("log_likelihood", self.log_likelihood.tolist()),
         ]
@@ -207,3 +218,11 @@ class Fits(Reported, Mapping[Any, Fit]):
         lines += [f"{found.kind.capitalize()}: {found.message}" for found in self._results.remarks]
         title = f"{self.model.name}: {len(self):,} fits, with standard errors in brackets"
         return Report(title, ["group", *names, "log-likelihood", "status"], rows, lines)
+
+
+def group_columns(fits: Fits) -> dict[str, list[Any]]:
+    """The groups' labels, in a column for each that they were fitted by."""
+    groups = fits._results.groups
+    several = isinstance(groups.by, list) and groups.names
+    labels = zip(*groups.labels, strict=True) if several else [groups.labels]
+    return dict(zip(groups.names or ["group"], map(list, labels), strict=True))

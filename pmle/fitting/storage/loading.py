@@ -9,6 +9,7 @@ from pmle.data.binding import Binding
 from pmle.data.dataset import Dataset
 from pmle.errors import DataError, ModelError
 from pmle.fitting.estimation import Computed, Estimation, Saved, frozen
+from pmle.fitting.evaluate.conditional import Conditional
 from pmle.fitting.groups.fits import Fits
 from pmle.fitting.groups.grouping import Grouping, Labels
 from pmle.fitting.groups.results import Results
@@ -53,7 +54,12 @@ def load(path: str | os.PathLike[str], model: Model, data: object = None) -> Fit
             saved = Saved(str(path), content["probe"], content["weights"] is True)
             model = _matched(model, content, saved)
             # True stands for an array of weights that was not kept.
-            binding = Binding(content["weights"] or None, content["weighting"], content["missing"])
+            binding = Binding(
+                content["weights"] or None,
+                content["weighting"],
+                content["missing"],
+                content["reml"],
+            )
             if kind == "fits":
                 result = Fits(_results(content["fits"], model, data, binding, saved))
             else:
@@ -70,11 +76,11 @@ def load(path: str | os.PathLike[str], model: Model, data: object = None) -> Fit
 
 
 def _from_format_1(kind: str, content: Record) -> Record:
-    """The same content in format 2, which added sampling weights and remarks on all groups."""
+    """The same content in format 2, with blanks for what that added, such as REML."""
     record = content[kind]
     for fit in [record] if kind == "fit" else record["others"].values():
-        fit["score_root"] = None
-    record["remarks"], content["weighting"] = [], None
+        fit.update(score_root=None, equivalents=(), conditional=None, group_counts={})
+    record["remarks"], content["weighting"], content["reml"] = [], None, ()
     content["probe"] = probing.from_format_1(content["probe"])
     return content
 
@@ -107,15 +113,24 @@ def _effects(record: Record) -> Effects:
 def _fit(record: Record, model: Model, data: object, binding: Binding, saved: Saved) -> Fit:
     findings = tuple(Finding(*found) for found in record["findings"])
     effects = record["effects"] and _effects(record["effects"])
+    conditional = record["conditional"] and Conditional(**record["conditional"])
     estimation = Estimation(
         definition_of(model),
         data,
         binding,
-        Verdict(record["z"], record["loss"], findings, record["root"], record["flat"]),
-        Computed(effects, sandwich_factor=record["score_root"]),
+        Verdict(
+            record["z"],
+            record["loss"],
+            findings,
+            record["root"],
+            record["flat"],
+            record["equivalents"],
+        ),
+        Computed(effects, sandwich_factor=record["score_root"], conditional=conditional),
         record["notes"],
         has_effects=effects is not None,
         saved=saved,
+        group_counts=record["group_counts"],
     )
     return Fit(
         model,

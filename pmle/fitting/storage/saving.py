@@ -59,6 +59,7 @@ def write(
         "weights": _column_name(weights, fit.data) or weights is not None or saved.weighted,
         "missing": binding.missing,
         "weighting": binding.weighting,
+        "reml": binding.reml,
     }
     archive.write(path, kind, header | {kind: record})
 
@@ -84,6 +85,7 @@ def fit_record(fit: "Fit") -> Record:
     """What a file says of one fit. `values` repeats `z` on the user's scale, for a migration."""
     estimation = fit._estimation
     verdict, effects = estimation.verdict, estimation.effects()
+    conditional = estimation.computed.conditional
     affordable = estimation.saved is None and estimation.layout.size <= _LARGEST_SAVED
     has_root = affordable or verdict.root is not None or estimation.computed.root is not None
     return {
@@ -101,6 +103,9 @@ def fit_record(fit: "Fit") -> Record:
         "root": estimation.root() if has_root else None,
         "score_root": estimation.sandwich_factor() if has_root else None,
         "flat": verdict.flat,
+        "equivalents": verdict.equivalents,
+        "conditional": conditional and {"root": conditional.root, "changes": conditional.changes},
+        "group_counts": estimation.group_counts,
         "effects": effects and _effects_record(effects),
     }
 

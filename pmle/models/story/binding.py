@@ -68,7 +68,8 @@ def bind(story: "StoryDefinition", given: Dataset, binding: Binding) -> Problem:
     if rows.inputs.plan.integrated:
         units = PackedUnits(rows, counts)
         weighs_units = weights is not None and rows.inputs.groups and not binding.sampling
-        integral = Quadrature(units, story.quadrature, (_WEIGHTED_UNITS,) if weighs_units else ())
+        notes = (_WEIGHTED_UNITS,) if weighs_units else ()
+        integral = Quadrature(units, story.quadrature, notes, for_reml=bool(binding.reml))
         program = integral.program(story.quadrature or (story.points if integral.choices else 1))
         parts, make_source = units.parts, functools.partial(GroupedRows, integral=integral)
     else:

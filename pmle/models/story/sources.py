@@ -86,6 +86,12 @@ class StoryRows(RowSource):
         group_columns = [name for name in self.trace.present if name in self.trace.group_columns]
         return {per: self.data[per].labels or () for per in group_columns}
 
+    def group_counts(self) -> dict[str, int]:
+        return {
+            per: int(np.count_nonzero(np.bincount(self.data[per].groups())))
+            for per in self.groupings()
+        }
+
     def start_values(self) -> dict[str, np.ndarray]:
         return self.trace.model.start_values(self.data, None, self.weights)
 

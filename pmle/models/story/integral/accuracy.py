@@ -71,9 +71,16 @@ class Quadrature:
     asked: int | None
     """The number of points that the user asked for, if any."""
     notes: tuple[str, ...] = ()
+    for_reml: bool = False
+    """Whether it is part of REML's one Laplace approximation, so that it cannot add points."""
 
     def __post_init__(self) -> None:
         points, design = self.asked or 1, self.units.design
+        if points > 1 and self.for_reml:
+            raise ModelError(
+                "reml is one Laplace approximation over the coefficients and the latents, so it "
+                f"cannot go with quadrature={points}: leave one of them out"
+            )
         if points > 1 and design.crossed:
             names = listing(repr(column_of(level.key)) for level in design.crossed)
             raise ModelError(
@@ -110,7 +117,7 @@ class Quadrature:
     def choices(self) -> tuple[int, ...]:
         """The numbers of points to choose from, of which the last is only a check; or none."""
         design = self.units.design
-        if self.asked is not None or not design.dimensions or design.crossed:
+        if self.asked is not None or self.for_reml or not design.dimensions or design.crossed:
             return ()
         most = latents_in_blocks(design.nested, design.block, self.units.groups).max()
         return LADDERS[design.dimensions] if most <= _MOST_ADAPTIVE else ()
@@ -199,7 +206,10 @@ class Quadrature:
             remedy = "The latents' posterior is far from normal: treat the last digits with care."
         elif cheap and not design.crossed:
             gap, enough = self._gap(evaluate, 1, _CHECK_POINTS)
-            remedy = f"Refit with story(..., quadrature={_CHECK_POINTS + 2}) to see if it matters."
+            how = "and no reml " if self.for_reml else ""
+            remedy = (
+                f"Refit with story(..., quadrature={_CHECK_POINTS + 2}) {how}to see if it matters."
+            )
         else:
             doubts.append(
                 "Laplace's approximation could not be checked for this many joint latents. It can "

@@ -110,6 +110,15 @@ class UnitProgram(Program):
 
         return self._units(params, arrays, integrate)[0]
 
+    def joint_terms(self, params: Params, centre: Params, arrays: Chunk) -> Array:
+        def at_mode(joint: Joint) -> tuple[Array]:
+            mode, failure = joint.mode_from(centre)
+            return (jnp.where(failure == 0, joint.by_block(joint.value(mode)), failure),)
+
+        if self.design.outside or not self.design.dimensions:
+            return self.terms(params, arrays)  # A sum over classes has no one mode to stay at.
+        return self._units(params, arrays, at_mode)[0]
+
     def piece_terms(self, params: Params, rule: Rule | None, start: Array, part: Part) -> Array:
         """For each unit: its term, and how many of its atoms have a density that is not normal.
 

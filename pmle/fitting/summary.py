@@ -1,0 +1,156 @@
+"""The summary of a fit: coefficients with their tests, random effects, and all else."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from pmle.fitting.estimation import Estimation
+from pmle.fitting.report import (
+    MOST_ROWS,
+    Report,
+    Section,
+    counted,
+    estimate_table,
+    fixed,
+    left_out,
+    wald_ends,
+    wald_tests,
+)
+from pmle.models.formula.design import Effect
+
+if TYPE_CHECKING:
+    from pmle.fitting.record import Fit
+
+_LEVEL = 0.95
+
+
+def describe(fit: "Fit", estimation: Estimation) -> Report:
+    """The summary of a fit. Without formulas, all the parameters are in one table."""
+    layout, designs = estimation.layout, estimation.model.designs.values()
+    effects = [effect for design in designs for effect in design.effects]
+    is_coefficient, is_other = estimation.coefficients, ~estimation.coefficients
+    for effect in effects:
+        is_other[layout.blocks[effect.parameter].scalars] = False
+    sections, lines = [], []
+    if is_coefficient.any():
+        sections.append(_scalars(estimation, "coefficient", is_coefficient, tested=True))
+    if effects:
+        sections.append(_effects(estimation, effects))
+    if is_other.any():
+        sections.append(_scalars(estimation, "parameter", is_other, tested=False))
+    hidden = sum(max(mask.sum() - MOST_ROWS, 0) for mask in (is_coefficient, is_other))
+    lines += left_out(hidden, 0, "fit.params")
+    if estimation.verdict.root is None:
+        lines.append("Standard errors of a large model are computed on demand: fit.stderr.")
+    kind = "maximum a posteriori" if fit.log_prior else "maximum likelihood"
+    title = f"{fit.model.name}: {'restricted ' if estimation.binding.reml else ''}{kind} fit"
+    return Report(
+        title,
+        *sections[0] if sections else ((), ()),
+        [*lines, *_lines(fit, estimation)],
+        sections[1:],
+    )
+
+
+def _lines(fit: "Fit", estimation: Estimation) -> Iterator[str]:
+    """The lines below the tables."""
+    binding = estimation.binding
+    measure = "Pseudo-log-likelihood" if binding.sampling else "Log-likelihood"
+    measures = [
+        f"{'Restricted log-likelihood' if binding.reml else measure} {fixed(fit.log_likelihood, 4)}"
+    ]
+    if fit.log_prior:
+        measures.append(f"log-prior {fixed(fit.log_prior, 4)}")
+    criteria = {"AIC": fit.aic, "BIC": fit.bic}
+    measures += [f"{name} {fixed(x, 2)}" for name, x in criteria.items() if not math.isnan(x)]
+    yield ", ".join(measures)
+    counts = [] if math.isnan(fit.n_obs) else [counted(fit.n_obs, "observation")]
+    yield ", ".join([*counts, counted(fit.n_params, "free parameter")])
+    if binding.sampling:
+        yield "Sampling weights: the standard errors are the sandwich's."
+    if binding.reml:
+        yield f"REML integrates out {', '.join(binding.reml)}; df are Satterthwaite's."
+    yield from estimation.notes
+    starts = f"; {fit.n_agreed} of {fit.n_starts} starts agreed" if fit.n_starts > 1 else ""
+    yield (
+        f"Status: {fit.status}, {'converged' if fit.converged else 'NOT CONVERGED'} "
+        f"({counted(fit.steps, 'step')}{starts})"
+    )
+    yield from (f"{found.kind.capitalize()}: {found.message}" for found in fit.findings)
+
+
+def _spread(estimation: Estimation, scalars: np.ndarray | slice) -> np.ndarray:
+    """Some rows of the spread, or NaN if a large model would have to compute them."""
+    if estimation.verdict.root is None:
+        return np.full((estimation.layout.count, 1), np.nan)[scalars]
+    return estimation.spread[scalars]
+
+
+def _scalars(estimation: Estimation, heading: str, chosen: np.ndarray, *, tested: bool) -> Section:
+    """A row for each of these scalars, and its test against 0 if they are `tested`."""
+    layout, index = estimation.layout, np.flatnonzero(chosen)[:MOST_ROWS]
+    values, spread = estimation.values[index], _spread(estimation, index)
+    errors, df = np.linalg.norm(spread, axis=1), estimation.df(spread)
+    lower, upper = wald_ends(values, errors, layout.low[index], layout.high[index], _LEVEL, df)
+    columns = {"value": values, "stderr": errors, "lower": lower, "upper": upper, "df": df}
+    columns |= wald_tests(values, errors, df) if tested else {}
+    section = estimate_table(heading, [layout.names[i] for i in index], columns, _LEVEL)
+    for row, scalar in zip(section.rows, index, strict=True):
+        if not layout.free[scalar]:
+            _mark_held(row, "aliased" if layout.aliased[scalar] else "fixed")
+    return section
+
+
+def _mark_held(row: list[str], reason: str) -> None:
+    row[2:] = [reason, *("" for _ in row[3:])]
+
+
+class _Row(NamedTuple):
+    """An sd or a correlation of random effects."""
+
+    name: str
+    value: float
+    error: float
+    low: float = 0.0
+    high: float = np.inf
+
+
+def _effects(estimation: Estimation, effects: Sequence[Effect]) -> Section:
+    """The sds and correlations of random effects, with their numbers of groups."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        listed = [(effect, row) for effect in effects for row in _rows_of(estimation, effect)]
+    names, *numbers = zip(*(row for _, row in listed), strict=True)
+    values, errors, low, high = map(np.array, numbers)
+    lower, upper = wald_ends(values, errors, low, high, _LEVEL)
+    columns = {"value": values, "stderr": errors, "lower": lower, "upper": upper}
+    section, layout = estimate_table("random effect", names, columns, _LEVEL), estimation.layout
+    for cells, (effect, row) in zip(section.rows, listed, strict=False):
+        if row.error == 0 and not layout.free[layout.blocks[effect.parameter].scalars].all():
+            _mark_held(cells, "fixed")
+        count = estimation.group_counts.get(effect.per)
+        cells.append("-" if count is None else f"{count:,}")
+    section.headers.append("groups")
+    return section
+
+
+def _rows_of(estimation: Estimation, effect: Effect) -> Iterator[_Row]:
+    """An effect's sd, or its covariance matrix as sds and correlations, by the delta method."""
+    scalars, size = estimation.layout.blocks[effect.parameter].scalars, len(effect.labels)
+    values, spread = estimation.values[scalars], _spread(estimation, scalars)
+    if size == 1:
+        yield _Row(effect.parameter, values[0], float(np.linalg.norm(spread)))
+        return
+    linear = effect.parameter.partition(".cov(")[0]
+    cov, spread = values.reshape(size, size), spread.reshape(size, size, -1)
+    sds = np.sqrt(cov.diagonal())
+    log_spread = spread.diagonal().T / (2 * sds[:, None] ** 2)
+    for label, sd, of_log in zip(effect.labels, sds, log_spread, strict=True):
+        yield _Row(f"{linear}.sd({label}|{effect.per})", sd, sd * np.linalg.norm(of_log))
+    for i, j in itertools.combinations(range(size), 2):
+        correlation = cov[i, j] / (sds[i] * sds[j])
+        slopes = spread[i, j] / (sds[i] * sds[j]) - correlation * (log_spread[i] + log_spread[j])
+        name = f"{linear}.cor({effect.labels[i]},{effect.labels[j]}|{effect.per})"
+        yield _Row(name, correlation, float(np.linalg.norm(slopes)), -1.0, 1.0)
