@@ -16,6 +16,7 @@ from pmle.inference.conjugacy import conjugate
 from pmle.inference.evidence import log_evidence
 from pmle.inference.goodness import goodness_of_fit
 from pmle.inference.hypotheses import anova, wald_test
+from pmle.inference.prediction import prediction
 from pmle.inference.profile import profile
 from pmle.inference.validation import cross_validate
 from pmle.inference.wald import wald
@@ -74,6 +75,7 @@ __all__ = [
     "lr_test",
     "ordered",
     "positive",
+    "prediction",
     "profile",
     "real",
     "regression",

@@ -12,7 +12,8 @@ RELEASED = {
     "pmle": "DataError Estimates Finding Fit FitWarning Fits Model ModelError Posterior Story "
     "Table anova bootstrap compare conjugate correlation covariance cross_validate dist fit "
     "fit_each goodness_of_fit iid interval linear load log_evidence log_joint lr_test ordered "
-    "positive profile real regression simplex story trust_region unit_interval wald wald_test",
+    "positive prediction profile real regression simplex story trust_region unit_interval wald "
+    "wald_test",
     "plot": "contour density estimates profile qq trace",
     "sklearn": "Classifier Density Regressor",
     "dist": "Bernoulli Beta BetaBinomial Binomial Categorical Cauchy Clipped Dirichlet "

@@ -8,6 +8,7 @@
   compiled calls.
 - `record` is the `Fit` that the user sees. `estimation` holds what inference needs beyond that, and
   `sandwich` computes robust errors. `estimates` is a table of values with their intervals.
+- `effects` tabulates a fit's random effects.
 - `outcome` holds a draw against its fitted distribution in each row, for `residuals` and plots.
 - `remarks` and `summary` put a fit into words, `report` lays out any table, and `storage` writes a
   fit to a file.

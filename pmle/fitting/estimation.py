@@ -163,14 +163,16 @@ class Estimation:
         loss = ModelObjective(self.problem()).value(moved)
         return frozen(moved) if loss < self.verdict.value + _INSIDE_COST else z
 
-    def effects(self) -> Effects | None:
-        """The posterior of any shared latents, given the training rows."""
-        if self.has_effects and self.computed.effects is None:
+    def effects(self, *, slopes: bool = False) -> Effects | None:
+        """The posterior of any shared latents given the training rows, with `slopes` if asked."""
+        known = self.computed.effects
+        lacking = known is None or (slopes and known.slopes is None and not known.has_classes)
+        if self.has_effects and lacking:
             with pmle_settings():
                 problem = self.problem()
                 assert problem.rows.integral is not None
                 self.computed.effects = problem.rows.integral.effects(
-                    problem.params(self.verdict.z)
+                    problem.params(self.verdict.z), slopes=slopes
                 )
         return self.computed.effects
 

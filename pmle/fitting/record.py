@@ -10,6 +10,8 @@ import numpy as np
 
 from pmle.data.dataset import as_dataset
 from pmle.errors import ModelError
+from pmle.fitting.effects import effects
+from pmle.fitting.estimates import Estimates
 from pmle.fitting.estimation import Estimation
 from pmle.fitting.report import Report, Reported
 from pmle.fitting.residuals import ResidualKind, residuals
@@ -157,6 +159,27 @@ class Fit(Reported):
         return self._story("joint").joint(
             self.params, names, dict(given or {}), self._estimation.effects()
         )
+
+    def effects(self, name: str) -> Estimates:
+        """A continuous latent in each group, given the training rows, at the estimates.
+
+        Args:
+            name: the latent, such as "loc.site" for a formula's `(1 | site)`.
+
+        Returns:
+            `Estimates` with the groups on the first axis, in the order of their levels. `value` and
+            `stderr` are the mean and the sd of `posterior`. For a linear mixed model they are
+            lme4's `ranef` and the root of its `condVar`.
+
+        >>> import pmle
+        >>> model = pmle.regression(pmle.dist.Normal, "y", loc="~ (1 | site)")
+        >>> fit = pmle.fit(model, {"site": list("aabb"), "y": [0.0, 2.0, 4.0, 6.0]})
+        >>> sites = fit.effects("loc.site")
+        >>> print(sites.names, sites.value.round(4))
+        ['loc.site[a]', 'loc.site[b]'] [-1.5  1.5]
+        """
+        with pmle_settings():
+            return effects(self._estimation, self._story("effects"), name)
 
     def residuals(
         self, name: str | None = None, *, kind: ResidualKind = "quantile", seed: int = 0

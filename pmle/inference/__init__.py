@@ -10,6 +10,8 @@
 - `replicates` makes and fits a bootstrap's data, and `label_switching` matches their mixture
   components.
 - `comparison`, `evidence` and `validation` weigh one model against another.
+- `prediction` is a quantity for those methods: a mean in the rows that `grid` lays out, which
+  `columns` describes.
 - `goodness` tests one model against its data.
 - `requirements` and `same_data` refuse the fits for which a method would mislead.
 - `conjugacy` alone is exact and needs no fit.

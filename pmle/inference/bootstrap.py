@@ -84,6 +84,7 @@ def bootstrap(
     estimation = require_estimates(fit)
     with pmle_settings():
         quantity = Quantity(estimation, of)
+        quantity.require_no_effects("the bootstrap")
         require_maximum(fit, "the bootstrap")
         scheme, kind = _scheme(fit, parametric, cluster)
         values, status = fit_replicates(estimation, scheme, n, seed)

@@ -79,6 +79,7 @@ def profile(fit: Fit, of: Of = None, *, level: float = 0.95) -> Profile:
     estimation = require_estimates(fit)
     with pmle_settings():
         quantity = Quantity(estimation, of)
+        quantity.require_no_effects("a profile")
         require_likelihood(fit, "a profile")
         require_maximum(fit, "a profile")
         require_not_integrated(quantity)

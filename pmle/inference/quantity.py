@@ -154,6 +154,14 @@ class Quantity:
         self.low[:], self.high[:] = derived.low, derived.high
         self.effects_spread = derived.effects_spread
 
+    def require_no_effects(self, what: str) -> None:
+        """Refuse a quantity that is not a function of the parameters alone."""
+        if self.effects_spread is not None:
+            raise ModelError(
+                f"{what} leaves out the uncertainty of a named group's effects, which this "
+                "prediction depends on: use pmle.wald, or leave the grouping out of the rows"
+            )
+
     def flat(self, values: EitherArray) -> EitherArray:
         """The quantity, from the flat vector of all scalars."""
         if self.function is None:
@@ -209,7 +217,14 @@ class Quantity:
         layout, found = self.layout, np.zeros(len(self.index), bool)
         for design in (one for one in self.estimation.model.designs.values() if one.dependencies):
             slopes = self.slopes[:, layout.blocks[design.coef].scalars]
-            found |= slopes[:, design.aliased].any(axis=1) & ~estimable(slopes, design.null_space)
+            rests_on_aliased = slopes[:, design.aliased].any(axis=1)
+            if (cutpoints := design.linear.cutpoints) is not None:
+                # They stand for an intercept, and raising that is the same as lowering them all.
+                slopes = np.c_[
+                    slopes, -self.slopes[:, layout.blocks[cutpoints].scalars].sum(axis=1)
+                ]
+            directions = np.transpose(list(design.dependencies.values()))
+            found |= rests_on_aliased & ~estimable(slopes, directions)
         return found
 
     @functools.cached_property

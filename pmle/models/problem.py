@@ -105,8 +105,8 @@ class Integral(Protocol):
     def review(self, params: Params, points: int) -> Review:
         """Check the approximation at the values where a fit ended."""
 
-    def effects(self, params: Params) -> "Effects":
-        """The posterior of the shared latents."""
+    def effects(self, params: Params, *, slopes: bool = False) -> "Effects":
+        """The posterior of the shared latents, with its `slopes` in the parameters if asked."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

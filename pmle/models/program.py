@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from pmle.models.tracing.traced import Fingerprint, Memo, Traced
 from pmle.numerics.arrays import Params, PyTree
-from pmle.numerics.compiling import jit, jit_for_many_runs
+from pmle.numerics.compiling import jit, jit_for_few_runs, jit_for_many_runs
 from pmle.params.layout import Layout
 
 _MOST_PROGRAMS = 192
@@ -117,6 +117,10 @@ class Program(ABC):
     def compiled_for_many(self, function: Function, *static: Hashable) -> Function:
         """Like `compiled`, for code that many problems will run, and that repays optimising."""
         return self._jitted(jit_for_many_runs, function, static)
+
+    def compiled_for_few(self, function: Function, *static: Hashable) -> Function:
+        """Like `compiled`, for code that passes over the rows only once."""
+        return self._jitted(jit_for_few_runs, function, static)
 
     def traced_once(self, function: Function) -> Function:
         """`function(program, ...)` for use within compiled code, which may call it many times."""

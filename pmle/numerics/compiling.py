@@ -25,8 +25,10 @@ _NUMBERS_TO_REPAY = 2e6
 """Optimising an equation takes as long as it saves over the computing of this many numbers."""
 _USUAL_RUNS, _MANY_RUNS = 100, 2000
 """About how often a fit runs its code, with one start and with many."""
+_FEW_RUNS = 5
+"""The same for code that answers one question to a fit."""
 _LARGE_ARGUMENTS = 100_000
-"""A program that is given more numbers than this loops over them, and is always optimised."""
+"""A fit's program that is given more numbers than this loops over them, and is always optimised."""
 _WHILE_STEPS = 10
 """A loop of unknown length is taken to make this many steps."""
 
@@ -72,11 +74,17 @@ def jit_for_many_runs(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     return jit(function, _MANY_RUNS)
 
 
+def jit_for_few_runs(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Like `jit`, for code that passes over the rows only once."""
+    return jit(function, _FEW_RUNS)
+
+
 def _runs_briefly(jaxpr: Jaxpr, runs: int) -> bool:
     """Whether optimising the graph would cost more time than it saves."""
     equations, numbers = _work(jaxpr)
     given = sum(math.prod(getattr(variable.aval, "shape", ())) for variable in jaxpr.invars)
-    return given < _LARGE_ARGUMENTS and runs * numbers <= _NUMBERS_TO_REPAY * equations
+    large = given * min(runs, _USUAL_RUNS) >= _LARGE_ARGUMENTS * _USUAL_RUNS
+    return not large and runs * numbers <= _NUMBERS_TO_REPAY * equations
 
 
 def _work(jaxpr: Jaxpr) -> tuple[int, int]:

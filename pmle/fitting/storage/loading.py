@@ -80,6 +80,8 @@ def _from_format_1(kind: str, content: Record) -> Record:
     record = content[kind]
     for fit in [record] if kind == "fit" else record["others"].values():
         fit.update(score_root=None, equivalents=(), conditional=None, group_counts={})
+        if fit["effects"]:
+            fit["effects"]["slopes"] = None
     record["remarks"], content["weighting"], content["reml"] = [], None, ()
     content["probe"] = probing.from_format_1(content["probe"])
     return content
@@ -107,6 +109,7 @@ def _effects(record: Record) -> Effects:
         roots=record["roots"],
         frame=record["frame"],
         tables=record["tables"],
+        slopes=record["slopes"],
     )
 
 

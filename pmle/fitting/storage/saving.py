@@ -78,15 +78,16 @@ def _effects_record(effects: Effects) -> Record:
         "roots": effects.roots,
         "frame": effects.frame,
         "tables": effects.tables,
+        "slopes": effects.slopes,
     }
 
 
 def fit_record(fit: "Fit") -> Record:
     """What a file says of one fit. `values` repeats `z` on the user's scale, for a migration."""
     estimation = fit._estimation
-    verdict, effects = estimation.verdict, estimation.effects()
     conditional = estimation.computed.conditional
     affordable = estimation.saved is None and estimation.layout.size <= _LARGEST_SAVED
+    verdict, effects = estimation.verdict, estimation.effects(slopes=affordable)
     has_root = affordable or verdict.root is not None or estimation.computed.root is not None
     return {
         "log_likelihood": fit.log_likelihood,

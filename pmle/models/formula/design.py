@@ -185,9 +185,13 @@ class Design:
                 break
             drawn = draw(effect, effect.family(values[effect.parameter]))
             if effect.labels != (INTERCEPT,):
-                drawn = (self._columns(effect.terms, source)[..., effect.span] * drawn).sum(axis=-1)
+                drawn = (self.effect_columns(effect, source) * drawn).sum(axis=-1)
             parts.append(drawn)
         return functools.reduce(jnp.add, map(jnp.asarray, parts or [np.zeros(())]))
+
+    def effect_columns(self, effect: Effect, source: Source) -> Array:
+        """The columns that an effect multiplies."""
+        return self._columns(effect.terms, source)[..., effect.span]
 
     def _columns(self, terms: Sequence[Term], source: Source) -> Array:
         """Some terms' columns side by side."""

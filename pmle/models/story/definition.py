@@ -70,17 +70,9 @@ class StoryDefinition(Definition):
         self, params: Mapping[str, object], name: str, data: object, known: Effects | None
     ) -> Posterior:
         with pmle_settings():
-            trace, data, values = self._prepare(
-                params, as_dataset(data), [name], recording.SUMMARIES
-            )
+            trace, data, count = self.asked_about(name, as_dataset(data))
             _require_variable(trace, name)
-            if data.names and not trace.present and name not in data and trace.looked_for != [name]:
-                raise DataError(
-                    "the data have none of the story's columns: "
-                    f"{listing(map(repr, trace.looked_for))}"
-                )
-            _refuse_misspelling(trace, data)
-            count = _length(trace, data)
+            values = trace.layout.tree(trace.layout.complete(params))
             ask = functools.partial(Query, trace, values, data, count, known, hidden=name)
             try:
                 query = ask(wanted=[name])
@@ -92,6 +84,16 @@ class StoryDefinition(Definition):
                 mean = means.Mean.of(trace, name)
                 return posterior.mean_alone(name, mean.in_rows(ask(needs=mean.parents)), lack)
             return posterior.posterior(query, name)
+
+    def asked_about(self, name: str, data: Dataset) -> tuple[StoryTrace, Dataset, int]:
+        """The results of `read` for rows in which `name` is to be inferred, and their number."""
+        trace, data = self.read(data, [name], recording.SUMMARIES)
+        if data.names and not trace.present and name not in data and trace.looked_for != [name]:
+            raise DataError(
+                f"the data have none of the story's columns: {listing(map(repr, trace.looked_for))}"
+            )
+        _refuse_misspelling(trace, data)
+        return trace, data, _length(trace, data)
 
     def joint(
         self,

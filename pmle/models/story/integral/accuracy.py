@@ -100,9 +100,12 @@ class Quadrature:
     def program(self, points: int) -> UnitProgram:
         return UnitProgram(self.units.rows.program, self.units.design, points)
 
-    def effects(self, params: Params) -> Effects:
+    def effects(self, params: Params, *, slopes: bool = False) -> Effects:
+        design = self.units.design
+        plain = len(design.continuous) == 1 and design.values == 1
+        normal = plain and not self._evaluator(params)(1).non_normal.any()
         with np.errstate(invalid="ignore", divide="ignore"):
-            return LatentPosterior(self.units, params).effects()
+            return LatentPosterior(self.units, params, normal=normal).effects(slopes=slopes)
 
     def review(self, params: Params, points: int) -> Review:
         needed, method, doubts = self._accuracy(params, points)

@@ -54,6 +54,9 @@ class Effects:
     """The continuous latents that span the grid, on whose nodes the tables depend."""
     tables: dict[str, np.ndarray]
     """The tables by their `TableKey.saved_name`, with the groups on axis 0."""
+    slopes: np.ndarray | None = None
+    """The derivative of the mode in each scalar parameter, if it was asked for and `has_classes`
+    is false."""
 
     @property
     def has_classes(self) -> bool:
@@ -93,6 +96,7 @@ def combined(blocks: list[Effects]) -> Effects:
     if len({(block.integrated, block.frame, tuple(block.tables)) for block in blocks}) > 1:
         raise DataError("the groupings nest differently in different blocks of the rows")
     starts = np.cumsum([0, *(block.means.shape[1] for block in blocks[:-1])])
+    slopes = [block.slopes for block in blocks if block.slopes is not None]
     return Effects(
         labels={
             grouping: tuple(label for block in blocks for label in block.labels[grouping])
@@ -113,4 +117,5 @@ def combined(blocks: list[Effects]) -> Effects:
         tables={
             name: np.concatenate([block.tables[name] for block in blocks]) for name in first.tables
         },
+        slopes=np.vstack(slopes) if slopes else None,
     )

@@ -9,10 +9,11 @@ A group that a fit has seen keeps the posterior that its training rows gave it. 
 takes its posterior from the rows at hand.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -88,6 +89,19 @@ def _modes(program: UnitProgram, params: Params, part: Part) -> list[Array]:
     return _for_each_outside(program, params, part, ("start", "free"), find)
 
 
+def _gradient_slopes(program: UnitProgram, params: Params, part: Part) -> list[Array]:
+    """For each atom, the derivative of its gradient at the mode in each scalar parameter."""
+
+    def differentiate(joint: Joint, mode: Array) -> list[Array]:
+        def gradient(step: Array) -> Array:
+            moved = jax.tree.map(jnp.add, params, program.layout.tree(step))
+            return dataclasses.replace(joint, params=moved).slope(mode)[0]
+
+        return [jax.jacfwd(gradient)(jnp.zeros(program.layout.count))]
+
+    return _for_each_outside(program, params, part, ("mode",), differentiate)
+
+
 def _node_tables(program: UnitProgram, params: Params, nodes: Array, part: Part) -> list[Array]:
     """At each node: each block's log-density, and then each inside level's log-probabilities."""
 
@@ -112,6 +126,7 @@ class LatentPosterior:
         params: the parameters' values.
         known: a fit's posterior for the groups that it has seen.
         fitted: for each grouping, each group's position among those of `known`, or -1.
+        normal: whether the normal approximation is taken as it is, as when it is exact.
     """
 
     def __init__(
@@ -120,6 +135,8 @@ class LatentPosterior:
         params: Params,
         known: Effects | None = None,
         fitted: Mapping[str, np.ndarray] | None = None,
+        *,
+        normal: bool = False,
     ) -> None:
         self.units, self.params, self.known = units, params, known
         self.design, self.groups = units.design, units.groups
@@ -128,7 +145,8 @@ class LatentPosterior:
         self.fitted.update(fitted or {})
         design = self.design
         self.nodes, self.log_weights = rules.grid(design.dimensions)
-        self.gridded = len(design.continuous) == 1 and design.dimensions in rules.GRIDS
+        has_grid = len(design.continuous) == 1 and design.dimensions in rules.GRIDS
+        self.gridded = has_grid and not normal
         """Whether a grid corrects the normal approximation."""
         self.frame = tuple(name for level in design.continuous for name in level.names)
         outside, inside = (
@@ -161,7 +179,7 @@ class LatentPosterior:
             row_places.append(places[self.groups[level.key]])
             known_places.append(in_known.ravel())
             start += places.size
-        self._row_places = np.hstack([np.zeros((self.units.inputs.count, 0), int), *row_places])
+        self.row_places = np.hstack([np.zeros((self.units.inputs.count, 0), int), *row_places])
         """The places of each row's coordinates."""
         self._known_places = np.concatenate([np.zeros(0, int), *known_places])
         """Each coordinate's place in the vector of `known`, or -1 if its group is new."""
@@ -180,7 +198,10 @@ class LatentPosterior:
         self, function: Callable[..., list[Array]], *arguments: np.ndarray, **extras: np.ndarray
     ) -> list[list[Array]]:
         """The function's results for each part, with the `extras` packed among the rows' cells."""
-        compiled, arrays = self.program.compiled(function), self.units.inputs.arrays | extras
+        compiled, arrays = (
+            self.program.compiled_for_few(function),
+            self.units.inputs.arrays | extras,
+        )
         parts = self.units.chunks.parts(arrays, None)
         return [compiled(self.params, *arguments, part) for part in parts]
 
@@ -190,7 +211,7 @@ class LatentPosterior:
 
     def _fit_normals(self) -> np.ndarray:
         """Find the new groups' modes and covariances, and return each block's Laplace terms."""
-        design, places, new = self.design, self._row_places, self._known_places < 0
+        design, places, new = self.design, self.row_places, self._known_places < 0
         start = self.means[:, places].swapaxes(0, 1)
         free = np.broadcast_to(new[places][:, None], start.shape)
         modes, hessians, terms = self._gather(self._run(_modes, start=start, free=free), ROW)
@@ -212,31 +233,34 @@ class LatentPosterior:
             # their uncertainty is passed on to it.
             inherited = self.roots[k] - root @ (root.T @ (precision @ self.roots[k]))
             self.roots[k] = sparse.hstack([root, inherited], format="csr")
+            self._precision = precision
         return terms[firsts(self.groups[design.block])]
 
-    def mode_shifts(self, nearby: Sequence[Params], known: np.ndarray | None = None) -> np.ndarray:
-        """How far the mode moves, with a row for each of these other values of the parameters.
+    def mode_slopes(self) -> np.ndarray:
+        """The derivative of the mode in each scalar parameter. There must be no outside latents.
 
-        `known` is the same for the fit's vector. There must be no outside latents.
+        The gradient g is 0 at the mode, so by the implicit function theorem H du = dg.
         """
-        places, new = self._row_places, self._known_places < 0
-        shifts = np.zeros((len(nearby), len(new)))
-        if known is not None:
-            shifts[:, ~new] = known[:, self._known_places[~new]]
-        for params, shift in zip(nearby, shifts, strict=True) if new.any() else ():
-            extras = {
-                "start": (self.means[0] + shift)[places][:, None],
-                "free": new[places][:, None],
-            }
-            parts = self.units.chunks.parts(self.units.inputs.arrays | extras, None)
-            results = [self.program.compiled(_modes)(params, part)[0] for part in parts]
-            shift[places] = self._gather(results, ROW)[:, 0] - self.means[0, places]
-        return shifts
+        places, new = self._known_places, self._known_places < 0
+        slopes = np.zeros((len(new), self.program.layout.count))
+        if not new.all():
+            assert self.known is not None and self.known.slopes is not None
+            slopes[~new] = self.known.slopes[places[~new]]
+        if new.any():
+            atom, changes = self.design.atom, np.zeros(slopes.shape)
+            results = self._run(
+                _gradient_slopes, mode=self.means[:, self.row_places].swapaxes(0, 1)
+            )
+            of_atoms = self._gather([result[0][:, 0] for result in results], atom)
+            np.add.at(changes, self.row_places[firsts(self.groups[atom])], of_atoms)
+            root = self.roots[0][:, : len(new)]
+            slopes += root @ (root.T @ (changes - self._precision @ slopes))
+        return slopes
 
     @functools.cached_property
     def _row_normals(self) -> tuple[np.ndarray, np.ndarray]:
         """Each row's mean and Cholesky factor, for each outside value."""
-        places = self._row_places
+        places = self.row_places
         centres = self.means[:, places].swapaxes(0, 1)
         if not self.design.dimensions:
             return centres, centres[..., None][..., :0]
@@ -334,7 +358,7 @@ class LatentPosterior:
 
         return jax.tree.map(flat, cells), np.where(logs - best < NEGLIGIBLE, -np.inf, logs - best)
 
-    def effects(self) -> Effects:
+    def effects(self, *, slopes: bool = False) -> Effects:
         """The posterior of the shared latents, without the latents that belong to single rows."""
         inputs = self.units.inputs
         shared = tuple(name for name in inputs.plan.integrated if inputs.trace.variables[name].per)
@@ -357,6 +381,7 @@ class LatentPosterior:
                 for name, table in self.tables.items()
                 if name.grouping != ROW
             },
+            slopes=self.mode_slopes()[start:] if slopes and len(kept) == len(shared) else None,
         )
 
 

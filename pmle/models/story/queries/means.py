@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from pmle.dist import traits
-from pmle.errors import ModelError, suggestion
+from pmle.models.definition import Labels
 from pmle.models.pieces import gather, over_chunks
 from pmle.models.problem import Part
 from pmle.models.program import Graphs, shared
@@ -20,12 +20,14 @@ from pmle.models.story.queries.query import Query, QueryRow
 from pmle.models.story.queries.summaries import Mixture, average
 from pmle.models.story.replay import RecordedFamily, Replay
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import Cells, column_of
+from pmle.models.story.variables import Cells, column_of, key
 from pmle.models.tracing import graph
 from pmle.numerics.arrays import Params
-from pmle.params.declarations import map_named
+from pmle.numerics.logspace import log_softmax
 
 Kind = Literal["mean", "probabilities"]
+_PARAMETER, _COORDINATE = object(), object()
+"""The tags of all the parameters, and of all the latents' coordinates. A column's is its name."""
 
 
 @dataclass(frozen=True)
@@ -34,93 +36,113 @@ class Mean:
 
     name: str
     kind: Kind
-    parents: tuple[str, ...]
+    parents: tuple[str, ...] = ()
     """The covariates and variables that it reads. Those that only the spread reads are left out."""
-    parameters: tuple[str, ...]
-    """The parameters that it reads, other than through those variables."""
-    known_ends: tuple[bool, bool]
+    known_ends: tuple[bool, bool] = (False, False)
     """Whether each end of its range follows from the covariates alone."""
+    affine: bool = False
+    """Whether it is affine in the coordinates of the continuous latents."""
 
     @classmethod
     def of(cls, trace: StoryTrace, name: str) -> Self:
-        """What is predicted for this name."""
-        names = [variable.name for variable in trace.variables.values() if variable.role != "add"]
-        if name not in names:
-            raise ModelError(f"the story has no variable {name!r}. {suggestion(name, names)}")
-        variable, kind = trace.variables[name], "mean"
+        """What is predicted for a variable."""
+        variable = trace.variables[name]
         # An outcome of 0 or 1 has the probability of 1 as its mean.
-        if (variable.levelled or variable.categories) and trace.labels(name) != (0, 1):
-            kind = "probabilities"
-        analyse = functools.partial(cls._analysed, trace, name, kind)
-        return shared(trace.key).get(("mean", name, kind), analyse)
+        labelled = (variable.levelled or variable.categories) and trace.labels(name) != (0, 1)
+        bare = cls(name, "probabilities" if labelled else "mean")
+        return shared(trace.key).get(bare, functools.partial(bare._analysed, trace))
 
-    @classmethod
-    def _analysed(cls, trace: StoryTrace, name: str, kind: Kind) -> Self:
+    def _analysed(self, trace: StoryTrace) -> Self:
         """Follow each parameter and column through the graph, as `StoryTrace` does for a term."""
-        bare = cls(name, kind, (), (), (False, False))
+        latents = [v for v in trace.variables.values() if v.role == "latent" and v.coordinates]
 
-        def outputs(graphs: Graphs, params: Params, cells: Cells) -> list[Array]:
+        def outputs(graphs: Graphs, params: Params, cells: Cells, point: Cells) -> list[Array]:
+            def at(point: Cells) -> Array:
+                return self._given_parents(Replay(trace.using(graphs), params, cells | point))
+
             replay = Replay(trace.using(graphs), params, cells)
-            return [bare._given_parents(replay), *bare._range(replay)]
+            slope = jax.jvp(at, (point,), (jax.tree.map(jnp.ones_like, point),))[1] if point else 0
+            return [self._given_parents(replay), *self._range(replay), jnp.asarray(slope)]
 
         cells = trace.blank_cells()
-        jaxpr = jax.make_jaxpr(outputs)(trace.graphs, trace.blank_params, cells)
-        parameters = jax.tree.leaves(map_named(lambda name, _: name, trace.blank_params))
+        point = {key(v.name, "coordinates"): np.zeros(v.coordinates) for v in latents}
+        jaxpr = jax.make_jaxpr(outputs)(trace.graphs, trace.blank_params, cells, point)
         tags = [graph.NOTHING] * len(jax.tree.leaves(trace.graphs))
-        tags += [frozenset({("parameter", parameter)}) for parameter in parameters]
+        tags += [frozenset({_PARAMETER})] * len(jax.tree.leaves(trace.blank_params))
         tags += [frozenset({column_of(cell)}) for cell in sorted(cells)]
-        read, low, high = graph.propagate(jaxpr, tags)
-        covariates = read & set(trace.covariates)
-        return cls(
-            name,
-            kind,
-            tuple(
-                other
-                for other in (*dict.fromkeys(trace.covariates), *trace.variables)
-                if other in read and other != name
-            ),
-            tuple(parameter for parameter in parameters if ("parameter", parameter) in read),
-            (low <= covariates, high <= covariates),
-        )
+        tags += [frozenset({_COORDINATE})] * len(point)
+        read, low, high, of_slope = graph.propagate(jaxpr, tags)
+        covariates = dict.fromkeys(trace.covariates)
+        parents = tuple(n for n in (*covariates, *trace.variables) if n in read and n != self.name)
+        known_ends = low <= covariates.keys(), high <= covariates.keys()
+        return type(self)(self.name, self.kind, parents, known_ends, _COORDINATE not in of_slope)
 
     def _given_parents(self, replay: Replay) -> Array:
         family, variable = replay.families[self.name], replay.trace.variables[self.name]
         if self.kind == "mean":
-            return jnp.broadcast_to(family.mean(), variable.shape)
+            return jnp.broadcast_to(family.mean(), variable.shape).astype(float)
         values = jnp.array(variable.outcomes, float)[(...,) + (None,) * len(variable.shape)]
         logs = jax.vmap(family.log_prob, out_axes=-1)(values + jnp.zeros(variable.shape))
         return jnp.exp(logs)
 
     def _range(self, replay: Replay) -> list[Array]:
-        family = replay.families[self.name]
+        family, variable = replay.families[self.name], replay.trace.variables[self.name]
         if self.kind == "probabilities":
-            return [jnp.zeros(()), jnp.ones(())]
+            shape = (*variable.shape, len(variable.outcomes or ()))
+            return [jnp.zeros(shape), jnp.ones(shape)]
         ends = family.bounds() if isinstance(family, RecordedFamily) else traits.bounds(family)
-        return [jnp.asarray(end, float) for end in ends]
+        return [jnp.full(variable.shape, end, float) for end in ends]
 
     def _value(self, replay: Replay) -> Array:
         """The same for a variable that has a value in each component of a row's posterior."""
         value, outcomes = replay.outcomes[self.name], replay.trace.variables[self.name].outcomes
         return value if self.kind == "mean" else 1.0 * (value[..., None] == np.array(outcomes))
 
-    def in_row(self, program: RowProgram, params: Params, row: QueryRow) -> Array:
-        """Its value in one row, averaged over whatever the row leaves unknown."""
+    def _components(self, program: RowProgram, params: Params, row: QueryRow) -> list[Array]:
+        """The probability of each value of what the row leaves unknown, and the mean given it."""
         name, plan = self.name, program.plan
         # A variable is itself summed or integrated over if the row shows something that follows it.
         function = self._value if name in plan.summed + plan.integrated else self._given_parents
         scope: Scope = (name,) if name in plan.summed else program.summed_parents(name)
-        if not (scope or row["points"]):
-            return function(program.replay(params, row["cells"]))
-        mixture = Mixture(program, params, row, scope)
-        means = average(mixture.weights, mixture.each(function))
-        return jnp.where(jnp.isnan(mixture.weights).any(), jnp.nan, means)
+        if scope:
+            mixture = Mixture(program, params, row, scope)
+            return [mixture.weights, mixture.each(function)]
+
+        def at(point: Cells) -> Array:
+            return function(program.replay(params, row["cells"] | point))
+
+        if not row["points"]:
+            return [jnp.ones(1), at({})[None]]
+        return [jnp.exp(log_softmax(row["log_weights"])), jax.vmap(at)(row["points"])]
+
+    def in_row(self, program: RowProgram, params: Params, row: QueryRow) -> Array:
+        """Its value in one row, or NaN if the row is impossible."""
+        weights, means = self._components(program, params, row)
+        return jnp.where(jnp.isnan(weights).any(), jnp.nan, average(weights, means))
 
     def in_rows(self, query: Query) -> np.ndarray:
         """Its value in each of a query's rows."""
         return query.each(_piece_means, self)
 
+    def with_variance(self, query: Query) -> list[np.ndarray]:
+        """The same, and its variance over what each row leaves unknown."""
+        return query.each(_piece_moments, self)
+
+    def is_affine(self, query: Query) -> bool:
+        """Whether its value at the mean of each row's points is its mean over them."""
+        plan, variables = query.rows.program.plan, query.trace.variables
+        latents = [variables[name] for name in plan.integrated if name != self.name]
+        plain = [v for v in latents if v.role == "latent" and v.coordinates]
+        return self.affine and not plan.summed and len(plain) == len(plan.integrated)
+
+    def axes(self, trace: StoryTrace) -> tuple[Labels, ...]:
+        """The labels along each axis of its value in one row."""
+        shape, elements = trace.variables[self.name].shape, trace.model.elements.get(self.name)
+        axes = (elements,) if elements else tuple(tuple(range(size)) for size in shape)
+        return axes if self.kind == "mean" else (*axes, trace.labels(self.name))
+
     def ranges(self, query: Query) -> list[np.ndarray]:
-        """Its least and greatest possible values, in a shape that broadcasts against each row's."""
+        """Its least and greatest possible values in each of a query's rows."""
         compiled = query.rows.program.compiled(_piece_ranges, self)
         ends = gather(query.rows.pieces, functools.partial(compiled, query.params))
         pairs = zip(ends, self.known_ends, (-np.inf, np.inf), strict=True)
@@ -129,6 +151,15 @@ class Mean:
 
 def _piece_means(program: RowProgram, mean: Mean, params: Params, part: Part) -> Array:
     return over_chunks(jax.vmap(functools.partial(mean.in_row, program, params)), part)
+
+
+def _piece_moments(program: RowProgram, mean: Mean, params: Params, part: Part) -> list[Array]:
+    def of_row(row: QueryRow) -> list[Array]:
+        weights, means = mean._components(program, params, row)
+        centre = average(weights, means)
+        return [centre, average(weights, (means - centre) ** 2)]
+
+    return over_chunks(jax.vmap(of_row), part)
 
 
 def _piece_ranges(program: RowProgram, mean: Mean, params: Params, part: Part) -> list[Array]:

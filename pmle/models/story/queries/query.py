@@ -4,11 +4,13 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import TypedDict
 
+import jax
 import numpy as np
 from jax import Array
+from scipy.special import softmax
 
 from pmle.data.dataset import Dataset
 from pmle.errors import DataError, FitWarning, listing
@@ -16,6 +18,7 @@ from pmle.latents import rules
 from pmle.latents.design import joined
 from pmle.latents.groups import firsts
 from pmle.models.pieces import bucket, gather
+from pmle.models.problem import Piece
 from pmle.models.story import packing
 from pmle.models.story.inputs import RowInputs
 from pmle.models.story.integral.effects import Effects
@@ -24,7 +27,7 @@ from pmle.models.story.integral.units import PackedUnits
 from pmle.models.story.packing import PackedRows
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import Cells, column_of, key
-from pmle.numerics.arrays import Params
+from pmle.numerics.arrays import Params, PyTree
 
 _BATCH_POINTS = 2**22
 """Rows are answered in batches of fewer than this many points in all, which bounds the memory."""
@@ -188,25 +191,43 @@ class Query:
         cells = {key(name, "coordinates"): nodes[..., start:end] for name, start, end in spans}
         return cells, np.where(logs < NEGLIGIBLE, -np.inf, logs)
 
-    def each(
-        self, function: Callable[..., Array], *static: Hashable, at: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Compile `function(program, *static, params, part)`, and gather its results for all rows.
+    def _mean_points(self, rows: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """The same with one point for each row, which is the mean of its points."""
+        points, logs = self.points(rows)
+        weights = softmax(logs, axis=1)[:, None]
+        return {cell: weights @ values for cell, values in points.items()}, np.zeros((len(rows), 1))
 
-        The parts hold `QueryRow`s, and `at` has the rows on axis 0.
+    def batches(
+        self, at: np.ndarray | None = None, *, affine: bool = False
+    ) -> Iterator[list[Piece]]:
+        """The rows in order, as pieces that hold `QueryRow`s. `at` has the rows on axis 0.
+
+        One point serves for the mean of something that is `affine` in the latents' coordinates.
         """
-        program, point_count = self.rows.program, math.prod(self.shape)
-        compiled, results = functools.partial(program.compiled(function, *static), self.params), []
-        cost = program.cost * point_count * (1 if at is None else math.prod(at.shape[1:]))
+        point_count = math.prod(self.shape)
+        cost = self.rows.program.cost * (1 if affine else point_count)
+        cost *= 1 if at is None else math.prod(at.shape[1:])
         step = bucket(_BATCH_POINTS // point_count) // 2 or 1
         for start in range(0, self.count, step):
             rows = self.asking[start : start + step]
-            points, logs = self.points(rows)
+            points, logs = self._mean_points(rows) if affine else self.points(rows)
             arrays = {
                 "cells": {cell: array[rows] for cell, array in self.rows.inputs.arrays.items()},
                 "points": points,
                 "log_weights": logs,
                 "at": None if at is None else at[start : start + step],
             }
-            results.append(gather(packing.pack(arrays, None, len(rows), cost), compiled))
-        return np.concatenate(results)
+            yield packing.pack(arrays, None, len(rows), cost)
+
+    def each(
+        self,
+        function: Callable[..., PyTree],
+        *static: Hashable,
+        at: np.ndarray | None = None,
+        affine: bool = False,
+    ) -> PyTree:
+        """Compile `function(program, *static, params, part)`, and gather all the rows' results."""
+        compiled = self.rows.program.compiled_for_few(function, *static)
+        compiled = functools.partial(compiled, self.params)
+        results = [gather(pieces, compiled) for pieces in self.batches(at, affine=affine)]
+        return jax.tree.map(lambda *each: np.concatenate(each), *results)

@@ -75,8 +75,8 @@ class _BlockIntegral:
         first, *rest = worst.notes
         return worst._replace(notes=(f"{first}, in one of {len(reviews):,} blocks of rows", *rest))
 
-    def effects(self, params: Params) -> Effects:
-        return combined(self._ask(1, lambda block, _: block.effects(params)))
+    def effects(self, params: Params, *, slopes: bool = False) -> Effects:
+        return combined(self._ask(1, lambda block, _: block.effects(params, slopes=slopes)))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

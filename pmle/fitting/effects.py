@@ -1,0 +1,100 @@
+"""The posterior of a latent in each group of a fit, as a table."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import diags_array
+
+from pmle.data.dataset import Dataset
+from pmle.errors import ModelError, suggestion
+from pmle.fitting.estimates import Estimates, fields_of
+from pmle.fitting.estimation import Estimation
+from pmle.fitting.report import wald_ends
+from pmle.latents.groups import firsts
+from pmle.models.definition import Labels
+from pmle.models.story.definition import StoryDefinition
+from pmle.models.story.queries.means import Mean
+from pmle.models.story.queries.predicted import posterior_root
+from pmle.models.story.queries.query import Query
+from pmle.models.story.recording import SUMMARIES
+from pmle.models.story.trace import StoryTrace
+from pmle.models.story.variables import Variable, grouping_of
+
+_LEVEL = 0.95
+
+
+class _Entries(NamedTuple):
+    names: list[str]
+    places: np.ndarray
+    value: np.ndarray
+
+
+def effects(estimation: Estimation, model: StoryDefinition, name: str) -> Estimates:
+    """The mean and sd of a continuous latent in each group, given the rows and the estimates."""
+    outline = model.trace(Dataset({}), SUMMARIES)
+    variable = _latent(outline, name)
+    labels, data = _one_row_each(estimation, outline, variable)
+    trace, params = model.trace(data, SUMMARIES), estimation.layout.tree(estimation.values)
+    query = Query(trace, params, data, len(labels), estimation.effects(), wanted=[name])
+    target = Mean.of(trace, name)
+    mean, variance = target.with_variance(query)
+    sd, (low, high) = np.sqrt(variance).ravel(), (end.ravel() for end in target.ranges(query))
+    notes, roots = ["The parameters are taken as known."], []
+    if (root := posterior_root(query, target)) is None:
+        notes.append("`cov` leaves out the correlations.")
+    else:
+        # The correlations are the normal approximation's, but the sds may be more exact.
+        norms = np.sqrt((root**2).sum(axis=1))
+        roots.append(diags_array(sd / np.where(norms > 0, norms, 1.0)) @ root)
+
+    elements = _element_labels(model, variable)
+    names = [f"{name}[{','.join(map(str, (label, *at)))}]" for label in labels for at in elements]
+    entries = _Entries(names, np.arange(mean.size).reshape(mean.shape), mean.ravel())
+    return Estimates(
+        **fields_of(entries, sd, wald_ends(entries.value, sd, low, high, _LEVEL)),
+        level=_LEVEL,
+        method=f"Means and sds of {name} in each {variable.per or 'row'}, given the data",
+        notes=notes,
+        _roots=roots,
+    )
+
+
+def _latent(trace: StoryTrace, name: str) -> Variable:
+    latents = {v.name: v for v in trace.variables.values() if v.role == "latent"}
+    if not isinstance(name, str) or name not in latents:
+        raise ModelError(f"the story has no latent {name!r}. {suggestion(name, latents)}")
+    if latents[name].discrete:
+        raise ModelError(f"{name!r} is finite: fit.posterior gives its probabilities")
+    return latents[name]
+
+
+def _one_row_each(
+    estimation: Estimation, trace: StoryTrace, variable: Variable
+) -> tuple[Labels, Dataset]:
+    """The groups' labels, and a row of each. The training rows are read only if that is needed."""
+    known = estimation.effects()
+    if known is not None and variable.per:
+        if variable.name not in known.integrated:
+            raise ModelError(f"nothing that is seen depends on {variable.name!r}")
+        if not (trace.parents[variable.name] or known.has_classes):
+            labels = known.labels[grouping_of(variable)]
+            return labels, Dataset({variable.per: list(labels)})
+    source = estimation.problem().rows
+    source.require_in_memory()
+    columns = source.columns()
+    if not variable.per:
+        origin = columns[0].origin
+        labels = tuple(range(columns[0].values.shape[0]) if origin is None else origin.tolist())
+        return labels, source.data
+    groups = source.data[variable.per].groups()
+    rows = firsts(np.unique(groups, return_inverse=True)[1])
+    labels = tuple(source.data[variable.per].levels[k] for k in groups[rows])
+    return labels, source.data.take([column.name for column in columns], rows)
+
+
+def _element_labels(model: StoryDefinition, variable: Variable) -> list[tuple[object, ...]]:
+    """The index of each element of a latent. A formula's are named after their columns."""
+    for effect in (effect for design in model.designs.values() for effect in design.effects):
+        if effect.latent == variable.name and variable.shape:
+            return [(label,) for label in effect.labels]
+    return list(np.ndindex(variable.shape))

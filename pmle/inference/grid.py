@@ -1,0 +1,162 @@
+"""The rows of a prediction: the user's, or a reference grid as in emmeans, and their averages."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from pmle.data.column import Column, to_column
+from pmle.data.dataset import Dataset
+from pmle.data.labels import lookup_key, positions
+from pmle.errors import DataError, ModelError, listing, suggestion
+from pmle.inference.columns import FittedColumns
+from pmle.models.story.inputs import row_count
+
+_MOST_ROWS = 2_000_000
+"""The most rows that a grid may have."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows to predict, and how their predictions become the entries that the user sees."""
+
+    data: Dataset
+    groupings: tuple[str, ...]
+    """The groupings in which each row's group is given."""
+    labels: Sequence[str] | None = None
+    """The label of each entry, unless the entries are the user's own rows."""
+    averages: csr_array | None = None
+    """Each entry's weights on the rows, if it is not just one of them."""
+    notes: tuple[str, ...] = ()
+
+
+def grid(
+    columns: FittedColumns, read: Sequence[str], at: Mapping[str, object], by: Sequence[str]
+) -> Rows:
+    """Every combination of the factors among `read`, and of the values in `at`."""
+    _require_known(columns, at, "at")
+    _require_known(columns, by, "by")
+    factors = [name for name in read if columns.is_factor(name)]
+    varied = [name for name in dict.fromkeys([*factors, *by]) if name not in at]
+    axes = {}
+    for name in varied:
+        # A level that has no rows would make every average over its factor inestimable.
+        unused = columns.empty_levels(name) if by and name not in by else ()
+        axes[name] = to_column(name, [x for x in columns.levels(name) if x not in unused])
+    axes |= _given_axes(columns, at)
+    means = {name: columns.mean(name) for name in read if name not in axes}
+    index = _combinations({name: column.values.shape[0] for name, column in axes.items()})
+    table = {name: _repeated(column, index[name]) for name, column in axes.items()}
+    count = math.prod(column.values.shape[0] for column in axes.values())
+    table |= {name: to_column(name, np.repeat([mean], count, 0)) for name, mean in means.items()}
+
+    notes = []
+    if means:
+        held = (f"{name} = {mean:.6g}" if not mean.ndim else name for name, mean in means.items())
+        notes.append(f"At their means: {listing(held)}.")
+    if by and (averaged := [name for name in axes if name not in by and index[name].any()]):
+        notes.append(f"Averaged with equal weights over {listing(averaged)}.")
+    shown = {name: (_texts(axes[name]), index[name]) for name in by or axes}
+    labels, averages = _averages(shown, count)
+    groupings = _given_groupings(columns, [*at, *by])
+    return Rows(Dataset(table), groupings, labels, averages if by else None, tuple(notes))
+
+
+def given_rows(
+    columns: FittedColumns, data: Dataset, at: Mapping[str, object], by: Sequence[str]
+) -> Rows:
+    """The user's rows, each of them once for every combination of the values in `at`."""
+    _require_known(columns, at, "at")
+    groupings = _given_groupings(columns, [*data.names, *at])
+    if not (at or by):
+        return Rows(data, groupings)
+    read = [name for name in columns.names if name in data]
+    kept = [name for name in (*read, *by) if name not in at]
+    count, axes = row_count(data, kept or data.names[:1]), _given_axes(columns, at)
+    sizes = {name: column.values.shape[0] for name, column in axes.items()}
+    index = _combinations({None: count, **sizes})
+    table = {name: data[name].take(index[None]) for name in kept}
+    table |= {name: _repeated(column, index[name]) for name, column in axes.items()}
+
+    shown = {name: (_texts(column), index[name]) for name, column in axes.items()}
+    if not by:
+        shown = {"row": (list(map(str, range(count))), index[None])} | shown
+    else:
+        shown = {name: shown.get(name) or _levels_of(columns, table[name]) for name in by}
+    labels, averages = _averages(shown, len(index[None]))
+    return Rows(Dataset(table), groupings, labels, averages if by else None)
+
+
+def _require_known(columns: FittedColumns, names: Iterable[str], option: str) -> None:
+    for name in (name for name in names if name not in columns.names):
+        raise ModelError(
+            f"{option} names {name!r}, which is not a column that the model reads. "
+            f"{suggestion(name, columns.names)}"
+        )
+
+
+def _given_groupings(columns: FittedColumns, names: Sequence[str]) -> tuple[str, ...]:
+    groupings = columns.groupings.items()
+    return tuple(per for per, parts in groupings if per in names or set(parts) <= set(names))
+
+
+def _given_axes(columns: FittedColumns, at: Mapping[str, object]) -> dict[str, Column]:
+    """The values in `at` as columns. One value may be given without a list around it."""
+    axes = {}
+    for name, given in at.items():
+        single = np.ndim(given) == len(columns.shape(name))  # type: ignore[arg-type]
+        column = axes[name] = to_column(name, [given] if single else given)
+        if column.values.shape[1:] != columns.shape(name) or not column.values.shape[0]:
+            raise DataError(f"at must give {name!r} one value or a list of them, not {given!r}")
+        if column.missing is not None:
+            raise DataError(f"at gives {name!r} a missing value")
+    return axes
+
+
+def _combinations(sizes: Mapping[str | None, int]) -> dict[str | None, np.ndarray]:
+    """Each row's position along each axis. The last axis varies fastest."""
+    if (count := math.prod(sizes.values())) > _MOST_ROWS:
+        named = listing(f"{name or 'the data'} ({size:,})" for name, size in sizes.items())
+        raise ModelError(
+            f"the combinations of {named} make {count:,} rows, and the limit is {_MOST_ROWS:,}: "
+            "give fewer values in at="
+        )
+    return dict(
+        zip(sizes, np.indices(tuple(sizes.values())).reshape(len(sizes), count), strict=True)
+    )
+
+
+def _repeated(column: Column, index: np.ndarray) -> Column:
+    return dataclasses.replace(column, values=column.values[index])
+
+
+def _texts(column: Column) -> list[str]:
+    """How a label shows each of a column's values. A vector is shown by its position."""
+    if column.values.ndim > 1:
+        return [f"#{k}" for k in range(column.values.shape[0])]
+    return [f"{x:.6g}" if isinstance(x, float) else str(x) for x in column.as_given().tolist()]
+
+
+def _levels_of(columns: FittedColumns, column: Column) -> tuple[list[str], np.ndarray]:
+    """The levels of a column of the user's, in the model's order, and each row's among them."""
+    known = columns.model.levels.get(column.name, ())
+    listed = positions(known)
+    levels = (*known, *(label for label in column.levels if lookup_key(label) not in listed))
+    return list(map(str, levels)), column.groups(levels)
+
+
+def _averages(
+    shown: Mapping[str, tuple[list[str], np.ndarray]], count: int
+) -> tuple[list[str], csr_array]:
+    """The label of each combination of some columns' values that occurs, and its rows' weights.
+
+    Each column is given as the texts of its values, and each row's position among those.
+    """
+    codes = np.reshape([index for _, index in shown.values()], (len(shown), count)).T
+    found, entry, sizes = np.unique(codes, axis=0, return_inverse=True, return_counts=True)
+    texts = [[f"{name}={text}" for text in texts] for name, (texts, _) in shown.items()]
+    labels = [", ".join(axis[k] for axis, k in zip(texts, at, strict=True)) for at in found]
+    return labels, csr_array((1 / sizes[entry], (entry, np.arange(count))))
