@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -22,14 +21,12 @@ from pmle.fitting.estimation import Estimation
 from pmle.inference import grid
 from pmle.inference.columns import FittedColumns
 from pmle.inference.derived import Derivable, Derived
-from pmle.models.formula.aliasing import estimable
 from pmle.models.formula.design import Design
 from pmle.models.formula.learning import require_numbers
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.inputs import row_count
 from pmle.models.story.queries.predicted import Predicted, Predictor, effect_notes
 from pmle.numerics.arrays import Params
-from pmle.numerics.compiling import jit_for_few_runs
 
 _MOST_PAIRED = 1000
 """The most predictions of which all pairs are taken."""
@@ -64,7 +61,6 @@ class Prediction(Derivable):
         names = [_entry_names(self.name, label, found.axes) for label in labels]
         if self.paired:
             found, names = _pairs(found, names)
-        found = _where_estimable(found, estimation)
         return Derived(
             function=found.function,
             names=list(itertools.chain.from_iterable(names)),
@@ -191,29 +187,6 @@ def _require_readable(design: Design, column: Column) -> None:
     if column.missing is not None:
         cell = tuple(np.argwhere(column.missing)[0])
         raise DataError(f"{column.describe(cell)}, and {design.name!r} needs it")
-
-
-def _where_estimable(found: Predicted, estimation: Estimation) -> Predicted:
-    """The predictions with NaN for any that depends on how aliased coefficients were chosen."""
-    layout, directions = estimation.layout, []
-    for design in estimation.model.designs.values():
-        for dependency in design.dependencies.values():
-            directions.append(direction := np.zeros(layout.count))
-            direction[layout.blocks[design.coef].scalars] = dependency[: len(design.labels)]
-            if design.linear.cutpoints is not None:
-                direction[layout.blocks[design.linear.cutpoints].scalars] = -dependency[-1]
-    if not directions:
-        return found
-    slopes = jit_for_few_runs(
-        jax.jacfwd(lambda values: found.function(layout.tree(values)).ravel())
-    )
-    known = estimable(np.asarray(slopes(estimation.values)), np.transpose(directions))
-    if known.all():
-        return found
-    # Multiplying by NaN, unlike choosing it, leaves no gradient and so no error either.
-    factor = np.where(known, 1.0, np.nan).reshape(found.low.shape)
-    note = "The data cannot estimate the values that are NaN: see the fit's aliased coefficients."
-    return found._replace(function=lambda p: found.function(p) * factor, notes=(*found.notes, note))
 
 
 def _entry_names(name: str, label: str, axes: Sequence[Sequence[object]]) -> list[str]:

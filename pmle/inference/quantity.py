@@ -150,6 +150,10 @@ class Quantity:
 
     def _adopt(self, derived: Derived) -> None:
         self._derive(derived.function, labelled=False)
+        if self.aliased.any():
+            # Such a value says only which of the aliased coefficients was held at 0.
+            factor = np.where(self.aliased, np.nan, 1.0).reshape(self.places.shape)
+            self._derive(lambda params: derived.function(params) * factor, labelled=False)
         self.names, self.null, self.notes = derived.names, derived.null, derived.notes
         self.low[:], self.high[:] = derived.low, derived.high
         self.effects_spread = derived.effects_spread
@@ -223,8 +227,7 @@ class Quantity:
                 slopes = np.c_[
                     slopes, -self.slopes[:, layout.blocks[cutpoints].scalars].sum(axis=1)
                 ]
-            directions = np.transpose(list(design.dependencies.values()))
-            found |= rests_on_aliased & ~estimable(slopes, directions)
+            found |= rests_on_aliased & ~estimable(slopes, design.null_space)
         return found
 
     @functools.cached_property

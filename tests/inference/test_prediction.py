@@ -52,7 +52,7 @@ def test_a_grid_and_its_marginal_means(counts):
     average = np.kron(np.eye(3), [0.5, 0.5])
     means, slopes = pmle.wald(counts, prediction("count", by="arm")), average * rates @ design
     assert_allclose(means.value, average @ rates)
-    assert_allclose(means.stderr**2, np.diag(slopes @ cov @ slopes.T))
+    assert_allclose(means.cov, slopes @ cov @ slopes.T)
 
     pairs = pmle.wald(counts, prediction("rate", by="arm").pairs())
     assert pairs.names[0] == "rate[arm=low] - rate[arm=mid]"
@@ -167,7 +167,7 @@ def test_effects_and_residuals_are_given_the_blups(mixed):
     assert_allclose(found.cov, cov, atol=1e-9)
     gaps = TABLE.y - X @ mixed.params["loc"]["coef"] - Z @ mean
     assert_allclose(mixed.residuals(), gaps / mixed.params["scale"])
-    with pytest.raises(pmle.ModelError, match="Did you mean 'loc.site'"):
+    with pytest.raises(pmle.ModelError, match=r"Did you mean 'loc\.site'"):
         mixed.effects("site")
 
 
@@ -179,10 +179,10 @@ def test_a_groups_error_includes_its_effects_and_how_they_move(mixed, tmp_path):
     for fit, name in ((mixed, "y"), (loaded, "loc")):
         found = pmle.wald(fit, prediction(name, TABLE))
         assert_allclose(found.value, moving.value)
-        assert_allclose(found.stderr**2, moving.stderr**2 + np.diag(Z @ cov @ Z.T))
+        assert_allclose(found.cov, moving.cov + Z @ cov @ Z.T, atol=1e-8)
     assert_allclose(loaded.effects("loc.site").value, mixed.effects("loc.site").value)
     for method in (pmle.profile, pmle.bootstrap):
-        with pytest.raises(pmle.ModelError, match="use pmle.wald"):
+        with pytest.raises(pmle.ModelError, match="named group's effects"):
             method(mixed, prediction("y", TABLE))
 
 

@@ -124,9 +124,8 @@ class Design:
 
     @property
     def null_space(self) -> np.ndarray:
-        """Columns that are the directions in which the data say nothing of the coefficients."""
-        directions = [vector[: len(self.labels)] for vector in self.dependencies.values()]
-        return np.reshape(directions, (len(directions), len(self.labels))).T
+        """The `dependencies` as columns: directions in which the data say nothing."""
+        return np.transpose(list(self.dependencies.values()))
 
     @functools.cached_property
     def effects(self) -> tuple[Effect, ...]:
