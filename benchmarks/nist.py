@@ -1,6 +1,6 @@
-"""NIST's 27 nonlinear regressions from both starts, as a normal likelihood with a free scale.
+"""NIST's 27 nonlinear regressions from both starts or none, as normal likelihoods.
 
-    python benchmarks/nist.py FOLDER [--lbfgs] [--starts N]
+    python benchmarks/nist.py FOLDER [--no-init] [--lbfgs] [--starts N] [--seed N]
 
 FOLDER holds one JSON file a problem, with the fields `model` (a Python expression in b1.. and the
 data columns), `response`, `start1`, `start2`, `rss` and the columns. The expression is evaluated,
@@ -28,7 +28,7 @@ def curve(problem, xp, b, data):
     return eval(problem["model"], names | {x: data[x] for x in ("x", "x1", "x2") if x in problem})
 
 
-def run(problem, options):
+def run(problem, inits, options):
     data = {name: np.array(problem[name]) for name in ("x", "x1", "x2", "y") if name in problem}
     if problem["response"] == "log(y)":
         data["y"] = np.log(data["y"])
@@ -38,8 +38,9 @@ def run(problem, options):
         return pmle.dist.Normal(curve(problem, jnp, p["b"], data), p["sd"]).log_prob(data["y"])
 
     rounding = 4 * np.sqrt(problem["rss"]) * np.linalg.norm(np.spacing(data["y"]))
-    for start in ("start1", "start2"):
-        fit = pmle.fit(regression, data, init={"b": problem[start]}, **options)
+    for start in inits:
+        init = None if start == "none" else {"b": problem[start]}
+        fit = pmle.fit(regression, data, init=init, **options)
         rss = np.sum((data["y"] - curve(problem, np, fit.params["b"], data)) ** 2)
         reached = abs(rss - problem["rss"]) <= max(1e-8 * problem["rss"], rounding)
         yield start, bool(reached), rss / problem["rss"] - 1, fit.status, fit.steps, fit.n_starts
@@ -50,14 +51,17 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--lbfgs", action="store_true", help="use optax.lbfgs, not the default")
     parser.add_argument("--starts", type=int, help="by default, as many as pmle chooses")
+    parser.add_argument("--no-init", action="store_true", help="give no start values")
+    parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     options = {"starts": arguments.starts, "optimizer": optax.lbfgs() if arguments.lbfgs else None}
+    inits = ["none"] if arguments.no_init else ["start1", "start2"]
     warnings.simplefilter("ignore")
     began = time.perf_counter()
     rows = [
         (path.stem, *row)
         for path in sorted(arguments.folder.glob("*.json"))
-        for row in run(json.loads(path.read_text()), options)
+        for row in run(json.loads(path.read_text()), inits, options | {"seed": arguments.seed})
     ]
     headers = ["problem", "from", "reached", "RSS error", "status", "steps", "starts"]
     print(tabulate(rows, headers, floatfmt=".1e"))

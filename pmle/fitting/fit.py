@@ -189,6 +189,7 @@ def fit_problem(
         Computed(conditional=objective.conditional(verdict.z, verdict.root)),
         solution.notes,
         has_effects=integral is not None and integral.has_effects,
+        one_start=solution.one_start,
         solved=problem,
         group_counts=problem.rows.group_counts(),
     )

@@ -9,12 +9,12 @@ import numpy as np
 
 from pmle.fitting.estimation import NEAR_EDGE
 from pmle.fitting.evaluate.objective import ModelObjective
-from pmle.fitting.search.multistart import Search
 from pmle.fitting.search.options import REFIT, Options
+from pmle.fitting.search.search import Search
 from pmle.models.problem import Problem, Review
 from pmle.optimize.driver import Recorder
 from pmle.optimize.progress import Progress
-from pmle.verdict.findings import CONVERGED, Finding, Verdict
+from pmle.verdict.findings import CONVERGED, STATUSES, Finding, Verdict
 
 ObjectiveOf = Callable[[Problem], ModelObjective]
 """The way to evaluate a problem: alone, or `together` with others."""
@@ -31,6 +31,8 @@ class Solution:
     """At the start and after each step."""
     tried: int
     agreed: int
+    one_start: str
+    """Why only one start was made, if so."""
     notes: tuple[str, ...]
     """Lines for the summary that say how any latents were integrated out."""
 
@@ -44,12 +46,13 @@ def solve(
     checkpoint: Recorder | None = None,
     objective_of: ObjectiveOf = ModelObjective,
 ) -> Solution:
-    """Search from z, of which `has_start` marks the coordinates that are more than a default.
+    """Search from z, of which `has_start` marks the coordinates that the user gave.
 
     If the integrals over the problem's own rows prove inexact at the end, the search goes on with
     more points. A refit begins with its fit's points, and adds to them if they are far too few.
     """
     integral, outcomes, review = problem.rows.integral, [], Review()
+    remarks: list[Finding] = []  # These are on other maxima, which only the first search sees.
     if integral is not None and not options.refit:
         problem = problem.with_points(integral.first_points(problem.params(z)))
     while True:
@@ -66,11 +69,15 @@ def solve(
         if converged:
             z, has_start = problem.layout.from_edge(verdict.z, NEAR_EDGE), np.ones(len(z), bool)
             options = dataclasses.replace(options, starts=1)
+            remarks += [found for found in verdict.findings if found.kind not in STATUSES]
     blocks = [problem.layout.blocks[name] for name in review.parameters]
     names = tuple(name for block in blocks for name in block.names())
-    verdict = verdict.with_findings(Finding("quadrature", names, doubt) for doubt in review.doubts)
+    remarks += [Finding("quadrature", names, doubt) for doubt in review.doubts]
+    verdict = verdict.with_findings(remarks)
     losses = tuple(itertools.chain(*(outcome.trace for outcome in outcomes)))
-    return Solution(objective, verdict, losses, outcomes[0].tried, outcomes[0].agreed, review.notes)
+    first = outcomes[0]
+    reason = str(first.one_start or "")
+    return Solution(objective, verdict, losses, first.tried, first.agreed, reason, review.notes)
 
 
 def refit(problem: Problem, z: np.ndarray, objective_of: ObjectiveOf = ModelObjective) -> Verdict:

@@ -74,7 +74,7 @@ def _lines(fit: "Fit", estimation: Estimation) -> Iterator[str]:
     if binding.reml:
         yield f"REML integrates out {', '.join(binding.reml)}; df are Satterthwaite's."
     yield from estimation.notes
-    starts = f"; {fit.n_agreed} of {fit.n_starts} starts agreed" if fit.n_starts > 1 else ""
+    starts = _about_starts(fit.n_starts, fit.n_agreed, estimation.one_start)
     yield (
         f"Status: {fit.status}, {'converged' if fit.converged else 'NOT CONVERGED'} "
         f"({counted(fit.steps, 'step')}{starts})"
@@ -154,3 +154,12 @@ def _rows_of(estimation: Estimation, effect: Effect) -> Iterator[_Row]:
         slopes = spread[i, j] / (sds[i] * sds[j]) - correlation * (log_spread[i] + log_spread[j])
         name = f"{linear}.cor({effect.labels[i]},{effect.labels[j]}|{effect.per})"
         yield _Row(name, correlation, float(np.linalg.norm(slopes)), -1.0, 1.0)
+
+
+def _about_starts(tried: int, agreed: int, one_start: str) -> str:
+    """The clause that says how many starts agreed, or why one was enough."""
+    if tried == 1:
+        return f"; {one_start}" if one_start else ""
+    if agreed == 1:
+        return f"; only 1 of {tried} starts ended this high, so a better maximum may exist"
+    return f"; {agreed} of {tried} starts agreed"

@@ -185,6 +185,11 @@ class _Member(ModelObjective):
         answer = _unpacked(self._ask(self._call_for(stepper), request), self._like)
         return answer.region, answer.report
 
+    def at_each(
+        self, points: np.ndarray, rows: np.ndarray, *, many: bool
+    ) -> tuple[np.ndarray, ...]:
+        return super().at_each(points, rows, many=True)
+
     def derivatives(
         self, z: EitherArray, basis: EitherArray | None = None
     ) -> tuple[np.ndarray, ...]:

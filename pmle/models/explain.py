@@ -30,19 +30,22 @@ class Use:
     x: np.ndarray
 
 
+def with_uses(
+    function: Callable[..., object], *arguments: object
+) -> tuple[object, list[tuple[Distribution, ArrayLike]]]:
+    """In JAX code, a function's result, and the family and value of each outermost `log_prob`."""
+    with recording_uses() as uses:
+        result = function(*arguments)
+    # A call inside the user's own scan or vmap has values that cannot leave it.
+    here = get_opaque_trace_state()
+    outermost = [(family, x) for family, x, trace in uses if trace == here]
+    return result, [(traits.with_array_arguments(family), x) for family, x in outermost]
+
+
 def replay(function: Callable[..., object], *arguments: object) -> list[Use]:
     """Run the function and return its outermost calls of `log_prob`."""
-
-    def run(*arguments: object) -> list[tuple[Distribution, ArrayLike]]:
-        with recording_uses() as uses:
-            function(*arguments)
-        # A call inside the user's own scan or vmap has values that cannot leave it.
-        here = get_opaque_trace_state()
-        return [
-            (traits.with_array_arguments(family), x) for family, x, trace in uses if trace == here
-        ]
-
-    return [Use(family, np.asarray(x)) for family, x in jax.jit(run)(*arguments)]
+    uses = jax.jit(lambda *arguments: with_uses(function, *arguments)[1])(*arguments)
+    return [Use(family, np.asarray(x)) for family, x in uses]
 
 
 def support_error(family: Distribution, where: str) -> DataError:

@@ -18,19 +18,19 @@ from pmle.data.text import Text
 from pmle.dist import traits
 from pmle.dist.guards import recording_uses
 from pmle.errors import DataError, ModelError
-from pmle.models import explain
+from pmle.models import explain, linearity
 from pmle.models.definition import Definition, Levels
 from pmle.models.formula.design import Design, find_design
 from pmle.models.formula.learning import Counted, Rows
 from pmle.models.model import Model
 from pmle.models.priors import LogPrior
-from pmle.models.problem import Part, Problem, RowSource, Units
+from pmle.models.problem import LEAST_SAVING, Part, Problem, RowSource, Units
 from pmle.models.program import Graphs, Program
 from pmle.models.tracing import checks, graph
 from pmle.models.tracing.operators import careful_operators
 from pmle.models.tracing.overflow import Span, span_of
 from pmle.models.tracing.reading import Input, Inputs, Reader, Reading
-from pmle.models.tracing.traced import Traced
+from pmle.models.tracing.traced import Traced, trace
 from pmle.numerics.arrays import Params, PyTree
 
 Names = tuple[Hashable, ...]
@@ -392,6 +392,19 @@ class _Program(Program):
         with careful_operators():
             return self.columns_read.call(params, array, None)
 
+    def is_linear(self) -> bool:
+        return self.shared.get("linear", self._has_glm_terms)
+
+    def _has_glm_terms(self) -> bool:
+        params = self.layout.tree(np.zeros(self.layout.count))
+        arrays = [self.columns_read.likes[wanted] for wanted in self.inputs]
+        traced = trace(functools.partial(explain.with_uses, self.call), params, arrays)
+        inputs = [linearity.CONSTANT] * len(traced.constants) + linearity.of_parameters(self.layout)
+        inputs += [linearity.DATA] * len(jax.tree.leaves(arrays))
+        outputs = linearity.forms(traced.structure.jaxpr, inputs)
+        terms, uses = jax.tree.unflatten(traced.structure.results, outputs)
+        return linearity.Is.TERM in terms.flags and all(linearity.suits_glm(*use) for use in uses)
+
     def _checked_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if math.prod(shape) == 0:
             raise DataError(f"the data are empty: {self.model.name} returns no terms")
@@ -440,6 +453,23 @@ class WholeData(RowSource):
         return Units(
             [(range(count), part)], np.ones(count) if part.weights is None else part.weights, labels
         )
+
+    def sketch(self, problem: Problem, count: int, rng: np.random.Generator) -> Problem:
+        lengths = [(*column.values.shape, 1)[0] for column in self.columns()]
+        length, weights = max(lengths, default=0), self.parts[0].weights
+        if length < LEAST_SAVING * count or (weights is not None and len(weights) != length):
+            return problem
+        jaxpr = self.program.graphs.function.structure.jaxpr
+        in_sequence = any(each.primitive.name == "scan" for each in graph.equations(jaxpr))
+        rows = np.arange(count) if in_sequence else np.sort(rng.choice(length, count, False))
+        columns = zip(self.columns(), lengths, strict=True)
+        fewer = {c.name: c.take(rows) if n == length else c for c, n in columns}
+        data = Dataset(fewer[BARE] if self.data.bare else fewer)
+        binding = Binding(weights=None if weights is None else np.abs(weights[rows]))
+        try:
+            return self.program.model.bind(data, binding)
+        except (DataError, ModelError, TypeError, ValueError):
+            return problem  # The function holds arrays of its own that have the whole length.
 
     def columns(self) -> list[Column]:
         return [self.data[name] for name in self.program.columns_read.forms]

@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from pmle.models.definition import Definition, Labels
     from pmle.models.story.integral.effects import Effects
 
+LEAST_SAVING = 4
+"""A subsample is worth a stage of the fit only if the data have this many times as many rows."""
+
 
 class Part(NamedTuple):
     """Arrays for `Program.terms`, and a weight for each term (None if all are 1)."""
@@ -142,6 +145,13 @@ class RowSource(ABC):
     def subsample(self, count: int, rng: np.random.Generator) -> Self | None:
         """About `count` random units weighted up to the whole; None if that would save little."""
         return None
+
+    def sketch(self, problem: "Problem", count: int, rng: np.random.Generator) -> "Problem":
+        """A cheap likeness of a problem on these rows, of about `count` rows if it has far more.
+
+        It serves only to find starts, so any continuous latents may stay at their centres.
+        """
+        return problem.replace(rows=self.subsample(count, rng) or self)
 
     def minibatches(self, size: int, rng: np.random.Generator) -> Iterator[tuple[Part, float]]:
         """All units in random order, as parts with a minibatch a chunk, and the rows in a chunk."""

@@ -98,6 +98,10 @@ class Program(ABC):
         """
         return self.terms(params, arrays)
 
+    @abstractmethod
+    def is_linear(self) -> bool:
+        """Whether its graph shows a generalised linear or mixed model, or a mixture of those."""
+
     def using(self, graphs: Graphs) -> Self:
         """The same program with other constants, and with nothing that holds on to the model."""
         other = copy.copy(self)

@@ -111,6 +111,22 @@ class ModelLoss:
 
         return self._total(each)
 
+    def some_curvatures(self, z: Array, order: Array, count: Array) -> tuple[Array, ...]:
+        """The loss, its gradient, and the first `count` rows of its Hessian in this order.
+
+        The other rows are 0. A loop also keeps XLA from computing a sine afresh for every row.
+        """
+
+        def rows(loss: Function) -> tuple[Array, ...]:
+            (value, grad), linear = jax.linearize(jax.value_and_grad(loss), z)
+
+            def add(k: Array, hessian: Array) -> Array:
+                return hessian.at[order[k]].set(linear(jax.nn.one_hot(order[k], len(z)))[1])
+
+            return value, grad, jax.lax.fori_loop(0, count, add, jnp.zeros((len(z), len(z))))
+
+        return self._total(rows)
+
     def as_function(self) -> Function:
         """The loss as a function that a line search can differentiate."""
         if all(part.chunks is None for part in self.summands.parts):

@@ -32,6 +32,8 @@ _CHEAP_BESIDE_COMPILING = 1e8
 """In operations. Below this, all of a fit's Hessians cost less than compiling an integral again."""
 _DIFFERENCED_CELLS = 100_000
 """On more numbers than this, the extra gradients take as long as compiling the Hessian does."""
+_POINTS_PER_CALL = 128
+"""With this many points in a call, its fixed cost hardly matters."""
 
 Kernel = Callable[..., Array]
 """A function of a `ModelLoss` and some arrays, whose results add up over shares of the rows."""
@@ -42,6 +44,16 @@ def _packed(loss: ModelLoss, z: Array, basis: Array | None) -> Array:
     if basis is None:
         loss = ModelLoss(loss.program.for_gradient(), loss.summands)
     return jnp.concatenate([part.ravel() for part in loss.derivatives(z, basis)])
+
+
+def _packed_in_turn(loss: ModelLoss, points: Array, count: Array, *wanted: Array) -> Array:
+    """`some_curvatures` as one vector, at each of the first `count` rows."""
+    size = points.shape[1]
+
+    def add(k: Array, results: Array) -> Array:
+        return results.at[k].set(jnp.concatenate(loss.some_curvatures(points[k], *wanted), None))
+
+    return jax.lax.fori_loop(0, count, add, jnp.zeros((len(points), 1 + size + size**2)))
 
 
 def _products(loss: ModelLoss, z: Array, directions: Array) -> Array:
@@ -226,6 +238,29 @@ class ModelObjective(Objective):
             packed = self.problem.penalty.added_to(packed, np.asarray(z), columns)
         products = () if basis is None else (packed[size + 1 :].reshape(size, size),)
         return packed[0], packed[1 : size + 1], *products
+
+    def at_each(
+        self, points: np.ndarray, rows: np.ndarray, *, many: bool
+    ) -> tuple[np.ndarray, ...]:
+        """At each point, the loss, its gradient and at least the marked rows of its Hessian.
+
+        `many` says that thousands of points will follow, which repays compiling a loop over them.
+        """
+        count, size = points.shape
+        packed = np.empty((count, 1 + size + size**2))
+        if many and self.traceable and not self._threaded:
+            compiled = self.problem.program.compiled_for_many(_with_loss, _packed_in_turn, ())
+            wanted = np.argsort(~rows), np.int64(rows.sum())
+            for start in range(0, count, _POINTS_PER_CALL):
+                some = points[start : start + _POINTS_PER_CALL]
+                filled = np.resize(some, (_POINTS_PER_CALL, size))
+                results = np.asarray(compiled(self._whole, filled, np.int64(len(some)), *wanted))
+                packed[start : start + len(some)] = results[: len(some)]
+        else:
+            axes = np.eye(size)
+            for k, z in enumerate(points):
+                packed[k] = np.concatenate(self.derivatives(z, axes), axis=None)
+        return packed[:, 0], packed[:, 1 : 1 + size], packed[:, 1 + size :].reshape(-1, size, size)
 
     def hessian_times(self, z: np.ndarray, directions: np.ndarray) -> np.ndarray:
         if self.restricted is None:

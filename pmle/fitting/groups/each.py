@@ -118,7 +118,7 @@ def fit_each(
 
         plain = optimizer is None and (starts or 1) == 1 and not (batch_size or binding.sampling)
         if plain and not restricted and 0 < results.layout.size <= LARGEST_DENSE:
-            batched = list(stacks) if starts else _without_mixtures(list(stacks), results)
+            batched = list(stacks) if starts else _with_one_start(list(stacks), results, init)
             _solve_stacks(batched, init, max_steps, results, bar, hosts.devices)
         results.remarks = tuple(noted)
         for group in np.flatnonzero(results.regular)[:1].tolist():
@@ -237,15 +237,18 @@ def _across_processes(
     return story
 
 
-def _without_mixtures(stacks: list[Stack], results: Results) -> list[Stack]:
+def _with_one_start(stacks: list[Stack], results: Results, init: Init) -> list[Stack]:
     """The stacks whose groups need only one start each, as judged by one group of each program."""
     samples = {stack.program: stack.groups[0] for stack in stacks}
-    mixtures = {
+    is_given = first_points(results.layout, init, {})[1].all()
+    searched = {
         program
         for program, group in samples.items()
-        if program.mixes or (program.may_mix and is_mixture(results.problem(group)))
+        if program.mixes
+        or not (is_given or program.is_linear())
+        or (program.may_mix and is_mixture(results.problem(group)))
     }
-    return [stack for stack in stacks if stack.program not in mixtures]
+    return [stack for stack in stacks if stack.program not in searched]
 
 
 def _solve_stacks(

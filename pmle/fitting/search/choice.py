@@ -1,34 +1,48 @@
 """Judge the ends of several climbs, and pick the one to report."""
 
 import dataclasses
+import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from pmle.fitting.search import rivals
 from pmle.fitting.search.options import NEWTON_STEPS, Options
+from pmle.fitting.search.rivals import CLOSE_LOSS, EQUAL_LOSS
 from pmle.models.problem import Problem
 from pmle.optimize.driver import Driver, Point
 from pmle.verdict.diagnose import diagnose, unbounded_verdict
-from pmle.verdict.findings import CONVERGED, Cause, Finding, Verdict, unfinished
+from pmle.verdict.findings import CONVERGED, Cause, Verdict, unfinished
 from pmle.verdict.regular import NEGLIGIBLE, regular_verdict
 
-EQUAL_LOSS = 1e-5
-"""In nats. Two climbs that end this close are equally high."""
-_CLOSE_LOSS = 1e-4
-"""In nats. A start that ends this close to the best agrees with it."""
 _EXTRA_STEP_GAIN = 1e-9
 """In nats. If judging a point gains more than this, that counts as one more step."""
 _RIVAL_GAP, _RIVAL_SHARE = 1e-2, 0.003
 """A rival's gap from the best exceeds this many nats, and is under this share of the loss."""
-_ELSEWHERE, _ELSEWHERE_SHARE = 0.1, 1e-6
-"""In standard errors, and as a share of a value. A maximum beyond their sum is another one."""
 _MOST_DIAGNOSES = 12
 """Beyond this many ends, only regular ones are judged, since a diagnosis takes many climbs."""
 _MOST_RIVALS = 2
 """Each rival that a subsample finds costs a climb on all the rows."""
 _POINT_DECIMALS, _VERDICT_DECIMALS, _RIVAL_DECIMALS = 5, 4, 3
 """Losses are compared to this many decimals of a nat, so that rounding does not break ties."""
+
+
+class OneStart(enum.StrEnum):
+    """Why a search made only one start, in the words of the summary."""
+
+    LINEAR = "one start, as for any generalised linear model"
+    GIVEN = "one start, from init"
+    ASKED = "one start, as asked"
+    LARGE = "one start, as the model is large; starts= makes more"
+
+
+class End(NamedTuple):
+    """Where a climb ended. It may stand for many starts, of which `agreed` ended as high."""
+
+    point: Point
+    starts: int = 1
+    agreed: int = 1
 
 
 @dataclass(frozen=True)
@@ -43,6 +57,7 @@ class Outcome:
     """The next best maxima, if they are so close that more rows could put them first."""
     end: Point | None = None
     """Where the best climb ended, before any steps that the verdict took."""
+    one_start: OneStart | None = None
 
     def times(self, factor: float) -> "Outcome":
         """The outcome for the objective times a constant."""
@@ -68,19 +83,19 @@ class Judge:
 
     def __init__(self, driver: Driver, problem: Problem, options: Options) -> None:
         self.driver, self.problem, self.options = driver, problem, options
-        self._verdicts: dict[int, Verdict] = {}
-        self._bad_integrals: set[int] = set()
+        self._verdicts: dict[bytes, Verdict] = {}
+        self._bad_integrals: set[bytes] = set()
 
     def verdict(self, point: Point) -> Verdict:
         """The verdict on the end of a climb."""
-        if id(point) not in self._verdicts:
-            self._verdicts[id(point)] = self._judge(point)
-        return self._verdicts[id(point)]
+        if point.z.tobytes() not in self._verdicts:
+            self._verdicts[point.z.tobytes()] = self._judge(point)
+        return self._verdicts[point.z.tobytes()]
 
     def has_bad_integral(self, point: Point) -> bool:
         """Whether the verdict on a point is that its integral cannot be trusted."""
         self.verdict(point)
-        return id(point) in self._bad_integrals
+        return point.z.tobytes() in self._bad_integrals
 
     def _integral_fault(self, point: Point) -> Cause | None:
         """Why an integral is too inexact here to be worth a verdict, if it is."""
@@ -97,7 +112,7 @@ class Judge:
             # A scale that has collapsed leaves rounding error in the integrand, which looks kinked.
             if cause is Cause.KINKED_INTEGRAND and (verdict := unbounded_verdict(driver, point)):
                 return verdict
-            self._bad_integrals.add(id(point))
+            self._bad_integrals.add(point.z.tobytes())
             return unfinished(driver.layout, point.z, point.value, cause)
         if self.options.stepper is None and (point.stopped or self.options.max_steps is None):
             return diagnose(driver, point)
@@ -111,27 +126,40 @@ class Judge:
             return unfinished(driver.layout, point.z, point.value, cause)
         return verdict
 
-    def choose(self, points: list[Point], is_mixture: bool) -> Outcome:
-        """The highest maximum. A converged start outranks an unbounded one."""
+    def choose(self, ends: list[End], is_mixture: bool) -> Outcome:
+        """The highest maximum. A converged start outranks an unbounded one, or a spike."""
         # The sort is stable, so among equally high ends the first start wins.
+        points = [end.point for end in ends]
         ranked = sorted(points, key=lambda point: round(point.value, _POINT_DECIMALS))
         best, collapsed = self._best(ranked, is_mixture)
         verdict, point = collapsed if collapsed and best.verdict.status not in CONVERGED else best
+        remarks = [rivals.about_collapse(collapsed.verdict)] if collapsed else []
+        if verdict.status not in CONVERGED and (proper := self._beside_spike(verdict, ranked)):
+            remarks = remarks or [rivals.about_spike(verdict, proper.verdict, self.driver)]
+            verdict, point = proper
         if verdict.status in CONVERGED:
-            remarks = [_about_collapse(collapsed.verdict)] if collapsed else []
-            if len(points) > 1:
-                remarks += self._about_other_maxima(verdict, ranked, is_mixture)
+            others = [other for other in ranked if other is not point]
+            remarks += rivals.about_maxima(self.driver, self.problem, verdict, others, is_mixture)
             verdict = verdict.with_findings(remarks)
-        agreed = sum(abs(other.value - point.value) < _CLOSE_LOSS for other in points)
+        agreed = sum(end.agreed for end in ends if abs(end.point.value - point.value) < CLOSE_LOSS)
         improved = verdict.value < point.value - _EXTRA_STEP_GAIN
         trace = (*point.trace, verdict.value) if improved else point.trace
         by_loss = {round(other.value, _RIVAL_DECIMALS): other.z for other in ranked[::-1]}
-        rivals = [
+        close = [
             by_loss[value]
             for value in sorted(by_loss)
             if _RIVAL_GAP < value - verdict.value < _RIVAL_SHARE * abs(verdict.value)
         ]
-        return Outcome(verdict, trace, len(points), agreed, tuple(rivals[:_MOST_RIVALS]), point)
+        return Outcome(verdict, trace, len(points), agreed, tuple(close[:_MOST_RIVALS]), point)
+
+    def _beside_spike(self, best: Verdict, ranked: list[Point]) -> _Judged | None:
+        """The highest regular maximum, if the best end is above it only by fitting one row."""
+        for point in ranked:
+            if point.value > best.value + CLOSE_LOSS and regular_verdict(self.driver, point):
+                proper, unit = self.verdict(point), self.driver.objective.unit
+                is_spike = rivals.is_spike(self.problem, best, proper, unit)
+                return _Judged(proper, point) if is_spike and proper.status == "regular" else None
+        return None
 
     def _best(self, ranked: list[Point], is_mixture: bool) -> tuple[_Judged, _Judged | None]:
         """Judge ends from the highest down, until none can win. Also returns any unbounded one."""
@@ -161,37 +189,3 @@ class Judge:
                 if not collapsed and judged[-1].verdict.status == "unbounded":
                     collapsed = judged[-1]
         return min(judged, key=rank), collapsed
-
-    def _about_other_maxima(
-        self, verdict: Verdict, ranked: list[Point], is_mixture: bool
-    ) -> list[Finding]:
-        """A remark on the next best regular maximum, if a start found one."""
-        assert verdict.root is not None
-        layout = self.driver.layout
-        values = layout.values(verdict.z)
-        errors = np.linalg.norm(layout.derivatives(verdict.z, verdict.root), axis=1)
-        slack = _ELSEWHERE * errors + _ELSEWHERE_SHARE * np.abs(values)
-        for point in ranked:
-            gap = point.value - verdict.value
-            differs = np.abs(layout.values(point.z) - values) > slack
-            # In a mixture, an equally high maximum elsewhere is the same one under other labels.
-            ties = gap > -EQUAL_LOSS and not is_mixture and differs.any()
-            if (gap > _CLOSE_LOSS or ties) and regular_verdict(self.driver, point) is not None:
-                nats = gap * self.driver.objective.unit
-                message = (
-                    "There is more than one maximum: the next best found is "
-                    f"{f'{nats:.4g} lower' if gap > _CLOSE_LOSS else 'equally high'}. The errors "
-                    "describe this one only; raise starts= to search further."
-                )
-                names = tuple(layout.names[i] for i in np.flatnonzero(differs))
-                return [Finding("multimodal", names, message)]
-        return []
-
-
-def _about_collapse(collapsed: Verdict) -> Finding:
-    names = collapsed.findings[0].parameters
-    message = (
-        f"Other starts found the objective unbounded, collapsing in {', '.join(names)}. This is "
-        "the best proper maximum found; a prior or a lower bound would remove the collapse."
-    )
-    return Finding("collapse", names, message)

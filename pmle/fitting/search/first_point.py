@@ -17,7 +17,7 @@ Init = Mapping[str, object] | Fit | None
 def first_points(
     layout: Layout, init: Init, suggested: Mapping[str, np.ndarray], count: int = 1
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The first coordinates for each of `count` data sets, and which of them were given.
+    """The first coordinates for each of `count` data sets, and which of them the user gave.
 
     `suggested` has start values for some declarations, with the data sets on a first axis.
     """
@@ -41,11 +41,11 @@ def first_points(
         offered = ~np.isnan(values[:, layout.scalar_of])
         links = np.where(offered, link(values, layout.low, layout.high)[:, layout.scalar_of], z)
         usable = np.isfinite(links).all(axis=1) & offered.any(axis=1)
-        z[usable], known[usable] = links[usable], True
+        z[usable] = links[usable]
         return z, known
     for k in range(count):
         with contextlib.suppress(ModelError):
-            z[k], known[k] = layout.start(values[k])[0], True
+            z[k] = layout.start(values[k])[0]
     return z, known
 
 

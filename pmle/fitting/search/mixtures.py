@@ -4,16 +4,17 @@ Where all components coincide, their parameters have equal values, gradients and
 coordinates are called *twins*. This finds a mixture even in a log-joint that was written by hand.
 """
 
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from pmle.fitting.evaluate.objective import ModelObjective
-from pmle.fitting.search.starts import StartSampler, column_samples
+from pmle.fitting.search.scatter.draws import column_samples, from_entries, ordered_rows
 from pmle.models.problem import Problem
 from pmle.optimize.driver import Driver, Point
 from pmle.optimize.objective import TINY
-from pmle.params.layout import Layout
 from pmle.params.transforms import link
 
 _CLOSED_GAP = -60.0
@@ -62,16 +63,6 @@ def _twins(point: Point, among: np.ndarray) -> list[np.ndarray]:
     return [group for group in groups if len(group) > 1]
 
 
-def _ordered(layout: Layout) -> list[np.ndarray]:
-    """The coordinates of each ordered vector that has no fixed entry."""
-    return [
-        row
-        for block, _, span in layout.parts()
-        if block.declaration.kind == "ordered" and layout.free[block.scalars].all()
-        for row in np.arange(span.start, span.stop).reshape(-1, block.shape[-1])
-    ]
-
-
 def _symmetric_point(driver: Driver, problem: Problem, gaps: np.ndarray) -> Point:
     """A point where any components coincide, with the `gaps` of ordered vectors closed.
 
@@ -94,7 +85,7 @@ def components(driver: Driver, problem: Problem) -> Components | None:
     program, layout = problem.program, driver.layout
     if driver.size < 2 or not (program.mixes or program.may_mix):
         return None
-    ordered, inside = _ordered(layout), np.zeros(driver.size, bool)
+    ordered, inside = ordered_rows(layout), np.zeros(driver.size, bool)
     for row in ordered:
         inside[row] = True
     point = _symmetric_point(driver, problem, inside & layout.is_log_scale)
@@ -122,9 +113,11 @@ class MixtureStarts:
     move by about their *spread*, the standard error that a single observation would leave.
     """
 
-    def __init__(self, driver: Driver, components: Components, sampler: StartSampler) -> None:
-        self.layout, self.sampler, self.rng = driver.layout, sampler, sampler.rng
-        self.ordered, problem = components.ordered, sampler.objective.problem
+    def __init__(
+        self, driver: Driver, problem: Problem, components: Components, rng: np.random.Generator
+    ) -> None:
+        self.layout, self.samples, self.rng = driver.layout, column_samples(problem), rng
+        self.ordered = components.ordered
         tied = np.eye(driver.size)
         for group in components.twins:
             tied[:, group[0]] = tied[:, group].sum(axis=1)
@@ -145,24 +138,16 @@ class MixtureStarts:
         # From here on, an ordered vector's coordinates stand for its entries, in any order.
         for row in components.ordered:
             self.centre[row], self.spread[row] = self.centre[row[0]], self.spread[row[0]]
-        values = self.layout.values(self._sorted(self.centre))[self.layout.scalar_of]
+        values = self.layout.values(from_entries(self.centre, self.ordered))[self.layout.scalar_of]
         groups = (*components.twins, *components.ordered)
         columns = [self._column_located_by(group[0], values[group[0]]) for group in groups]
         found = [(group, x) for group, x in zip(groups, columns, strict=True) if x is not None]
         self.locations = [(group, x) for group, x in found if len(x) == len(found[0][1])]
 
-    def _sorted(self, z: np.ndarray) -> np.ndarray:
-        """The true coordinates for a z that holds each ordered vector's entries in any order."""
-        z = z.copy()
-        for row in self.ordered:
-            values = np.sort(z[row])
-            z[row] = [values[0], *np.log(np.diff(values) + TINY)]
-        return z
-
     def _column_located_by(self, i: int, value: float) -> np.ndarray | None:
         """The column whose mean is this value of coordinate i, if that could be a location."""
         block = next(b for b, _, span in self.layout.parts() if span.start <= i < span.stop)
-        columns, declaration = self.sampler.samples, block.declaration
+        columns, declaration = self.samples, block.declaration
         if declaration.kind not in ("interval", "ordered") or np.isfinite(declaration.high):
             return None
         gaps = [abs(value - np.nanmean(x)) / (np.nanstd(x) or np.nan) for x in columns]
@@ -183,12 +168,15 @@ class MixtureStarts:
             distances = after[best]
         return np.array(rows)
 
-    def draw(self, attempt: int) -> np.ndarray:
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return map(self._draw, itertools.count())
+
+    def _draw(self, attempt: int) -> np.ndarray:
         """A start. Two in three place the locations on rows, and the third is only noise."""
         layout, rng = self.layout, self.rng
         noise = self.spread * rng.standard_normal(len(self.centre))
         if not self.locations or attempt % 3 == 2:
-            return self._sorted(self.centre + noise * rng.choice(_UNPLACED_NOISE))
+            return from_entries(self.centre + noise * rng.choice(_UNPLACED_NOISE), self.ordered)
         z = self.centre + _PLACED_NOISE * noise
         rows = self._spread_rows(max(len(group) for group, _ in self.locations))
         for group, x in self.locations:
@@ -198,4 +186,4 @@ class MixtureStarts:
             z[group] = np.where(
                 np.isfinite(drawn), drawn + _LOCATION_NOISE * noise[group], z[group]
             )
-        return self._sorted(z)
+        return from_entries(z, self.ordered)

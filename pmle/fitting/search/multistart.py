@@ -1,63 +1,38 @@
-"""Multistart: climb from one start or several, and report the best end.
+"""Decide which starts a problem needs, climb from them, and choose among the ends.
 
-One start is enough if it ends at a regular maximum and the model is not a mixture. With many rows,
-the starts are tried on a subsample, and only the best ends go on to all the data.
+One start is enough for a generalised linear model, or if the user gave all of it. A mixture gets
+starts that draw its components apart, and any other model the best of many random ones.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 
 import numpy as np
-import optax
 
 from pmle.fitting.evaluate.objective import ModelObjective
-from pmle.fitting.search import em, large, mixtures, starts
-from pmle.fitting.search.choice import EQUAL_LOSS, Judge, Outcome
-from pmle.fitting.search.minibatch import Minibatch
-from pmle.fitting.search.options import SETTLING_STEPS, Options
+from pmle.fitting.search import mixtures, starts
+from pmle.fitting.search.choice import End, Judge, OneStart, Outcome
+from pmle.fitting.search.climbing import Climber
+from pmle.fitting.search.rivals import EQUAL_LOSS
+from pmle.fitting.search.scatter.rounds import Candidate, Scatter, is_affordable
 from pmle.models.problem import Problem
-from pmle.optimize.differences import Differenced
-from pmle.optimize.driver import Driver, Point, Recorder
-from pmle.optimize.objective import Divided, Objective
-from pmle.optimize.progress import Progress
-from pmle.optimize.rounds import run_in_rounds
-from pmle.optimize.steps import NEWTON_DISTANCE, Frame, OptaxStepper
-from pmle.verdict.findings import Verdict
-from pmle.verdict.regular import NEGLIGIBLE, regular_verdict, whiten
+from pmle.optimize.driver import Point
+from pmle.verdict.findings import CONVERGED
+from pmle.verdict.regular import regular_verdict
 from pmle.verdict.scales import PLATEAU
 
 _MIXTURE_STARTS, _OPTAX_MIXTURE_STARTS = 24, 4
 """The starts for a mixture, which has many maxima. A user's optimiser is slower, and gets fewer."""
-_RESCUE_STARTS = 10
-"""The starts in all, if the first does not end at a regular maximum."""
+_AGREEING_STARTS = 8
+"""A mixture gets no more starts if its first so many all end equally high."""
 _STARTS_WORK, _LEAST_SHARE_OF_STARTS = 3e6, 0.25
-"""If a Hessian takes more operations than this, fewer starts are made, down to this share."""
-_REDRAWN_SHARE = 0.6
-"""The share of the declarations that a start near an earlier point draws afresh."""
-_SYMMETRY_NOISE, _LARGE_START_NOISE = 0.01, 0.3
-"""The standard deviations in z of a large mixture's first start, and of a large model's others."""
-
-_SAMPLE_CELLS, _SAMPLE_RANGE = 400_000, (8192, 32768)
-"""A subsample's rows times the coordinates are about this, with the rows kept within this range."""
-_SAMPLE_ROWS_PER_COORDINATE = 60
-"""A subsample has at least this many rows for each coordinate, so that its Hessian is a guide."""
-
-_COSTLY_WORK = 5e5
-"""In operations. A Hessian beyond this is worth replacing by BFGS steps."""
-_FEWEST_FOR_BFGS = 4
-"""With fewer coordinates than this, a Hessian costs little more than a gradient."""
-_FEWEST_DIFFERENCES = 8
-"""With fewer coordinates than this, Newton's method on differences is about as quick as BFGS."""
-_BFGS_ROUNDS, _LEAST_BFGS_GAIN = 8, 1e-6
-"""After this many rounds of BFGS, or one that gains fewer nats, Newton's method does the rest."""
-_ADAM, _ADAM_PASSES = optax.adam(0.02), 10
-"""With `batch_size` but no optimiser, this many passes of Adam come before the usual search."""
-
-_ORDINARY_WEIGHT = 10.0
-"""Weights within this factor of 1 suit the tolerances as they are."""
-_WEIGHTS_READ = 4096
-"""About how many of a part's weights are read to find their scale."""
+"""If a Hessian takes more operations than this, a mixture gets fewer starts, down to this share."""
+_LINEAR_ENDS = (*CONVERGED, "unidentified", "diverged", "unbounded")
+"""The ends of a generalised linear model that no other start could improve on."""
+_SKETCH_ROWS = 1024
+"""The rows on which random starts are thinned out, if there are many more."""
 _NOISE_MARGIN = 10.0
 """A climb that seeks out rounding error can gain up to this many times its usual size."""
 _REAL_GAIN = 5.0
@@ -69,120 +44,117 @@ def _rounding_error(point: Point) -> float:
     return float(np.max(np.spacing(np.abs(point.z)) * np.sqrt(np.abs(point.hessian.diagonal()))))
 
 
-def _lacks_digits(outcome: Outcome, unit: float) -> bool:
-    """Whether the Hessian was taken too far from the maximum, for a loss `unit` times as large."""
-    if (end := outcome.end) is None:
-        return True
-    move = np.abs(outcome.verdict.z - end.z)
-    return not unit * (move @ np.abs(end.hessian) @ move) < NEWTON_DISTANCE**2
-
-
-def _weight_unit(problem: Problem) -> float:
-    """The divisor that brings the weights near 1: the least if all are large, or a small mean.
-
-    Multiplying every weight by a constant changes neither the estimates nor the status. But the
-    tolerances are in nats, and suit an objective in which a row counts about once.
-    """
-    rows = problem.rows
-    seen = [np.array([problem.n_obs / rows.count_rows()])] if rows.streamed else []
-    for part in rows.parts:
-        flat = np.ones(1) if part.weights is None else np.asarray(part.weights).reshape(-1)
-        seen.append(flat[:: flat.size // _WEIGHTS_READ + 1])
-    weights = np.abs(np.concatenate(seen))
-    if not (weights := weights[weights > 0]).size:
-        return 1.0
-    # A prior counts once whatever the weights are, and must not shrink out of sight.
-    counts_once = problem.program.has_prior or problem.penalty is not None
-    unit = float(np.clip(1.0, min(weights.min(), 1.0 if counts_once else np.inf), weights.mean()))
-    return 1.0 if 1 / _ORDINARY_WEIGHT <= unit <= _ORDINARY_WEIGHT else unit
-
-
-class Search:
-    """One search for the best maximum of an objective, which it divides by `unit`."""
+class Multistart:
+    """The starts for one objective, whose problem is `whole` or a subsample of it."""
 
     def __init__(
-        self,
-        objective: ModelObjective,
-        options: Options,
-        progress: Progress | None = None,
-        checkpoint: Recorder | None = None,
-        unit: float = 1.0,
+        self, objective: ModelObjective, whole: Problem, climber: Climber, judge: Judge
     ) -> None:
-        self.objective, self.problem, self.options = objective, objective.problem, options
-        divided: Objective = objective if unit == 1 else Divided(objective, unit)
-        by_newton = options.stepper is None and options.is_dense(objective.size)
-        if objective.prefers_differences and by_newton and not options.batch_size:
-            divided = Differenced(divided)
-        self.driver = Driver(divided, progress, checkpoint)
-        self.judge = Judge(self.driver, self.problem, options)
-        self.stepper, self.steps = options.stepper, options.steps()
-        self._unrestricted = self.stepper is None and options.max_steps is None
-        """Whether the user left both the optimiser and its budget to pmle."""
-        self._costly = objective.cost * objective.size > _COSTLY_WORK
+        self.objective, self.problem, self._whole = objective, objective.problem, whole
+        self.climber, self.judge = climber, judge
+        self.driver, self.options = judge.driver, judge.options
+        # Before Python 3.12 a cached_property holds one lock for all instances, so searches that
+        # run in lockstep would wait for each other for ever.
+        self._components = functools.cache(lambda: mixtures.components(self.driver, self.problem))
+        self._sketch = functools.cache(self._make_sketch)
+
+    def run(self, z: np.ndarray, given: np.ndarray) -> Outcome:
+        """Search from z, of which the user gave the marked coordinates."""
+        first = self.climber.first(z, given)
+        if first.value == np.inf:
+            finite = starts.finite_starts(self.objective, z, self._rng())
+            while first.value == np.inf:
+                first = self.climber.climb(z := next(finite))
+        if (count := self.options.starts) is not None:
+            return self._choose([End(first), *self._exactly(count - 1, z, first)], OneStart.ASKED)
+        ends = [End(first), *self._mixture_ends(first)]
+        if self.problem.program.is_linear() and (len(ends) > 1 or not self._is_mixture()):
+            return self._rescued(ends, z, _LINEAR_ENDS, OneStart.LINEAR)
+        if given.all() and not self._is_mixture():
+            return self._rescued(ends, z, ("regular",), OneStart.GIVEN)
+        if not self.climber.unrestricted and self.judge.verdict(first).status not in CONVERGED:
+            return self._choose(ends)  # The user must see where their optimiser or budget led.
+        if not is_affordable(self._sketch()):
+            return self._choose(ends, OneStart.LARGE)
+        held = given & ~given.all()
+        ends += self._scattered_ends(z, held, first)
+        return self._rescued(ends, z, CONVERGED) if held.any() else self._choose(ends)
 
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng(self.options.seed)
 
-    def _search_of(self, objective: ModelObjective, unit: float) -> "Search":
-        return Search(objective, self.options, self.driver.progress, self.driver.checkpoint, unit)
+    def _is_mixture(self) -> bool:
+        return self.problem.program.mixes or self._components() is not None
 
-    def run(self, z: np.ndarray, given: np.ndarray) -> Outcome:
-        """Search from z. `given` marks the coordinates that the user or the data supplied."""
-        if not self.driver.size:
-            if (value := self.objective.value(z)) == np.inf:
-                # With nothing to move there is no other start, so this raises with the reason.
-                next(starts.finite_starts(self.objective, z, self._rng()))
-            return Outcome(Verdict(z, value, (), np.zeros((0, 0))), (value,))
-        if self.stepper is None and self.options.batch_size:
-            z = self._adam_passes(z, self.options.batch_size)
-        if not self.options.is_dense(self.driver.size):
-            return self._run_large(z)
-        # A user's optimiser is promised the objective as it is.
-        if self.stepper is not None or (unit := _weight_unit(self.problem)) == 1:
-            return self._run_dense(z, given)
-        outcome = self._search_of(self.objective, unit)._run_dense(z, given).times(unit)
-        is_regular = outcome.verdict.status == "regular"
-        if unit > 1 and is_regular and not self._costly and _lacks_digits(outcome, unit):
-            # Heavy weights make the errors small, so the last digits are worth one more Hessian.
-            final = regular_verdict(self.driver, self.driver.evaluate(outcome.verdict.z))
-            if final is not None:
-                final = final.with_findings(outcome.verdict.findings)
-                return dataclasses.replace(outcome, verdict=final)
-        return outcome
+    def _make_sketch(self) -> ModelObjective:
+        """The loss on which random starts are thinned out."""
+        problem = self._whole.rows.sketch(self._whole, _SKETCH_ROWS, self._rng())
+        return self.objective if problem.rows is self.problem.rows else ModelObjective(problem)
 
-    def _adam_passes(self, z: np.ndarray, size: int) -> np.ndarray:
-        """The best point after a few passes of Adam over minibatches of this size."""
-        if not self.objective.is_finite(z):
-            return z
-        stepper, passes = Minibatch(_ADAM, size, self.options.seed), min(_ADAM_PASSES, self.steps)
-        state = self.driver.run(stepper, stepper.start(z), Frame.plain(len(z)), passes)[0]
-        return np.asarray(state.best_point)
+    def _choose(self, ends: list[End], reason: OneStart | None = None) -> Outcome:
+        """The outcome among these ends, of which the first is from the first start."""
+        best = min(range(len(ends)), key=lambda k: ends[k].point.value)
+        ends[best] = ends[best]._replace(point=self.climber.finished(ends[best].point))
+        finite = [end for end in ends if end.point.value < np.inf]
+        kept = [end for end in finite if not self._is_spurious(end.point, ends[0].point)]
+        outcome = self.judge.choose(kept, len(ends) > 1 and self._is_mixture())
+        tried = sum(end.starts for end in ends)
+        return dataclasses.replace(outcome, tried=tried, one_start=reason if tried == 1 else None)
 
-    def _run_dense(self, z: np.ndarray, given: np.ndarray) -> Outcome:
-        """Search a model whose Hessian can be formed, by way of a subsample if that saves work."""
-        if self._unrestricted and not self.options.refit:
-            size = self.driver.size
-            affordable = int(np.clip(_SAMPLE_CELLS // size, *_SAMPLE_RANGE))
-            count = max(affordable, _SAMPLE_ROWS_PER_COORDINATE * size)
-            if (sample := self.problem.rows.subsample(count, self._rng())) is not None:
-                return self._run_from_sample(self.problem.replace(rows=sample), z, given)
-        return self._run_starts(z, given)
+    def _rescued(
+        self,
+        ends: list[End],
+        z: np.ndarray,
+        accepted: tuple[str, ...],
+        reason: OneStart | None = None,
+    ) -> Outcome:
+        """The outcome if its status is accepted, or else that of a search that moves anything."""
+        outcome = self._choose(ends, reason)
+        end = outcome.end
+        assert end is not None
+        if outcome.verdict.status in accepted or self._is_mixture() or self.climber.stepper:
+            return outcome
+        ran_out = not end.stopped and self.options.max_steps is not None
+        if ran_out or self.judge.has_bad_integral(end) or not is_affordable(self._sketch()):
+            return outcome
+        return self._choose(ends + self._scattered_ends(z, np.zeros(len(z), bool), end))
 
-    def _run_starts(self, z: np.ndarray, given: np.ndarray) -> Outcome:
-        """Climb from z and from as many other starts as are needed, and choose among the ends."""
-        first = self._first_climb(z, given)
-        if first.value == np.inf:
-            finite = starts.finite_starts(self.objective, z, self._rng())
-            while first.value == np.inf:
-                first = self._climb(z := next(finite))
-        count = self.options.starts
-        components = None if count == 1 else mixtures.components(self.driver, self.problem)
-        is_mixture = components is not None or self.problem.program.mixes
-        others = self._other_starts(z, first, components)
-        count = count or self._default_start_count(first, is_mixture)
-        points = [first, *map(self._climb, itertools.islice(others, count - 1))]
-        kept = [end for end in points if end.value < np.inf and not self._is_spurious(end, first)]
-        return dataclasses.replace(self.judge.choose(kept, is_mixture), tried=len(points))
+    def _mixture_starts(self) -> Iterator[np.ndarray]:
+        if (components := self._components()) is not None:
+            yield from mixtures.MixtureStarts(self.driver, self.problem, components, self._rng())
+
+    def _mixture_ends(self, first: Point) -> list[End]:
+        """The ends of the starts that draw a mixture's components apart, if it has any."""
+        work = self.objective.cost * self.driver.size + 1
+        share = np.clip(_STARTS_WORK / work, _LEAST_SHARE_OF_STARTS, 1.0)
+        count = _OPTAX_MIXTURE_STARTS if self.climber.stepper else round(_MIXTURE_STARTS * share)
+        points: list[Point] = []
+        for z in itertools.islice(self._mixture_starts(), count - 1):
+            points.append(self.climber.climb(z))
+            losses = [point.value for point in points]
+            agree = max(losses) < min(first.value, *losses) + EQUAL_LOSS
+            if len(points) == _AGREEING_STARTS and agree:
+                break
+        return [End(point) for point in points]
+
+    def _candidates(self, z: np.ndarray, held: np.ndarray, first: Point) -> list[Candidate]:
+        scatter = Scatter(self._sketch(), self.driver.objective.unit, z, held, self._rng())
+        return scatter.candidates(first.z)
+
+    def _scattered_ends(self, z: np.ndarray, held: np.ndarray, first: Point) -> list[End]:
+        """The ends of the most promising of many random starts."""
+        found = self._candidates(z, held, first)
+        return [End(self.climber.climb(each.z), each.starts, each.agreed) for each in found]
+
+    def _exactly(self, count: int, z: np.ndarray, first: Point) -> list[End]:
+        """The ends of this many other starts: the most promising, and then any near z."""
+        others = list(itertools.islice(self._mixture_starts(), count))
+        if len(others) < count and is_affordable(self._sketch()):
+            others = [each.z for each in self._candidates(z, np.zeros(len(z), bool), first)][:count]
+        additive = self.driver.layout.is_log_scale | (z == 0)
+        for noise in self._rng().standard_normal((count - len(others), len(z))):
+            others.append(np.where(additive, z + noise, z * np.exp(noise)))
+        return [End(self.climber.climb(start)) for start in others]
 
     def _is_spurious(self, point: Point, first: Point) -> bool:
         """Whether a start ended further along the plateau or ridge that the first one is on.
@@ -195,140 +167,11 @@ class Search:
         small_gain = 0 < gain < _REAL_GAIN
         if small_gain and error > max(gain / _NOISE_MARGIN, _NOISE_MARGIN * _rounding_error(first)):
             return self.judge.verdict(first).status in ("unidentified", "diverged")
-        far = self.driver.layout.is_log_scale & (np.abs(first.z) > PLATEAU)
-        beyond = (far & (point.z * np.sign(first.z) > np.abs(first.z) + 1)).any()
-        return bool(beyond) and self.judge.verdict(first).status == "diverged"
-
-    def _run_from_sample(self, sample: Problem, z: np.ndarray, given: np.ndarray) -> Outcome:
-        """Run a pilot search on a subsample, then finish and judge on all the data."""
-        driver, layout = self.driver, self.driver.layout
-        search = self._search_of(ModelObjective(sample), driver.objective.unit)
-        pilot = search._run_dense(z, given)
-        verdict = pilot.verdict
-        if verdict.status == "regular" and verdict.root is not None:
-            start, trace = driver.bfgs(verdict.z, verdict.root)
-            # Other maxima that the subsample found need all the data to rank them.
-            if not pilot.rivals and (final := regular_verdict(driver, driver.evaluate(start))):
-                prefix = "On a subsample of the rows: "
-                final = final.with_findings(
-                    dataclasses.replace(found, message=prefix + found.message)
-                    for found in verdict.findings
-                )
-                return dataclasses.replace(pilot, verdict=final, trace=(*trace[:-1], final.value))
-        else:
-            # What the subsample left undetermined, such as a rare level, starts afresh.
-            lost = verdict.named(layout, *(found.kind for found in verdict.findings))[
-                layout.scalar_of
-            ]
-            start = np.where(lost & (verdict.status != "nonsmooth"), z, verdict.z)
-        points = [end for end in map(self._climb, [start, *pilot.rivals]) if end.value < np.inf]
-        if not points:
-            return self._run_starts(z, given)
-        outcome = self.judge.choose(points, self.problem.program.mixes)
-        return dataclasses.replace(outcome, tried=pilot.tried, agreed=pilot.agreed)
-
-    def _run_large(self, z: np.ndarray) -> Outcome:
-        """Search a model whose Hessian is too large to form."""
-        if not self.objective.is_finite(z):
-            z = next(starts.finite_starts(self.objective, z, self._rng()))
-        steps, rng, count = self.options.steps(dense=False), self._rng(), self.options.starts or 1
-
-        def climb(start: np.ndarray) -> tuple[Verdict, tuple[float, ...]]:
-            begun = em.Improved(start, [])
-            if self.stepper is None:
-                begun = em.improve(self.objective, start, steps, self.driver.progress)
-            return large.climb_and_judge(self.driver, begun, self.stepper, steps)
-
-        # A mixture's components would stay alike if they began so.
-        first = z + _SYMMETRY_NOISE * rng.standard_normal(len(z)) * self.problem.program.mixes
-        others = [z + _LARGE_START_NOISE * rng.standard_normal(len(z)) for _ in range(count - 1)]
-        ends = [climb(start) for start in (first, *others)]
-        verdict, trace = min(ends, key=lambda end: end[0].value)
-        agreed = sum(other.value < verdict.value + EQUAL_LOSS for other, _ in ends)
-        return Outcome(verdict, trace, count, agreed)
-
-    def _first_climb(self, z: np.ndarray, given: np.ndarray) -> Point:
-        """Climb from z. Parameters with no start value go first, so as not to mislead the rest."""
-        if not (self._unrestricted and given.any() and not given.all()):
-            return self._climb(z)
-        settled = self.driver.newton(z, SETTLING_STEPS, np.eye(len(z))[:, ~given])
-        point = self._climb(settled.z)
-        return point._replace(trace=settled.trace[:-1] + point.trace)
-
-    def _climb(self, z: np.ndarray) -> Point:
-        """Climb from z with the user's optimiser, or else with the cheapest of pmle's own."""
-        if self.stepper is not None:
-            return self._climb_with_optax(z, self.stepper)
-        costly = self._costly and not self.objective.cheap_hessian
-        slow = costly and self.driver.size >= _FEWEST_FOR_BFGS
-        if self._unrestricted and (slow or self._differences_many()):
-            return self._climb_with_bfgs(z)
-        return self.driver.newton(z, self.steps)
-
-    def _differences_many(self) -> bool:
-        """Whether each Hessian takes so many gradients that BFGS is quicker."""
-        return not self.driver.objective.exact and self.driver.size >= _FEWEST_DIFFERENCES
-
-    def _climb_with_optax(self, z: np.ndarray, stepper: OptaxStepper) -> Point:
-        """Climb with the user's optimiser, on z itself and with no preconditioning."""
-        driver = self.driver
-        if (point := driver.evaluate(z)).value == np.inf:
-            return point
-
-        def decrement_at(z: np.ndarray) -> float:
-            local = whiten(driver, driver.evaluate(z), np.eye(len(z)))[1]
-            return np.inf if local is None else float(local.distance)
-
-        z, trace, stopped = run_in_rounds(driver, stepper, z, self.steps, decrement_at)
-        return driver.evaluate(z)._replace(trace=tuple(trace), stopped=stopped)
-
-    def _climb_with_bfgs(self, z: np.ndarray) -> Point:
-        """Climb by rounds of BFGS, each preconditioned by one Hessian, and then by Newton steps."""
-        driver = self.driver
-        trace: list[float] = []
-        for _ in range(_BFGS_ROUNDS):
-            point = driver.evaluate(z)
-            root, local = whiten(driver, point, np.eye(len(z)))
-            if local is not None and local.distance < NEGLIGIBLE and regular_verdict(driver, point):
-                if self._costly and driver.objective.exact:
-                    return point._replace(trace=(*trace, point.value))
-                # The Hessian is cheap enough to take at the maximum itself, for its last digits.
-                z = z - local.root @ local.grad
-                break
-            if not (point.value < np.inf and np.abs(point.hessian.diagonal()).min() > 0):
-                break
-            z, losses = driver.bfgs(z, root)
-            trace += losses[:-1]
-            if losses[-1] > point.value - _LEAST_BFGS_GAIN:
-                break
-        point = driver.newton(z, self.steps)
-        return point._replace(trace=(*trace, *point.trace))
-
-    def _default_start_count(self, first: Point, is_mixture: bool) -> int:
-        """How many starts to make, when the user has not said."""
-        work = self.objective.cost * self.driver.size + 1
-        share = np.clip(_STARTS_WORK / work, _LEAST_SHARE_OF_STARTS, 1.0)
-        if self.stepper is not None:
-            return _OPTAX_MIXTURE_STARTS if is_mixture else 1
-        if is_mixture:
-            return round(_MIXTURE_STARTS * share)
-        if not first.stopped and self.options.max_steps is not None:
-            return 1
-        if self.judge.verdict(first).status == "regular" or self.judge.has_bad_integral(first):
-            return 1
-        return round(_RESCUE_STARTS * share)
-
-    def _other_starts(
-        self, z: np.ndarray, first: Point, components: mixtures.Components | None
-    ) -> Iterator[np.ndarray]:
-        """Starts without end: a mixture's own if there are components, or three kinds in turn."""
-        rng = self._rng()
-        sampler = starts.StartSampler(self.objective, rng)
-        if components is not None:
-            mixture = mixtures.MixtureStarts(self.driver, components, sampler)
-            yield from map(mixture.draw, itertools.count())
-        for near in itertools.cycle([first.z, z]):
-            yield sampler.promising(z)
-            yield sampler.guess(near, _REDRAWN_SHARE)
-            noise = rng.standard_normal(len(z))
-            yield np.where(self.driver.layout.is_log_scale | (z == 0), z + noise, z * np.exp(noise))
+        layout = self.driver.layout
+        far = layout.is_log_scale & (np.abs(first.z) > PLATEAU)
+        beyond = far & (point.z * np.sign(first.z) > np.abs(first.z) + 1)
+        if gain <= 0 or not beyond.any() or regular_verdict(self.driver, point):
+            return False
+        return bool(
+            self.judge.verdict(first).named(layout, "diverged")[layout.scalar_of[beyond]].any()
+        )

@@ -17,6 +17,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pmle.dist.observed import SparseRow
+from pmle.models import linearity
 from pmle.models.pieces import over_chunks
 from pmle.models.problem import Part
 from pmle.models.program import Graphs, Program
@@ -71,6 +72,24 @@ class RowProgram(Program):
         other = super().using(graphs)
         other.trace = self.trace.using(graphs)
         return other
+
+    def is_linear(self) -> bool:
+        return self.shared.get("linear", self._has_glm_draws)
+
+    def _has_glm_draws(self) -> bool:
+        function, variables = self.graphs.function, self.trace.variables
+        inputs = [linearity.CONSTANT] * len(function.constants)
+        inputs += linearity.of_parameters(self.layout)
+        for wanted, like in self.trace.graph_inputs.items():
+            form = linearity.effect() if wanted.column in self._continuous else linearity.DATA
+            inputs += [form] * len(jax.tree.leaves(like))
+        outputs = linearity.forms(function.structure.jaxpr, inputs)
+        return all(
+            linearity.suits_glm(results["declared"][0])
+            if variables[name].builtin
+            else linearity.Is.TERM in results.get("term", results.get("log_prob")).flags
+            for name, results in jax.tree.unflatten(function.structure.results, outputs).items()
+        )
 
     def summed_parents(self, name: str) -> Scope:
         """The summed variables that a variable depends on, directly or by continuous latents."""

@@ -17,7 +17,7 @@ from pmle.errors import DataError, ModelError
 from pmle.models import explain
 from pmle.models.definition import Labels
 from pmle.models.pieces import bucket
-from pmle.models.problem import Part, Parts, RowSource, Units
+from pmle.models.problem import LEAST_SAVING, Part, Parts, Problem, RowSource, Units
 from pmle.models.story import faults, packing
 from pmle.models.story.inputs import RowInputs, row_count
 from pmle.models.story.integral.accuracy import Quadrature
@@ -30,8 +30,6 @@ from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import RowArray, key
 from pmle.numerics.arrays import Params
 
-LEAST_SAVING = 4
-"""A subsample is worth a stage of the fit only if the data have this many times as many rows."""
 _SHUFFLED_ROWS = 2**16
 """About this many rows are copied into minibatches at a time, which bounds the extra memory."""
 
@@ -211,6 +209,21 @@ class GroupedRows(StoryRows):
 
     def subsample(self, count: int, rng: np.random.Generator) -> None:
         return None
+
+    def sketch(self, problem: Problem, count: int, rng: np.random.Generator) -> Problem:
+        if not self.integral.units.design.dimensions:
+            return problem
+        rows = self.unfolded.rows_at_centres()
+        source = StoryRows(
+            data=self.data,
+            given=self.given,
+            parts=tuple(part for _, part in rows.pieces),
+            trace=self.trace,
+            weights=self.weights,
+            given_rows=self.given_rows,
+            packed_rows=rows,
+        )
+        return source.sketch(problem.replace(program=rows.program), count, rng)
 
     def units(self) -> Units:
         units = self.unfolded

@@ -50,6 +50,9 @@ class UnitProgram(Program):
         self.slow_to_compile = design.dimensions > 0 or design.values > 1
         self.wide = bool(design.crossed) or nodes > MOST_POINTS
 
+    def is_linear(self) -> bool:
+        return self.row.is_linear()
+
     def using(self, graphs: Graphs) -> Self:
         other = super().using(graphs)
         other.row = self.row.using(graphs)

@@ -101,6 +101,13 @@ class PackedUnits:
         )
         return PackedRows(inputs)
 
+    def rows_at_centres(self) -> PackedRows:
+        """The independent rows, given that each continuous latent is at its prior's centre."""
+        inputs = self.independent_rows().inputs
+        terms = tuple(name for name in inputs.plan.terms if name not in inputs.plan.integrated)
+        inputs.plan = dataclasses.replace(inputs.plan, terms=terms)
+        return PackedRows(inputs, self.rows.weights)
+
     def failure(self, row: int, *, impossible: bool) -> ValueError:
         """The error for a unit that is impossible, or in which no mode was found."""
         names, where = listing(map(repr, self.inputs.plan.integrated)), self.describe(row)

@@ -19,10 +19,9 @@ from pmle.data.labels import Label
 from pmle.errors import EmptyError, ModelError
 from pmle.models.definition import Labels
 from pmle.models.hosts import Hosts
-from pmle.models.problem import Integral, Problem, Review, RowSource
+from pmle.models.problem import LEAST_SAVING, Integral, Problem, Review, RowSource
 from pmle.models.program import Program
 from pmle.models.story.integral.effects import Effects, combined
-from pmle.models.story.sources import LEAST_SAVING
 from pmle.models.story.stream.blocks import Block, Blocks, merged, unsorted_error
 from pmle.numerics.arrays import Params
 
@@ -115,6 +114,9 @@ class StreamedRows(RowSource):
             cell_count=self.cell_count * _SAMPLE_ROWS // self.row_count,
             sample=None,
         )
+
+    def sketch(self, problem: Problem, count: int, rng: np.random.Generator) -> Problem:
+        return self.preview.rows.sketch(self.preview, count, rng)
 
     def count_rows(self) -> int:
         return self.row_count
