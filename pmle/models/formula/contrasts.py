@@ -11,7 +11,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from pmle.errors import DataError
 from pmle.models.formula import functions
@@ -70,14 +72,18 @@ class Categorical:
     def width(self) -> int:
         return len(self.levels) - self.contrasts
 
-    def entries(self, knowledge: Knowledge, source: Source) -> Entries:
-        if self.column is not None:
-            code = source.codes(self.column)[..., None]
-        else:
+    def codes(self, knowledge: Knowledge, source: Source) -> EitherArray:
+        """The position of each row's level, if the baseline comes first."""
+        if self.column is None:
             condition = functions.as_condition(self.expression) or self.expression
-            code = knowledge.evaluate(condition, source).astype(int)
+            return knowledge.evaluate(condition, source)[..., 0].astype(int)
+        code = source.codes(self.column)
         if self.baseline:
             code = source.xp.where(code == self.baseline, 0, code + (code < self.baseline))
+        return code
+
+    def entries(self, knowledge: Knowledge, source: Source) -> Entries:
+        code = self.codes(knowledge, source)[..., None]
         if not self.contrasts:
             return Entries(code, np.ones(1))
         return Entries(source.xp.maximum(code - 1, 0), (code > 0).astype(float))
@@ -105,6 +111,11 @@ class Term:
         """How many columns it has."""
         return self.span.stop - self.span.start
 
+    @property
+    def factors(self) -> list[Categorical]:
+        """Those of its variables that have levels."""
+        return [coded for coded in self.coded if isinstance(coded, Categorical)]
+
     def labels(self) -> list[str]:
         """The name of each column."""
         parts = [
@@ -115,15 +126,7 @@ class Term:
 
     def entries(self, knowledge: Knowledge, source: Source) -> Entries:
         """The entries in the rows of the source. An array that is the same in all has one axis."""
-        if not self.coded:
-            return Entries(np.zeros(1, int), np.ones(1))
-        (places, values), stride = self.coded[0].entries(knowledge, source), self.coded[0].width
-        for coded in self.coded[1:]:
-            slower = coded.entries(knowledge, source)
-            places = _flat(stride * slower.places[..., :, None] + places[..., None, :])
-            values = _flat(slower.values[..., :, None] * values[..., None, :])
-            stride *= coded.width
-        return Entries(places, values)
+        return _product(self.coded, knowledge, source)
 
     def columns(self, knowledge: Knowledge, source: Source) -> EitherArray:
         """All its columns, along the last axis."""
@@ -131,6 +134,42 @@ class Term:
         if places.shape[-1] == self.width:
             return values
         return ((places[..., None] == np.arange(self.width)) * values[..., None]).sum(axis=-2)
+
+    def value(self, coef: Array, knowledge: Knowledge, source: Source) -> Array:
+        """Its columns times its own coefficients, which the levels of its factors look up.
+
+        That is several times quicker than multiplying by indicators, even for a few levels.
+        """
+        slowest_first, factors = self.coded[::-1], self.factors
+        numbers = [coded for coded in self.coded if isinstance(coded, Numeric)]
+        table = coef.reshape([coded.width for coded in slowest_first])
+        table = table.transpose([slowest_first.index(x) for x in (*factors, *numbers[::-1])])
+        table = table.reshape(table.shape[: len(factors)] + (-1,) * bool(numbers))
+        if any(factor.contrasts for factor in factors):
+            baselines = [(int(factor.contrasts), 0) for factor in factors]
+            table = jnp.pad(table, baselines + [(0, 0)] * bool(numbers))
+        found = table[tuple(factor.codes(knowledge, source) for factor in factors)]
+        return inner(_product(numbers, knowledge, source).values, found) if numbers else found
+
+
+def inner(columns: EitherArray, coef: Array) -> Array:
+    """The sum of products along the last axis. A single column needs no sum."""
+    if columns.shape[-1] == 1:
+        return coef[..., 0] * columns[..., 0]
+    return jnp.matmul(columns, coef) if coef.ndim == 1 else (coef * columns).sum(axis=-1)
+
+
+def _product(variables: Sequence[Coded], knowledge: Knowledge, source: Source) -> Entries:
+    """The entries of each combination of these variables' columns."""
+    if not variables:
+        return Entries(np.zeros(1, int), np.ones(1))
+    (places, values), stride = variables[0].entries(knowledge, source), variables[0].width
+    for coded in variables[1:]:
+        slower = coded.entries(knowledge, source)
+        places = _flat(stride * slower.places[..., :, None] + places[..., None, :])
+        values = _flat(slower.values[..., :, None] * values[..., None, :])
+        stride *= coded.width
+    return Entries(places, values)
 
 
 def _flat(array: EitherArray) -> EitherArray:

@@ -16,16 +16,15 @@ from pmle.data.dataset import Dataset
 from pmle.data.labels import Label
 from pmle.data.text import Text
 from pmle.errors import DataError, ModelError, listing, suggestion
-from pmle.models.formula.contrasts import INTERCEPT, Term, code_terms
+from pmle.models.formula import functions
+from pmle.models.formula.contrasts import INTERCEPT, Term, code_terms, inner
 from pmle.models.formula.functions import Knowledge, Source
 from pmle.models.formula.linear import Linear
+from pmle.models.formula.syntax import Expression, Name
 from pmle.models.formula.terms import Formula, RandomTerm
 from pmle.numerics.arrays import Params
 from pmle.params.declarations import Declaration, covariance, positive, real
 from pmle.params.layout import leaves
-
-_WIDEST_DENSE = 16
-"""A term of more columns than this looks up its coefficients, and does not multiply them all."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +89,17 @@ class Design:
         """The columns of the data that it reads, apart from its groupings."""
         return tuple({**self.knowledge.levels, **self.knowledge.elements})
 
+    @property
+    def computed(self) -> list[Expression]:
+        """Its offsets, and its variables apart from the columns that are factors."""
+        variables = (
+            functions.as_condition(variable) or variable
+            for variable in self.formula.variables
+            if not functions.as_factor(variable)
+            if not (isinstance(variable, Name) and variable.name in self.knowledge.categorical)
+        )
+        return [*variables, *self.formula.offsets]
+
     @functools.cached_property
     def terms(self) -> tuple[Term, ...]:
         """The fixed terms."""
@@ -116,6 +126,8 @@ class Design:
         labels = (*self.labels, f"the {self.linear.cutpoints}")
         others = [labels[k] for k in np.flatnonzero(self.dependencies[column]) if k != column]
         how = f"follows from {listing(others, 5)}" if others else "is 0 in every row"
+        if others == [INTERCEPT]:
+            how = "is constant, to 7 digits. If it does vary, centre it with scale()"
         return f"The column {labels[column]} {how}."
 
     def without_rows(self) -> "Design":
@@ -169,24 +181,27 @@ class Design:
         """The predictor in the rows of the source. `draw` gives each effect, or else it is 0."""
         values, knowledge = leaves(params), self.knowledge
         parts = [knowledge.evaluate(offset, source)[..., 0] for offset in self.formula.offsets]
-        if narrow := [term for term in self.terms if term.width <= _WIDEST_DENSE]:
-            coef = values[self.coef]
-            if len(narrow) < len(self.terms):
-                coef = jnp.concatenate([coef[term.span] for term in narrow])
-            parts.append((self._columns(narrow, source) * coef).sum(axis=-1))
-        for term in (term for term in self.terms if term.width > _WIDEST_DENSE):
-            coef, (places, entries) = values[self.coef][term.span], term.entries(knowledge, source)
-            if places.shape[-1] < term.width:
-                coef = jnp.take(coef, places, mode="clip")
-            parts.append((entries * coef).sum(axis=-1))
-        for effect in self.effects:
-            if draw is None:
-                break
-            drawn = draw(effect, effect.family(values[effect.parameter]))
-            if effect.labels != (INTERCEPT,):
-                drawn = (self.effect_columns(effect, source) * drawn).sum(axis=-1)
-            parts.append(drawn)
+        coef = values.get(self.coef, np.zeros(0))
+        # The terms that have only numbers make one product, which keeps the graph small.
+        if plain := [term for term in self.terms if term.coded and not term.factors]:
+            places = [k for term in plain for k in range(term.span.start, term.span.stop)]
+            parts.append(inner(self._columns(plain, source), _entries_at(coef, places)))
+        for term in (term for term in self.terms if term.factors or not term.coded):
+            parts.append(term.value(coef[term.span], knowledge, source))
+        if draw is not None:
+            for effect in self.effects:
+                drawn = draw(effect, effect.family(values[effect.parameter]))
+                parts.append(self._contribution(effect, drawn, source))
         return functools.reduce(jnp.add, map(jnp.asarray, parts or [np.zeros(())]))
+
+    def _contribution(self, effect: Effect, drawn: Array, source: Source) -> Array:
+        """What a value of an effect adds to the predictor."""
+        if effect.labels == (INTERCEPT,):
+            return drawn
+        columns = self.effect_columns(effect, source)
+        if len(effect.labels) == 1:
+            return drawn * columns[..., 0]
+        return (drawn * columns).sum(axis=-1)
 
     def effect_columns(self, effect: Effect, source: Source) -> Array:
         """The columns that an effect multiplies."""
@@ -225,6 +240,13 @@ class Design:
             lambda name: checked(name, code(name), 0),
         )
 
+    def is_finite(self, source: Source) -> np.ndarray:
+        """In which rows of a NumPy source all that it computes is finite."""
+        with np.errstate(all="ignore"):
+            values = [self.knowledge.evaluate(one, source) for one in self.computed]
+        finite = (np.isfinite(value).all(axis=-1) for value in values)
+        return functools.reduce(np.logical_and, finite, np.array(True))
+
     def matrix(self, data: Dataset, count: int | None = None) -> csr_array:
         """The fixed terms' design matrix for some complete rows, of which there are `count`."""
         if count is None:
@@ -240,6 +262,12 @@ class Design:
         columns, stored = np.hstack(places), np.hstack(values)
         starts = columns.shape[1] * np.arange(count + 1)
         return csr_array((stored.ravel(), columns.ravel(), starts), (count, len(self.labels)))
+
+
+def _entries_at(vector: Array, places: list[int]) -> Array:
+    """Some entries in increasing order, as a slice if they are neighbours."""
+    neighbours = places[-1] - places[0] == len(places) - 1
+    return vector[places[0] : places[-1] + 1] if neighbours else vector[np.array(places)]
 
 
 def _labels(terms: Sequence[Term]) -> tuple[str, ...]:

@@ -213,13 +213,7 @@ def learn(design: Design, rows: Rows) -> Design:
     design = dataclasses.replace(design, learnt=True)
     if not design.columns:
         return design
-    formula = design.formula
-    computed = [
-        functions.as_condition(variable) or variable
-        for variable in formula.variables
-        if not functions.as_factor(variable)
-        if not (isinstance(variable, Name) and variable.name in design.knowledge.categorical)
-    ] + [*formula.offsets]
+    formula, computed = design.formula, design.computed
     numbers = [name for name in design.columns if name not in design.factors]
 
     def totals(data: Dataset, weights: np.ndarray) -> list[np.ndarray]:

@@ -6,6 +6,7 @@ needed but missing is summed over if it is finite, and integrated out if it has 
 Anything else is an error. One pass from the last variable to the first settles all of this.
 """
 
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from pmle.data.column import Column, shared_length
 from pmle.data.dataset import Dataset, absent_error
 from pmle.errors import DataError, ModelError
 from pmle.latents.groups import counted, firsts, strays
+from pmle.models.formula.design import Design
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import RowArray, Variable, grouping_of, key
 
@@ -123,6 +125,8 @@ class RowInputs:
             )
         for name, coded in trace.reads:
             self._read_covariate(name, coded=coded)
+        for design in trace.model.designs.values():
+            self._mend_idle_rows(design)
         self._sum_classes_outside()
         integrated = self._treated("integrated")
         for name, variable in trace.variables.items():
@@ -225,8 +229,10 @@ class RowInputs:
             self.groups[grouping] = self._given_groups[grouping]
         if grouping not in self.groups:
             if per not in self.data:
+                parts = self.trace.model.groupings.get(per, [per])
+                absent = next(name for name in parts if name not in self.data)
                 raise DataError(
-                    f"{absent_error(per, self.data.names)} It says which rows share "
+                    f"{absent_error(absent, self.data.names)} It says which rows share "
                     f"{variable.name!r}. To average over all groups, give it a new label."
                 )
             column = self.data[per]
@@ -329,6 +335,25 @@ class RowInputs:
         if column.missing is not None and (rows := needed & _by_row(column.missing, np.any)).any():
             self._refuse(name, column.missing, rows, "it is a covariate of something that is seen")
         self.arrays[cell] = self._dense(name, coded=coded or column.text)
+
+    def _mend_idle_rows(self, design: Design) -> None:
+        """Where a formula is not needed and not finite, give it the numbers of another row.
+
+        A term that is masked out still spoils the gradient if it takes log(0), for example.
+        """
+        cells = {name: key(name, "value") for name in design.knowledge.elements}
+        needs = (self._needed.get(name, np.False_) for name in cells)
+        needed = functools.reduce(np.logical_or, needs, np.False_)
+        if (
+            needed.all()
+            or not needed.any()
+            or not all(name in self.data for name in design.columns)
+        ):
+            return
+        source = design.source(self.data)
+        if (spoilt := ~needed & ~design.is_finite(source)).any():
+            rows = np.where(spoilt, needed.argmax(), np.arange(self.count))
+            self.arrays |= {c: self.arrays[c][rows] for c in cells.values() if c in self.arrays}
 
     def _refuse(self, name: str, missing: np.ndarray, rows: Mask, why: str) -> None:
         """Mark these rows as dropped if that was asked for, or else raise for the first."""

@@ -169,6 +169,9 @@ def regression(
             params[name] = given
         elif isinstance(given, Declaration):
             raise ModelError(f"leave out {name}= to fit it, or write a story to declare it")
+    for name, one in params.items():
+        if isinstance(one, Linear) and outcome in one.formula.columns:
+            raise ModelError(f"the formula of {name!r} cannot use the outcome, {outcome!r}")
     known = {name: given for name, given in arguments.items() if name not in params}
     linked = {name: _range(family, name) for name in params if isinstance(params[name], Linear)}
 
