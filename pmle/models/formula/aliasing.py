@@ -16,8 +16,6 @@ _TOLERANCE = 1e-7
 """A column is explained if all but this share of its length is, as in R's `lm`."""
 _ROW_TOLERANCE = 1e-6
 """A row breaks a dependency if it misses it by this share, which float32's rounding does not."""
-_NOISE = 1e-9
-"""An entry of a dependency that is below this share of its largest is rounding error."""
 _FEWEST_ADDED = 256
 """Up to this many rows, or twice as many as there are columns, join the factor at a time."""
 
@@ -52,7 +50,8 @@ class RowSpace(NamedTuple):
         vectors = np.eye(len(whole))[explained]
         projected = q[:, :rank].T @ whole[:, explained]
         vectors[:, kept] = -scipy.linalg.solve_triangular(r[:rank], projected).T
-        vectors[np.abs(vectors) < _NOISE * np.abs(vectors).max(axis=1, keepdims=True)] = 0
+        # What is left of the columns that play no part is rounding error.
+        vectors[np.abs(vectors) < _TOLERANCE * np.abs(vectors).max(axis=1, keepdims=True)] = 0
         return dict(zip(explained.tolist(), vectors, strict=True))
 
 

@@ -142,13 +142,15 @@ class Term:
         """
         slowest_first, factors = self.coded[::-1], self.factors
         numbers = [coded for coded in self.coded if isinstance(coded, Numeric)]
-        table = coef.reshape([coded.width for coded in slowest_first])
+        table = jnp.reshape(coef, [coded.width for coded in slowest_first])
         table = table.transpose([slowest_first.index(x) for x in (*factors, *numbers[::-1])])
         table = table.reshape(table.shape[: len(factors)] + (-1,) * bool(numbers))
         if any(factor.contrasts for factor in factors):
             baselines = [(int(factor.contrasts), 0) for factor in factors]
             table = jnp.pad(table, baselines + [(0, 0)] * bool(numbers))
-        found = table[tuple(factor.codes(knowledge, source) for factor in factors)]
+        codes = tuple(factor.codes(knowledge, source) for factor in factors)
+        # Codes are always in range, so this form spares a check of the indices.
+        found = table.at[codes].get(mode="clip", wrap_negative_indices=False)
         return inner(_product(numbers, knowledge, source).values, found) if numbers else found
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, hstack
 
 from pmle import dist
 from pmle.data.dataset import Dataset
@@ -17,6 +17,7 @@ from pmle.data.labels import Label
 from pmle.data.text import Text
 from pmle.errors import DataError, ModelError, listing, suggestion
 from pmle.models.formula import functions
+from pmle.models.formula.aliasing import estimable
 from pmle.models.formula.contrasts import INTERCEPT, Term, code_terms, inner
 from pmle.models.formula.functions import Knowledge, Source
 from pmle.models.formula.linear import Linear
@@ -262,6 +263,21 @@ class Design:
         columns, stored = np.hstack(places), np.hstack(values)
         starts = columns.shape[1] * np.arange(count + 1)
         return csr_array((stored.ravel(), columns.ravel(), starts), (count, len(self.labels)))
+
+    def inestimable(self, data: Dataset, count: int) -> np.ndarray:
+        """Which of some rows have all its columns, and a value that the fit cannot determine."""
+        if not self.dependencies or not all(name in data for name in self.columns):
+            return np.zeros(count, bool)
+        matrix = self.matrix(data, count)
+        if self.linear.cutpoints is not None:
+            matrix = hstack([matrix, csr_array(np.ones((count, 1)))], "csr")
+        return self.complete(data) & ~estimable(matrix, self.null_space)
+
+    def complete(self, data: Dataset) -> np.ndarray:
+        """Which rows have all its columns."""
+        gaps = (missing for name in self.columns if (missing := data[name].missing) is not None)
+        rows = (~missing.reshape(len(missing), -1).any(axis=1) for missing in gaps)
+        return functools.reduce(np.logical_and, rows, np.array(True))
 
 
 def _entries_at(vector: Array, places: list[int]) -> Array:

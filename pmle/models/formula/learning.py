@@ -62,13 +62,10 @@ class Rows:
         for data, weights in self.blocks(design):
             columns = [data[name] for name in design.columns]
             weights = np.ones(len(columns[0].values)) if weights is None else weights
-            counts = weights != 0
             for column in columns:
                 if len(column.values) != len(weights):
                     raise DataError(f"its columns differ in length, {column.name!r} among them")
-                if column.missing is not None:
-                    counts &= ~column.missing.reshape(len(counts), -1).any(axis=1)
-            rows = np.flatnonzero(counts)
+            rows = np.flatnonzero((weights != 0) & design.complete(data))
             # Each piece spans the block, so that it has most levels even if the rows are sorted.
             step = -(-len(rows) // _PIECE_ROWS)
             for some in (rows[first::step] for first in range(step)):

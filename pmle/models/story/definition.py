@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Collection, Hashable, Mapping
+import warnings
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from pmle.data.binding import Binding
 from pmle.data.dataset import Dataset, Unnamed, as_dataset
-from pmle.errors import DataError, ModelError, listing, suggestion
+from pmle.errors import DataError, FitWarning, ModelError, listing, suggestion
 from pmle.models.definition import Definition, Recent
 from pmle.models.formula.learning import Rows
 from pmle.models.problem import Problem
@@ -82,12 +83,16 @@ class StoryDefinition(Definition):
                 if variable.role != "draw" or variable.outcomes is not None:
                     raise
                 mean = means.Mean.of(trace, name)
-                return posterior.mean_alone(name, mean.in_rows(ask(needs=mean.parents)), lack)
-            return posterior.posterior(query, name)
+                query = ask(needs=mean.parents)
+                result = posterior.mean_alone(name, mean.in_rows(query), lack)
+            else:
+                result = posterior.posterior(query, name)
+            used = [other for other, rows in query.rows.inputs.active.items() if rows.any()]
+            return posterior.unknown_in(result, _inestimable(trace, data, [name, *used]))
 
     def asked_about(self, name: str, data: Dataset) -> tuple[StoryTrace, Dataset, int]:
         """The results of `read` for rows in which `name` is to be inferred, and their number."""
-        trace, data = self.read(data, [name], recording.SUMMARIES)
+        trace, data = self._read_for_query(data, [name], recording.SUMMARIES)
         if data.names and not trace.present and name not in data and trace.looked_for != [name]:
             raise DataError(
                 f"the data have none of the story's columns: {listing(map(repr, trace.looked_for))}"
@@ -167,6 +172,15 @@ class StoryDefinition(Definition):
             )
         return trace, data
 
+    def _read_for_query(
+        self, data: Dataset, skipped: Collection[str], methods: tuple[str, ...]
+    ) -> tuple[StoryTrace, Dataset]:
+        """The results of `read`. Formulas that were never fitted take their knots from the data."""
+        trace, data = self.read(data, skipped, methods)
+        if trace.model.needs_rows:
+            trace = trace.model.learnt_from(Rows.of(data), to_fit=False).trace(data, methods)
+        return trace, data
+
     def _prepare(
         self,
         params: Mapping[str, object],
@@ -175,9 +189,14 @@ class StoryDefinition(Definition):
         methods: tuple[str, ...] = (),
     ) -> tuple[StoryTrace, Dataset, Params]:
         """The results of `read`, and the checked values of all parameters, fixed ones included."""
-        trace, data = self.read(data, skipped, methods)
-        if trace.model.needs_rows:
-            trace = trace.model.learnt_from(Rows.of(data), to_fit=False).trace(data, methods)
+        trace, data = self._read_for_query(data, skipped, methods)
+        if (rows := np.flatnonzero(_inestimable(trace, data, trace.variables))).size:
+            warnings.warn(
+                f"The fit cannot estimate a formula in row {listing(rows)}, so the answer there "
+                "rests on aliased coefficients, which are merely held at 0.",
+                FitWarning,
+                stacklevel=2,
+            )
         return trace, data, trace.layout.tree(trace.layout.complete(params))
 
     def outline(self, data: Dataset) -> StoryTrace:
@@ -216,6 +235,17 @@ class StoryDefinition(Definition):
         forms, methods, floats = settings
         reader = recording.reader(self.replace(forms=forms), Dataset({}), methods)
         return reader.exactly(floats).traced
+
+
+def _inestimable(trace: StoryTrace, data: Dataset, variables: Iterable[str]) -> np.ndarray:
+    """The rows in which these variables depend on a formula that the fit cannot estimate there."""
+    parameters = {parameter for name in variables for parameter in trace.parameters[name]}
+    masks = (
+        design.inestimable(data, _length(trace, data))
+        for design in trace.model.designs.values()
+        if design.dependencies and design.coef in parameters
+    )
+    return functools.reduce(np.logical_or, masks, np.array(False))
 
 
 def _require_variable(trace: StoryTrace, name: str) -> Variable:

@@ -42,6 +42,7 @@ class PackedRows:
     """Rows in pieces, with the program that reads them. Making one checks the rows' indices."""
 
     def __init__(self, inputs: RowInputs, weights: np.ndarray | None = None) -> None:
+        assert not inputs.trace.model.needs_rows, "a formula has yet to learn its knots"
         self.trace, self.inputs, self.count = inputs.trace, inputs, inputs.count
         origins = (inputs.data[name].origin for name in self.trace.present)
         self.origin = next((found for found in origins if found is not None), range(self.count))

@@ -159,7 +159,9 @@ class Posterior:
 def prediction(posterior: Posterior) -> np.ndarray:
     """In each row, the most probable label of a text variable, or else its mean."""
     if posterior._labels is not None and not are_numbers(posterior._labels):
-        return np.array(posterior._labels)[posterior.probs.argmax(axis=-1)]
+        best, unknown = posterior.probs.argmax(axis=-1), np.isnan(posterior.probs).any(axis=-1)
+        labels = [*posterior._labels, None] if unknown.any() else posterior._labels
+        return np.array(labels)[np.where(unknown, -1, best)]
     return posterior.mean
 
 
@@ -177,6 +179,22 @@ def mean_alone(name: str, mean: np.ndarray, lack: DataError) -> Posterior:
         return mean.copy()
 
     return Posterior(name, None, None, summarise)
+
+
+def unknown_in(posterior: Posterior, rows: np.ndarray) -> Posterior:
+    """The same posterior, but with NaN for all its results in the rows of this mask."""
+    if not rows.any():
+        return posterior
+
+    def blanked(values: np.ndarray, own_axes: int) -> np.ndarray:
+        return np.where(rows.reshape((-1,) + (1,) * (own_axes - 1)), np.nan, values)
+
+    def summarise(what: Summary, at: np.ndarray) -> np.ndarray:
+        return blanked(posterior._summarise(what, at), posterior.mean.ndim)
+
+    probs = posterior._probs
+    probs = None if probs is None else blanked(probs, probs.ndim)
+    return Posterior(posterior._name, posterior._labels, probs, summarise)
 
 
 def in_order(answers: list[tuple[np.ndarray, np.ndarray]], axis: int = 0) -> np.ndarray:
