@@ -99,3 +99,38 @@ def test_a_contour_profiles_out_a_variance_that_reaches_its_edge(ax):
         best = stats.norm.logpdf(a[:, None], mean, sd) + stats.norm.logpdf(b[:, None], mean, total)
         assert_allclose(fit.log_likelihood - best.sum(0), -np.log1p(-level), 0.01, 0.01)
     assert (total == sd).any() and (total > sd).any()
+
+
+def test_a_curve_has_its_band_its_bars_and_its_residuals(ax):
+    @pmle.story({"slope": pmle.real("kind")})
+    def rays(p, row):
+        row.draw(NAME, dist.Normal(p["slope"][row.code("kind")] * row["x"], row["error"]))
+
+    x, error, kind = np.linspace(1, 2, 60), np.linspace(1, 3, 60), np.tile(["_a", NAME], 30)
+    fit = pmle.fit(rays, {NAME: np.where(x == 1, np.nan, X), "x": x, "error": error, "kind": kind})
+    assert pmle.plot.curve(fit, NAME, "x", "kind", ax=ax) is ax
+    slope, stderr = fit.params["slope"][0], fit.stderr["slope"][0]  # "$" sorts first
+    at, heights = ax.lines[0].get_data()
+    assert_allclose([at.min(), at.max(), *heights], [1, 2, *(slope * at)])
+    band = ax.collections[0].get_paths()[0].vertices
+    assert_allclose(np.abs(band[:, 1] / band[:, 0] - slope), stats.norm.ppf(0.975) * stderr)
+    points, _, (bars,) = ax.containers[0]
+    assert_allclose(points.get_data(), [x[1::2], X[1::2]])
+    assert_allclose(np.ptp(bars.get_segments(), axis=1)[:, 1], 2 * error[1::2])
+    pulls = ax.figure.axes[1].lines[-2].get_ydata()
+    assert_allclose(pulls, ((X - slope * x) / error)[1::2])
+    assert len(ax.get_legend().get_texts()) == 2
+    with pytest.raises(pmle.ModelError, match="over names 'y'"):
+        pmle.plot.curve(fit, NAME, "y", ax=ax)
+
+
+def test_means_and_residuals_over_a_factor(ax):
+    data = {"y": X, "arm": np.tile(["b", "a"], 30), "order": np.arange(60)}
+    fit = pmle.fit(pmle.regression(dist.Normal, "y", loc="~ arm"), data)
+    means = np.array([X[1::2].mean(), X[::2].mean()])
+    pmle.plot.curve(fit, "y", "arm", ax=ax)
+    assert_allclose(ax.lines[0].get_ydata(), means)
+    assert not ax.containers[0].has_yerr
+    for over, places in ((None, np.tile(means[::-1], 30)), ("order", data["order"])):
+        drawn = pmle.plot.residuals(fit, over=over, ax=ax).lines[-1].get_data()
+        assert_allclose(drawn, [places, fit.residuals()])

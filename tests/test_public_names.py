@@ -14,7 +14,7 @@ RELEASED = {
     "fit_each goodness_of_fit iid interval linear load log_evidence log_joint lr_test ordered "
     "positive prediction profile real regression simplex story trust_region unit_interval wald "
     "wald_test",
-    "plot": "contour density estimates profile qq trace",
+    "plot": "contour curve density estimates profile qq residuals trace",
     "sklearn": "Classifier Density Regressor",
     "dist": "Bernoulli Beta BetaBinomial Binomial Categorical Cauchy Clipped Dirichlet "
     "Distribution Exponential GEV Gamma GeneralizedPareto Geometric Gumbel HiddenMarkov "

@@ -1,6 +1,7 @@
 """The columns that a fit reads: which of them are factors, and a typical value of the others."""
 
 import functools
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -41,6 +42,14 @@ class FittedColumns:
         """For each grouping that shares a latent, the columns that say which group a row is in."""
         shared = self.trace.group_columns if self.trace else ()
         return {per: self.model.groupings.get(per, (per,)) for per in shared}
+
+    def require_known(self, names: Iterable[object], option: str) -> None:
+        """Raise if an option names anything but these columns."""
+        for name in (name for name in names if name not in self.names):
+            raise ModelError(
+                f"{option} names {name!r}, which is not a column that the model reads. "
+                f"{suggestion(name, self.names)}"
+            )
 
     def shape(self, name: str) -> tuple[int, ...]:
         """The shape of one row of a column."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 from pmle.data.column import Column, to_column
 from pmle.data.dataset import Dataset
 from pmle.data.labels import lookup_key, positions
-from pmle.errors import DataError, ModelError, listing, suggestion
+from pmle.errors import DataError, ModelError, listing
 from pmle.inference.columns import FittedColumns
 from pmle.models.story.inputs import row_count
 
@@ -37,8 +37,8 @@ def grid(
     columns: FittedColumns, read: Sequence[str], at: Mapping[str, object], by: Sequence[str]
 ) -> Rows:
     """Every combination of the factors among `read`, and of the values in `at`."""
-    _require_known(columns, at, "at")
-    _require_known(columns, by, "by")
+    columns.require_known(at, "at")
+    columns.require_known(by, "by")
     factors = [name for name in read if columns.is_factor(name)]
     varied = [name for name in dict.fromkeys([*factors, *by]) if name not in at]
     axes = {}
@@ -69,7 +69,7 @@ def given_rows(
     columns: FittedColumns, data: Dataset, at: Mapping[str, object], by: Sequence[str]
 ) -> Rows:
     """The user's rows, each of them once for every combination of the values in `at`."""
-    _require_known(columns, at, "at")
+    columns.require_known(at, "at")
     groupings = _given_groupings(columns, [*data.names, *at])
     if not (at or by):
         return Rows(data, groupings)
@@ -77,7 +77,7 @@ def given_rows(
     kept = [name for name in (*read, *by) if name not in at]
     count, axes = row_count(data, kept or data.names[:1]), _given_axes(columns, at)
     sizes = {name: column.values.shape[0] for name, column in axes.items()}
-    index = _combinations({None: count, **sizes})
+    index = _combinations(dict([(None, count), *sizes.items()]))
     table = {name: data[name].take(index[None]) for name in kept}
     table |= {name: _repeated(column, index[name]) for name, column in axes.items()}
 
@@ -88,14 +88,6 @@ def given_rows(
         shown = {name: shown.get(name) or _levels_of(columns, table[name]) for name in by}
     labels, averages = _averages(shown, len(index[None]))
     return Rows(Dataset(table), groupings, labels, averages if by else None)
-
-
-def _require_known(columns: FittedColumns, names: Iterable[str], option: str) -> None:
-    for name in (name for name in names if name not in columns.names):
-        raise ModelError(
-            f"{option} names {name!r}, which is not a column that the model reads. "
-            f"{suggestion(name, columns.names)}"
-        )
 
 
 def _given_groupings(columns: FittedColumns, names: Sequence[str]) -> tuple[str, ...]:

@@ -127,15 +127,21 @@ def prediction(
         )
     if not (at is None or isinstance(at, Mapping)):
         raise ModelError(f'at must be a dict of values, such as {{"dose": [1, 2]}}, not {at!r}')
-    names = () if by is None else tuple(by) if isinstance(by, list | tuple) else (by,)
-    if not all(isinstance(one, str) for one in names) or len(set(names)) < len(names):
-        raise ModelError("by must be the name of a column, or a list of distinct ones")
+    names = column_names(by)
     if effects not in ("typical", "average"):
         raise ModelError(f'effects must be "typical" or "average", not {effects!r}')
     if name in (at or ()) or name in names:
         raise ModelError(f"{name!r} is what is predicted, so it cannot be in at= or by=")
     rows = None if data is None else as_dataset(data)
     return Prediction(name, rows, copy.deepcopy(dict(at or {})), names, effects)
+
+
+def column_names(by: str | Sequence[str] | None) -> tuple[str, ...]:
+    """The option `by` as a tuple."""
+    names = () if by is None else tuple(by) if isinstance(by, list | tuple) else (by,)
+    if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise ModelError("by must be the name of a column, or a list of distinct ones")
+    return tuple(map(str, names))
 
 
 def _predictor(estimation: Estimation, name: str, rows: grid.Rows) -> Predictor:

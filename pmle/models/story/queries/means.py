@@ -1,6 +1,7 @@
 """A variable's mean in one row, in JAX, and what that mean depends on."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from pmle.dist import traits
 from pmle.models.definition import Labels
@@ -53,25 +55,15 @@ class Mean:
         return shared(trace.key).get(bare, functools.partial(bare._analysed, trace))
 
     def _analysed(self, trace: StoryTrace) -> Self:
-        """Follow each parameter and column through the graph, as `StoryTrace` does for a term."""
-        latents = [v for v in trace.variables.values() if v.role == "latent" and v.coordinates]
-
-        def outputs(graphs: Graphs, params: Params, cells: Cells, point: Cells) -> list[Array]:
+        def outputs(run: Callable[[Cells], Replay], point: Cells) -> list[ArrayLike]:
             def at(point: Cells) -> Array:
-                return self._given_parents(Replay(trace.using(graphs), params, cells | point))
+                return self._given_parents(run(point))
 
-            replay = Replay(trace.using(graphs), params, cells)
             slope = jax.jvp(at, (point,), (jax.tree.map(jnp.ones_like, point),))[1] if point else 0
-            return [self._given_parents(replay), *self._range(replay), jnp.asarray(slope)]
+            replay = run({})
+            return [self._given_parents(replay), *self._range(replay), slope]
 
-        cells = trace.blank_cells()
-        point = {key(v.name, "coordinates"): np.zeros(v.coordinates) for v in latents}
-        jaxpr = jax.make_jaxpr(outputs)(trace.graphs, trace.blank_params, cells, point)
-        tags = [graph.NOTHING] * len(jax.tree.leaves(trace.graphs))
-        tags += [frozenset({_PARAMETER})] * len(jax.tree.leaves(trace.blank_params))
-        tags += [frozenset({column_of(cell)}) for cell in sorted(cells)]
-        tags += [frozenset({_COORDINATE})] * len(point)
-        read, low, high, of_slope = graph.propagate(jaxpr, tags)
+        read, low, high, of_slope = _sources(trace, outputs)
         covariates = dict.fromkeys(trace.covariates)
         parents = tuple(n for n in (*covariates, *trace.variables) if n in read and n != self.name)
         known_ends = low <= covariates.keys(), high <= covariates.keys()
@@ -147,6 +139,39 @@ class Mean:
         ends = gather(query.rows.pieces, functools.partial(compiled, query.params))
         pairs = zip(ends, self.known_ends, (-np.inf, np.inf), strict=True)
         return [np.where(known, end[query.asking], far) for end, known, far in pairs]
+
+
+def _sources(
+    trace: StoryTrace, outputs: Callable[[Callable[[Cells], Replay], Cells], list[ArrayLike]]
+) -> list[graph.Tags]:
+    """What each of some outputs of one row depends on, as `StoryTrace` finds that for a term.
+
+    `outputs` takes what runs the story with some more cells, and the cells of latents' coordinates.
+    """
+
+    def traced(graphs: Graphs, params: Params, cells: Cells, point: Cells) -> list[ArrayLike]:
+        return outputs(lambda more: Replay(trace.using(graphs), params, cells | more), point)
+
+    cells, latents = (
+        trace.blank_cells(),
+        (v for v in trace.variables.values() if v.role == "latent"),
+    )
+    point = {key(v.name, "coordinates"): np.zeros(v.coordinates) for v in latents if v.coordinates}
+    jaxpr = jax.make_jaxpr(traced)(trace.graphs, trace.blank_params, cells, point)
+    tags = [graph.NOTHING] * len(jax.tree.leaves(trace.graphs))
+    tags += [frozenset({_PARAMETER})] * len(jax.tree.leaves(trace.blank_params))
+    tags += [frozenset({column_of(cell)}) for cell in sorted(cells)]
+    return graph.propagate(jaxpr, tags + [frozenset({_COORDINATE})] * len(point))
+
+
+def has_measured_errors(trace: StoryTrace, name: str) -> bool:
+    """Whether a measurement's variance is known, or reads a column of numbers that is its own."""
+    if trace.variables[name].discrete or (name, "variance") in trace.failures:
+        return False
+    (read,) = _sources(trace, lambda run, _: [run({}).families[name].variance()])
+    numbers = {column for column in trace.covariates if trace.forms[column].kind in "if"}
+    own = numbers - trace.model.levels.keys() - set(Mean.of(trace, name).parents)
+    return read <= set(trace.covariates) or bool(read & own)
 
 
 def _piece_means(program: RowProgram, mean: Mean, params: Params, part: Part) -> Array:

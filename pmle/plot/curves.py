@@ -1,0 +1,277 @@
+"""Pictures of a fit against one of its columns: the mean with its band, and the residuals."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.gridspec import GridSpec
+from matplotlib.typing import ColorType
+
+from pmle.data.column import Column
+from pmle.data.labels import are_numbers
+from pmle.errors import ModelError
+from pmle.fitting.estimation import Estimation
+from pmle.fitting.outcome import Outcome, outcome
+from pmle.fitting.record import Fit
+from pmle.inference.columns import FittedColumns
+from pmle.inference.prediction import column_names, prediction
+from pmle.inference.requirements import require_estimates
+from pmle.inference.wald import wald
+from pmle.models.definition import Labels
+from pmle.models.story.queries.means import has_measured_errors
+from pmle.models.story.sources import StoryRows
+from pmle.numerics.settings import pmle_settings
+from pmle.plot.canvas import axes, literal
+
+_CURVE_POINTS = 128
+"""A curve has this many evenly spaced points, and as many more where the data are."""
+_MOST_POINTS = 20_000
+"""Of more rows, a random sample of this many is shown."""
+_MOST_IN_LEGEND = 12
+"""More curves than this get no legend."""
+_LEVEL_WIDTH = 0.6
+"""The share of the distance between two levels that the marks of one take up."""
+_IN_FRONT = 3
+"""The z-order that puts a curve in front of the points."""
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """A column along the horizontal axis. Its `levels`, if it has any, are at 0, 1, 2 and so on."""
+
+    column: Column
+    levels: Labels | None
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Where each row is, or NaN if its cell is missing."""
+        if self.levels is None:
+            return self.column.values.astype(float)
+        codes = self.column.codes(self.levels)
+        return np.where(codes < 0, np.nan, codes)
+
+    def jittered(self, rng: np.random.Generator, width: float) -> np.ndarray:
+        """The same, with the rows of each level spread over this width."""
+        spread = rng.uniform(-width / 2, width / 2, len(self.column.values))
+        return self.positions + spread * (self.levels is not None)
+
+    def label(self, ax: Axes) -> None:
+        """Name the column, and any levels."""
+        ax.set_xlabel(literal(self.column.name))
+        if self.levels is not None:
+            ax.set_xticks(range(len(self.levels)), map(literal, self.levels))
+
+
+class _Mark(NamedTuple):
+    """The colour of one curve, and its place and width within each level of a factor."""
+
+    colour: ColorType
+    shift: float
+    width: float
+
+
+def curve(
+    fit: Fit, name: str, over: str, by: str | Sequence[str] | None = None, *, ax: Axes | None = None
+) -> Axes:
+    """A prediction with its pointwise 95% band, over the data, with their residuals beneath.
+
+    The curve is a `prediction`: other numbers are at their means, other factors are averaged over,
+    and effects are typical. The points are the values as they were seen, with error bars of one sd
+    if the errors are measured. A censored value is hollow.
+
+    Args:
+        fit: the result of `pmle.fit`.
+        name: a draw, or a `linear`, which is shown on its link scale and has no points.
+        over: the column on the horizontal axis. A factor gets a mean and an interval at each level.
+        by: a factor or a grouping, or several, with a curve for each of their levels.
+        ax: the Axes to draw on; by default a new figure's. The residuals take some of its room.
+
+    Returns:
+        The Axes of the curve.
+
+    >>> import pmle
+    >>> model = pmle.regression(pmle.dist.Poisson, "count", rate="~ dose")
+    >>> fit = pmle.fit(model, {"dose": [0, 1, 2, 3], "count": [1, 3, 4, 9]})
+    >>> ax = pmle.plot.curve(fit, "count", "dose")
+    """
+    estimation, groups = require_estimates(fit), column_names(by)
+    with pmle_settings():
+        columns = FittedColumns(estimation)
+        is_draw = columns.design(name) is None
+        columns.require_known([over], "over")
+        columns.require_known(groups, "by")
+        if over in groups or any(map(columns.shape, [over, *groups])):
+            raise ModelError("over and by must be distinct columns that have one value a row")
+        source = estimation.problem().rows
+        source.require_in_memory()
+        has_levels = columns.is_factor(over) or over in columns.groupings
+        levels = {group: columns.levels(group) for group in groups}
+        x = _Axis(source.data[over], columns.levels(over) if has_levels else None)
+        seen = outcome(estimation, name, given_effects=True) if is_draw else None
+        bars = is_draw and columns.trace is not None and has_measured_errors(columns.trace, name)
+
+    at = _curve_points(x)
+    means = wald(fit, prediction(name, at={over: x.levels or at}, by=[*groups, over]))
+    keys = list(itertools.product(*levels.values()))
+    bands = np.reshape([means.value, means.lower, means.upper], (3, len(keys), len(at), -1))
+    label, outcomes = name, (seen and seen.labels) or tuple(range(bands.shape[-1]))
+    if bands.shape[-1] == 2 and not are_numbers(outcomes):
+        label, bands = f"P({name} = {outcomes[1]})", bands[..., 1:]
+    elif bands.shape[-1] > 1:
+        label, keys = f"P({name})", list(itertools.product(*levels.values(), outcomes))
+
+    ax = axes(ax, over, label)
+    x.label(ax)
+    marks = _draw_means(ax, x, at, keys, bands.transpose(1, 3, 0, 2).reshape(-1, 3, len(at)))
+    if 1 < len(keys) <= _MOST_IN_LEGEND:
+        # Given explicitly, even a label that begins with an underscore is shown.
+        lines, title = ax.lines[-len(keys) :], literal(", ".join(groups))
+        ax.legend(
+            lines, [literal(", ".join(map(str, key))) for key in keys], title=title, frameon=False
+        )
+    if seen is None:
+        return ax
+
+    x, group = _Axis(_beside(estimation, seen, over), x.levels), np.zeros(len(seen.low), int)
+    if bands.shape[-1] > 1 or not groups:
+        marks = [_Mark("0.25", 0.0, _LEVEL_WIDTH)]
+    for column, labels in levels.items() if len(marks) > 1 else ():
+        group = group * len(labels) + _beside(estimation, seen, column).groups(labels)
+    rng, below = np.random.default_rng(0), _beneath(ax)
+    scores, shown = seen.quantile_residuals(rng), _sample(seen, rng)
+    places, errors = x.jittered(rng, 0.6 * marks[0].width), seen.moment("sd") if bars else None
+    for k, mark in enumerate(marks):
+        rows, style = shown[group[shown] == k], _style(mark.colour, len(shown), faint=has_levels)
+        if bands.shape[-1] == 1:
+            _draw_values(ax, places + mark.shift, seen, errors, rows, style)
+        below.plot(places[rows] + mark.shift, scores[rows], "o", **style)
+    x.label(below)
+    return ax
+
+
+def residuals(
+    fit: Fit, name: str | None = None, over: object = None, *, ax: Axes | None = None, seed: int = 0
+) -> Axes:
+    """Quantile residuals, given the effects, against the fitted mean or a column.
+
+    If the model is right they show no trend, and about 95% of them lie between the dotted lines.
+
+    Args:
+        fit: the result of `pmle.fit`.
+        name: the draw to show, which may be left out if there is only one.
+        over: any column of the fit's data, by name or as an array; by default the fitted mean.
+        ax: the Axes to draw on; by default a new figure's.
+        seed: a count's or a censored value's residual is drawn at random within its range.
+
+    Returns:
+        The Axes.
+
+    >>> import pmle
+    >>> model = pmle.regression(pmle.dist.Poisson, "count", rate="~ dose")
+    >>> fit = pmle.fit(model, {"dose": [0, 1, 2, 3], "count": [1, 3, 4, 9]})
+    >>> ax = pmle.plot.residuals(fit)
+    """
+    estimation, rng = require_estimates(fit), np.random.default_rng(seed)
+    seen = outcome(estimation, name, given_effects=True)
+    if over is not None:
+        column = _beside(estimation, seen, over)
+        levels = estimation.model.levels.get(column.name)
+        x = _Axis(column, levels or (column.levels if column.kind in "bU" else None))
+    elif seen.labels is not None and len(seen.labels) > 2 and seen.probs is not None:
+        x = _Axis(Column(f"fitted rank of {seen.name}", seen.probs @ range(len(seen.labels))), None)
+    else:
+        x = _Axis(Column(f"fitted mean of {seen.name}", seen.moment("mean")), None)
+    scores, rows = seen.quantile_residuals(rng), _sample(seen, rng)
+    ax = axes(ax, "", f"quantile residual of {seen.name}")
+    _draw_guides(ax)
+    ax.plot(x.jittered(rng, _LEVEL_WIDTH)[rows], scores[rows], "o", **_style("C0", len(rows)))
+    x.label(ax)
+    return ax
+
+
+def _beside(estimation: Estimation, seen: Outcome, given: object) -> Column:
+    """A column of the user's data, in the rows that show the outcome."""
+    source = estimation.problem().rows
+    count = source.given_rows if isinstance(source, StoryRows) else len(seen.low)
+    return source.given.per_row(given, "over", count, "row").at_origins(seen.origin)
+
+
+def _curve_points(x: _Axis) -> np.ndarray:
+    """Where to predict. Following the data keeps the curve smooth on a log axis too."""
+    if x.levels is not None:
+        return np.arange(len(x.levels))
+    values, steps = np.unique(x.positions), np.linspace(0, 1, _CURVE_POINTS)
+    values = values[np.isfinite(values)]
+    return np.unique([np.quantile(values[[0, -1]], steps), np.quantile(values, steps)])
+
+
+def _sample(seen: Outcome, rng: np.random.Generator) -> np.ndarray:
+    """The rows to show."""
+    return np.sort(rng.permutation(len(seen.low))[:_MOST_POINTS])
+
+
+def _style(colour: ColorType, count: int, *, faint: bool = False) -> dict[str, Any]:
+    """How points look. The more there are, the smaller and fainter."""
+    alpha = np.clip(8 / count**0.5, 0.15, 0.4 if faint else 0.9)
+    return {"color": colour, "alpha": alpha, "markersize": np.clip(40 / count**0.5, 1.5, 4)}
+
+
+def _draw_means(
+    ax: Axes, x: _Axis, at: np.ndarray, keys: Sequence[Labels], bands: np.ndarray
+) -> list[_Mark]:
+    """Draw the values and the two ends of each key's band. At a level they stand side by side."""
+    marks, width = [], 0.0 if x.levels is None else _LEVEL_WIDTH / len(keys)
+    for k, (key, (value, low, high)) in enumerate(zip(keys, bands, strict=True)):
+        shift, label = width * (k - (len(keys) - 1) / 2), literal(", ".join(map(str, key)))
+        (line,) = ax.plot(at + shift, value, "s" if width else "-", label=label, zorder=_IN_FRONT)
+        if width:
+            ax.vlines(at + shift, low, high, line.get_color(), linewidth=2, zorder=_IN_FRONT)
+        else:
+            ax.fill_between(at, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+        marks.append(_Mark(line.get_color(), shift, width))
+    return marks
+
+
+def _draw_values(
+    ax: Axes,
+    x: np.ndarray,
+    seen: Outcome,
+    errors: np.ndarray | None,
+    rows: np.ndarray,
+    style: dict[str, Any],
+) -> None:
+    """Draw these rows' values, and a censored one hollow at an end of its range."""
+    exact, censored = (
+        rows[seen.low[rows] == seen.high[rows]],
+        rows[seen.low[rows] < seen.high[rows]],
+    )
+    bars = None if errors is None else errors[exact]
+    ax.errorbar(x[exact], seen.values[exact], bars, fmt="o", elinewidth=1, **style)
+    if len(censored):
+        end = np.where(np.isfinite(seen.low), seen.low, seen.high)
+        ax.plot(x[censored], end[censored], "o", markerfacecolor="none", **style)
+
+
+def _draw_guides(ax: Axes) -> None:
+    for height, line in ((0, "-"), (-1.96, ":"), (1.96, ":")):
+        ax.axhline(height, color="0.6", linewidth=1, linestyle=line)
+
+
+def _beneath(ax: Axes) -> Axes:
+    """The panel for the residuals of the curves on this Axes."""
+    mark = f"residuals {id(ax)}"
+    for panel in (other for other in ax.figure.axes if other.get_gid() == mark):
+        return panel
+    box = ax.get_position()
+    own = GridSpec(1, 1, left=box.x0, bottom=box.y0, right=box.x1, top=box.y1)[0]
+    halves = (ax.get_subplotspec() or own).subgridspec(2, 1, height_ratios=(3, 1), hspace=0.04)
+    ax.set_subplotspec(halves[0])
+    panel = ax.figure.add_subplot(halves[1], sharex=ax, gid=mark)
+    panel.set_ylabel("residual")
+    _draw_guides(panel)
+    ax.tick_params(labelbottom=False)
+    ax.xaxis.label.set_visible(False)
+    return panel
