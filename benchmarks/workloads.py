@@ -413,6 +413,27 @@ def mixed_r(package):
     return in_r("mixed", package, columns)
 
 
+def formula_data(rng, share):
+    count, groups = int(1e6 * share), int(2000 * share)
+    kind, group, x = rng.integers(0, 50, count), rng.integers(0, groups, count), rng.random(count)
+    mean = rng.normal(0, 0.3, 50)[kind] + x + rng.normal(0, 0.5, groups)[group]
+    return {"kind": kind, "group": group, "x": x, "y": rng.normal(mean)}
+
+
+def formula_pmle(pmle, dist, data):
+    return pmle.regression(dist.Normal, "y", loc="~ factor(kind) + x + (1 | group)"), data, None
+
+
+def formula_by_hand(pmle, dist, data):
+    @pmle.story({"level": pmle.real("kind"), "slope": pmle.real(), "sd": pmle.positive(2)})
+    def by_hand(p, row):
+        u = row.latent("u", dist.Normal(0.0, p["sd"][0]), per="group")
+        mean = p["level"][row.code("kind")] + p["slope"] * row["x"] + u
+        row.draw("y", dist.Normal(mean, p["sd"][1]))
+
+    return by_hand, data, None
+
+
 def parquet_data(rng, share):
     """A folder of Parquet files, which goes when the process ends."""
     import pyarrow as pa
@@ -510,6 +531,13 @@ WORKLOADS = {
         "the same, 1M rows in 50,000 groups",
         lambda rng, share: mixed_data(rng, 10 * share),
         {"pmle": ours(mixed_pmle)},
+    ),
+    "formula": Workload(
+        "a formula, 1M rows, 50 levels and 2,000 groups, first fit",
+        formula_data,
+        {"pmle": ours(formula_pmle), "pmle by hand": ours(formula_by_hand)},
+        0.67,
+        "first",
     ),
     "tenfold": Workload(
         "logistic, 10M x 20", lambda rng, share: logistic_data(rng, 10 * share), {"pmle": LOGISTIC}
