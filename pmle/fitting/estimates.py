@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 import scipy.sparse
@@ -13,7 +13,7 @@ from pmle.fitting.report import MOST_ROWS, Report, Reported, estimate_table, lef
 from pmle.numerics.arrays import PyTree
 from pmle.params.declarations import map_named
 
-Root = np.ndarray | scipy.sparse.csr_array
+Root: TypeAlias = np.ndarray | scipy.sparse.csr_array
 """A row for each entry of a quantity. Its outer product is one part of their covariance."""
 
 

@@ -47,12 +47,8 @@ def describe(fit: "Fit", estimation: Estimation) -> Report:
         lines.append("Standard errors of a large model are computed on demand: fit.stderr.")
     kind = "maximum a posteriori" if fit.log_prior else "maximum likelihood"
     title = f"{fit.model.name}: {'restricted ' if estimation.binding.reml else ''}{kind} fit"
-    return Report(
-        title,
-        *sections[0] if sections else ((), ()),
-        [*lines, *_lines(fit, estimation)],
-        sections[1:],
-    )
+    headers, rows = sections[0] if sections else Section([], [])
+    return Report(title, headers, rows, [*lines, *_lines(fit, estimation)], sections[1:])
 
 
 def _lines(fit: "Fit", estimation: Estimation) -> Iterator[str]:

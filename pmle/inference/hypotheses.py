@@ -196,7 +196,7 @@ def _term_tests(
     """
     scalars = estimation.layout.blocks[design.coef].scalars
     values, root = estimation.values[scalars], estimation.curvature_spread[scalars]
-    free = np.flatnonzero(estimation.layout.free[scalars])
+    free = np.flatnonzero(estimation.layout.free[scalars]).tolist()
 
     def columns(terms: Sequence[Term]) -> list[int]:
         return [k for term in terms for k in free if term.span.start <= k < term.span.stop]

@@ -45,7 +45,7 @@ class LargestStatistic:
     def __init__(self, root: np.ndarray) -> None:
         unit = root / np.linalg.norm(root, axis=1, keepdims=True)
         axes, sizes, _ = np.linalg.svd(unit, full_matrices=False)
-        self._count, self._rank = len(root), np.count_nonzero(sizes > _RANK_TOLERANCE * sizes[0])
+        self._count, self._rank = len(root), int(np.sum(sizes > _RANK_TOLERANCE * sizes[0]))
         loadings = (axes * sizes)[:, : self._rank]
         total = int(np.clip(_WORK >> self._count.bit_length(), *_DIRECTIONS))
         step = min(total, max(_CHUNK >> self._count.bit_length(), 1))

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pmle.errors import DataError, ModelError, listing
 from pmle.fitting.estimates import Estimates, stacked
@@ -41,12 +41,15 @@ def for_each_group(fits: Fits, method: Callable[[Fit], Table]) -> Table:
     added = {field.name for field in dataclasses.fields(table)} - {
         field.name for field in dataclasses.fields(Estimates)
     }
+    by_group: dict[str, Any] = {
+        name: {group: getattr(one, name) for group, one in tables.items()} for name in added
+    }
     is_same = all(other.method == table.method for _, other in others)
     return dataclasses.replace(
         stacked([tables.get(group) for group in fits], group_columns(fits)),
         method=f"{table.method}{'' if is_same else f' in {first!r}'}, by group",
         notes=list(_merged(notes)),
-        **{name: {group: getattr(one, name) for group, one in tables.items()} for name in added},
+        **by_group,
     )
 
 

@@ -92,7 +92,7 @@ def wald(
         if not tests:
             raise ModelError('adjust="holm" adjusts p-values, so it needs null=')
         tests["p_value"] = holm(tests["p_value"])
-        count = counted(np.count_nonzero(~np.isnan(tests["p_value"])), "test")
+        count = counted(np.isfinite(tests["p_value"]).sum(), "test")
         notes.append(f"The p-values have Holm's adjustment for {count}. The intervals have none.")
     elif adjust and (varies := (errors > 0) & np.isfinite(errors)).any():
         largest = LargestStatistic(np.hstack([roots[0], quantity.dense_effects_spread()])[varies])

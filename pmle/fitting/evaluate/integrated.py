@@ -10,9 +10,9 @@ def integrated_scalars(layout: Layout, names: tuple[str, ...]) -> np.ndarray:
     """A mask of the free scalars that these names stand for. A linear's name means its "coef"."""
     chosen = np.zeros(layout.count, bool)
     for name in names:
-        within = [block for block in layout.blocks if block.startswith(f"{name}.")]
-        for block in [f"{name}.coef"] if f"{name}.coef" in within else within or [name]:
-            chosen[layout.locate(block, "reml")] = True
+        within = [inner for inner in layout.blocks if inner.startswith(f"{name}.")]
+        for inner in [f"{name}.coef"] if f"{name}.coef" in within else within or [name]:
+            chosen[layout.locate(inner, "reml")] = True
     for block in layout.blocks.values():
         ends = layout.low[block.scalars], layout.high[block.scalars]
         is_real = block.declaration.kind == "interval" and np.isinf(ends).all()

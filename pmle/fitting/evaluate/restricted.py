@@ -139,7 +139,7 @@ class Restricted:
         size, slopes = len(self._b), []
         with np.errstate(all="ignore"), contextlib.suppress(NoMode, np.linalg.LinAlgError):
             mode = self._mode(self._local(z, self._root))
-            uncertain = np.linalg.qr(np.nan_to_num(root[self._theta]).T, mode="r")
+            uncertain = np.linalg.qr(np.nan_to_num(root[self._theta]).T).R
             moving = uncertain.any(axis=0)
             steps = _STEP_IN_THETA * self._widths(mode)
             for tangent, step in zip(mode.tangents.T[moving], steps[moving], strict=True):
@@ -180,7 +180,7 @@ class Restricted:
         b, share, previous = self._b, 1.0, np.inf
         for _ in range(_MOST_STEPS):
             root, curvatures = self._whitened(local)
-            distance = np.linalg.norm(slopes := local.grad[b] @ root)
+            distance = float(np.linalg.norm(slopes := local.grad[b] @ root))
             is_found = distance < _FOUND or previous / 2 < distance < _NOISE
             if is_found and curvatures[0] > curvatures[-1] / _CURVATURE_RANGE:
                 break
