@@ -24,7 +24,7 @@ def climb_from(pilot: Solution, problem: Problem, options: Options) -> Solution:
     layout, verdict = problem.layout, pilot.verdict
     integrated = integrated_scalars(layout, problem.binding.reml)
     z = verdict.z if verdict.status == "regular" else layout.from_edge(verdict.z, NEAR_EDGE)
-    blamed = integrated & verdict.named(layout, "nonsmooth", "boundary", "unidentified", "diverged")
+    blamed = integrated & verdict.named(layout, "unidentified", "diverged")
     if blamed.any() or not ModelObjective(problem).is_finite(z):
         names = np.array(layout.names)[blamed if blamed.any() else integrated]
         reasons = " ".join(found.message for found in verdict.findings if found.kind in STATUSES)

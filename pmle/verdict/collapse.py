@@ -68,10 +68,14 @@ def collapsing_scalars(
     for i in np.flatnonzero(np.abs(point.grad) * widths > STATIONARY):
         if _has_infinite_edge(driver.objective, point, int(i), widths[i]):
             return layout.scalar_of[[i]]
-    at_limits = at_float_limits(layout, point, widths).any()
-    if not (at_limits or last_resort):
+    strained = at_float_limits(layout, point, widths)
+    if not ((at_limits := strained.any()) or last_resort):
         return None
     sizes = np.where(layout.is_log_scale, np.abs(z), 0.0)
+    level = layout.is_log_scale & (widths >= 1) & (np.abs(point.grad) < STATIONARY)
+    if level[strained].all() and not last_resort:
+        # A correlation that rests at 1 says nothing of a scale that is small only in its units.
+        sizes[~strained] = 0.0
     count = _PROFILE_POINTS_AT_LIMITS if at_limits else _PROFILE_POINTS
     for i in np.argsort(-sizes)[: min(_MOST_PROFILES, np.count_nonzero(sizes > _FAR_LOG))]:
         path, losses = _profile_inwards(driver, point, i, count)
