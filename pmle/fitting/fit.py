@@ -186,7 +186,7 @@ def fit_problem(
         data,
         problem.binding,
         verdict,
-        Computed(conditional=objective.conditional(verdict.z, verdict.root)),
+        Computed(conditional=objective.restricted and objective.restricted.conditional(verdict)),
         solution.notes,
         has_effects=integral is not None and integral.has_effects,
         one_start=solution.one_start,

@@ -18,6 +18,8 @@ _ZERO = 1e-7
 """In standard errors. An estimate nearer to 0 than this is what the optimiser left of 0."""
 _HUGE = 1e11
 """From here on, the decimals of a log-likelihood are rounding error."""
+_HEADER_PADDING = 2
+"""The spaces that tabulate adds to a header."""
 _LEAST_P_VALUE = 1e-16
 """No approximation that a test rests on reaches below this."""
 
@@ -41,10 +43,13 @@ class Report:
 
     def _tables(self, style: str) -> Iterator[str]:
         tables = [(self.headers, self.rows), *self.further]
-        width = max(len(row[0]) for headers, rows in tables for row in [headers or [""], *rows])
+        firsts = [len(row[0]) for _, rows in tables for row in rows]
+        width = max(
+            firsts + [len(headers[0]) + _HEADER_PADDING for headers, _ in tables[1:]], default=0
+        )
         for headers, rows in (table for table in tables if table[1]):
             if self.further and style != "html":  # so that the tables' columns line up
-                headers = [headers[0].ljust(width), *headers[1:]]
+                headers = [headers[0].ljust(width - _HEADER_PADDING), *headers[1:]]
             align = ["left", *["right"] * (len(headers) - 1)]
             yield tabulate(rows, headers, style, disable_numparse=True, colalign=align)
 
@@ -56,6 +61,8 @@ class Report:
     def html(self) -> str:
         """For a notebook."""
         tables, lines = "".join(self._tables("html")), "<br>".join(map(html.escape, self.lines))
+        for tag in ("td", "th"):  # A notebook aligns to the right unless it is told otherwise.
+            tables = tables.replace(f"<{tag}>", f'<{tag} style="text-align: left;">')
         return f"<div><p><b>{html.escape(self.title)}</b></p>{tables}<p>{lines}</p></div>"
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from pmle.errors import listing
 from pmle.fitting.estimation import Estimation
 from pmle.fitting.report import (
     MOST_ROWS,
@@ -46,18 +47,17 @@ def describe(fit: "Fit", estimation: Estimation) -> Report:
     if estimation.verdict.root is None:
         lines.append("Standard errors of a large model are computed on demand: fit.stderr.")
     kind = "maximum a posteriori" if fit.log_prior else "maximum likelihood"
-    title = f"{fit.model.name}: {'restricted ' if estimation.binding.reml else ''}{kind} fit"
+    title = f"{fit.model.name}: {'restricted ' if estimation.integrated.any() else ''}{kind} fit"
     headers, rows = sections[0] if sections else Section([], [])
     return Report(title, headers, rows, [*lines, *_lines(fit, estimation)], sections[1:])
 
 
 def _lines(fit: "Fit", estimation: Estimation) -> Iterator[str]:
     """The lines below the tables."""
-    binding = estimation.binding
-    measure = "Pseudo-log-likelihood" if binding.sampling else "Log-likelihood"
-    measures = [
-        f"{'Restricted log-likelihood' if binding.reml else measure} {fixed(fit.log_likelihood, 4)}"
-    ]
+    binding, is_restricted = estimation.binding, estimation.integrated.any()
+    yield from (f"Formula: {text}" for text in estimation.model.formulas())
+    kind = "Restricted log" if is_restricted else "Pseudo-log" if binding.sampling else "Log"
+    measures = [f"{kind}-likelihood {fixed(fit.log_likelihood, 4)}"]
     if fit.log_prior:
         measures.append(f"log-prior {fixed(fit.log_prior, 4)}")
     criteria = {"AIC": fit.aic, "BIC": fit.bic}
@@ -67,8 +67,8 @@ def _lines(fit: "Fit", estimation: Estimation) -> Iterator[str]:
     yield ", ".join([*counts, counted(fit.n_params, "free parameter")])
     if binding.sampling:
         yield "Sampling weights: the standard errors are the sandwich's."
-    if binding.reml:
-        yield f"REML integrates out {', '.join(binding.reml)}; df are Satterthwaite's."
+    if is_restricted:
+        yield f"REML integrates out {listing(binding.reml)}; the df are Satterthwaite's."
     yield from estimation.notes
     starts = _about_starts(fit.n_starts, fit.n_agreed, estimation.one_start)
     yield (

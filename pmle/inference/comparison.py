@@ -14,7 +14,7 @@ from pmle.fitting.estimation import Estimation
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.record import Fit, estimation_of
 from pmle.fitting.report import Report, Reported, fixed
-from pmle.inference.requirements import require_likelihood, require_same_restriction
+from pmle.inference.requirements import require_likelihood
 from pmle.inference.same_data import require_same_data
 from pmle.models.program import Program
 from pmle.numerics.settings import pmle_settings
@@ -95,7 +95,6 @@ def lr_test(smaller: Fit, larger: Fit) -> LikelihoodRatio:
     fits = {"the smaller model": smaller, "the larger model": larger}
     for fit in fits.values():
         require_likelihood(fit, "lr_test")
-    require_same_restriction(fits)
     require_same_data(fits)
     df, constrained = larger.n_params - smaller.n_params, _same_priors(smaller, larger)
     statistic = 2 * (larger.log_likelihood - smaller.log_likelihood)
@@ -246,7 +245,6 @@ def compare(fits: Mapping[str, Fit]) -> Comparison:
     fits = dict(
         sorted(((str(name), fit) for name, fit in fits.items()), key=lambda item: item[1].aic)
     )
-    require_same_restriction(fits)
     require_same_data(fits)
     _warn(doubts := _doubts(fits))
 

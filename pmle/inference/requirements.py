@@ -1,7 +1,6 @@
 """Refuse a fit or an option that a method cannot work with."""
 
 import itertools
-from collections.abc import Mapping
 
 from pmle.errors import ModelError, listing
 from pmle.fitting.estimation import Estimation
@@ -42,28 +41,6 @@ def require_not_integrated(quantity: Quantity) -> None:
             f"{listing(itertools.compress(quantity.names, moved))} cannot be profiled, as reml "
             "integrated it out. Name another parameter, use pmle.wald, or fit without reml."
         )
-
-
-def require_same_restriction(fits: Mapping[str, Fit]) -> None:
-    """Refuse likelihoods of which only some are restricted, or that are restricted differently."""
-
-    def integrated(fit: Fit) -> set[str]:
-        return set(itertools.compress(fit.names, estimation_of(fit).integrated))
-
-    (first, fit), *others = fits.items()
-    for name, other in others:
-        ours, theirs = integrated(fit), integrated(other)
-        if bool(ours) != bool(theirs):
-            raise ModelError(
-                f"only {first if ours else name} was fitted with reml, and a restricted likelihood "
-                "cannot be compared with a full one. Fit both in the same way."
-            )
-        if ours != theirs:
-            raise ModelError(
-                f"{first} and {name} differ in what reml integrated out "
-                f"({listing(sorted(ours ^ theirs))}), so their likelihoods cannot be compared. Use "
-                "pmle.anova or pmle.wald_test, or fit both without reml."
-            )
 
 
 def check_level(level: float) -> None:

@@ -1,12 +1,14 @@
 """Check that fits share their data, without which their likelihoods cannot be compared."""
 
+import dataclasses
 import itertools
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from pmle.data import digest
-from pmle.errors import DataError, FitWarning
+from pmle.errors import DataError, FitWarning, ModelError, listing
+from pmle.fitting.estimation import Estimation
 from pmle.fitting.record import Fit, estimation_of
 from pmle.numerics.settings import pmle_settings
 
@@ -56,7 +58,7 @@ def _digests(fit: Fit) -> dict[Hashable, list[float]]:
 
 
 def require_same_data(fits: Mapping[str, Fit]) -> None:
-    """Refuse fits that differ in their rows, outcomes or weights."""
+    """Refuse fits that differ in their rows, outcomes or weights, or in what REML integrated."""
     with pmle_settings():
         digests = {name: _digests(fit) for name, fit in fits.items()}
     every_column = [column for of_fit in digests.values() for column in of_fit.values()]
@@ -88,3 +90,53 @@ def require_same_data(fits: Mapping[str, Fit]) -> None:
                 FitWarning,
                 stacklevel=3,
             )
+        _require_same_restriction({first: fit, name: other}, [one, another])
+
+
+def _require_same_restriction(pair: Mapping[str, Fit], reads: Sequence[_Read]) -> None:
+    """Refuse two likelihoods unless REML took the same parameters out of both, or none."""
+    (first, second), estimations = pair, list(map(estimation_of, pair.values()))
+    ours, theirs = (set(itertools.compress(e.layout.names, e.integrated)) for e in estimations)
+    if bool(ours) != bool(theirs):
+        raise ModelError(
+            f"only {first if ours else second} was fitted with reml, and a restricted likelihood "
+            "cannot be compared with a full one. Fit both in the same way."
+        )
+    if not ours:
+        return
+    (columns, is_sure), (others, also_sure) = map(_covariates, estimations, reads)
+    only_ours, only_theirs = (
+        [name for name, numbers in some.items() if numbers not in rest.values()]
+        for some, rest in ((columns, others), (others, columns))
+    )
+    differing = sorted(ours ^ theirs) or (is_sure and also_sure and only_ours + only_theirs)
+    if differing:
+        raise ModelError(
+            f"{first} and {second} differ in what reml integrated out "
+            f"({listing(dict.fromkeys(differing))}), so their likelihoods cannot be compared. Use "
+            "pmle.anova or pmle.wald_test, or fit both without reml."
+        )
+    if only_ours and only_theirs:
+        warnings.warn(
+            f"{first} reads {listing(map(repr, only_ours))}, and {second} "
+            f"{listing(map(repr, only_theirs))}. Their restricted likelihoods can be compared only "
+            "if the integrated parameters act on the same covariates in both.",
+            FitWarning,
+            stacklevel=4,
+        )
+
+
+def _covariates(estimation: Estimation, read: _Read) -> tuple[dict[str, list[int]], bool]:
+    """The columns that REML's parameters may act on, and whether formulas say that they do."""
+    blocks, integrated = estimation.layout.blocks, estimation.integrated
+    designs = [
+        design
+        for design in estimation.model.designs.values()
+        if design.labels and integrated[blocks[design.coef].scalars].any()
+    ]
+    if is_sure := not (integrated & ~estimation.coefficients).any():
+        fixed = (dataclasses.replace(one.formula, offsets=(), random=()) for one in designs)
+        names = {name for formula in fixed for name in formula.columns}
+    else:
+        names = set(map(str, read.columns)) - set(estimation.group_counts)
+    return {name: read.columns[name] for name in sorted(names) if name in read.columns}, is_sure

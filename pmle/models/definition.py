@@ -110,6 +110,10 @@ class Definition(ABC):
         terms = (term for linear in self.linears.values() for term in linear.formula.random)
         return {term.per: term.group_columns for term in terms if len(term.group_columns) > 1}
 
+    def formulas(self) -> list[str]:
+        """Each linear predictor, as the summary states it."""
+        return [f"{name} ~ {linear.formula.text}" for name, linear in self.linears.items()]
+
     def fix(self, values: Mapping[str, object]) -> Self:
         """The model in which these parameters are held constant too."""
         fixed = (*self.fixed, copy.deepcopy(values))

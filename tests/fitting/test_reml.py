@@ -13,6 +13,7 @@ from scipy import stats
 
 import pmle
 from pmle import dist
+from tests.helpers import quiet_fit
 from tests.reference_tables import cbpp
 
 ONE_WAY = pmle.regression(dist.Normal, "Yield", loc="~ 1 + (1 | Batch)")
@@ -84,6 +85,7 @@ def test_the_summary_has_tests_then_sds_and_correlations(slopes):
     )
     expected = [0.0655513, correlation.stderr, correlation.lower, correlation.upper, 18]
     assert list(map(float, rows["loc.cor(Intercept,Days|Subject)"])) == approx(expected, 1e-4)
+    assert "Formula: loc ~ Days + (Days | Subject)" in str(slopes)
     assert slopes._repr_html_().count("<table>") == 3
 
 
@@ -195,15 +197,36 @@ def test_replicates_and_profiles_are_restricted_too():
 
 
 def test_only_likelihoods_with_the_same_restriction_are_compared(sleep, slopes):
-    def line(formula, **options):
+    def fit_of(formula, **options):
         return pmle.fit(pmle.regression(dist.Normal, "Reaction", loc=formula), sleep, **options)
 
-    table = pmle.compare({"line": line("~ Days", reml="loc"), "slopes": slopes})
+    line = fit_of("~ Days", reml="loc")
+    table = pmle.compare({"line": line, "slopes": slopes})
     assert table["log_likelihood"] == approx([-871.814136, -946.831832])
     with pytest.raises(pmle.ModelError, match="only the larger model was fitted with reml"):
-        pmle.lr_test(line("~ Days"), slopes)
+        pmle.lr_test(fit_of("~ Days"), slopes)
     with pytest.raises(pmle.ModelError, match=r"integrated out \(loc.coef\[Days\]\)"):
-        pmle.compare({"flat": line("~ 1", reml="loc"), "slopes": slopes})
+        pmle.compare({"flat": fit_of("~ 1", reml="loc"), "slopes": slopes})
+    hours = pmle.fit(line.model, sleep.assign(Days=24 * sleep["Days"]), reml="loc")
+    with pytest.raises(pmle.ModelError, match=r"integrated out \(Days\)"):
+        pmle.lr_test(hours, slopes)
+
+
+def test_hand_written_means_of_other_covariates_get_a_warning(sleep):
+    def fit_on(column):
+        @pmle.story({"b": pmle.real(), "sd": pmle.positive()})
+        def line(p, row):
+            row.draw("Reaction", dist.Normal(p["b"] * row[column], p["sd"]))
+
+        return pmle.fit(line, sleep, reml="b")
+
+    with pytest.warns(pmle.FitWarning, match="act on the same covariates"):
+        pmle.compare({column: fit_on(column) for column in ("Days", "Subject")})
+
+
+def test_errors_that_rest_on_an_undetermined_variance_are_nan():
+    fit = quiet_fit(NORMAL, [3.0], reml="loc")
+    assert (fit.status, np.isnan(fit.stderr["loc"])) == ("unidentified", True)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ import numpy as np
 
 _LARGEST_DF = 1e9
 """More degrees of freedom than this come from rounding error in a variance that is known."""
+_LEAST_SHARE = 1e-8
+"""A smaller share of an error is rounding, and does not involve the integrated coordinates."""
 
 
 class Conditional(NamedTuple):
@@ -24,12 +26,14 @@ class Conditional(NamedTuple):
         return np.hstack([own, np.where(integrated[:, None], 0.0, root)])
 
     def df(self, rows: np.ndarray) -> np.ndarray:
-        """Satterthwaite's 2 v² / var(v), for the variance v of each of some quantities.
+        """Satterthwaite's 2 v² / var(v), for the variance v that each quantity has from `root`.
 
         A row holds a quantity's slopes along the columns of `joined`.
         """
+        own = rows[:, : len(self.root)]
         with np.errstate(all="ignore"):
-            own = rows[:, : len(self.root)] / np.linalg.norm(rows, axis=1, keepdims=True)
-            shares = [np.vecdot(own @ change, own) for change in self.changes]
+            size = np.linalg.norm(own, axis=1)
+            shares = [np.vecdot(own @ change, own) / size**2 for change in self.changes]
             df = 2 / sum(np.square(shares), np.zeros(len(rows)))
-        return np.where(df > _LARGEST_DF, np.inf, df)
+        is_known = (df > _LARGEST_DF) | (size <= _LEAST_SHARE * np.linalg.norm(rows, axis=1))
+        return np.where(is_known, np.inf, df)

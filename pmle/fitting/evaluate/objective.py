@@ -11,7 +11,6 @@ from jax import Array
 from jax.sharding import Mesh
 
 from pmle.fitting.evaluate import sharding
-from pmle.fitting.evaluate.conditional import Conditional
 from pmle.fitting.evaluate.integrated import integrated_scalars
 from pmle.fitting.evaluate.losses import ModelLoss, Summands
 from pmle.fitting.evaluate.restricted import Restricted
@@ -160,12 +159,6 @@ class ModelObjective(Objective):
             return None
         has_latents = self.problem.rows.integral is not None
         return Restricted(integrated, layout.is_log_scale, joint, marginal if has_latents else None)
-
-    def conditional(self, z: np.ndarray, root: np.ndarray | None) -> Conditional | None:
-        """What REML's errors need, at estimates whose covariance has this root."""
-        if self.restricted is None or root is None:
-            return None
-        return self.restricted.conditional(z, root)
 
     @functools.cached_property
     def _whole(self) -> Summands:

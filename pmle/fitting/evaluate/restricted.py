@@ -22,6 +22,7 @@ import numpy as np
 
 from pmle.fitting.evaluate.conditional import Conditional
 from pmle.numerics.arrays import EitherArray
+from pmle.verdict.findings import Verdict
 
 Joint = Callable[[np.ndarray, np.ndarray, np.ndarray], tuple[float, np.ndarray, np.ndarray]]
 """From z, offsets and directions as columns: g and its gradient at z plus the first offset, and the
@@ -50,6 +51,8 @@ _ARRIVED = 1e-4
 takes central differences. Elsewhere forward ones suffice."""
 _SAME_POINT, _NEARBY = 1e-5, 0.05
 """In widths. The curvature of C is reused within the first at an optimum, or else the second."""
+_SAME_COVARIANCE = 1e-5
+"""As a share. If the covariance of b changes more along a flat ridge, it is not determined."""
 
 
 class NoMode(ArithmeticError):
@@ -134,22 +137,27 @@ class Restricted:
             return local.value + correction.value, grad, products
         return np.nan, np.full(len(z), np.nan), np.full(columns.shape, np.nan)
 
-    def conditional(self, z: np.ndarray, root: np.ndarray) -> Conditional:
-        """What errors and tests need at the estimates z, whose covariance has this square root."""
-        size, slopes = len(self._b), []
+    def conditional(self, verdict: Verdict) -> Conditional:
+        """What errors and tests need at the estimates. It is NaN if those do not determine it."""
+        assert verdict.root is not None
+        size = len(self._b)
         with np.errstate(all="ignore"), contextlib.suppress(NoMode, np.linalg.LinAlgError):
-            mode = self._mode(self._local(z, self._root))
-            uncertain = np.linalg.qr(np.nan_to_num(root[self._theta]).T).R
-            moving = uncertain.any(axis=0)
-            steps = _STEP_IN_THETA * self._widths(mode)
-            for tangent, step in zip(mode.tangents.T[moving], steps[moving], strict=True):
-                ahead, behind = (
-                    np.linalg.solve(mode.root, self._moved(mode, side * step * tangent).root)
-                    for side in (1, -1)
-                )
-                slopes.append((ahead @ ahead.T - behind @ behind.T) / (2 * step))
+            mode = self._mode(self._local(verdict.z, self._root))
+
+            def covariance(move: np.ndarray) -> np.ndarray:
+                root = np.linalg.solve(mode.root, self._moved(mode, move).root)
+                return root @ root.T
+
+            uncertain = np.linalg.qr(np.nan_to_num(verdict.root[self._theta]).T).R
+            moving, steps = uncertain.any(axis=0), _STEP_IN_THETA * self._widths(mode)
+            slopes = [
+                (covariance(step * tangent) - covariance(-step * tangent)) / (2 * step)
+                for tangent, step in zip(mode.tangents.T[moving], steps[moving], strict=True)
+            ]
             changes = np.tensordot(uncertain[:, moving], np.reshape(slopes, (-1, size, size)), 1)
-            return Conditional(mode.root, changes)
+            others = [covariance(z - verdict.z) - np.eye(size) for z in verdict.equivalents]
+            if np.abs(others).max(initial=0) < _SAME_COVARIANCE:
+                return Conditional(mode.root, changes)
         return Conditional(np.full((size, size), np.nan), np.zeros((0, size, size)))
 
     def _directions(self, root: np.ndarray) -> np.ndarray:

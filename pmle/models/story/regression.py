@@ -70,6 +70,16 @@ def _inverse_link(value: Array, low: float, high: float) -> Array:
     return low + (share if math.isinf(high) else (high - low) * share)
 
 
+def _link_text(name: str, low: float, high: float) -> str:
+    """The link of an argument that has this range, such as "log(rate)"."""
+    if math.isinf(low):
+        return name if math.isinf(high) else f"-log({high:g} - {name})"
+    above = f"{name} - {low:g}" if low else name
+    if math.isinf(high):
+        return f"log({above})"
+    return f"logit({name})" if (low, high) == (0, 1) else f"logit(({above}) / {high - low:g})"
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Regression(StoryDefinition):
     """The story of `regression`."""
@@ -92,6 +102,13 @@ class Regression(StoryDefinition):
                     f'{example}="~ {str(text).rpartition("~")[2].strip()}").'
                 )
         return super().read(data, skipped, methods)
+
+    def formulas(self) -> list[str]:
+        """The formulas, each with its link."""
+        return [
+            f"{_link_text(name, *self.function.linked[name])} ~ {linear.formula.text}"
+            for name, linear in self.linears.items()
+        ]
 
     def with_axes(self, data: Dataset) -> Self:
         """The model that also has a cutpoint between each two levels of the outcome."""
