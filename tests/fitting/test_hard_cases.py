@@ -402,3 +402,13 @@ def test_a_parameter_that_another_switches_off_at_the_start(unit):
     x = np.linspace(0, 1, 20)
     fit = pmle.fit(decay, {"x": x * unit, "y": 3 * np.exp(-2 * x)}, max_steps=30)
     assert_allclose([fit.params["a"], fit.params["b"] * unit], [3, -2], rtol=1e-7)
+
+
+def test_a_saturated_logit_does_not_make_small_units_a_collapse():
+    both = model(
+        lambda p, x: dist.Normal(0.0, p["sd"]).log_prob(x) + jnp.log(p["prob"]),
+        sd=pmle.positive(),
+        prob=pmle.unit_interval(init=1 - 1e-15),
+    )
+    fit = pmle.fit(both, 1e-6 * np.arange(1, 6))
+    assert (fit.status, named(fit, "boundary")) == ("boundary", {"prob"})
