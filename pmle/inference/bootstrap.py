@@ -100,6 +100,7 @@ def bootstrap(
         root = (draws[converged] - draws[converged].mean(axis=0)).T / np.sqrt(converged.sum() - 1)
         errors, ranked = draws[converged].std(axis=0, ddof=1), converged | (status == "diverged")
         ends = list(np.quantile(draws[ranked], [0.5 - level / 2, 0.5 + level / 2], axis=0))
+    errors, *ends = (np.where(quantity.aliased, np.nan, x) for x in (errors, *ends))
     if not converged.all():
         counts = collections.Counter(status[~converged].tolist())
         listed = ", ".join(f"{count} {name}" for name, count in counts.items())

@@ -184,6 +184,8 @@ class _Walk:
     def end(self, side: int) -> float:
         """The interval's end on one side: -1 for the lower, 1 for the upper."""
         limit = self.range[side > 0]
+        if self.profiler.quantity.aliased[self.entry]:
+            return np.nan
         if self.fixed or self.value == limit:
             return self.value
         last = self._aside(side) if self.lacks_slope else self.start

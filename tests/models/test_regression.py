@@ -264,6 +264,18 @@ def test_an_empty_cell_is_aliased_as_in_lm(quine, tmp_path):
     assert not pmle.fit(fit.model, filled).findings
 
 
+def test_an_aliased_coefficient_has_no_interval():
+    fit = pmle.fit(normal("~ x + I(2 * x)"), TRIAL)
+    for result in (pmle.wald(fit), pmle.profile(fit), pmle.bootstrap(fit, n=10)):
+        for field in (result.stderr, result.lower, result.upper):
+            assert np.isnan(field["loc"]["coef"]).tolist() == [False, False, True]
+
+
+def test_booleans_beside_missing_cells_are_still_a_factor():
+    table = TRIAL.assign(cured=TRIAL["cured"].astype(object).mask(TRIAL["times"] == 1))
+    assert pmle.fit(normal("~ cured"), table, missing="drop").names[1] == "loc.coef[cured[True]]"
+
+
 def test_a_prior_or_a_fixed_value_tells_columns_apart():
     slope = np.polyfit(TRIAL["x"], TRIAL["y"], 1)[0]
     fit = pmle.fit(normal("~ x + I(2 * x)").fix({"loc.coef[x]": 1.0}), TRIAL)

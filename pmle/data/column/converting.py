@@ -109,8 +109,12 @@ def _from_list(name: str, items: Sequence[object]) -> Column:
         array = np.array(items)
     except ValueError:
         return _from_sequences(name, items)
-    # NumPy would turn the numbers in a list with text into text, and round huge whole numbers.
-    lossy = array.dtype.kind == "U" or (array.dtype == float and _beyond_floats(array))
+    # NumPy would turn the numbers in a list with text into text, round huge whole numbers, and
+    # turn booleans beside NaN into floats.
+    lossy = array.dtype.kind == "U"
+    if array.dtype == float:
+        gaps = array.ndim == 1 and np.isnan(array).any()
+        lossy = _beyond_floats(array) or bool(gaps and bool in set(map(type, items)))
     return _from_array(name, np.array(items, dtype=object) if lossy else array)
 
 

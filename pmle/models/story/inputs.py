@@ -343,7 +343,7 @@ class RowInputs:
         """
         cells = {name: key(name, "value") for name in design.knowledge.elements}
         needs = (self._needed.get(name, np.False_) for name in cells)
-        needed = functools.reduce(np.logical_or, needs, np.False_)
+        needed = functools.reduce(np.logical_or, needs, np.array(False))
         if (
             needed.all()
             or not needed.any()
