@@ -102,6 +102,9 @@ class Integral(Protocol):
     def is_rough(self, params: Params, points: int) -> bool:
         """Whether the log-likelihood here is too inexact to be worth a verdict."""
 
+    def has_constant_outcomes(self) -> bool:
+        """Whether rows share latents, and all that do also share their discrete outcomes."""
+
     def is_kinked(self, params: Params) -> bool:
         """Whether an integrand here has a kink, so that its integral cannot be trusted."""
 

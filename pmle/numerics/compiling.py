@@ -7,6 +7,7 @@ round differently, so the choice rests on the graph alone, and never on a clock.
 
 import math
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import jax
 from jax.extend.core import Jaxpr, jaxprs_in_params
@@ -31,6 +32,7 @@ _LARGE_ARGUMENTS = 100_000
 """A fit's program that is given more numbers than this loops over them, and is always optimised."""
 _WHILE_STEPS = 10
 """A loop of unknown length is taken to make this many steps."""
+_LINEAR_ALGEBRA = {"cholesky", "dot_general", "eigh", "lu", "qr", "svd", "triangular_solve"}
 
 
 def on_cpu() -> bool:
@@ -81,20 +83,33 @@ def jit_for_few_runs(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
 
 def _runs_briefly(jaxpr: Jaxpr, runs: int) -> bool:
     """Whether optimising the graph would cost more time than it saves."""
-    equations, numbers = _work(jaxpr)
+    equations, numbers, _ = work(jaxpr)
     given = sum(math.prod(getattr(variable.aval, "shape", ())) for variable in jaxpr.invars)
-    large = given * min(runs, _USUAL_RUNS) >= _LARGE_ARGUMENTS * _USUAL_RUNS
-    return not large and runs * numbers <= _NUMBERS_TO_REPAY * equations
+    return given < _LARGE_ARGUMENTS and runs * numbers <= _NUMBERS_TO_REPAY * equations
 
 
-def _work(jaxpr: Jaxpr) -> tuple[int, int]:
-    """How many equations a graph has, and about how many numbers one run of it computes."""
-    equations = numbers = 0
+class Work(NamedTuple):
+    """The size of a graph, and about what one run of it computes."""
+
+    equations: int
+    numbers: int
+    products: int
+    """The multiplications in its linear algebra."""
+
+
+def work(jaxpr: Jaxpr) -> Work:
+    """Count a graph's work."""
+    equations = numbers = products = 0
     for equation in jaxpr.eqns:
-        inner = [_work(each) for each in jaxprs_in_params(equation.params)]
-        is_while = equation.primitive.name == "while"
-        steps = _WHILE_STEPS if is_while else equation.params.get("length", 1)
+        name = equation.primitive.name
+        if inner := [work(each) for each in jaxprs_in_params(equation.params)]:
+            steps = _WHILE_STEPS if name == "while" else equation.params.get("length", 1)
+            equations += sum(each.equations for each in inner)
+            numbers += steps * sum(each.numbers for each in inner)
+            products += steps * sum(each.products for each in inner)
+            continue
         results = sum(math.prod(getattr(result.aval, "shape", ())) for result in equation.outvars)
-        equations += sum(count for count, _ in inner) if inner else 1
-        numbers += steps * sum(count for _, count in inner) if inner else results
-    return equations, numbers
+        equations, numbers = equations + 1, numbers + results
+        if name in _LINEAR_ALGEBRA:
+            products += results * (1, *getattr(equation.invars[0].aval, "shape", ()))[-1]
+    return Work(equations, numbers, products)

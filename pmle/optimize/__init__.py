@@ -8,6 +8,7 @@ one run of an optimiser from one start: it lowers the loss, and so raises the li
 - `driver` is the one loop that takes steps, and `steps` has the kinds of step that it can take.
 - `trust_region` and `secant` hold the formulas for Newton and BFGS steps.
 - `rounds` decides when a user's optax optimiser has finished.
+- `valley` follows a narrow, curved valley in long strides.
 - `nonsmooth` minimises a function with kinks, for the verdict.
 - `progress` is the progress bar.
 """

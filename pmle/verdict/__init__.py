@@ -4,6 +4,7 @@
 - `regular` is the test for a regular maximum, which most fits pass.
 - `diagnose` examines a point that fails it, in the units that `scales` measures.
 - `collapse`, `support` and `kinks` each give one reason why a gradient may not vanish.
+- `ridge` recognises a curved ridge to infinity, and `steps` a change point.
 - `flat` explains a point where the gradient vanishes but some direction lacks curvature.
 - `large` gives the verdict without forming the Hessian, from the products of `hessian_free`.
 - `sign` detects a negative log-likelihood that was given by mistake.

@@ -1,6 +1,6 @@
 """Give the verdict on the end of a climb that may not be a regular maximum.
 
-If the gradient is not zero, something stopped the optimiser: the likelihood is unbounded, the
+A narrow ridge is first followed to its end. If the gradient is not zero, something stopped the optimiser: the likelihood is unbounded, the
 support ends, the Hessian is ill-conditioned, or there is a kink. The coordinates at an edge or a
 kink are then held, and `flat` examines the rest. Any of these checks may come upon a better point,
 in which case the climb goes on from there and the diagnosis starts again.
@@ -14,7 +14,7 @@ import numpy as np
 from pmle.optimize.driver import Driver, Point
 from pmle.optimize.objective import LOSS_ROUNDING, Objective
 from pmle.params.layout import Layout
-from pmle.verdict import kinks, support
+from pmle.verdict import kinks, ridge, steps, support
 from pmle.verdict.collapse import at_float_limits, collapsing_scalars
 from pmle.verdict.findings import Cause, Finding, Verdict, finding, unfinished
 from pmle.verdict.flat import LEAST_GAIN, WeakDirections
@@ -23,7 +23,7 @@ from pmle.verdict.scales import STATIONARY, CoordinateScales
 
 _MOST_RESTARTS = 25
 """A point that is still improving after this many diagnoses is reported as unfinished."""
-_NEWTON_STEPS = 1000
+_NEWTON_STEPS = 200
 """The budget for each climb from a better point."""
 _NOISE_MOVE, _NOISE_SAMPLES = 1e-11, 3
 """Over moves of this relative size, a second difference of the loss is all rounding error."""
@@ -66,6 +66,11 @@ def _verdict_or_better_point(driver: Driver, point: Point) -> Verdict | np.ndarr
     """Examine a point that is not a regular maximum."""
     layout, objective = driver.layout, driver.objective
     is_better = functools.partial(_improves, objective, point)
+    along = ridge.follow(driver, point)
+    if isinstance(along, Verdict) or (along is not None and is_better(along)):
+        return along
+    if not point.stopped:
+        return point.z
     scales = CoordinateScales(objective, point)
     widths = scales.widths
     if (verdict := _collapse_verdict(driver, point, widths, last_resort=False)) is not None:
@@ -76,6 +81,11 @@ def _verdict_or_better_point(driver: Driver, point: Point) -> Verdict | np.ndarr
 
     # First find the coordinates that are held at an edge of the support or at a kink.
     held, findings, flat = np.zeros(driver.size, bool), [], 0
+    if (stepwise := steps.stepwise(objective, point, scales.reaches)).any():
+        if is_better(z := steps.best_step(driver, point, scales.reaches, stepwise)):
+            return z
+        point = point._replace(z=steps.centred(driver, point.z, scales.reaches, stepwise))
+        findings.append(_finding_at(layout, Cause.STEP, point.z, stepwise))
     if (sides := support.edge_sides(objective, point, widths)).any():
         z, proven = support.climb_along_edges(driver, point, widths, sides)
         if is_better(z):
@@ -103,6 +113,7 @@ def _verdict_or_better_point(driver: Driver, point: Point) -> Verdict | np.ndarr
                 break
 
     # The gradient must vanish in all the other coordinates.
+    held = held | stepwise
     basis = np.diag(widths)[:, ~held]
     end = driver.newton(point.z, _NEWTON_STEPS if held.any() else 0, basis)
     if np.abs(end.grad).max(initial=0) > STATIONARY:

@@ -33,6 +33,11 @@ class Cause(Enum):
         "The maximum is at a kink in {names}, as for a median, so curvature gives no standard "
         "error there. Use pmle.bootstrap or pmle.profile.",
     )
+    STEP = (
+        "nonsmooth",
+        "The objective changes in steps as {names} move(s), as for a change point. The estimate is "
+        "the middle of the best step, and curvature gives no standard error. Use pmle.bootstrap.",
+    )
     NOT_QUADRATIC = (
         "nonsmooth",
         "The objective is not quadratic around its maximum in {names}, so curvature gives no "
@@ -58,6 +63,11 @@ class Cause(Enum):
         "The objective levels off as {names} run(s) to infinity, as under separation or at a "
         "limiting family, so there is no finite estimate. Add a prior, or fit the simpler model.",
     )
+    CONSTANT_GROUPS = (
+        "diverged",
+        "No group's outcome varies, so the objective rises for ever with the spread of the groups' "
+        "effects, and {names} cannot be estimated. Fit one row a group, or add a prior.",
+    )
     COLLAPSE = (
         "unbounded",
         "The objective grows without limit in {names}, as when a scale collapses onto points that "
@@ -71,7 +81,7 @@ class Cause(Enum):
     INEXACT_INTEGRAL = (
         "unfinished",
         "The climb in {names} led to where the latents cannot be integrated out accurately. The "
-        "usual cause is a latent's scale running to infinity, as when no group has both outcomes. "
+        "usual cause is a latent's scale running far out, as when few groups have both outcomes. "
         "Add a prior, or simplify the model.",
     )
     KINKED_INTEGRAND = (
@@ -112,7 +122,7 @@ def finding(layout: Layout, cause: Cause, scalars: Iterable[int]) -> Finding:
     """The finding that blames this cause on the scalars at these positions."""
     names = tuple(layout.names[i] for i in layout.with_mirrors(scalars))
     kind, message = cause.value
-    message = message.replace("run(s)", "run" if len(names) > 1 else "runs")
+    message = message.replace("(s)", "" if len(names) > 1 else "s")
     return Finding(kind, names, message.replace("{names}", listing(names)))
 
 

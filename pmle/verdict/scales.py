@@ -34,6 +34,8 @@ _TOUCHING = 1e-6
 """An edge of the support within this share of a coordinate's size touches the point."""
 _STEEP = 1.5
 """A move 16 times as long costs about the same past a jump, and 4 times as much on a log slope."""
+_MANY = 32
+"""Among more coordinates than this, a log that is plainly at its edge is spared the search."""
 _SETBACKS = 2.0 ** -np.arange(1, 12)
 """Better points tend to lie just short of a steep rise, so the move is cut by each such share."""
 
@@ -48,6 +50,8 @@ class CoordinateScales:
     def __init__(self, objective: Objective, point: Point) -> None:
         self._objective, self._point, self._curved = objective, point, objective.layout.is_log_scale
         self.best, self._best_value = point.z, point.value
+        self.reaches = np.full((objective.size, 2), np.inf)
+        """If they were searched for, the moves up and down at which the loss has risen."""
         self.widths = np.array([self._width(i) for i in range(objective.size)])
 
     def _cost(self, i: int, move: float) -> float:
@@ -64,11 +68,14 @@ class CoordinateScales:
     def _width(self, i: int) -> float:
         """The width from the Hessian if the loss bears that out, and otherwise from a search."""
         curvature, (least, most) = self._point.hessian[i, i], _QUADRATIC_COST
+        if self._objective.size > _MANY and self._curved[i] and self._levels_off(i):
+            return 1.0
         if curvature > TINY:
             width = 1 / np.sqrt(curvature)
             if least < self._cost(i, width / 10) + self._cost(i, -width / 10) < most:
                 return min(width, 1.0) if self._curved[i] else width
         sides = [self._search_side(i, sign) for sign in (1, -1)]
+        self.reaches[i] = sides[0][0], -sides[1][0]
         # An edge right beside the point says nothing about the scale. At z = 0 the size of z cannot
         # tell what is near, but the other side's move can.
         widest = max((move for move, _ in sides if move < np.inf), default=0.0)
@@ -76,6 +83,11 @@ class CoordinateScales:
         if self._curved[i]:
             return min(width, 1.0)
         return width if width < np.inf else max(1.0, abs(self._point.z[i]))
+
+    def _levels_off(self, i: int) -> bool:
+        """Whether the loss falls towards a limit as exp(z) does, with a slope like its curvature."""
+        slope, curvature = abs(self._point.grad[i]), self._point.hessian[i, i]
+        return bool(0 < slope < STATIONARY and slope / 2 < curvature < 2 * slope)
 
     def _search_side(self, i: int, sign: int) -> tuple[float, bool]:
         """The move that costs half a nat on one side, and whether it ends where the support does.

@@ -12,6 +12,7 @@ from pmle.fitting.search.options import NEWTON_STEPS, Options
 from pmle.fitting.search.rivals import CLOSE_LOSS, EQUAL_LOSS
 from pmle.models.problem import Problem
 from pmle.optimize.driver import Driver, Point
+from pmle.optimize.steps import RidgePenalty
 from pmle.verdict.diagnose import diagnose, unbounded_verdict
 from pmle.verdict.findings import CONVERGED, Cause, Verdict, unfinished
 from pmle.verdict.regular import NEGLIGIBLE, regular_verdict
@@ -24,6 +25,8 @@ _MOST_DIAGNOSES = 12
 """Beyond this many ends, only regular ones are judged, since a diagnosis takes many climbs."""
 _MOST_RIVALS = 2
 """Each rival that a subsample finds costs a climb on all the rows."""
+_RETREAT_PENALTIES, _RETREAT_STEPS = 4.0 ** np.arange(8), 20
+"""In nats at the point. Each penalty is tried in turn, for this many steps."""
 _POINT_DECIMALS, _VERDICT_DECIMALS, _RIVAL_DECIMALS = 5, 4, 3
 """Losses are compared to this many decimals of a nat, so that rounding does not break ties."""
 
@@ -104,7 +107,20 @@ class Judge:
         irregular = regular_verdict(self.driver, point) is None
         if irregular and integral.is_kinked(self.problem.params(point.z)):
             return Cause.KINKED_INTEGRAND
-        return Cause.INEXACT_INTEGRAL if self.problem.is_rough(point.z) else None
+        if not self.problem.is_rough(point.z):
+            return None
+        is_endless = not self.problem.program.has_prior and integral.has_constant_outcomes()
+        return Cause.CONSTANT_GROUPS if is_endless else Cause.INEXACT_INTEGRAL
+
+    def _where_integral_holds(self, point: Point) -> Point:
+        """The point drawn back towards 0 by a ridge penalty, until its loss can be trusted."""
+        z, weights = point.z, np.diag(1 / np.where(point.z == 0, 1.0, np.abs(point.z)))
+        for strength in _RETREAT_PENALTIES:
+            penalty = RidgePenalty(np.sqrt(strength) * weights, -z)
+            z = self.driver.newton(z, _RETREAT_STEPS, penalty=penalty).z
+            if not self.problem.is_rough(z):
+                break
+        return point._replace(z=z, value=self.driver.objective.value(z))
 
     def _judge(self, point: Point) -> Verdict:
         driver = self.driver
@@ -113,6 +129,8 @@ class Judge:
             if cause is Cause.KINKED_INTEGRAND and (verdict := unbounded_verdict(driver, point)):
                 return verdict
             self._bad_integrals.add(point.z.tobytes())
+            if cause is Cause.CONSTANT_GROUPS:
+                point = self._where_integral_holds(point)
             return unfinished(driver.layout, point.z, point.value, cause)
         if self.options.stepper is None and (point.stopped or self.options.max_steps is None):
             return diagnose(driver, point)

@@ -17,7 +17,7 @@ _FEWEST_DIFFERENCES = 8
 _BFGS_ROUNDS, _LEAST_BFGS_GAIN = 8, 1e-6
 """After this many rounds of BFGS, or one that gains fewer nats, Newton's method does the rest."""
 _TRIAL_STEPS = 200
-"""A climb pauses after this many Newton steps, and goes on only if no other start does better."""
+"""A climb pauses after this many Newton steps. If no other does better, its verdict takes it on."""
 
 
 class Climber:
@@ -29,13 +29,6 @@ class Climber:
         """Whether the user left both the optimiser and its budget to pmle."""
         self.costly = driver.objective.cost * driver.size > _COSTLY_WORK
         self._first_steps = _TRIAL_STEPS if self.unrestricted else self.steps
-
-    def finished(self, point: Point) -> Point:
-        """The end of a climb that may have paused."""
-        if point.stopped or not self.unrestricted:
-            return point
-        end = self.driver.newton(point.z, self.steps - _TRIAL_STEPS)
-        return end._replace(trace=point.trace[:-1] + end.trace)
 
     def first(self, z: np.ndarray, given: np.ndarray) -> Point:
         """Climb from z. Parameters with no start value go first, so as not to mislead the rest."""

@@ -31,8 +31,8 @@ _STARTS_WORK, _LEAST_SHARE_OF_STARTS = 3e6, 0.25
 """If a Hessian takes more operations than this, a mixture gets fewer starts, down to this share."""
 _LINEAR_ENDS = (*CONVERGED, "unidentified", "diverged", "unbounded")
 """The ends of a generalised linear model that no other start could improve on."""
-_SKETCH_ROWS = 1024
-"""The rows on which random starts are thinned out, if there are many more."""
+_SKETCH_ROWS = (1024, 250, 60)
+"""With many more rows, random starts are thinned out on the first of these that is affordable."""
 _NOISE_MARGIN = 10.0
 """A climb that seeks out rounding error can gain up to this many times its usual size."""
 _REAL_GAIN = 5.0
@@ -74,7 +74,7 @@ class Multistart:
             return self._rescued(ends, z, ("regular",), OneStart.GIVEN)
         if not self.climber.unrestricted and self.judge.verdict(first).status not in CONVERGED:
             return self._choose(ends)  # The user must see where their optimiser or budget led.
-        if not is_affordable(self._sketch()):
+        if self._sketch() is None:
             return self._choose(ends, OneStart.LARGE)
         held = given & ~given.all()
         ends += self._scattered_ends(z, held, first)
@@ -86,15 +86,19 @@ class Multistart:
     def _is_mixture(self) -> bool:
         return self.problem.program.mixes or self._components() is not None
 
-    def _make_sketch(self) -> ModelObjective:
-        """The loss on which random starts are thinned out."""
-        problem = self._whole.rows.sketch(self._whole, _SKETCH_ROWS, self._rng())
-        return self.objective if problem.rows is self.problem.rows else ModelObjective(problem)
+    def _make_sketch(self) -> ModelObjective | None:
+        """The loss on which random starts are thinned out; None if that would take too long."""
+        for count in _SKETCH_ROWS:
+            problem = self._whole.rows.sketch(self._whole, count, self._rng())
+            sketch = (
+                self.objective if problem.rows is self.problem.rows else ModelObjective(problem)
+            )
+            if is_affordable(sketch):
+                return sketch
+        return None
 
     def _choose(self, ends: list[End], reason: OneStart | None = None) -> Outcome:
         """The outcome among these ends, of which the first is from the first start."""
-        best = min(range(len(ends)), key=lambda k: ends[k].point.value)
-        ends[best] = ends[best]._replace(point=self.climber.finished(ends[best].point))
         finite = [end for end in ends if end.point.value < np.inf]
         kept = [end for end in finite if not self._is_spurious(end.point, ends[0].point)]
         outcome = self.judge.choose(kept, len(ends) > 1 and self._is_mixture())
@@ -115,7 +119,7 @@ class Multistart:
         if outcome.verdict.status in accepted or self._is_mixture() or self.climber.stepper:
             return outcome
         ran_out = not end.stopped and self.options.max_steps is not None
-        if ran_out or self.judge.has_bad_integral(end) or not is_affordable(self._sketch()):
+        if ran_out or self.judge.has_bad_integral(end):
             return outcome
         return self._choose(ends + self._scattered_ends(z, np.zeros(len(z), bool), end))
 
@@ -138,8 +142,9 @@ class Multistart:
         return [End(point) for point in points]
 
     def _candidates(self, z: np.ndarray, held: np.ndarray, first: Point) -> list[Candidate]:
-        scatter = Scatter(self._sketch(), self.driver.objective.unit, z, held, self._rng())
-        return scatter.candidates(first.z)
+        if (sketch := self._sketch()) is None:
+            return []
+        return Scatter(sketch, self.driver.objective.unit, z, held, self._rng()).candidates(first.z)
 
     def _scattered_ends(self, z: np.ndarray, held: np.ndarray, first: Point) -> list[End]:
         """The ends of the most promising of many random starts."""
@@ -149,7 +154,7 @@ class Multistart:
     def _exactly(self, count: int, z: np.ndarray, first: Point) -> list[End]:
         """The ends of this many other starts: the most promising, and then any near z."""
         others = list(itertools.islice(self._mixture_starts(), count))
-        if len(others) < count and is_affordable(self._sketch()):
+        if len(others) < count:
             others = [each.z for each in self._candidates(z, np.zeros(len(z), bool), first)][:count]
         additive = self.driver.layout.is_log_scale | (z == 0)
         for noise in self._rng().standard_normal((count - len(others), len(z))):

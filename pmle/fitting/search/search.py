@@ -168,7 +168,7 @@ class Search:
                 layout.scalar_of
             ]
             start = np.where(lost & (verdict.status != "nonsmooth"), z, verdict.z)
-        points = (self.climber.finished(self.climber.climb(z)) for z in [start, *pilot.rivals])
+        points = map(self.climber.climb, [start, *pilot.rivals])
         if not (ends := [End(point) for point in points if point.value < np.inf]):
             return self._run_starts(z, given)
         outcome = self.judge.choose(ends, self.problem.program.mixes)

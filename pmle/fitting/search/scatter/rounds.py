@@ -20,10 +20,13 @@ _TRIED, _TRIAL_STEPS = 8, 4
 _KEPT, _FINAL_STEPS, _FEWEST_KEPT = 32, 25, 12
 """Then one in this many takes this many more. A stage keeps no fewer than the last."""
 _EVALUATIONS_PER_DRAW = 2.5
-_WORK, _OVERHEAD = 3e7, 1500.0
-"""In operations: the budget of a search, and what any evaluation costs apart from its rows."""
-_MOST_WORK = 2e8
-"""In operations. A search whose smallest round would take more is not made."""
+_EVALUATIONS, _SMALL_WORK, _BUDGET_POWER = 9000, 3e4, 0.55
+"""The budget of a search is this many Hessians if each takes this many operations, and falls with
+this power of their cost. So a larger problem gets fewer starts, but more time."""
+_OVERHEAD, _PER_CUBE = 15_000, 10
+"""In operations: what a step costs apart from the model, in all and for each cubed coordinate."""
+_MOST_WORK = 1.5e7
+"""In operations. If a Hessian takes more, even the smallest search would take many seconds."""
 _MOST_ROUNDS, _PATIENCE = 8, 2
 """The search ends after this many rounds in all, or this many in a row that find nothing better."""
 _SAME_LOSS, _SAME_SHARE = 5e-3, 1e-10
@@ -32,9 +35,9 @@ _AGREEING_SHARE = 0.7
 """The first round is enough if this share of its ends are at one maximum, and none at another."""
 _ELSEWHERE = 1.0
 """In squared standard errors. Equally high points that are farther apart are different ones."""
-_MOST_ENDS, _MOST_TIES, _MOST_MAXIMA = 4, 3, 2
-"""The best ends of so many heights are returned, with so many at the best, and of the ends that
-look like regular maxima the best so many too."""
+_MOST_ENDS, _MOST_MAXIMA, _MOST_TIES = 2, 4, 3
+"""The candidates come from the best so many heights, and from the best so many at which an end
+looks like a regular maximum. At the very best, so many different maxima are kept."""
 _PARENTS = 6
 """How many of the best ends so far are the basis of new points."""
 _USUAL_SIZES = 0.6
@@ -60,14 +63,13 @@ class Candidate(NamedTuple):
 
 
 def _work(objective: ModelObjective) -> float:
-    """About how many operations one evaluation and its share of a step take."""
-    cells = objective.cost * objective.problem.program.effort
-    return _OVERHEAD + cells * objective.size + objective.size**3
+    """About how many operations one Hessian and its step take."""
+    return _OVERHEAD + objective.operations() * objective.size + _PER_CUBE * objective.size**3
 
 
 def is_affordable(objective: ModelObjective) -> bool:
     """Whether a search of this loss would take a few seconds at most."""
-    return _work(objective) * _FEWEST_DRAWS * _EVALUATIONS_PER_DRAW * 4 < _MOST_WORK
+    return _work(objective) < _MOST_WORK
 
 
 class Scatter:
@@ -84,7 +86,8 @@ class Scatter:
         self._objective, self._unit, self._origin, self._held = objective, unit, origin, held
         self._rng, self._draws = rng, Draws(objective.problem, rng)
         self._population = Population(self._evaluate, objective.layout)
-        self._budget, self._many = _WORK / _work(objective), False
+        self._budget = _EVALUATIONS * (_SMALL_WORK / _work(objective)) ** _BUDGET_POWER
+        self._many = False
         self._spread = np.zeros(len(held), bool)
 
     def _evaluate(
@@ -223,12 +226,13 @@ class Scatter:
 
     def _chosen(self, ends: Points) -> list[Candidate]:
         """The best few of the ends, which are in order."""
-        firsts = _first_of_each_height(ends)
-        maxima = firsts[self._is_maximum(ends[firsts])][:_MOST_MAXIMA]
+        if not (firsts := _first_of_each_height(ends)).size:
+            return []
+        maxima = firsts[np.logical_or.reduceat(self._is_maximum(ends), firsts)][:_MOST_MAXIMA]
         lasts, found = dict(zip(firsts, [*firsts[1:], len(ends)], strict=False)), []
         for first in np.union1d(firsts[:_MOST_ENDS], maxima):
             tied = self._simplest_first(ends[first : lasts[first]])
-            places = _different_places(tied)[: _MOST_TIES if first == 0 else 1]
+            places = _different_places(tied)[: _MOST_TIES if first == 0 and first in maxima else 1]
             counts = [len(tied) - len(places) + 1] + [1] * len(places)
             found += [Candidate(tied.z[k], n, n) for k, n in zip(places, counts, strict=False)]
         left_out = len(ends) - sum(each.starts for each in found)

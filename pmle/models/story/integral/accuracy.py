@@ -14,7 +14,7 @@ import numpy as np
 
 from pmle.errors import ModelError, listing
 from pmle.latents.design import LatentGroup, latents_in_blocks
-from pmle.latents.groups import ROW
+from pmle.latents.groups import ROW, firsts
 from pmle.latents.joint import START
 from pmle.latents.rules import LADDERS, MOST_NODES, hermite
 from pmle.models.pieces import gather
@@ -23,7 +23,7 @@ from pmle.models.story.integral.effects import Effects
 from pmle.models.story.integral.posterior import LatentPosterior
 from pmle.models.story.integral.program import UnitProgram
 from pmle.models.story.integral.units import PackedUnits
-from pmle.models.story.variables import column_of
+from pmle.models.story.variables import column_of, key
 from pmle.numerics.arrays import Params
 
 _ROUGH = 0.1
@@ -162,6 +162,21 @@ class Quadrature:
     def is_rough(self, params: Params, points: int) -> bool:
         larger = [count for count in self.choices if count > points]
         return bool(larger) and self._gap(self._evaluator(params), points, larger[0])[0] > _ROUGH
+
+    def has_constant_outcomes(self) -> bool:
+        inputs, design = self.units.inputs, self.units.design
+        draws = [each for each in inputs.trace.variables.values() if each.role == "draw"]
+        cells = [inputs.arrays.get(key(each.name, "value")) for each in draws]
+        if not (draws and all(each.discrete for each in draws)):
+            return False
+        shared = (self.units.groups[level.key] for level in design.continuous if level.key != ROW)
+        return any(
+            all(
+                isinstance(x, np.ndarray) and np.array_equal(x, x[firsts(group)[group]])
+                for x in cells
+            )
+            for group in shared
+        )
 
     def is_kinked(self, params: Params) -> bool:
         if not self.units.design.dimensions:

@@ -65,6 +65,9 @@ class _BlockIntegral:
     def is_kinked(self, params: Params) -> bool:
         return self.preview.is_kinked(params)
 
+    def has_constant_outcomes(self) -> bool:
+        return all(self._ask(1, lambda block, _: block.has_constant_outcomes()))
+
     def is_rough(self, params: Params, points: int) -> bool:
         return any(self._ask(points, lambda block, used: block.is_rough(params, used)))
 
