@@ -83,7 +83,7 @@ def jit_for_few_runs(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
 
 def _runs_briefly(jaxpr: Jaxpr, runs: int) -> bool:
     """Whether optimising the graph would cost more time than it saves."""
-    equations, numbers, _ = work(jaxpr)
+    equations, numbers, _ = work_of(jaxpr)
     given = sum(math.prod(getattr(variable.aval, "shape", ())) for variable in jaxpr.invars)
     return given < _LARGE_ARGUMENTS and runs * numbers <= _NUMBERS_TO_REPAY * equations
 
@@ -97,12 +97,12 @@ class Work(NamedTuple):
     """The multiplications in its linear algebra."""
 
 
-def work(jaxpr: Jaxpr) -> Work:
+def work_of(jaxpr: Jaxpr) -> Work:
     """Count a graph's work."""
     equations = numbers = products = 0
     for equation in jaxpr.eqns:
         name = equation.primitive.name
-        if inner := [work(each) for each in jaxprs_in_params(equation.params)]:
+        if inner := [work_of(each) for each in jaxprs_in_params(equation.params)]:
             steps = _WHILE_STEPS if name == "while" else equation.params.get("length", 1)
             equations += sum(each.equations for each in inner)
             numbers += steps * sum(each.numbers for each in inner)

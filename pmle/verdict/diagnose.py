@@ -1,9 +1,10 @@
 """Give the verdict on the end of a climb that may not be a regular maximum.
 
-A narrow ridge is first followed to its end. If the gradient is not zero, something stopped the optimiser: the likelihood is unbounded, the
-support ends, the Hessian is ill-conditioned, or there is a kink. The coordinates at an edge or a
-kink are then held, and `flat` examines the rest. Any of these checks may come upon a better point,
-in which case the climb goes on from there and the diagnosis starts again.
+A narrow ridge is first followed to its end. Otherwise, if the gradient is not zero, something
+stopped the optimiser: the likelihood is unbounded, the support ends, the Hessian is badly
+conditioned, or there is a kink. The coordinates at an edge, a kink or a step are then held, and
+`flat` examines the rest. Any of these checks may come upon a better point, in which case the climb
+goes on from there and the diagnosis starts again.
 """
 
 import dataclasses

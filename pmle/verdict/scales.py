@@ -85,7 +85,7 @@ class CoordinateScales:
         return width if width < np.inf else max(1.0, abs(self._point.z[i]))
 
     def _levels_off(self, i: int) -> bool:
-        """Whether the loss falls towards a limit as exp(z) does, with a slope like its curvature."""
+        """Whether the loss falls towards a limit as exp(z) does: its slope is its curvature."""
         slope, curvature = abs(self._point.grad[i]), self._point.hessian[i, i]
         return bool(0 < slope < STATIONARY and slope / 2 < curvature < 2 * slope)
 

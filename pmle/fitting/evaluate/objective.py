@@ -17,7 +17,7 @@ from pmle.fitting.evaluate.restricted import Restricted
 from pmle.models.problem import Part, Parts, Problem
 from pmle.models.program import Program
 from pmle.numerics.arrays import EitherArray, PyTree
-from pmle.numerics.compiling import on_cpu, work
+from pmle.numerics.compiling import on_cpu, work_of
 from pmle.numerics.settings import in_threads
 from pmle.optimize.objective import Objective
 
@@ -127,13 +127,13 @@ class ModelObjective(Objective):
         self.on_host = on_cpu() or not self.traceable
         work = (self.cost + self.size) * self.size
         has_choice = on_cpu() and self.size > 0 and self.restricted is None
-        dwarfed = program.slow_to_compile and products * program.effort < _CHEAP_BESIDE_COMPILING
+        dwarfed = program.slow_to_compile and work * program.effort < _CHEAP_BESIDE_COMPILING
         # A mixture is recognised from exact curvatures, and its many starts repay compiling them.
         one_short_climb = self.cost < _DIFFERENCED_CELLS and not (program.mixes or program.may_mix)
         self.prefers_differences = has_choice and dwarfed and one_short_climb
         """Whether differencing the gradient is quicker than compiling second derivatives."""
         # Otherwise a small model's gradient comes from its Hessian's program, which saves another.
-        cheap = products < _CHEAP_WORK or (dwarfed and not program.wide)
+        cheap = work < _CHEAP_WORK or (dwarfed and not program.wide)
         self.cheap_hessian = has_choice and cheap and not self.prefers_differences
         several = sum(part.chunks is not None for part in rows.parts) > 1
         self._threaded = several and (on_cpu() or not self._local)
@@ -238,7 +238,7 @@ class ModelObjective(Objective):
 
         def count() -> float:
             graph = jax.make_jaxpr(lambda each, z: ModelLoss(program, each).value(z))
-            counted = work(graph(summands, np.zeros(self.size)).jaxpr)
+            counted = work_of(graph(summands, np.zeros(self.size)).jaxpr)
             return counted.numbers + counted.products
 
         return program.shared.get(("operations", self.cost), count)
