@@ -5,8 +5,8 @@
 - `hypotheses` has the joint Wald tests. `robust` chooses a sandwich for them and for `wald`, and
   `multiplicity` adjusts for many tests. `axis_labels` names a function's entries, and `stacking`
   repeats a method for each group of a `Fits`.
-- `penalised` finds the points of a profile, each from the last by `continuation` if it can.
-  `surface` finds those of two scalars on a grid.
+- `walk` follows one profile. `penalised` finds its points, each from the last by `continuation` if
+  it can. `surface` finds those of two scalars on a grid.
 - `replicates` makes and fits a bootstrap's data, and `label_switching` matches their mixture
   components.
 - `comparison`, `evidence` and `validation` weigh one model against another.

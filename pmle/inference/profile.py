@@ -1,18 +1,19 @@
 """Profile-likelihood intervals."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
-from scipy.optimize import brentq
+from numpy.typing import ArrayLike
 
-from pmle.errors import FitWarning, listing
+from pmle.errors import FitWarning, ModelError, listing, suggestion
 from pmle.fitting.estimates import Estimates, fields_of
+from pmle.fitting.groups.fits import Fits
 from pmle.fitting.record import Fit
 from pmle.inference.continuation import for_interval
-from pmle.inference.penalised import ProfilePoint, Profiler
+from pmle.inference.penalised import Profiler
 from pmle.inference.quantity import Of, Quantity
 from pmle.inference.requirements import (
     check_level,
@@ -21,11 +22,13 @@ from pmle.inference.requirements import (
     require_maximum,
     require_not_integrated,
 )
+from pmle.inference.stacking import for_each_group
+from pmle.inference.walk import Walk
 from pmle.numerics.settings import pmle_settings
-from pmle.params.transforms import link_slope, unlink
 
 BETTER = 1e-4
 """In nats. A profile that rises this far above the fit has found a better optimum."""
+_SIDES = {"both": (-1, 1), "lower": (-1,), "upper": (1,)}
 _MOST_STRIDES = 60
 _LONGEST_FIRST, _LONGEST_STRIDE = 2.0, 3.0
 """On a log or logit scale, where a longer stride could jump over the whole range."""
@@ -56,16 +59,23 @@ class Profile(Estimates):
     """For each name: its values, and how far the maximised objective is below the fit's there."""
 
 
-def profile(fit: Fit, of: Of = None, *, level: float = 0.95) -> Profile:
+Grid = ArrayLike | Mapping[str, ArrayLike] | None
+
+
+def profile(
+    fit: Fit | Fits, of: Of = None, *, level: float = 0.95, side: str = "both", grid: Grid = None
+) -> Profile:
     """The values at which the best objective is within half a chi-squared quantile of the fit's.
 
     Where the objective never falls that far, the interval runs to the end of the range. A prior
     counts as part of the objective. It warns if it finds a better optimum than the fit's.
 
     Args:
-        fit: the result of `pmle.fit`.
+        fit: the result of `pmle.fit`, or of `pmle.fit_each` to stack the groups' intervals.
         of: a parameter's name, a JAX function of `p`, or None for all.
         level: the intervals' coverage.
+        side: "upper" or "lower" for a one-sided limit, whose other end is that of the range.
+        grid: the values at which to take the `curves`, or a dict of them by name.
 
     Returns:
         `Estimates` that also have the `curves`.
@@ -76,6 +86,12 @@ def profile(fit: Fit, of: Of = None, *, level: float = 0.95) -> Profile:
     2.346 6.292
     """
     check_level(level)
+    if side not in _SIDES:
+        raise ModelError(f"side must be 'both', 'upper' or 'lower', not {side!r}")
+    if side != "both" and level <= 0.5:
+        raise ModelError(f"a one-sided limit needs a level above 0.5, not {level:g}")
+    if isinstance(fit, Fits):
+        return for_each_group(fit, lambda one: profile(one, of, level=level, side=side, grid=grid))
     estimation = require_estimates(fit)
     with pmle_settings():
         quantity = Quantity(estimation, of)
@@ -83,18 +99,24 @@ def profile(fit: Fit, of: Of = None, *, level: float = 0.95) -> Profile:
         require_likelihood(fit, "a profile")
         require_maximum(fit, "a profile")
         require_not_integrated(quantity)
-        critical, errors = NormalDist().inv_cdf(0.5 + level / 2), quantity.errors()
+        grids, errors = _grids(quantity, grid), quantity.errors()
+        critical = NormalDist().inv_cdf(0.5 + level / 2 if side == "both" else level)
         profiler = Profiler(quantity, for_interval(estimation.verdict.value + critical**2 / 2))
         lacks_slope = quantity.lacks_slope(errors)
         errors = np.where(lacks_slope, np.nan, errors)
         walks = [
-            _Walk(profiler, entry, error, critical, lacks_slope=lacks_slope[entry])
+            Walk(profiler, entry, error, critical, lacks_slope=lacks_slope[entry])
             for entry, error in enumerate(errors)
         ]
-        ends = [np.array([walk.end(side) for walk in walks], float) for side in (-1, 1)]
-    by_name = dict(zip(quantity.names, walks, strict=True))
+        ends = [
+            np.array([walk.end(way) for walk in walks], float) if way in _SIDES[side] else limits
+            for way, limits in ((-1, quantity.low), (1, quantity.high))
+        ]
+        by_name = dict(zip(quantity.names, walks, strict=True))
+        curves = {name: walk.curve() for name, walk in by_name.items()}
+        curves |= {name: (at, by_name[name].drops_at(at)) for name, at in grids.items()}
 
-    def those(test: Callable[[_Walk], bool]) -> str:
+    def those(test: Callable[[Walk], bool]) -> str:
         return listing(name for name, walk in by_name.items() if test(walk))
 
     notes = []
@@ -117,8 +139,7 @@ def profile(fit: Fit, of: Of = None, *, level: float = 0.95) -> Profile:
         warnings.warn(message, FitWarning, 2)
     if open_ended := those(lambda walk: walk.open):
         notes.append(f"The interval of {open_ended} runs to the end of its range.")
-    curves = {name: walk.curve() for name, walk in by_name.items()}
-    method = "Profile-likelihood intervals"
+    method = f"Profile-likelihood {'intervals' if side == 'both' else f'{side} limits, one-sided'}"
     return Profile(
         **fields_of(quantity, errors, ends),
         level=level,
@@ -129,151 +150,21 @@ def profile(fit: Fit, of: Of = None, *, level: float = 0.95) -> Profile:
     )
 
 
-class _Walk:
-    """The profile of one entry, followed outwards from the estimate on its log or logit scale."""
-
-    def __init__(
-        self, profiler: Profiler, entry: int, error: float, critical: float, *, lacks_slope: bool
-    ) -> None:
-        quantity = profiler.quantity
-        self.profiler, self.entry, self.critical = profiler, entry, critical
-        self.value, self.range = quantity.value[entry], (quantity.low[entry], quantity.high[entry])
-        self.bounded, self.fixed = np.isfinite(self.range).any(), error == 0
-        self.start = profiler.peak([entry])
-        self.scale = error * link_slope(self.value, *self.range)
-        self.lacks_slope, self.stepped = lacks_slope, False
-        if lacks_slope:
-            self.scale = np.abs(quantity.neighbours[1][:, entry]).max()
-        elif (
-            not 0 < self.scale < np.inf
-        ):  # There is no standard error, so begin with short strides.
-            self.scale = 1.0 if self.bounded else 0.01 * abs(self.value) or 0.01
-        elif self.bounded:
-            self.scale = min(self.scale, _LONGEST_FIRST)
-        self.points: list[ProfilePoint] = []
-        self.open, self.trusted, self.best = False, True, 0.0
-
-    def _visit(self, start: ProfilePoint, target: float, width: float) -> ProfilePoint:
-        point = self.profiler.near(start, [self.entry], [target], [width])
-        self.points.append(point)
-        self.best = min(self.best, point.drop)
-        # A refit that fell short but is inside the interval would be inside at its maximum too.
-        self.trusted &= point.trusted or point.drop < self.critical**2 / 2
-        return point
-
-    def _excess(self, point: ProfilePoint) -> float:
-        """How far the root of the likelihood-ratio statistic is beyond the critical value."""
-        return np.sqrt(2 * max(point.drop, 0.0)) - self.critical
-
-    def _value_at(self, point: ProfilePoint) -> float:
-        return float(unlink(point.links, *self.range)[0])
-
-    def _aside(self, side: int) -> ProfilePoint | None:
-        """A point with a slope from which to walk, or None if the quantity moves in steps."""
-        points, changes = self.profiler.quantity.neighbours
-        best = np.argmax(side * changes[:, self.entry])
-        if (change := changes[best, self.entry]) == 0:
-            return self.start
-        # Aim close to the estimate, so that the point is inside an interval of any level.
-        change *= min(self.critical**2, 1.0) / 8
-        target, width = self.value + change, abs(change) / _STIFFNESS
-        point = self._visit(self.start._replace(z=points[best], root=None), target, width)
-        self.stepped |= not abs(point.links[0] - target) < abs(change) / 2 or point.drop < _LEVEL
-        return None if self.stepped else point
-
-    def end(self, side: int) -> float:
-        """The interval's end on one side: -1 for the lower, 1 for the upper."""
-        limit = self.range[side > 0]
-        if self.profiler.quantity.aliased[self.entry]:
-            return np.nan
-        if self.fixed or self.value == limit:
-            return self.value
-        last = self._aside(side) if self.lacks_slope else self.start
-        if last is None:
-            return np.nan
-        stride, level_strides, still_strides = self.scale / 2, 0, 0
-        for _ in range(_MOST_STRIDES):
-            here, width = last.links[0], stride / _STIFFNESS
-            point = self._visit(last, target := here + side * stride, width)
-            if np.isnan(point.drop):
-                return np.nan
-            if self._excess(point) >= 0:
-                end = self._smooth_crossing(last, point, width)
-                return self._crossing(last, point, target, width) if end is None else end
-            moved, rise = side * (point.links[0] - here), abs(point.drop - last.drop)
-            is_still = moved < min(_PRECISION * self.scale, stride / 2) and rise < _LEVEL
-            still_strides = still_strides + 1 if is_still else 0
-            if still_strides == _MOST_STILL_STRIDES:
-                return self._value_at(point)  # The data or the quantity allow no further value.
-            if moved < stride / 2:
-                # The quantity is near the end of its range, or the profile is steep. A shorter
-                # stride has a narrower penalty, which pulls harder.
-                last, stride = point, stride / _SHORTENING
-                continue
-            is_level = rise < _LEVEL and side * here > 0
-            level_strides = level_strides + 1 if is_level else 0
-            if level_strides > (
-                1 if self.bounded and abs(here) > _FAR_OUT else _MOST_LEVEL_STRIDES
-            ):
-                break
-            if self.bounded and side * here > _END_OF_FLOATS + abs(self.start.links[0]):
-                break
-            stride *= 2 if self._excess(point) - self._excess(last) < _SLOW_RISE else 1
-            last, stride = point, min(stride, _LONGEST_STRIDE if self.bounded else np.inf)
-        self.open = True
-        return limit
-
-    def _rate(self, point: ProfilePoint) -> float:
-        """How far the log or logit moves for a unit of `_excess`; NaN if that is not known."""
-        if point.slopes is None or not (point.drop > 0 and point.slopes[0]):
-            return np.nan
-        return np.sqrt(2 * point.drop) / point.slopes[0]
-
-    def _smooth_crossing(
-        self, inside: ProfilePoint, outside: ProfilePoint, width: float
-    ) -> float | None:
-        """`_crossing` between smooth maxima, in one refit or so; None if the profile is rough.
-
-        The log or logit is interpolated as a cubic in `_excess`, from its values and slopes.
-        """
-        for _ in range(_MOST_AIMS):
-            below, above = self._excess(inside), self._excess(outside)
-            span, length = above - below, outside.links[0] - inside.links[0]
-            if not (below < 0 and self._rate(inside) * length > 0 < self._rate(outside) * length):
-                return None
-            t = -below / span
-            first, last = (self._rate(end) * span / length - 1 for end in (inside, outside))
-            if not 0 < (share := t + t * (1 - t) * ((1 - t) * first - t * last)) < 1:
-                return None
-            # The penalty holds its entry short of the target, by the slope times its width squared.
-            slope = self.critical / ((1 - t) * self._rate(inside) + t * self._rate(outside))
-            target = inside.links[0] + share * length + slope * width * width
-            point = self._visit(inside if t < 0.5 else outside, target, width)
-            excess, rate = self._excess(point), self._rate(point)
-            if abs(excess * rate) < _CLOSE_AIM * width and abs(excess) < _CLOSE_AIM / _STIFFNESS:
-                end = point._replace(links=point.links - excess * rate, drop=self.critical**2 / 2)
-                self.points[-1] = end
-                return self._value_at(end)
-            inside, outside = (point, outside) if excess < 0 else (inside, point)
-        return None
-
-    def _crossing(
-        self, inside: ProfilePoint, outside: ProfilePoint, far: float, width: float
-    ) -> float:
-        """The value at which the profile is at the critical level. `far` was the outer target."""
-        near, known = inside.links[0], {far: outside}
-
-        def excess(target: float) -> float:
-            if target not in known:
-                known[target] = self._visit(inside, target, width)
-            return self._excess(known[target])
-
-        root = brentq(excess, near, far, xtol=_PRECISION * width) if excess(near) < 0 else near
-        excess(root)
-        return self._value_at(known[root])
-
-    def curve(self) -> tuple[np.ndarray, np.ndarray]:
-        """The values that were visited, in order, and the drop at each."""
-        visited = unlink(np.array([point.links[0] for point in self.points]), *self.range)
-        values, first = np.unique([self.value, *visited], return_index=True)
-        return values, np.array([0.0, *(point.drop for point in self.points)])[first]
+def _grids(quantity: Quantity, grid: Grid) -> dict[str, np.ndarray]:
+    """The checked values of the option `grid`, for each entry that has any."""
+    if grid is None:
+        return {}
+    grids = {}
+    by_name = grid if isinstance(grid, Mapping) else dict.fromkeys(quantity.names, grid)
+    for name, given in by_name.items():
+        if name not in quantity.names:
+            hint = suggestion(name, quantity.names)
+            raise ModelError(f"grid names {name!r}, which is not profiled. {hint}")
+        values, entry = np.atleast_1d(given), quantity.names.index(name)
+        if values.ndim > 1 or values.dtype.kind not in "iuf" or not np.isfinite(values).all():
+            raise ModelError(f"grid must be a list of finite numbers, not {given!r}")
+        low, high = quantity.low[entry], quantity.high[entry]
+        for value in values[(values < low) | (values > high)]:
+            raise ModelError(f"grid has {value:g}, but {name} lies between {low:g} and {high:g}")
+        grids[name] = values.astype(float)
+    return grids

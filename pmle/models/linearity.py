@@ -112,8 +112,8 @@ def of_parameters(layout: Layout) -> list[Form]:
 
 def _product(a: Is, b: Is) -> Is:
     """What a times b is, by the rules in which a is the one that is closer to linear."""
-    if Is.FIXED in b:
-        return a
+    if Is.FIXED in a | b:
+        return a & b
     found = _EXPONENTIAL if Is.LOG_LINEAR in a & b else _NOTHING
     if Is.LOG_LINEAR in b:
         found |= Is.SCALED | Is.TERM if Is.LINEAR in a else a & Is.TERM
