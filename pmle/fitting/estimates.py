@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -130,12 +131,17 @@ class Estimates(Reported):
     def _report(self) -> Report:
         shown = {name: column.ravel()[:MOST_ROWS] for name, column in self._flat.items()}
         shown["df"] = np.broadcast_to(self._df, self._flat["value"].shape).ravel()[:MOST_ROWS]
-        names = self.names
-        if self._groups:
-            groups = [*zip(*self._groups.values(), strict=True)][:MOST_ROWS]
-            names = [f"{', '.join(map(str, at))}: {name}" for at in groups for name in names]
+        names = list(itertools.islice(row_names(self), MOST_ROWS))
         lines = [*left_out(self._flat["value"].size, MOST_ROWS, "to_dict()"), *self.notes]
         return Report(self.method, *estimate_table("quantity", names, shown, self.level), lines)
+
+
+def row_names(table: Estimates) -> Iterator[str]:
+    """The name of each row of `to_dict`, after its group if there are several."""
+    if not table._groups:
+        return iter(table.names)
+    groups = (", ".join(map(str, labels)) for labels in zip(*table._groups.values(), strict=True))
+    return (f"{group}: {name}" for group in groups for name in table.names)
 
 
 def fields_of(

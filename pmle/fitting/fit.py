@@ -181,12 +181,13 @@ def fit_problem(
         if problem.program.by_hand and options.is_dense(layout.size):
             verdict = sign.checked(objective, start, verdict)
     verdict = verdict.with_findings([*noted, *remarks.about_constants(problem, verdict)])
+    restricted = objective.restricted
     estimation = Estimation(
         problem.model,
         data,
         problem.binding,
         verdict,
-        Computed(conditional=objective.restricted and objective.restricted.conditional(verdict)),
+        Computed(conditional=None if restricted is None else restricted.conditional(verdict)),
         solution.notes,
         has_effects=integral is not None and integral.has_effects,
         one_start=solution.one_start,

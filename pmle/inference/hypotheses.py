@@ -111,8 +111,10 @@ def wald_test(
         quantity = Quantity(estimation, of)
         nulls = quantity.nulls(null)
         covariance, root = chosen_covariance(estimation, robust, cluster), quantity.curvature_root
-        lacks_slope = quantity.lacks_slope(quantity.errors())
+        lacks_slope = quantity.lacks_slope(errors := quantity.errors())
     names, tested = np.array(quantity.names), ~np.isnan(nulls) & ~quantity.aliased
+    if not (tested & ((errors != 0) | lacks_slope)).any():
+        raise ModelError("there is nothing to test: no entry has a null and can be estimated")
     if (on_edge := tested & quantity.is_edge(nulls)).any():
         raise ModelError(
             f"the null is on the edge of the range of {listing(names[on_edge])}, where a Wald test "
@@ -124,6 +126,8 @@ def wald_test(
             "method gives no test"
         )
     notes = [*covariance.notes, *quantity.notes]
+    if quantity.aliased.any():
+        notes.append(f"Left out, as a column is aliased: {listing(names[quantity.aliased])}.")
     if quantity.effects_spread is not None:
         root, covariance = _with_effects(root, quantity.dense_effects_spread(), covariance)
     if (lost := tested & np.isnan(root).any(axis=1)).any():

@@ -242,6 +242,8 @@ class Quantity:
             moves = np.abs(self.at(layout.values(np.array(others))) - self.value).max(axis=0)
             slack = _UNMOVED * np.linalg.norm(on_ridge, axis=1) + _ROUNDING * np.abs(self.value)
             root = np.where((moves <= slack)[:, None], on_ridge, root)
+        if self.function is not None:  # A slope that is only rounding error would seem precise.
+            root[np.linalg.norm(root, axis=1) < np.spacing(np.abs(self.value))] = 0.0
         root[self.aliased] = np.nan
         return root
 

@@ -225,16 +225,10 @@ class Joint:
         return point
 
     def mode_from(self, centre: Params) -> tuple[Array, Array]:
-        """The mode, extrapolated linearly from that at other parameters, and each block's failure.
+        """The mode, by one Newton step from that at other parameters, and each block's failure.
 
         The density is flat at the mode, so an error of second order there leaves it exact to the
         third.
         """
-
-        def slope(params: Params) -> Array:
-            return dataclasses.replace(self, params=params).slope(peak.point)[0]
-
         peak = dataclasses.replace(self, params=centre).peak(jnp.full(self.shape, START))
-        found, move = peak.failure == 0, jax.tree.map(jnp.subtract, self.params, centre)
-        pull = select(self.by_atom(found), jax.jvp(slope, (centre,), (move,))[1], 0.0)
-        return peak.point + self.factors(peak.local.bend, found).solve(pull), peak.failure
+        return self.follow(peak, 1), peak.failure

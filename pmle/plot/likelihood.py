@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from scipy.interpolate import PchipInterpolator
 
 from pmle.errors import ModelError, listing
-from pmle.fitting.estimates import Estimates
+from pmle.fitting.estimates import Estimates, row_names
 from pmle.fitting.record import Fit
 from pmle.inference import profile as profiles
 from pmle.inference.requirements import require_estimates, require_likelihood, require_maximum
@@ -157,6 +157,6 @@ def estimates(result: Fit | Estimates, *, ax: Axes | None = None) -> Axes:
     ax.plot(value, rows, "o", color="C0")
     for end, edge, marker in ((lower, left, "<"), (upper, right, ">")):
         ax.plot(np.where(np.isinf(end), edge, np.nan), rows, marker, color="C0")
-    ax.set_yticks(rows, map(literal, result.names))
+    ax.set_yticks(rows, map(literal, row_names(result)))
     ax.set_ylim(len(rows) - 0.5, -0.5)
     return ax

@@ -102,6 +102,10 @@ def test_a_joint_test_counts_redundant_entries_once(one_way, plots):
     )
     with pytest.raises(pmle.ModelError, match="no parameters can meet this null"):
         pmle.wald_test(one_way, pairs, null=1.0)
+    ratios = pmle.wald_test(one_way, lambda p: (10 + p["mean"]) / (10 + p["mean"][0]), null=1)
+    assert ratios.df == 3
+    with pytest.raises(pmle.ModelError, match="nothing to test"):
+        pmle.wald_test(one_way, lambda p: p["sd"] - p["sd"])
     with pytest.raises(pmle.ModelError, match="edge of the range of sd"):
         pmle.wald_test(one_way, "sd")
     with pytest.raises(pmle.DataError, match="too few independent units or clusters"):

@@ -181,7 +181,9 @@ class Restricted:
             raise NoMode
         curvatures, axes = np.linalg.eigh(scale[:, None] * (hessian + hessian.T) / 2 * scale)
         sizes = np.maximum(np.abs(curvatures), _LEAST_CURVATURE)
-        return local.directions[in_b] @ (scale[:, None] * axes / np.sqrt(sizes)), curvatures
+        # Turning the directions as little as possible keeps the error of differences smooth in θ.
+        change = scale[:, None] * axes / np.sqrt(sizes) @ axes.T
+        return local.directions[in_b] @ change, curvatures
 
     def _mode(self, local: _Local) -> _Mode:
         """Newton's method in b from a point, with steps that are shortened until they gain."""
@@ -218,14 +220,15 @@ class Restricted:
         derivatives are symmetric, each term is the derivative of the Hessian times v along v.
         """
         b, (local, root, tangents) = self._b, mode
-        directions = self._directions(root)
-        directions[:, self._theta] = 0.0
-        ahead, behind = (
-            self._joint(local.z, step * directions, directions)[2].sum(axis=1)
-            for step in (_STEP_IN_B, -_STEP_IN_B)
+        # The moves to both sides share one call if its columns are enough, and else take two.
+        size, axes = len(local.z), self._directions(root)[:, b]
+        moves = np.pad(np.hstack([axes, -axes]), ((0, 0), (0, -2 * len(b) % size)))
+        calls = np.hsplit(moves, moves.shape[1] // size)
+        changes = sum(
+            self._joint(local.z, _STEP_IN_B * each, each)[2].sum(axis=1) for each in calls
         )
         value = -np.linalg.slogdet(root)[1] - len(b) * np.log(2 * np.pi) / 2
-        grad = (ahead - behind) / (4 * _STEP_IN_B)
+        grad = changes / (4 * _STEP_IN_B)
         if self._marginal is not None:
             loss, slopes = self._marginal(local.z)
             value, grad = value + (loss - local.value), grad + (slopes - local.grad)
