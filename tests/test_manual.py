@@ -23,7 +23,7 @@ BLOCK = re.compile(
 NUMBER = r"-?\d+(?:\.\d*)?(?:e[-+]?\d+)?"
 # These depend on the optimiser's path or on rounding error, and so on the machine.
 INCIDENTAL = re.compile(
-    r"[\d,]+ steps?\b|\d+(?= of \d+ starts)|(?<=error of about )[\d.]+e-(?:0[7-9]|[1-9]\d)"
+    r"[\d,]+ steps?\b|\d+(?=(?: of \d+)? starts)|(?<=error of about )[\d.]+e-(?:0[7-9]|[1-9]\d)"
 )
 
 

@@ -187,7 +187,7 @@ def test_merging_exponentials_diverge_and_their_profile_is_open():
     assert fit.status == "diverged" and named(fit, "diverged") == {"a", "b"}
     assert_allclose(fit.log_likelihood, limit, atol=1e-5)
 
-    y = 4 * np.exp(-0.8 * x) - 3 * np.exp(-1.3 * x) + 0.03 * NOISE
+    y = 4 * np.exp(-0.8 * x) - 3 * np.exp(-1.3 * x) + 0.04 * NOISE
     limit = highest(lambda k: least_squares(y, np.exp(-k * x), x * np.exp(-k * x)), [0.5, 1, 2])
     fit = pmle.fit(model, {"x": x, "y": y})
     assert fit.status == "regular" and 0 < fit.log_likelihood - limit < 1.9

@@ -34,7 +34,7 @@ _POINT_DECIMALS, _VERDICT_DECIMALS, _RIVAL_DECIMALS = 5, 4, 3
 class OneStart(enum.StrEnum):
     """Why a search made only one start, in the words of the summary."""
 
-    LINEAR = "one start, as for any generalised linear model"
+    LINEAR = "one start suffices for a GLM or a standard family"
     GIVEN = "one start, from init"
     ASKED = "one start, as asked"
     LARGE = "one start, as the model is large; starts= makes more"
