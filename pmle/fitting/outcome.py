@@ -4,6 +4,7 @@ Residuals, tests of fit and plots all start from here. Each variable is judged g
 before it in the story.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Literal
 import numpy as np
 from scipy.special import expit, log_expit, ndtri_exp
 
-from pmle.data.dataset import Dataset
+from pmle.data.dataset import BARE, Dataset
 from pmle.data.labels import are_numbers
 from pmle.dist import traits
 from pmle.errors import ModelError, listing
@@ -47,7 +48,7 @@ class Outcome:
     """Both are NaN for a vector's missing elements, and count the levels if there are `labels`."""
     weights: np.ndarray
     origin: np.ndarray
-    """Each row's place in the user's data."""
+    """Each row's place in the data of the fit."""
     discrete: bool
     log_odds: Callable[[np.ndarray], np.ndarray]
     """log P(X <= x) - log P(X > x), for points that broadcast against `low`."""
@@ -119,9 +120,13 @@ def outcome(
         params = estimation.layout.tree(estimation.values)
         if isinstance(source, StoryRows):
             name = draw_named(source.trace, name, vectors=vectors)
-            return of_story(
-                source.rows, params, name, estimation.effects() if given_effects else None
-            )
+            known = estimation.effects() if given_effects else None
+            seen = of_story(source.rows, params, name, known)
+            # The rows of one of several groups are numbered as they are in the whole table.
+            numbers = source.given[BARE if source.given.bare else name].origin
+            if numbers is None:
+                return seen
+            return dataclasses.replace(seen, origin=np.searchsorted(numbers, seen.origin))
         assert isinstance(source, WholeData)
         return of_log_joint(source, params, name)
 

@@ -26,6 +26,8 @@ class Derived:
     effects_spread: np.ndarray | scipy.sparse.csr_array | None = None
     """A row for each flat entry. Its outer product is the covariance that is left if the parameters
     are known, which comes from random effects."""
+    known: np.ndarray | np.bool_ = np.False_
+    """Scalars that have no error, and that the delta method may take as known."""
     null: float | None = None
     """The value to test against if the user names none."""
     notes: tuple[str, ...] = ()

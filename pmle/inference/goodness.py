@@ -108,7 +108,7 @@ def goodness_of_fit(
     with pmle_settings():
         seen = outcome(estimation, name, given_effects=True, vectors=True)
         _require_testable(estimation, seen, kind)
-        df = _degrees_of_freedom(fit, seen) if kind == "pearson" else math.nan
+        df, free_spread = _degrees_of_freedom(fit, seen) if kind == "pearson" else (math.nan, False)
         rng = np.random.default_rng(seed)
         measure = _pearson if kind == "pearson" else functools.partial(_anderson, rng=rng)
         statistic = measure(seen)
@@ -116,7 +116,7 @@ def goodness_of_fit(
             raise ModelError(f'{seen.name!r} has no finite mean and sd: use kind="anderson"')
         if n is None and kind == "pearson" and _follows_chi_squared(estimation, seen):
             p_value = float(chdtrc(df, statistic))
-            notes += _doubts(fit, seen)
+            notes += _doubts(fit, seen, free_spread=free_spread)
         else:
             simulated = _simulated(fit, seen.name, measure, n or _USUAL_REFITS, seed)
             larger = np.count_nonzero(simulated >= statistic * (1 - _TIE))
@@ -173,8 +173,11 @@ def _anderson(seen: Outcome, rng: np.random.Generator) -> float:
     return float(-len(scores) - np.mean(odd * (log_ndtr(scores) + log_ndtr(-scores[::-1]))))
 
 
-def _degrees_of_freedom(fit: Fit, seen: Outcome) -> float:
-    """The values less the parameters of their means. A spread that was fitted freely is refused."""
+def _degrees_of_freedom(fit: Fit, seen: Outcome) -> tuple[float, bool]:
+    """The values less the parameters of their means, and whether a count's spread was fitted too.
+
+    A measurement whose spread was fitted is refused.
+    """
     estimation = estimation_of(fit)
     source, layout, z = estimation.problem().rows, estimation.layout, estimation.verdict.z
     cells, categorical = ~np.isnan(seen.low), _has_categories(seen)
@@ -196,7 +199,7 @@ def _degrees_of_freedom(fit: Fit, seen: Outcome) -> float:
 
     steps = _STEP * np.nan_to_num(estimation.root()).T
     steps = steps[steps.any(axis=1)]
-    idle = 0
+    idle, free_spread = 0, False
     if len(steps):
         slopes = np.array([moments(z + step) - moments(z - step) for step in steps]) / (2 * _STEP)
         slopes = np.nan_to_num(slopes)
@@ -204,7 +207,8 @@ def _degrees_of_freedom(fit: Fit, seen: Outcome) -> float:
         sizes, directions = np.linalg.eigh(slopes[:, 0] @ slopes[:, 0].T)
         leave_means = directions[:, sizes < _NO_SLOPE**2]
         idle = leave_means.shape[1]
-        if not seen.discrete and np.linalg.norm(leave_means.T @ slopes[:, 1]) > _NO_SLOPE**0.5:
+        free_spread = bool(np.linalg.norm(leave_means.T @ slopes[:, -1]) > _NO_SLOPE**0.5)
+        if free_spread and not seen.discrete:
             raise ModelError(
                 f"the spread of {seen.name!r} was fitted, which makes its chi-square about "
                 'the number of rows whatever the data: use kind="anderson"'
@@ -216,7 +220,7 @@ def _degrees_of_freedom(fit: Fit, seen: Outcome) -> float:
             f"the model has as many parameters as {seen.name!r} has distinct values to match, so "
             "nothing is left to test"
         )
-    return int(df) if df == int(df) else float(df)
+    return int(df) if df == int(df) else float(df), free_spread
 
 
 def _follows_chi_squared(estimation: Estimation, seen: Outcome) -> bool:
@@ -227,9 +231,11 @@ def _follows_chi_squared(estimation: Estimation, seen: Outcome) -> bool:
     return not (binary or _has_categories(seen) or linked or source.integral is not None)
 
 
-def _doubts(fit: Fit, seen: Outcome) -> list[str]:
+def _doubts(fit: Fit, seen: Outcome, *, free_spread: bool) -> list[str]:
     """Why the chi-squared distribution may mislead here."""
     doubts = []
+    if free_spread:
+        doubts.append("The spread was fitted too, so simulate the p-value with n=999.")
     if seen.discrete and np.median(seen.moment("sd")) ** 2 < _SPARSE:
         doubts.append("Most expected counts are small, so simulate the p-value with n=999.")
     if fit.log_prior:

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from pmle.data.column import Column, to_column
-from pmle.data.dataset import Dataset
+from pmle.data.dataset import Dataset, Selection, View
 from pmle.data.labels import lookup_key, positions
 from pmle.errors import DataError, ModelError, listing
 from pmle.inference.columns import FittedColumns
@@ -73,21 +73,24 @@ def given_rows(
     groupings = _given_groupings(columns, [*data.names, *at])
     if not (at or by):
         return Rows(data, groupings)
-    read = [name for name in columns.names if name in data]
-    kept = [name for name in (*read, *by) if name not in at]
-    count, axes = row_count(data, kept or data.names[:1]), _given_axes(columns, at)
+    if data.bare:
+        raise DataError("with at= or by=, the data must be a dict or a table, not one bare array")
+    read = [name for name in (*columns.names, *by) if name in data and name not in at]
+    count, axes = row_count(data, read or data.names[:1]), _given_axes(columns, at)
     sizes = {name: column.values.shape[0] for name, column in axes.items()}
     index = _combinations(dict([(None, count), *sizes.items()]))
-    table = {name: data[name].take(index[None]) for name in kept}
-    table |= {name: _repeated(column, index[name]) for name, column in axes.items()}
 
+    def repeated(name: str) -> Column:
+        return _repeated(axes[name], index[name]) if name in at else data[name].take(index[None])
+
+    table = Selection(View(data, repeated), dict.fromkeys([*data.names, *at]))
     shown = {name: (_texts(column), index[name]) for name, column in axes.items()}
     if not by:
         shown = {"row": (list(map(str, range(count))), index[None])} | shown
     else:
         shown = {name: shown.get(name) or _levels_of(columns, table[name]) for name in by}
     labels, averages = _averages(shown, len(index[None]))
-    return Rows(Dataset(table), groupings, labels, averages if by else None)
+    return Rows(table, groupings, labels, averages if by else None)
 
 
 def _given_groupings(columns: FittedColumns, names: Sequence[str]) -> tuple[str, ...]:

@@ -26,6 +26,7 @@ from pmle.models.formula.learning import require_numbers
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.inputs import row_count
 from pmle.models.story.queries.predicted import Predicted, Predictor, effect_notes
+from pmle.models.story.variables import Form
 from pmle.numerics.arrays import Params
 
 _MOST_PAIRED = 1000
@@ -54,13 +55,16 @@ class Prediction(Derivable):
 
     def derived(self, estimation: Estimation) -> Derived:
         """The predictions of this fit."""
-        found, rows = self._in_rows(FittedColumns(estimation))
+        found, rows = self._in_rows(columns := FittedColumns(estimation))
         labels = rows.labels or list(map(str, range(len(found.low))))
         if rows.averages is not None:
             found = _combined(found, rows.averages)
         names = [_entry_names(self.name, label, found.axes) for label in labels]
         if self.paired:
             found, names = _pairs(found, names)
+        notes = (*rows.notes, *found.notes)
+        if found.effects and estimation.binding.reml:
+            notes += ("The df take the effects' own variance as known.",)
         return Derived(
             function=found.function,
             names=list(itertools.chain.from_iterable(names)),
@@ -68,7 +72,8 @@ class Prediction(Derivable):
             high=found.high.ravel(),
             effects_spread=found.effects and found.effects[0] @ found.effects[1],
             null=0.0 if self.paired else None,
-            notes=(*rows.notes, *found.notes),
+            known=_variances_on_edge(columns),
+            notes=notes,
         )
 
     def _in_rows(self, columns: FittedColumns) -> tuple[Predicted, grid.Rows]:
@@ -155,16 +160,15 @@ def _predictor(estimation: Estimation, name: str, rows: grid.Rows) -> Predictor:
         params=layout.tree(estimation.values),
         given=rows.groupings,
         known=functools.partial(estimation.effects, slopes=True),
-        on_edge=estimation.verdict.named(layout, "boundary"),
     )
 
 
 def _linear(estimation: Estimation, design: Design, rows: grid.Rows) -> Predicted:
     """A linear predictor. The effects of other groupings are 0, whether typical or on average."""
     data = estimation.model.conformed(rows.data)
-    count = row_count(data, design.columns or data.names[:1]) if data.names else 1
     for column in map(data.__getitem__, design.columns):
         _require_readable(design, column)
+    count = row_count(data, design.columns or data.names[:1]) if data.names else 1
     source, far = design.source(data), np.full(count, np.inf)
     own = [effect for effect in design.effects if effect.per in rows.groupings]
     others = [effect.latent for effect in design.effects if effect not in own]
@@ -188,11 +192,22 @@ def _require_readable(design: Design, column: Column) -> None:
     if (elements := design.knowledge.elements.get(column.name)) is not None:
         require_numbers(column)
     shape = (len(elements),) if elements else ()
-    if column.sparse or column.values.shape[1:] != shape:
+    if column.sparse or Form.of(column).shape != shape:
         raise DataError(f"each row of column {column.name!r} must be dense, with shape {shape}")
     if column.missing is not None:
         cell = tuple(np.argwhere(column.missing)[0])
         raise DataError(f"{column.describe(cell)}, and {design.name!r} needs it")
+
+
+def _variances_on_edge(columns: FittedColumns) -> np.ndarray:
+    """The parameters of latents that are on a boundary. They count as known, as they do in lme4."""
+    layout, trace = columns.estimation.layout, columns.trace
+    of_latents = np.zeros(layout.count, bool)
+    if trace is not None:
+        latents = (v.name for v in trace.variables.values() if v.role == "latent" and v.coordinates)
+        for name in (name for latent in latents for name in trace.parameters[latent]):
+            of_latents[layout.blocks[name].scalars] = True
+    return of_latents & columns.estimation.verdict.named(layout, "boundary")
 
 
 def _entry_names(name: str, label: str, axes: Sequence[Sequence[object]]) -> list[str]:

@@ -89,6 +89,7 @@ class Quantity:
     places: PyTree
     """Shaped like what was asked for, with each entry's position in the flat vector."""
     effects_spread: Root | None = None
+    known: np.ndarray | np.bool_ = np.False_
     null: float | None = None
     notes: tuple[str, ...] = ()
 
@@ -156,7 +157,7 @@ class Quantity:
             self._derive(lambda params: derived.function(params) * factor, labelled=False)
         self.names, self.null, self.notes = derived.names, derived.null, derived.notes
         self.low[:], self.high[:] = derived.low, derived.high
-        self.effects_spread = derived.effects_spread
+        self.effects_spread, self.known = derived.effects_spread, derived.known
 
     def require_no_effects(self, what: str) -> None:
         """Refuse a quantity that is not a function of the parameters alone."""
@@ -244,7 +245,7 @@ class Quantity:
             root = np.where((moves <= slack)[:, None], on_ridge, root)
         if self.function is not None:  # A slope that is only rounding error would seem precise.
             root[np.linalg.norm(root, axis=1) < np.spacing(np.abs(self.value))] = 0.0
-        root[self.aliased] = np.nan
+        root[self.aliased | np.isnan(self.value)] = np.nan
         return root
 
     def _along(self, spread: np.ndarray) -> np.ndarray:
@@ -254,7 +255,7 @@ class Quantity:
         used = self.layout.free & ~lost
         with np.errstate(invalid="ignore"):
             root = self.slopes[:, used] @ spread[used]
-        root[self.depends_on(self.layout.free & lost)] = np.nan
+        root[self.depends_on(self.layout.free & lost & ~self.known)] = np.nan
         return root
 
     def roots(self, covariance: Covariance | None = None) -> list[Root]:

@@ -123,6 +123,8 @@ def _gaps(
     if (np.isnan(errors) & ~quantity.aliased & ~np.isnan(quantity.value)).any():
         status = quantity.estimation.verdict.status
         yield f"The fit's status is {status}, so some errors do not exist: see its findings."
+    if (undefined := np.isnan(quantity.value) & ~quantity.aliased).any():
+        yield f"There is no value of {those(undefined)} at the estimates."
     if quantity.aliased.any():
         yield f"The data cannot determine {those(quantity.aliased)}, as a column is aliased."
     if lacks_slope.any():

@@ -115,6 +115,10 @@ def curve(
 
     at = _curve_points(x)
     means = wald(fit, prediction(name, at={over: x.levels or at}, by=[*groups, over]))
+    if np.isnan(means.value).all():
+        raise ModelError(
+            f"{name!r} has no mean, or none that the data can estimate, along {over!r}"
+        )
     keys = list(itertools.product(*levels.values()))
     bands = np.reshape([means.value, means.lower, means.upper], (3, len(keys), len(at), -1))
     label, outcomes = name, (seen and seen.labels) or tuple(range(bands.shape[-1]))
@@ -184,6 +188,8 @@ def residuals(
         x = _Axis(Column(f"fitted rank of {seen.name}", seen.probs @ range(len(seen.labels))), None)
     else:
         x = _Axis(Column(f"fitted mean of {seen.name}", seen.moment("mean")), None)
+    if not np.isfinite(x.positions).any():
+        raise ModelError(f"{x.column.name} has no finite value: name another column in over=")
     scores, rows = seen.quantile_residuals(rng), _sample(seen, rng)
     ax = axes(ax, "", f"quantile residual of {seen.name}")
     _draw_guides(ax)
@@ -196,7 +202,8 @@ def _beside(estimation: Estimation, seen: Outcome, given: object) -> Column:
     """A column of the user's data, in the rows that show the outcome."""
     source = estimation.problem().rows
     count = source.given_rows if isinstance(source, StoryRows) else len(seen.low)
-    return source.given.per_row(given, "over", count, "row").at_origins(seen.origin)
+    data = estimation.model.conformed(source.given)
+    return data.per_row(given, "over", count, "row").take(seen.origin)
 
 
 def _curve_points(x: _Axis) -> np.ndarray:

@@ -96,3 +96,10 @@ def test_text_vectors_and_a_family_of_the_users():
     assert_allclose(fit.residuals("answer", kind="response"), yes - 0.25)
     assert within(fit.residuals("answer"), 0.75 * yes, 0.75 + 0.25 * yes)
     assert_allclose(fit.residuals("pair"), (pair - np.nanmean(pair, axis=0)) / 2, atol=1e-8)
+
+
+def test_one_of_several_groups_has_a_residual_for_each_of_its_own_rows():
+    data = {"x": X, "y": np.exp(-X) + RNG.normal(0, 0.1, 30), "error": np.full(30, 0.1)}
+    own = pmle.fit(decay, {name: column[1::2] for name, column in data.items()})
+    fits = pmle.fit_each(decay, data, by=np.arange(30) % 2)
+    assert_allclose(fits[1].residuals(), own.residuals(), atol=1e-6)

@@ -194,6 +194,15 @@ def test_a_new_group_has_its_prior_and_a_typical_one_no_effect(mixed):
     assert_allclose([new.value, new.stderr], [intercept.value, variance**0.5])
 
 
+def test_a_variance_of_0_counts_as_known():
+    y = np.tile([1.0, 2.0, 0.0, 4.0, 3.0, 2.0], 10)
+    fit = pmle.fit(MIXED, TABLE.assign(y=y, x=np.tile(np.arange(6.0), 10)))
+    assert fit.status == "boundary"
+    for options in ({"by": "site"}, {"effects": "average"}):
+        found = pmle.wald(fit, prediction("y", **options))
+        assert_allclose(found.stderr, fit.params["scale"] / 60**0.5, 1e-4)
+
+
 def test_effects_are_averaged_through_the_link():
     @pmle.story({"mu": pmle.real(), "sd": pmle.positive(), "shape": pmle.positive()})
     def visits(p, row):
@@ -224,6 +233,8 @@ def test_effects_are_averaged_through_the_link():
         ("count", {"by": "count"}, "what is predicted"),
         ("count", {"effects": "marginal"}, "not 'marginal'"),
         ("count", {"data": TABLE[["arm", "x"]]}, "no column 'old'"),
+        ("count", {"data": TABLE.rename(columns={"old": "Old"}), "by": "arm"}, "but 'Old'"),
+        ("rate", {"data": {"arm": "low", "old": True, "x": 1}}, "single value"),
         ("rate", {"data": TABLE.assign(x=TABLE.x.where(SITE < 9))}, "row 54 is missing"),
     ],
 )

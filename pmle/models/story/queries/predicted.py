@@ -72,8 +72,6 @@ class Predictor:
     """The groupings whose columns say which group a row is in."""
     known: Callable[[], Effects | None]
     """What gives the fit's effects, with their slopes."""
-    on_edge: np.ndarray
-    """Which scalar parameters are on the edge of their range."""
 
     def mean(self, name: str, *, average: bool) -> Predicted:
         """A variable's mean. Effects of other groupings are integrated out, or at their centre."""
@@ -130,13 +128,10 @@ class Predictor:
         """The `function` and `effects` of `Predicted`, from the results of `_piece_slopes`."""
         (values, direct, by_cell), posterior = results, query.latent_posterior
         assert posterior is not None
-        latents = list(map(column_of, by_cell))
-        slopes = _in_coordinates(query, by_cell, latents) @ posterior.mode_slopes()
+        slopes = (
+            _in_coordinates(query, by_cell, list(map(column_of, by_cell))) @ posterior.mode_slopes()
+        )
         slopes += direct.reshape(slopes.shape)
-        # A variance of 0 has no error of its own, and counts as known, as it does in lme4.
-        for name in {name for latent in latents for name in self.trace.parameters[latent]}:
-            scalars = self.trace.layout.blocks[name].scalars
-            slopes[:, scalars] = np.where(self.on_edge[scalars], 0.0, slopes[:, scalars])
 
         def function(params: Params) -> Array:
             fitted = leaves(self.params)
