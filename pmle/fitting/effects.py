@@ -6,6 +6,7 @@ import numpy as np
 from scipy.sparse import diags_array
 
 from pmle.data.dataset import Dataset
+from pmle.data.labels import lookup_key, positions
 from pmle.errors import ModelError, suggestion
 from pmle.fitting.estimates import Estimates, fields_of
 from pmle.fitting.estimation import Estimation
@@ -34,6 +35,10 @@ def effects(estimation: Estimation, model: StoryDefinition, name: str) -> Estima
     outline = model.trace(Dataset({}), SUMMARIES)
     variable = _latent(outline, name)
     labels, data = _one_row_each(estimation, outline, variable)
+    if variable.per in model.levels:
+        listed = positions(model.levels[variable.per])
+        order = np.argsort([listed.get(lookup_key(x), len(listed)) for x in labels], kind="stable")
+        labels, data = tuple(labels[k] for k in order), data.take(data.names, order)
     trace, params = model.trace(data, SUMMARIES), estimation.layout.tree(estimation.values)
     query = Query(trace, params, data, len(labels), estimation.effects(), wanted=[name])
     target = Mean.of(trace, name)

@@ -204,7 +204,9 @@ def test_a_variance_of_0_counts_as_known():
 
 
 def test_effects_are_averaged_through_the_link():
-    @pmle.story({"mu": pmle.real(), "sd": pmle.positive(), "shape": pmle.positive()})
+    params = {"mu": pmle.real(), "sd": pmle.positive(), "shape": pmle.positive()}
+
+    @pmle.story(params, levels={"site": list("jihgfedcba")})
     def visits(p, row):
         site = row.latent("u", dist.Normal(p["mu"], p["sd"]), per="site")
         own = row.latent("frailty", dist.Gamma(p["shape"], 0.2))
@@ -212,6 +214,8 @@ def test_effects_are_averaged_through_the_link():
         row.draw("other", dist.Poisson(own))
 
     fit = pmle.fit(visits, TABLE.assign(other=RNG.negative_binomial(2, 0.3, 60)))
+    sites = fit.posterior("u", {"site": list("jihgfedcba")})
+    assert_allclose([fit.effects("u").value, fit.effects("u").stderr], [sites.mean, sites.sd])
     wald = functools.partial(pmle.wald, fit)
     same(wald(prediction("count")), wald(lambda p: jnp.exp(p["mu"])[None]))
     average = wald(lambda p: jnp.exp(p["mu"] + p["sd"] ** 2 / 2)[None])

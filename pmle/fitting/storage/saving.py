@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 _LARGEST_SAVED = 1000
 """Beyond this many parameters, a file has standard errors only if they were asked for."""
+_MOST_SLOPES = 1_000_000
+"""Beyond this many groups times parameters, the same holds for the slopes of the effects."""
 
 Record = dict[str, object]
 
@@ -87,7 +89,8 @@ def fit_record(fit: "Fit") -> Record:
     estimation = fit._estimation
     conditional = estimation.computed.conditional
     affordable = estimation.saved is None and estimation.layout.size <= _LARGEST_SAVED
-    verdict, effects = estimation.verdict, estimation.effects(slopes=affordable)
+    few_slopes = sum(estimation.group_counts.values()) * estimation.layout.count <= _MOST_SLOPES
+    verdict, effects = estimation.verdict, estimation.effects(slopes=affordable and few_slopes)
     has_root = affordable or verdict.root is not None or estimation.computed.root is not None
     return {
         "log_likelihood": fit.log_likelihood,
