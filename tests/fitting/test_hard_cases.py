@@ -370,13 +370,13 @@ def test_a_singular_edge_is_unbounded_not_a_boundary():
     assert quiet_fit(paired, np.linspace([0.2, 0.2], [2, 2], 10)).status == "unbounded"
 
 
-def test_a_change_point_between_rows_is_unidentified():
+def test_a_change_point_between_rows_is_nonsmooth():
     step = model(
         lambda p, d: dist.Normal(jnp.where(d["t"] > p["at"], p["a"], p["b"]), 1).log_prob(d["y"]),
         **{name: pmle.real() for name in ("a", "b", "at")},
     )
     fit = quiet_fit(step, {"t": np.arange(1.0, 11), "y": [0] * 4 + [5] * 6})
-    assert named(fit, "unidentified") == {"at"} and 4 <= fit.params["at"] <= 5
+    assert named(fit, "nonsmooth") == {"at"} and abs(fit.params["at"] - 4.5) < 1e-6
 
 
 @pytest.mark.parametrize("unused", range(4))
