@@ -224,11 +224,9 @@ class Restricted:
         size, axes = len(local.z), self._directions(root)[:, b]
         moves = np.pad(np.hstack([axes, -axes]), ((0, 0), (0, -2 * len(b) % size)))
         calls = np.hsplit(moves, moves.shape[1] // size)
-        changes = sum(
-            self._joint(local.z, _STEP_IN_B * each, each)[2].sum(axis=1) for each in calls
-        )
+        products = [self._joint(local.z, _STEP_IN_B * each, each)[2] for each in calls]
         value = -np.linalg.slogdet(root)[1] - len(b) * np.log(2 * np.pi) / 2
-        grad = changes / (4 * _STEP_IN_B)
+        grad = np.hstack(products).sum(axis=1) / (4 * _STEP_IN_B)
         if self._marginal is not None:
             loss, slopes = self._marginal(local.z)
             value, grad = value + (loss - local.value), grad + (slopes - local.grad)
