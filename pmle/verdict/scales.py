@@ -28,6 +28,8 @@ _FARTHEST_RATIO, _FARTHEST_LOG = 1e25, 60
 """A side is flat if the loss holds to this multiple of a value, or this far past a log's size."""
 _BISECTIONS = 14
 """These narrow a bracket from a factor of `_GROWTH` to 0.1% of the move."""
+_PAST = 1.01
+"""A move that ends at a jump is multiplied by this to cross it."""
 _LEVEL_COST = 0.01
 """In nats. A loss that changes by less than this up to a jump was level until then."""
 _TOUCHING = 1e-6
@@ -75,7 +77,7 @@ class CoordinateScales:
             if least < self._cost(i, width / 10) + self._cost(i, -width / 10) < most:
                 return min(width, 1.0) if self._curved[i] else width
         sides = [self._search_side(i, sign) for sign in (1, -1)]
-        self.reaches[i] = sides[0][0], -sides[1][0]
+        self.reaches[i] = _PAST * sides[0][0], -_PAST * sides[1][0]
         # An edge right beside the point says nothing about the scale. At z = 0 the size of z cannot
         # tell what is near, but the other side's move can.
         widest = max((move for move, _ in sides if move < np.inf), default=0.0)
