@@ -16,11 +16,11 @@ RELEASED = {
     "wald_test",
     "plot": "contour curve density estimates profile qq residuals trace",
     "sklearn": "Classifier Density Regressor",
-    "dist": "Bernoulli Beta BetaBinomial Binomial Categorical Cauchy Clipped Dirichlet "
+    "dist": "AR1 Bernoulli Beta BetaBinomial Binomial Categorical Cauchy Clipped Dirichlet "
     "Distribution Exponential GEV Gamma GeneralizedPareto Geometric Gumbel HiddenMarkov "
-    "InverseGamma Laplace LogNormal Logistic Mixture Multinomial MultivariateNormal "
-    "NegativeBinomial Normal OrderedLogistic Pareto Poisson StudentT Support Truncated Uniform "
-    "Weibull ZeroInflated kl",
+    "InverseGamma Laplace LogNormal Logistic MarkovField Mixture Multinomial MultivariateNormal "
+    "NegativeBinomial Normal OrderedLogistic Pareto Poisson RandomWalk StudentT Support Truncated "
+    "Uniform Weibull ZeroInflated kl",
 }
 
 

@@ -5,6 +5,7 @@
 - `location_scale`, `positive`, `bounded`, `extremes` and `multivariate` hold continuous families.
 - `trials`, `counts` and `categorical` hold discrete families.
 - `mixtures`, `restricted` and `hidden_markov` build families from other families.
+- `processes` holds the priors of latents that lie along time or space.
 - `far_tails` computes the tail probabilities that `Truncated` needs, and `divergence` holds `kl`.
 - `observed` gives the likelihood of a censored, partly missing or sparse value.
 - `traits` answers questions about any distribution, including those of other libraries.
@@ -21,14 +22,16 @@ from pmle.dist.location_scale import Cauchy, Laplace, Logistic, Normal, StudentT
 from pmle.dist.mixtures import Mixture, ZeroInflated
 from pmle.dist.multivariate import Dirichlet, MultivariateNormal
 from pmle.dist.positive import Exponential, Gamma, InverseGamma, LogNormal, Pareto, Weibull
+from pmle.dist.processes import AR1, MarkovField, RandomWalk
 from pmle.dist.restricted import Clipped, Truncated
 from pmle.dist.support import Support
 from pmle.dist.trials import Bernoulli, BetaBinomial, Binomial
 
 __all__ = [
-    "GEV", "Bernoulli", "Beta", "BetaBinomial", "Binomial", "Categorical", "Cauchy", "Clipped",
-    "Dirichlet", "Distribution", "Exponential", "Gamma", "GeneralizedPareto", "Geometric", "Gumbel",
-    "HiddenMarkov", "InverseGamma", "Laplace", "LogNormal", "Logistic", "Mixture", "Multinomial",
-    "MultivariateNormal", "NegativeBinomial", "Normal", "OrderedLogistic", "Pareto", "Poisson",
-    "StudentT", "Support", "Truncated", "Uniform", "Weibull", "ZeroInflated", "kl",
+    "AR1", "GEV", "Bernoulli", "Beta", "BetaBinomial", "Binomial", "Categorical", "Cauchy",
+    "Clipped", "Dirichlet", "Distribution", "Exponential", "Gamma", "GeneralizedPareto",
+    "Geometric", "Gumbel", "HiddenMarkov", "InverseGamma", "Laplace", "LogNormal", "Logistic",
+    "MarkovField", "Mixture", "Multinomial", "MultivariateNormal", "NegativeBinomial", "Normal",
+    "OrderedLogistic", "Pareto", "Poisson", "RandomWalk", "StudentT", "Support", "Truncated",
+    "Uniform", "Weibull", "ZeroInflated", "kl",
 ]  # fmt: skip

@@ -270,10 +270,11 @@ def shape_of(value: Value) -> Shape:
 def check_arguments(family: Distribution) -> None:
     """Raise a `ModelError` if an argument is out of range. Traced values cannot be checked."""
     for name, value, allowed in family._numeric():
-        _check_argument(f"{type(family).__name__}'s {name}", value, allowed)
+        check_argument(f"{type(family).__name__}'s {name}", value, allowed)
 
 
-def _check_argument(what: str, value: Value, allowed: Support) -> None:
+def check_argument(what: str, value: Value, allowed: Support) -> None:
+    """The same for one argument, which an error calls `what`."""
     if len(shape_of(value)) < allowed.ndim:
         raise ModelError(f"{what} needs {allowed.ndim} axes, but has shape {shape_of(value)}")
     if is_traced(value):

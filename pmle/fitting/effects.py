@@ -11,17 +11,20 @@ from pmle.errors import ModelError, suggestion
 from pmle.fitting.estimates import Estimates, fields_of
 from pmle.fitting.estimation import Estimation
 from pmle.fitting.report import wald_ends
-from pmle.latents.groups import firsts
+from pmle.latents.groups import counted, firsts
 from pmle.models.definition import Labels
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.queries.means import Mean
 from pmle.models.story.queries.predicted import posterior_root
 from pmle.models.story.queries.query import Query
 from pmle.models.story.recording import SUMMARIES
+from pmle.models.story.times import labels_at
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import Variable, grouping_of
+from pmle.models.story.variables import Variable, grouping_of, grouping_of_series
 
 _LEVEL = 0.95
+_MOST_CORRELATED = 5000
+"""Beyond this many effects of a sparse design, a root of their covariance is too large to keep."""
 
 
 class _Entries(NamedTuple):
@@ -40,25 +43,28 @@ def effects(estimation: Estimation, model: StoryDefinition, name: str) -> Estima
         order = np.argsort([listed.get(lookup_key(x), len(listed)) for x in labels], kind="stable")
         labels, data = tuple(labels[k] for k in order), data.take(data.names, order)
     trace, params = model.trace(data, SUMMARIES), estimation.layout.tree(estimation.values)
-    query = Query(trace, params, data, len(labels), estimation.effects(), wanted=[name])
+    known = estimation.effects()
+    query = Query(trace, params, data, len(labels), known, wanted=[name])
     target = Mean.of(trace, name)
     mean, variance = target.with_variance(query)
     sd, (low, high) = np.sqrt(variance).ravel(), (end.ravel() for end in target.ranges(query))
     notes, roots = ["The parameters are taken as known."], []
-    if (root := posterior_root(query, target)) is None:
+    is_long = known is not None and bool(known.precisions) and mean.size > _MOST_CORRELATED
+    if is_long or (root := posterior_root(query, target)) is None:
         notes.append("`cov` leaves out the correlations.")
     else:
         # The correlations are the normal approximation's, but the sds may be more exact.
         norms = np.sqrt((root**2).sum(axis=1))
         roots.append(diags_array(sd / np.where(norms > 0, norms, 1.0)) @ root)
 
+    each = " and ".join(variable.group_columns) or "row"
     elements = _element_labels(model, variable)
     names = [f"{name}[{','.join(map(str, (label, *at)))}]" for label in labels for at in elements]
     entries = _Entries(names, np.arange(mean.size).reshape(mean.shape), mean.ravel())
     return Estimates(
         **fields_of(entries, sd, wald_ends(entries.value, sd, low, high, _LEVEL)),
         level=_LEVEL,
-        method=f"Means and sds of {name} in each {variable.per or 'row'}, given the data",
+        method=f"Means and sds of {name} in each {each}, given the data",
         notes=notes,
         _roots=roots,
     )
@@ -78,12 +84,14 @@ def _one_row_each(
 ) -> tuple[Labels, Dataset]:
     """The groups' labels, and a row of each. The training rows are read only if that is needed."""
     known = estimation.effects()
-    if known is not None and variable.per:
+    if known is not None and variable.shared:
         if variable.name not in known.integrated:
             raise ModelError(f"nothing that is seen depends on {variable.name!r}")
+        if variable.along:
+            return _one_row_a_node(estimation, variable, trace.parents[variable.name])
         if not (trace.parents[variable.name] or known.has_classes):
             labels = known.labels[grouping_of(variable)]
-            return labels, Dataset({variable.per: list(labels)})
+            return labels, Dataset({str(variable.per): list(labels)})
     source = estimation.problem().rows
     source.require_in_memory()
     columns = source.columns()
@@ -95,6 +103,29 @@ def _one_row_each(
     rows = firsts(np.unique(groups, return_inverse=True)[1])
     labels = tuple(source.data[variable.per].levels[k] for k in groups[rows])
     return labels, source.data.take([column.name for column in columns], rows)
+
+
+def _one_row_a_node(
+    estimation: Estimation, variable: Variable, parents: list[str]
+) -> tuple[Labels, Dataset]:
+    """The same for each element of a latent along a column."""
+    known = estimation.effects()
+    assert known is not None
+    series, times = known.nodes[variable.name].T
+    table: dict[str, object] = {}
+    assert isinstance(estimation.model, StoryDefinition)
+    columns = [labels_at(variable, times, estimation.model)]
+    if variable.per:
+        groups = known.labels[grouping_of_series(variable)]
+        columns.insert(0, [groups[k] for k in series.astype(int)])
+    if parents:
+        source = estimation.problem().rows
+        source.require_in_memory()
+        first = firsts(counted(source.data[variable.per])) if variable.per else np.zeros(1, int)
+        table = {name: source.data[name].take(first[series.astype(int)]) for name in parents}
+    table |= dict(zip(variable.group_columns, columns, strict=True))
+    labels = tuple(",".join(map(str, each)) for each in zip(*columns, strict=True))
+    return labels, Dataset(table)
 
 
 def _element_labels(model: StoryDefinition, variable: Variable) -> list[tuple[object, ...]]:

@@ -18,7 +18,6 @@ from pmle.data.labels import are_numbers
 from pmle.dist import traits
 from pmle.errors import ModelError, listing
 from pmle.fitting.estimation import Estimation
-from pmle.latents.groups import counted
 from pmle.models import explain
 from pmle.models.definition import Labels
 from pmle.models.log_joint import WholeData
@@ -29,7 +28,7 @@ from pmle.models.story.queries.query import Query
 from pmle.models.story.recording import SUMMARIES
 from pmle.models.story.sources import StoryRows
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import grouping_of, key
+from pmle.models.story.variables import key
 from pmle.numerics.arrays import Params
 from pmle.numerics.settings import pmle_settings
 
@@ -151,9 +150,10 @@ def of_story(rows: PackedRows, params: Params, name: str, known: Effects | None)
 
     unseen = {variable.upper, *order[order.index(name) :]}
     data = data.take([column for column in trace.present if column not in unseen], seen)
-    held = _modes(trace, data, known)
+    asked = trace.model.trace(data, SUMMARIES)
+    held = _modes(asked, params, data, len(seen), known)
     query = Query(
-        trace.model.trace(data, SUMMARIES),
+        asked,
         params,
         data,
         len(seen),
@@ -185,17 +185,17 @@ def of_story(rows: PackedRows, params: Params, name: str, known: Effects | None)
     )
 
 
-def _modes(trace: StoryTrace, data: Dataset, known: Effects | None) -> dict[str, np.ndarray]:
+def _modes(
+    trace: StoryTrace, params: Params, data: Dataset, count: int, known: Effects | None
+) -> dict[str, np.ndarray]:
     """The coordinates of each row's effects at their mode. A group's class has no such point."""
     if known is None or known.has_classes:
         return {}
-    modes = {}
-    for name, places in known.places.items():
-        variable = trace.variables[name]
-        codes = counted(column := data[variable.per])
-        groups = known.find(grouping_of(variable), column, codes)[codes]
-        modes[name] = known.means[0, places[groups]]
-    return modes
+    query = Query(trace, params, data, count, known, wanted=known.integrated)
+    latents = query.latent_posterior
+    assert latents is not None
+    modes = latents.program.coordinate_cells(latents.row_modes()[:, 0])
+    return {name: modes[key(name, "coordinates")] for name in known.places}
 
 
 def _finite_log_odds(probs: np.ndarray, values: np.ndarray, x: np.ndarray) -> np.ndarray:

@@ -14,6 +14,9 @@ from pmle.models.problem import Part, Problem
 from pmle.models.program import Program
 from pmle.numerics.arrays import PyTree
 
+_STEP = 1e-3
+"""In standard errors. Scores that JAX cannot trace are central differences over this."""
+
 
 def sandwich_factor(
     problem: Problem, z: np.ndarray, root: np.ndarray, cluster: object = None
@@ -64,7 +67,13 @@ def _score_sums(problem: Problem, z: np.ndarray, root: np.ndarray, cluster: obje
     """Each unit's or cluster's score, scaled so that their outer products add up."""
     units, compiled = problem.rows.units(), problem.program.compiled(_scores)
     weights, counted = units.weights[:, None], units.weights != 0
-    scores = np.where(weights != 0, gather(units.pieces, lambda part: compiled(z, root, part)), 0.0)
+    if problem.program.traceable:
+        scores = gather(units.pieces, lambda part: compiled(z, root, part))
+    else:
+        moves = _STEP * np.vstack([root.T, -root.T])
+        ahead, behind = np.split(np.array([problem.terms(problem.params(z + m)) for m in moves]), 2)
+        scores = (ahead - behind).T / (2 * _STEP)
+    scores = np.where(weights != 0, scores, 0.0)
     if cluster is None:
         # A frequency of 3 is three independent rows. A sampling weight of 3 is one row, tripled.
         return (weights if problem.binding.sampling else np.sqrt(weights)) * scores

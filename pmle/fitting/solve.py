@@ -62,7 +62,10 @@ def solve(
         converged = verdict.status in CONVERGED
         if integral is None or (options.refit and converged):
             break
-        review = integral.review(problem.params(verdict.z), problem.program.points)
+        spread = None
+        if converged and verdict.root is not None:
+            spread = problem.layout.derivatives(verdict.z, np.nan_to_num(verdict.root))
+        review = integral.review(problem.params(verdict.z), problem.program.points, spread)
         if review.points <= problem.program.points:
             break
         problem = problem.with_points(review.points)

@@ -60,7 +60,7 @@ class FittedColumns:
     def design(self, name: str) -> Design | None:
         """The `linear` of this name, or None if the name is a variable's that can be predicted."""
         variables, designs = self.trace.variables if self.trace else {}, self.model.designs
-        if name in variables and variables[name].per:
+        if name in variables and variables[name].shared:
             raise ModelError(f"{name!r} is an effect: use fit.effects({name!r})")
         if name in variables or name in designs:
             return None if name in variables else designs[name]
@@ -109,7 +109,8 @@ class FittedColumns:
             return trace.labels(name)
         if trace and trace.forms[name].kind == "b":
             return False, True
-        if name in self.groupings and (effects := self.estimation.effects()) is not None:
+        effects = self.estimation.effects() if name in self.groupings else None
+        if effects is not None and key(name, "group") in effects.labels:
             return effects.labels[key(name, "group")]
         return self._training(name)[0].compact().levels
 

@@ -21,7 +21,7 @@ from pmle.inference.requirements import require_likelihood, require_maximum
 from pmle.models.log_joint import WholeData
 from pmle.models.problem import RowSource
 from pmle.models.story.inputs import RowInputs, row_count
-from pmle.models.story.integral.accuracy import Quadrature
+from pmle.models.story.integral.sparse import integral_of
 from pmle.models.story.integral.units import PackedUnits
 from pmle.models.story.packing import PackedRows
 from pmle.models.story.sources import StoryRows
@@ -258,7 +258,7 @@ def _simulated(
         assert isinstance(replicate, StoryRows) and replicate.simulated is not None
         data, trace = replicate.simulated(), source.trace
         rows = PackedRows(RowInputs(trace, data, row_count(data, trace.present)))
-        known = Quadrature(PackedUnits(rows), None).effects(params) if rows.inputs.groups else None
+        known = integral_of(PackedUnits(rows), None).effects(params) if rows.inputs.groups else None
         return measure(of_story(rows, params, name, known))
 
     # A refit that diverged, as a separated binary one does, still has fitted values.

@@ -70,7 +70,7 @@ class Prediction(Derivable):
             names=list(itertools.chain.from_iterable(names)),
             low=found.low.ravel(),
             high=found.high.ravel(),
-            effects_spread=found.effects and found.effects[0] @ found.effects[1],
+            effects_spread=found.effects and found.effects[1].times_root(found.effects[0]),
             null=0.0 if self.paired else None,
             known=_variances_on_edge(columns),
             notes=notes,

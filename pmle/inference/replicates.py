@@ -119,6 +119,7 @@ def fit_replicates(
     problem, start = estimation.problem().replace(hosts=Hosts()), estimation.inner_point
     root = estimation.root() if estimation.verdict.status == "regular" else None
     count, batched = batch.block_size(scheme.terms, 2, n), len(start) and not problem.binding.reml
+    batched = batched and problem.program.traceable
 
     z, status = np.tile(start, (n, 1)), np.full(n, "regular", "U16")
     waiting: dict[int, Problem] = {}

@@ -23,5 +23,6 @@ the negative Hessian of f in u. This package needs only f, and not the story beh
 Start at `joint`, which finds the mode. `factors` factorises H there, and `integrate` applies the
 Gauss-Hermite rules of `rules`. `groups` and `design` work out how the groupings nest, and `tree`
 sums values between them. After a fit, `covariance` gives the latents' conditional covariance, and
-`kinks` checks that f was smooth.
+`kinks` checks that f was smooth. Those factorise H only for nested designs. Crossed groupings, and
+latents whose prior links them along a *series*, go to the folder `sparse`.
 """

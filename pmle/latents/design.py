@@ -27,6 +27,8 @@ class LatentGroup:
     """The number of coordinates in one group or, for finite latents, the number of joint values."""
     normal: tuple[bool, ...]
     """Whether each coordinate's prior is normal."""
+    series: str | None = None
+    """If the prior links the level's groups, the key of the grouping within which it does."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Design:
     nested: tuple[LatentGroup, ...]
     """The continuous levels that are nested in all later ones."""
     crossed: tuple[LatentGroup, ...]
-    """The other continuous levels, starting with the one that has the most latents."""
+    """The other continuous levels, starting with the largest. If there are any, H is sparse."""
     outside: tuple[LatentGroup, ...]
     """The finite levels that are summed out after the integral. Each contains all earlier ones."""
 

@@ -6,9 +6,7 @@ levels are eliminated from the finest to the coarsest. With the finest level fir
     H = [[A, B], [B', D]],   root root' = inverse(A),   cross = root' B,
 
 and the Schur complement D - cross' cross is left for the later levels. A is block-diagonal with one
-small matrix for each group, so a nested design takes time in proportion to its groups. In a crossed
-design the largest level is eliminated in the same way, and the Schur complement of the others is
-factorised as one dense matrix.
+small matrix for each group, so the time is in proportion to the groups. The design must be nested.
 """
 
 from typing import NamedTuple
@@ -67,46 +65,15 @@ class Factors:
             step = self._step(level, hessians[:, :size, :size], hessians[:, :size, size:])
             hessians = hessians[:, size:, size:] - times(step.cross.mT, step.cross)
             self.steps.append(step)
-        self._last_nested = key
-        if design.crossed:
-            self._factor_crossed(tree.masked(hessians, key))
 
     def _step(self, level: LatentGroup, diagonal: Array, off_diagonal: Array) -> Step:
         root = inverse_root(self.tree.masked(diagonal, level.key, jnp.eye(level.size)))
         return Step(level, root, times(root.mT, off_diagonal))
 
-    def _factor_crossed(self, hessians: Array) -> None:
-        """Eliminate the largest crossed level, and factorise the dense Schur complement."""
-        tree, key, (large, *others) = self.tree, self._last_nested, self.design.crossed
-        used = [jnp.repeat(tree.used[level.key], level.size) for level in others]
-        starts, size = np.cumsum([0, *map(len, used)]), large.size
-        positions = [
-            start + level.size * tree.parents(key, level.key)[:, None] + np.arange(level.size)
-            for level, start in zip(others, starts, strict=False)
-        ]
-        # Where each level starts in the dense matrix, and where each group's coordinates lie in it.
-        self._starts, self._index = starts, jnp.hstack(positions)
-        index, group = self._index[:, None, :], tree.parents(key, large.key)[:, None, None]
-        cross = jnp.zeros((len(tree.used[large.key]), size, starts[-1]))
-        cross = cross.at[group, np.arange(size)[:, None], index].add(hessians[:, :size, size:])
-        self._large = self._step(large, tree.up(hessians[:, :size, :size], key, large.key), cross)
-        # Padding gets a 1 on the diagonal, which keeps the matrix positive definite.
-        dense = jnp.diag(1.0 - jnp.concatenate(used))
-        dense = dense.at[index.mT, index].add(hessians[:, size:, size:])
-        flat = self._large.cross.reshape(-1, starts[-1])
-        self._dense = jnp.linalg.cholesky(dense - flat.T @ flat)
-
     def log_volume(self) -> Array:
         """Each block's log of the integral of exp(-x' H x / 2), or -log det(H / 2π) / 2."""
         tree, design = self.tree, self.design
-        steps = [*self.steps, self._large] if design.crossed else self.steps
-        diagonals = [(step.level, jnp.diagonal(step.root, axis1=1, axis2=2)) for step in steps]
-        if design.crossed:
-            pieces = jnp.split(1 / jnp.diagonal(self._dense), self._starts[1:-1])
-            diagonals += [
-                (level, piece.reshape(-1, level.size))
-                for level, piece in zip(design.crossed[1:], pieces, strict=True)
-            ]
+        diagonals = [(s.level, jnp.diagonal(s.root, axis1=1, axis2=2)) for s in self.steps]
         return sum(
             tree.up(jnp.log(np.sqrt(2 * np.pi) * diagonal).sum(axis=1), level.key, design.block)
             for level, diagonal in diagonals
@@ -124,19 +91,10 @@ class Factors:
             rest = tree.up(rest, key, level.key)
             forward.append((key, times(root.mT, rest[:, : level.size])))
             rest, key = rest[:, level.size :] - times(cross.mT, forward[-1][1]), level.key
-        later = self._solve_crossed(tree.masked(rest, key)) if self.design.crossed else rest
+        later = rest
         for step, (finer, whitened) in zip(self.steps[::-1], forward[::-1], strict=True):
             later = tree.down(back_substitute(step, whitened, later), step.level.key, finer)
         return later[..., 0]
-
-    def _solve_crossed(self, slopes: Array) -> Array:
-        tree, key, (level, root, cross) = self.tree, self._last_nested, self._large
-        whitened = times(root.mT, tree.up(slopes[:, : level.size], key, level.key))
-        rest = jnp.zeros(len(self._dense)).at[self._index].add(slopes[:, level.size :, 0])
-        rest = rest - jnp.tensordot(whitened[..., 0], cross, 2)
-        others = jax.scipy.linalg.cho_solve((self._dense, True), rest)
-        largest = times(root, whitened - (cross @ others)[..., None])
-        return jnp.hstack([tree.down(largest, level.key, key), others[self._index][..., None]])
 
 
 def back_substitute(step: Step, whitened: Array, later: Array) -> Array:

@@ -74,6 +74,24 @@ class Local(NamedTuple):
     bend: Array
 
 
+def local_of(terms: Callable[[Array], Array], point: Array) -> Local:
+    """The `Local` of terms that each depend only on their own row of the point.
+
+    One Hessian-vector product for each coordinate then gives the Hessians of all the terms.
+    """
+
+    def slope(point: Array) -> tuple[Array, Array]:
+        value, pullback = jax.vjp(terms, point)
+        return pullback(jnp.ones_like(value))[0], value
+
+    def derivatives_along(direction: Array) -> tuple[Array, Array, Array]:
+        tangent = jnp.broadcast_to(direction, point.shape)
+        gradient, bend, value = jax.jvp(slope, (point,), (tangent,), has_aux=True)
+        return value, gradient, -bend
+
+    return Local(*jax.vmap(derivatives_along, out_axes=(None, None, 1))(jnp.eye(point.shape[1])))
+
+
 class Peak(NamedTuple):
     """The mode of the joint density, and how the search ended in each block."""
 
@@ -143,18 +161,8 @@ class Joint:
         return pullback(jnp.ones_like(value))[0], value
 
     def local(self, point: Array) -> Local:
-        """Each atom's log-density, gradient and negative Hessian.
-
-        An atom depends only on its row of the point, so one Hessian-vector product for each
-        coordinate gives the Hessians of all the atoms.
-        """
-
-        def derivatives_along(direction: Array) -> tuple[Array, Array, Array]:
-            tangent = jnp.broadcast_to(direction, point.shape)
-            slope, bend, value = jax.jvp(self.slope, (point,), (tangent,), has_aux=True)
-            return value, slope, -bend
-
-        return Local(*jax.vmap(derivatives_along, out_axes=(None, None, 1))(jnp.eye(self.shape[1])))
+        """Each atom's log-density, gradient and negative Hessian."""
+        return local_of(self.value, point)
 
     def factors(self, bend: Array, usable: Array | None = None) -> Factors:
         """Factorise H. In the blocks that are not `usable`, identity matrices replace `bend`."""

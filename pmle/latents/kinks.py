@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pmle.latents.joint import START, Joint
+from pmle.latents.joint import Joint
 
 _REACH = 2
 """How far the search goes on each side of the mode, in standard deviations of at most 1."""
@@ -26,13 +26,13 @@ _SMOOTH_MARGIN = 1e3
 """A smooth slope stays well within this multiple of the change that its curvature predicts."""
 
 
-def kinked(joint: Joint) -> Array:
-    """For each atom, whether its slope jumps along one line through the mode.
+def kinked(joint: Joint, point: Array) -> Array:
+    """For each atom, whether its slope jumps along one line through the mode at `point`.
 
     Bisection keeps the half in which the curvature explains less of the change of slope. A smooth
     slope hardly changes over the final interval, so a change that remains is a jump.
     """
-    point, at_mode, _ = joint.peak(jnp.full(joint.shape, START))
+    at_mode = joint.local(point)
     # The direction is arbitrary, but it moves every coordinate, and each by a different amount.
     direction = np.cos(1.0 + np.arange(joint.shape[1]))
     direction /= np.linalg.norm(direction)

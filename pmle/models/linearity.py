@@ -17,6 +17,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from pmle import dist
 from pmle.dist import support
+from pmle.dist.processes import Element
 from pmle.models.tracing import graph
 from pmle.params.declarations import Declaration, map_named
 from pmle.params.layout import Layout
@@ -200,6 +201,8 @@ def suits_glm(family: dist.Distribution | Sequence[dist.Distribution], value: Fo
     """Whether a family, with forms for arguments, is one of a GLM and has a link for each."""
     if isinstance(family, Sequence):
         return all(suits_glm(component, value) for component in family)
+    if isinstance(family, Element):  # Other starts hold it at 0, so they could not improve it.
+        return True
     if type(family) not in _GLM_FAMILIES:
         return False
     if not value.flags & (Is.LINEAR if type(family) in _ON_THE_LINE else Is.FIXED):

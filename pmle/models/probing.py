@@ -97,7 +97,9 @@ def _story_terms(model: StoryDefinition, points: list[Params], data: Dataset) ->
         return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *trace.arguments(params, cells))
 
     compiled = jit(jax.vmap(terms, (None, 0)))
-    sharing = [(v.name, v.role, v.per, v.upper) for v in trace.variables.values()]
+    along = [variable for variable in trace.variables.values() if variable.along]
+    sharing: list[object] = [(v.name, v.role, v.per, v.upper) for v in trace.variables.values()]
+    sharing += [(v.name, v.family, v.along, repr(v.process)) for v in along]
     digest = zlib.crc32(repr((sharing, sorted(trace.looked_for))).encode()) % 2**16
     return [np.concatenate([*map(np.ravel, compiled(p, cells)), [digest]]) for p in points]
 

@@ -108,8 +108,8 @@ class Integral(Protocol):
     def is_kinked(self, params: Params) -> bool:
         """Whether an integrand here has a kink, so that its integral cannot be trusted."""
 
-    def review(self, params: Params, points: int) -> Review:
-        """Check the approximation at the values where a fit ended."""
+    def review(self, params: Params, points: int, spread: np.ndarray | None = None) -> Review:
+        """Check the approximation where a fit ended. `spread` is a root of its covariance."""
 
     def effects(self, params: Params, *, slopes: bool = False) -> "Effects":
         """The posterior of the shared latents, with its `slopes` in the parameters if asked."""

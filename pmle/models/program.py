@@ -67,6 +67,8 @@ class Program(ABC):
     """Whether it sums or integrates over shared latents, which takes seconds to compile."""
     wide: bool = False
     """Whether a derivative takes so much memory that they should be taken one at a time."""
+    traceable: bool = True
+    """Whether `terms` is JAX code. If not, the rows' integral is a `Marginal` that gives them."""
     highest_derivative: int = 2
     """How many times `terms` may be differentiated."""
 

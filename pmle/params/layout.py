@@ -280,6 +280,11 @@ class Layout:
 
         return map_named(shaped, self.declarations)
 
+    def flat(self, params: Params) -> np.ndarray:
+        """Return the scalars of named values. This is the inverse of `tree`."""
+        values = leaves(params)
+        return np.concatenate([np.zeros(0), *(np.ravel(values[name]) for name in self.blocks)])
+
     def constrain(self, z: ArrayT) -> Params:
         """Return the named values at z, for use in JAX code."""
         values = {

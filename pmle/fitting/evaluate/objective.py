@@ -13,7 +13,9 @@ from jax.sharding import Mesh
 from pmle.fitting.evaluate import sharding
 from pmle.fitting.evaluate.integrated import integrated_scalars
 from pmle.fitting.evaluate.losses import ModelLoss, Summands
+from pmle.fitting.evaluate.marginal import MarginalLoss
 from pmle.fitting.evaluate.restricted import Restricted
+from pmle.models.marginal import Marginal
 from pmle.models.problem import Part, Parts, Problem
 from pmle.models.program import Program
 from pmle.numerics.arrays import EitherArray, PyTree
@@ -64,6 +66,14 @@ def _joint(loss: ModelLoss, z: Array, columns: Array) -> Array:
     joint = ModelLoss(loss.program, loss.summands, centre=z)
     values, grads, products = joint.products_at(z[:, None] + columns[0], columns[1])
     return jnp.concatenate([values[:1], grads[:, 0], products.ravel()])
+
+
+_ON_HOST: dict[Kernel, Callable[..., np.ndarray]] = {
+    _packed: MarginalLoss.packed,
+    _products: MarginalLoss.products,
+    _joint: MarginalLoss.joint,
+}
+"""What takes each kernel's place if the program is not traceable."""
 
 
 def _log_prior(program: Program, z: Array) -> Array:
@@ -122,6 +132,10 @@ class ModelObjective(Objective):
         self.problem, self.layout = problem, problem.layout
         program, rows, devices = problem.program, problem.rows, problem.hosts.devices
         self.cost, self._local = rows.count_cells(), not (devices or rows.streamed)
+        self._local &= program.traceable
+        self._marginal = None
+        if isinstance(rows.integral, Marginal):
+            self._marginal = MarginalLoss(rows.integral, program)
         self.restricted = self._restricted() if problem.binding.reml else None
         self.traceable = self._local and problem.penalty is None and self.restricted is None
         self.on_host = on_cpu() or not self.traceable
@@ -130,7 +144,9 @@ class ModelObjective(Objective):
         dwarfed = program.slow_to_compile and work * program.effort < _CHEAP_BESIDE_COMPILING
         # A mixture is recognised from exact curvatures, and its many starts repay compiling them.
         one_short_climb = self.cost < _DIFFERENCED_CELLS and not (program.mixes or program.may_mix)
-        self.prefers_differences = has_choice and dwarfed and one_short_climb
+        self.prefers_differences = has_choice and (
+            not program.traceable or (dwarfed and one_short_climb)
+        )
         """Whether differencing the gradient is quicker than compiling second derivatives."""
         # Otherwise a small model's gradient comes from its Hessian's program, which saves another.
         cheap = work < _CHEAP_WORK or (dwarfed and not program.wide)
@@ -189,6 +205,9 @@ class ModelObjective(Objective):
 
     def _of_rows(self, kernel: Kernel, *arguments: EitherArray | None) -> list[np.ndarray]:
         """Results that add up to the kernel's on the rows that are in memory."""
+        if self._marginal is not None:
+            given = (None if array is None else np.asarray(array) for array in arguments)
+            return [_ON_HOST[kernel](self._marginal, *given)]
         static = (kernel,) if self._mesh is None else (_on_mesh, kernel, self._mesh)
         compiled = self._compiled(*static)
         if self._threaded and self._mesh is None:

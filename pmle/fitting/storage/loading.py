@@ -81,7 +81,7 @@ def _from_format_1(kind: str, content: Record) -> Record:
     for fit in [record] if kind == "fit" else record["others"].values():
         fit.update(score_root=None, equivalents=(), conditional=None, group_counts={})
         if fit["effects"]:
-            fit["effects"]["slopes"] = None
+            fit["effects"].update(slopes=None, precisions=[], nodes={})
     record["remarks"], content["weighting"], content["reml"] = [], None, ()
     content["probe"] = probing.from_format_1(content["probe"])
     return content
@@ -110,6 +110,8 @@ def _effects(record: Record) -> Effects:
         frame=record["frame"],
         tables=record["tables"],
         slopes=record["slopes"],
+        precisions=record["precisions"],
+        nodes=record["nodes"],
     )
 
 

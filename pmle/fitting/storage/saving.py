@@ -81,6 +81,8 @@ def _effects_record(effects: Effects) -> Record:
         "frame": effects.frame,
         "tables": effects.tables,
         "slopes": effects.slopes,
+        "precisions": effects.precisions,
+        "nodes": effects.nodes,
     }
 
 

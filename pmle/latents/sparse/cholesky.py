@@ -28,7 +28,7 @@ def _times(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 class Cholesky:
-    """The factor of the matrix whose entries are in the plan's slots of `flat`, which it takes over.
+    """The factor of the matrix that is in the plan's slots of `flat`, which it overwrites.
 
     Raises:
         LinAlgError: if the matrix is not positive definite.

@@ -1,8 +1,8 @@
 """Laplace's approximation for a density whose H is sparse, and its gradient in the parameters.
 
-A block's log-integral is f - log det(H / 2π) / 2 at the mode. With Z = inverse(H), its derivative in
-anything that moves H is that of f - trace(Z H) / 2 with Z held constant, which needs Z only where H
-has entries. The mode moves with θ too, by the implicit function theorem (Kristensen et al., 2016).
+A block's term is f - log det(H / 2π) / 2 at the mode. With Z = inverse(H), its derivative is
+that of f - trace(Z H) / 2 with Z held constant, which needs Z only where H has entries. The mode
+moves with θ too, by the implicit function theorem (Kristensen et al., 2016).
 """
 
 import functools
@@ -236,7 +236,9 @@ class Laplace:
             return direct
         return direct + pullback(zeros._replace(gradient=peak.factor.solve(pull)))[0]
 
-    def slopes(self, peak: Peak, moves: np.ndarray, of_held: np.ndarray | None = None) -> np.ndarray:
+    def slopes(
+        self, peak: Peak, moves: np.ndarray, of_held: np.ndarray | None = None
+    ) -> np.ndarray:
         """The derivative of the mode along each column of `moves` in θ.
 
         `of_held` gives that of the latents which are not free, and is 0 for the others.

@@ -93,7 +93,7 @@ class Plan:
         """The slot of each variable's diagonal entry."""
 
     def _index_panels(self) -> None:
-        """Make a sorted table of the panels' rows, keyed by the panel's first rank and the row's."""
+        """Make a sorted table of the panels' rows, keyed by a panel's first rank and a row's."""
         self._first = np.zeros(self.size + 1, np.int64)
         """For each rank outside the tail, the first rank of its supernode."""
         keys, starts, ones = ([np.zeros(0, np.int64)] for _ in range(3))

@@ -5,6 +5,7 @@
 - `recording` traces the user's function into a graph, and `trace` finds what depends on what.
   `variables` holds the records that describe variables and columns.
 - `inputs` turns columns into each row's cells, and plans which variables to marginalise.
+  `times` reads the columns that latents lie along.
 - `program` computes one row's log-likelihood. It runs the graph with `replay`, sums over finite
   variables with `elimination`, and places continuous latents with `coordinates`.
 - `binding` joins a story to data, and `sources` presents the result to the fitting code. `packing`

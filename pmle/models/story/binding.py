@@ -17,7 +17,7 @@ from pmle.models.program import Program
 from pmle.models.story import pooling, sufficient
 from pmle.models.story.counting import rows_that_count
 from pmle.models.story.inputs import RowInputs, row_count
-from pmle.models.story.integral.accuracy import Quadrature
+from pmle.models.story.integral.sparse import integral_of
 from pmle.models.story.integral.units import PackedUnits
 from pmle.models.story.packing import PackedRows
 from pmle.models.story.sources import GroupedRows, StoryRows
@@ -43,6 +43,7 @@ def bind(story: "StoryDefinition", given: Dataset, binding: Binding) -> Problem:
     """Check the data, leave out the rows that do not count, and pack the others."""
     trace, data = story.read(given)
     require_columns(trace, data)
+    whole = data
     count = given_rows = row_count(data, trace.present)
     weights, drop = binding.read_weights(given, count, "row"), binding.missing == "drop"
     if weights is not None and not weights.all():
@@ -52,6 +53,9 @@ def bind(story: "StoryDefinition", given: Dataset, binding: Binding) -> Problem:
         columns = {name: data[name].take(kept) for name in trace.present}
         data = Dataset({name: col.compact() if drop else col for name, col in columns.items()})
         # The rows that are left may have fewer levels, so the story is traced for them again.
+        # A place or a time keeps its position among the levels even so.
+        alongs = {variable.along for variable in trace.variables.values()}
+        story = story.with_levels(whole, alongs & trace.model.levels.keys())
         trace, count = story.trace(data), len(kept)
         weights = None if weights is None else weights[kept]
     trace = learnt_trace(trace, data, weights, binding)
@@ -69,7 +73,7 @@ def bind(story: "StoryDefinition", given: Dataset, binding: Binding) -> Problem:
         units = PackedUnits(rows, counts)
         weighs_units = weights is not None and rows.inputs.groups and not binding.sampling
         notes = (_WEIGHTED_UNITS,) if weighs_units else ()
-        integral = Quadrature(units, story.quadrature, notes, for_reml=bool(binding.reml))
+        integral = integral_of(units, story.quadrature, notes, for_reml=bool(binding.reml))
         program = integral.program(story.quadrature or (story.points if integral.choices else 1))
         parts, make_source = units.parts, functools.partial(GroupedRows, integral=integral)
     else:

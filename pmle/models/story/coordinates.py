@@ -20,6 +20,7 @@ from jax.typing import ArrayLike
 
 from pmle import dist
 from pmle.dist import traits
+from pmle.dist.processes import Element
 from pmle.dist.support import is_traced
 from pmle.models.story.row import Family
 from pmle.numerics.logspace import log_sigmoid, log_softmax, sigmoid
@@ -98,6 +99,8 @@ def _between(z: Array, low: ArrayLike, high: ArrayLike) -> tuple[Array, Array]:
 
 def place(family: Family, z: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
     """The latent's value at the flat coordinates z, and the log-density of those coordinates."""
+    if isinstance(family, Element):  # Its density is a term of its series, and not of a row.
+        return family.scale * z[0] + z[1:].sum(), jnp.where(family.scale >= 0, 0.0, jnp.nan)
     if traits.on_simplex(family):
         logits = z.reshape((*shape[:-1], -1))
         logs = log_softmax(jnp.concatenate([logits, jnp.zeros((*shape[:-1], 1))], axis=-1))

@@ -18,8 +18,8 @@ from pmle.models.problem import Problem
 from pmle.models.story import recording
 from pmle.models.story.binding import bind, require_columns
 from pmle.models.story.inputs import RowInputs, row_count
-from pmle.models.story.integral.accuracy import Quadrature
 from pmle.models.story.integral.effects import Effects
+from pmle.models.story.integral.sparse import integral_of
 from pmle.models.story.integral.units import PackedUnits
 from pmle.models.story.packing import PackedRows
 from pmle.models.story.queries import means, posterior, sampling
@@ -27,7 +27,7 @@ from pmle.models.story.queries.posterior import Posterior
 from pmle.models.story.queries.query import Query
 from pmle.models.story.recording import Recording
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import Form, Variable, key
+from pmle.models.story.variables import Form, Variable, grouping_of_series
 from pmle.models.table import Table
 from pmle.models.tracing.reading import Names
 from pmle.models.tracing.traced import Traced
@@ -121,9 +121,9 @@ class StoryDefinition(Definition):
                     )
             # The row belongs to a new group in each grouping whose column is not given.
             groups = {
-                key(per, "group"): np.zeros(1, int)
-                for per in trace.group_columns
-                if per not in data
+                grouping_of_series(variable): np.zeros(1, int)
+                for variable in trace.variables.values()
+                if variable.shared and variable.group_columns[0] not in data
             }
             query = Query(trace, values, data, 1, known, wanted=names, shown=given, groups=groups)
             probs = posterior.table(query, names)
@@ -136,7 +136,7 @@ class StoryDefinition(Definition):
         _refuse_misspelling(trace, data)
         rows = PackedRows(RowInputs(trace, data, _length(trace, data)))
         if rows.inputs.plan.integrated:
-            return Quadrature(PackedUnits(rows), self.quadrature).terms(values, self.points)
+            return integral_of(PackedUnits(rows), self.quadrature).terms(values, self.points)
         return rows.terms(values)
 
     def bind(self, data: Dataset, binding: Binding) -> Problem:

@@ -20,8 +20,16 @@ from pmle.data.dataset import Dataset, absent_error
 from pmle.errors import DataError, ModelError
 from pmle.latents.groups import counted, firsts, strays
 from pmle.models.formula.design import Design
+from pmle.models.story.times import times_of
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import RowArray, Variable, grouping_of, key
+from pmle.models.story.variables import (
+    WHOLE,
+    RowArray,
+    Variable,
+    grouping_of,
+    grouping_of_series,
+    key,
+)
 
 _MOST_CLASSES = 64
 """The most joint values of finite latents for which a row takes one integral for each value."""
@@ -109,6 +117,8 @@ class RowInputs:
         """For each variable, the rows in which it is needed."""
         self.groups: dict[str, np.ndarray] = {}
         """Each row's group, in each grouping that shares a latent."""
+        self.times: dict[str, np.ndarray] = {}
+        """Each row's time, for each latent along a column."""
         self._drop, self._given_groups, self._held = drop, groups or {}, held or {}
         self._needed: dict[str, Mask] = dict.fromkeys(needs, np.True_)
         """For each covariate and variable, the rows in which something needed depends on it."""
@@ -116,7 +126,7 @@ class RowInputs:
         for name, variable in reversed(trace.variables.items()):
             if covariates_only:
                 self._need(trace.parents[name], np.True_)
-                if variable.per:
+                if variable.shared:
                     self._groups_of(variable)
                 continue
             readable = (variable.role == "draw" or name in shown) and name not in ignored
@@ -130,7 +140,7 @@ class RowInputs:
         self._sum_classes_outside()
         integrated = self._treated("integrated")
         for name, variable in trace.variables.items():
-            if variable.per and not drop and (covariates_only or name in integrated):
+            if variable.shared and not drop and (covariates_only or name in integrated):
                 self._check_shared(variable)
         terms = self._treated("seen", "summed", "integrated")
         self.plan = Plan(terms, self._treated("summed"), tuple(sorted(self.arrays)), integrated)
@@ -158,7 +168,7 @@ class RowInputs:
         self.informative = self.informative | any_seen
         finite = variable.outcomes is not None
         as_latent = variable.role == "latent" or (variable.coordinates > 0 and has_dependant.any())
-        if as_latent and not readable and (variable.per or not finite):
+        if as_latent and not readable and (variable.shared or not finite):
             return self._integrate(variable, needed) if needed.any() else "absent"
         self._need(trace.parents[name], needed)
         self._need(trace.flag_parents[name], any_seen)
@@ -212,7 +222,7 @@ class RowInputs:
             self.arrays[cell] = np.ones(self.count, bool) if point is None else point
             self._need(self.trace.parents[name], needed)
             return "held"
-        if variable.per:
+        if variable.shared:
             groups = self._groups_of(variable)
             needed = (np.bincount(groups, np.broadcast_to(needed, (self.count,))) > 0)[groups]
             # The latent is drawn once for the group, so only the group's first row has its term.
@@ -223,10 +233,33 @@ class RowInputs:
         return "integrated"
 
     def _groups_of(self, variable: Variable) -> np.ndarray:
-        """Each row's group, in the grouping that shares this latent."""
-        grouping, per = grouping_of(variable), variable.per or ""
+        """Each row's group, in the grouping in which each group has one draw of this latent."""
+        if variable.along and variable.name not in self.times:
+            self._read_times(variable, variable.along)
+        return self._draws_of(variable)
+
+    def _read_times(self, variable: Variable, along: str) -> None:
+        """Find each row's time, and the rows that share an element."""
+        name, series, times = variable.name, self._draws_of(variable), np.zeros(self.count)
+        why = f"it says which element of {name!r} a row has"
+        if along not in self.data:
+            # Rows that were each given a series of their own may be at any time.
+            if grouping_of_series(variable) not in self._given_groups or variable.family != "AR1":
+                raise DataError(f"{absent_error(along, self.data.names)} {why.capitalize()}.")
+        elif (column := self.data[along]).missing is not None:
+            self._refuse(along, column.missing, _by_row(column.missing, np.any), why)
+        else:
+            times = times_of(variable, column, self.trace.model)
+        pairs = series * self.count + np.unique(times, return_inverse=True)[1]
+        self.groups[grouping_of(variable)] = np.unique(pairs, return_inverse=True)[1]
+        self.times[name] = times
+
+    def _draws_of(self, variable: Variable) -> np.ndarray:
+        grouping, per = grouping_of_series(variable), variable.per or ""
         if grouping in self._given_groups:
             self.groups[grouping] = self._given_groups[grouping]
+        if grouping == WHOLE:
+            return self.groups.setdefault(WHOLE, np.zeros(self.count, int))
         if grouping not in self.groups:
             if per not in self.data:
                 parts = self.trace.model.groupings.get(per, [per])
@@ -264,7 +297,7 @@ class RowInputs:
             if not {key(name, "value"), key(name, "seen")} & self.arrays.keys()
         ]
         few = math.prod(variables[name].value_count for name in classes) <= _MOST_CLASSES
-        if few and not any(variables[name].per for name in continuous):
+        if few and not any(variables[name].shared for name in continuous):
             self._treatments.update(dict.fromkeys(classes, "integrated"))
 
     def _check_shared(self, variable: Variable) -> None:
@@ -274,10 +307,17 @@ class RowInputs:
             if name in self._held:
                 continue
             parent = self.trace.variables.get(name)
-            if parent is None or self._treatments.get(name) == "seen":
+            is_seen = parent is None or self._treatments.get(name) == "seen"
+            if variable.along and not is_seen:
+                raise ModelError(
+                    f"the arguments of the {variable.family} of {variable.name!r} may depend on "
+                    f"parameters and covariates, but not on the unseen {name!r}"
+                )
+            if parent is None or is_seen:
                 values = self.arrays.get(key(name, "value"), self.arrays.get(key(name, "code")))
-            elif parent.per and self._treatments.get(name, "integrated") == "integrated":
-                values, name = self._groups_of(parent), parent.per
+            elif parent.shared and self._treatments.get(name, "integrated") == "integrated":
+                self._groups_of(parent)
+                values, name = self.groups.get(grouping_of(parent)), parent.group_columns[-1]
             else:  # The parent is unseen, so it may differ in every row.
                 values = np.arange(self.count)
             if values is None:
@@ -285,10 +325,11 @@ class RowInputs:
             dense = values if isinstance(values, np.ndarray) else values.toarray()
             differs = strays(groups, dense) & self._needed.get(variable.name, True)
             for row in np.flatnonzero(differs)[:1]:
+                whom = f"each {per!r}" if per else "all the rows"
                 raise DataError(
-                    f"{variable.name!r} is drawn once for each {per!r}, so its distribution cannot "
+                    f"{variable.name!r} is drawn once for {whom}, so its distribution cannot "
                     f"depend on {name!r}, which varies or is unseen within a group "
-                    f"({self.data[per].describe((int(row),))})"
+                    f"({self.data[variable.group_columns[0]].describe((int(row),))})"
                 )
 
     def _read_draw(self, variable: Variable) -> tuple[RowArray, np.ndarray | None]:

@@ -217,12 +217,13 @@ class _Recorder:
     def _variable(self, declared: Declared) -> Variable:
         name, family, notes = declared.name, declared.family, self.notes
         latent = declared.latent or name in notes.model.hidden
-        upper = None if latent else declared.upper
+        upper, process = None if latent else declared.upper, declared.process
         if latent:
             form = notes.known_forms[name] = notes.model.forms.get(name)
         else:
             form = self._look_for(name)
-        for column in (*notes.model.groupings.get(declared.per or "", ()), declared.per, upper):
+        parts = notes.model.groupings.get(declared.per or "", ())
+        for column in (*parts, declared.per, declared.along, upper):
             if column is not None:
                 self._look_for(column)
         shape = observed.value_shape(name, family, form.shape if form else None)
@@ -241,12 +242,14 @@ class _Recorder:
             censored=not latent and (declared.flag is not None or upper is not None),
             upper=upper,
             per=declared.per,
-            family=type(family).__name__,
+            family=process.kind if process else type(family).__name__,
             builtin=traits.is_builtin(family),
             event_ndim=traits.event_ndim(family),
             on_simplex=traits.on_simplex(family),
-            coordinates=coordinates.count(family, shape),
-            normal=coordinates.is_normal(family),
+            coordinates=1 + process.order if process else coordinates.count(family, shape),
+            normal=bool(process) or coordinates.is_normal(family),
+            along=declared.along,
+            process=process,
         )
         if variable.censored and (variable.levelled or variable.sparse or variable.event_ndim):
             raise ModelError(f"{name!r} cannot be censored: it is not a plain number")

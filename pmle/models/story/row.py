@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pmle.data.text import Text
+from pmle.dist.processes import Process, Structure
 from pmle.errors import ModelError
 from pmle.models.tracing.operators import as_flag
 
@@ -30,6 +31,8 @@ class Declared:
     """Whether the value is right-censored."""
     upper: str | None = None
     per: str | None = None
+    along: str | None = None
+    process: Structure | None = None
 
 
 class Listener(Protocol):
@@ -154,7 +157,9 @@ class Row:
         flag = None if flag is None else jnp.asarray(as_flag(flag))
         return self._declare(Declared(name, d, flag=flag, upper=upper))
 
-    def latent(self, name: str, d: Family, *, per: str | None = None) -> Any:
+    def latent(
+        self, name: str, d: Family | Process, *, per: str | None = None, along: str | None = None
+    ) -> Any:
         """Declare a variable that has no column, and so is summed or integrated out.
 
         Args:
@@ -162,6 +167,9 @@ class Row:
             d: its distribution.
             per: the name of a column. All rows that have the same value in it share one draw, as
                 with a random effect. `d` must then be the same for all of those rows.
+            along: the name of a column of times or places, if `d` is an `AR1`, a `RandomWalk` or a
+                `MarkovField`. One draw is then a vector over that column's values, of which each
+                row gets its own element. With `per` too, each group has its own vector.
 
         Returns:
             The variable's value, which later draws may depend on.
@@ -174,7 +182,17 @@ class Row:
         >>> screening.posterior({"share": 0.1}, "ill", {"positive": [1]}).probs.round(6)
         array([[0.5, 0.5]])
         """
-        return self._declare(Declared(name, d, latent=True, per=per))
+        if along is None:
+            return self._declare(Declared(name, d, latent=True, per=per))  # type: ignore[arg-type]
+        if not isinstance(along, str) or along == per:
+            raise ModelError(f"along= of {name!r} must name a column, and another one than per=")
+        if not isinstance(d, Process):
+            raise ModelError(
+                f"{name!r} lies along {along!r}, so it needs an AR1, a RandomWalk or a "
+                f"MarkovField. For independent draws, use per={along!r}."
+            )
+        declared = Declared(name, d.element(), True, per=per, along=along, process=d.structure)
+        return self._declare(declared)
 
     def add(self, log_term: ArrayLike) -> None:
         """Add any other term to the row's log-density. A story that does so cannot be sampled.
@@ -195,6 +213,11 @@ class Row:
         name = declared.name
         if not isinstance(name, str):
             raise ModelError(f"a variable's name must be text, not {name!r}")
+        if isinstance(declared.family, Process):
+            raise ModelError(
+                f"{declared.family.structure.kind} is the prior of a latent that lies along a "
+                f"column: write row.latent({name!r}, ..., along=column)"
+            )
         if isinstance(declared.family, type) or not hasattr(declared.family, "log_prob"):
             raise ModelError(f"{name!r} must be drawn from a distribution, not {declared.family!r}")
         self._listener.declare(declared)

@@ -22,6 +22,8 @@ from pmle.models.story import faults, packing
 from pmle.models.story.inputs import RowInputs, row_count
 from pmle.models.story.integral.accuracy import Quadrature
 from pmle.models.story.integral.chunks import Chunks
+from pmle.models.story.integral.posterior import LatentPosterior
+from pmle.models.story.integral.sparse import SparseIntegral, integral_of
 from pmle.models.story.integral.units import PackedUnits
 from pmle.models.story.packing import PackedRows
 from pmle.models.story.queries import sampling
@@ -149,7 +151,7 @@ class StoryRows(RowSource):
             data, count = data.take(trace.present, repeated), len(repeated)
         inputs = RowInputs(trace, data, count)
         covariates = sampling.covariate_rows(trace.model.trace(data, SAMPLING), data, count)
-        pack = self._packer(inputs)
+        pack, trends = self._packer(inputs), self._trends(params)
 
         def replicate(draws: dict[str, np.ndarray], k: int) -> StoryRows:
             arrays = dict(inputs.arrays)
@@ -161,10 +163,14 @@ class StoryRows(RowSource):
             return dataclasses.replace(pack(arrays), simulated=table)
 
         def simulate(seeds: np.ndarray) -> list[StoryRows]:
-            draws = sampling.draw(covariates, params, seeds)
+            draws = sampling.draw(covariates, params, seeds, trends)
             return [replicate(draws, k) for k in range(len(seeds))]
 
         return simulate
+
+    def _trends(self, params: Params) -> dict[str, np.ndarray]:
+        """For each random walk, the rows' coordinates that have a flat prior, at their mode."""
+        return {}
 
     def _packer(self, inputs: RowInputs) -> _Packer:
         """A function from other values of these cells to the rows that hold them."""
@@ -191,7 +197,7 @@ class StoryRows(RowSource):
 class GroupedRows(StoryRows):
     """Rows whose latents are continuous, or are shared and so join the rows into larger units."""
 
-    integral: Quadrature
+    integral: Quadrature | SparseIntegral
     """The integral over the units that `parts` hold, which may be folded."""
 
     @functools.cached_property
@@ -199,6 +205,11 @@ class GroupedRows(StoryRows):
         """The units as they are in `data`, with none folded."""
         units = self.integral.units
         return units if units.inputs.data is self.data else PackedUnits(self.rows, self.weights)
+
+    @functools.cached_property
+    def _whole_integral(self) -> Quadrature | SparseIntegral:
+        """The integral over those units."""
+        return integral_of(self.unfolded, self.integral.asked)
 
     def with_parts(self, parts: Parts, weights: np.ndarray) -> Self:
         return self._with_units(self.unfolded, parts, weights)
@@ -243,12 +254,25 @@ class GroupedRows(StoryRows):
 
     def minibatches(self, size: int, rng: np.random.Generator) -> Iterator[tuple[Part, float]]:
         units, count = self.unfolded, self.rows.count
+        if units.design.crossed:
+            raise ModelError(
+                "crossed latents, and latents along a column, are integrated out over all the "
+                "rows at once, so batch_size does not apply"
+            )
         shuffle = rng.permutation(len(units.weights))
         chunks = Chunks(units.design, units.groups, size * count // len(shuffle), shuffle)
         for part in chunks.parts(units.inputs.arrays, units.weights):
             if part.chunks is None:
                 part = jax.tree.map(lambda array: array[None], part)._replace(chunks=np.int64(1))
             yield part, count / chunks.count
+
+    def _trends(self, params: Params) -> dict[str, np.ndarray]:
+        if not (walks := [v.name for v in self.trace.variables.values() if v.is_walk]):
+            return {}
+        posterior = LatentPosterior(self.unfolded, params)
+        modes = posterior.program.coordinate_cells(posterior.row_modes()[:, 0])
+        cells = {name: key(name, "coordinates") for name in walks}
+        return {name: modes[cell][:, 1:] for name, cell in cells.items() if cell in modes}
 
     def _packer(self, inputs: RowInputs) -> _Packer:
         if self.weights is not None and inputs.groups:
@@ -259,9 +283,9 @@ class GroupedRows(StoryRows):
         )
 
     def terms(self, params: Params, points: int) -> np.ndarray:
-        return Quadrature(self.unfolded, self.integral.asked).terms(params, points)
+        return self._whole_integral.terms(params, points)
 
     def explain(self, params: Params, *, edges_only: bool = False) -> None:
         self._explain_rows(self.unfolded.independent_rows(), params, edges_only)
         if not edges_only:
-            Quadrature(self.unfolded, self.integral.asked).explain_units(params)
+            self._whole_integral.explain_units(params)

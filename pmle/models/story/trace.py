@@ -21,6 +21,7 @@ from pmle.data.labels import Label
 from pmle.dist import traits
 from pmle.errors import ModelError
 from pmle.models.program import Graphs, shared
+from pmle.models.story import times
 from pmle.models.story.recording import Recording
 from pmle.models.story.replay import Replay
 from pmle.models.story.variables import Cells, Form, column_of, key
@@ -66,12 +67,18 @@ class StoryTrace:
         self.graph_inputs = recording.inputs
         self.reads, self.looked_for = list(notes.reads), list(notes.looked_for)
         self.covariates = [name for name, _ in self.reads]
-        self.group_columns = list(dict.fromkeys(v.per for v in self.variables.values() if v.per))
+        columns = (name for variable in self.variables.values() for name in variable.group_columns)
+        self.group_columns = list(dict.fromkeys(columns))
         """The columns whose groups share a latent."""
         self.present = {name: Form.of(data[name]) for name in self.looked_for if name in data}
         """The forms of those columns of the story that the data have."""
         self.forms = notes.forms | self.present
-        model = model.with_levels(data, [name for name in notes.coded if name in data])
+        levelled = (
+            v.along
+            for v in self.variables.values()
+            if v.along and v.along in data and times.counts_levels(v, data[v.along])
+        )
+        model = model.with_levels(data, [*(n for n in notes.coded if n in data), *levelled])
         self.model = model.with_elements(data, self.present).replace(
             forms=model.forms | self.present
         )

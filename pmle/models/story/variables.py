@@ -23,11 +23,14 @@ from jax import Array
 from scipy.sparse import csr_array
 
 from pmle.data.column import Column
+from pmle.dist.processes import Structure
 from pmle.errors import DataError
 from pmle.latents.groups import ROW
 
 Cells = dict[str, Array]
 """One row's cells in JAX code. A sparse column has a `SparseRow` in place of an array."""
+WHOLE = "whole:"
+"""The key of the grouping that has all the rows in one group."""
 RowArray = np.ndarray | csr_array
 """One cell of every row, with the rows on axis 0."""
 
@@ -64,6 +67,25 @@ class Variable:
     """How many dimensions an integral over it has, which is 0 if it cannot be integrated over."""
     normal: bool = False
     """Whether those coordinates have a normal density."""
+    along: str | None = None
+    """The column whose values each have an element of one draw."""
+    process: Structure | None = None
+    """With `along`, how those elements depend on one another."""
+
+    @property
+    def group_columns(self) -> tuple[str, ...]:
+        """The columns that say which rows share its value."""
+        return tuple(filter(None, (self.per, self.along)))
+
+    @property
+    def shared(self) -> bool:
+        """Whether it links several rows."""
+        return bool(self.group_columns)
+
+    @property
+    def is_walk(self) -> bool:
+        """Whether its prior is flat in some direction, and so has no centre and no samples."""
+        return self.process is not None and self.process.order > 0
 
     @property
     def value_count(self) -> int:
@@ -101,5 +123,12 @@ def column_of(cell: str) -> str:
 
 
 def grouping_of(variable: Variable) -> str:
-    """The grouping in which each group has one draw of the variable."""
+    """The grouping in which each group has one value of the variable."""
+    if variable.along:
+        return key(variable.name, "element")
     return key(variable.per, "group") if variable.per else ROW
+
+
+def grouping_of_series(variable: Variable) -> str:
+    """The grouping in which each group has its own vector of a latent along a column."""
+    return key(variable.per, "group") if variable.per else WHOLE

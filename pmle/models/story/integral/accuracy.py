@@ -65,7 +65,7 @@ class _Accuracy(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Quadrature:
-    """The `Integral` of units in memory, by adaptive Gauss-Hermite quadrature."""
+    """The `Integral` of nested units in memory, by adaptive Gauss-Hermite quadrature."""
 
     units: PackedUnits
     asked: int | None
@@ -80,12 +80,6 @@ class Quadrature:
             raise ModelError(
                 "reml is one Laplace approximation over the coefficients and the latents, so it "
                 f"cannot go with quadrature={points}: leave one of them out"
-            )
-        if points > 1 and design.crossed:
-            names = listing(repr(column_of(level.key)) for level in design.crossed)
-            raise ModelError(
-                f"quadrature={points} needs nested groupings, but {names} are crossed: leave "
-                "quadrature out, for Laplace's approximation"
             )
         if points**design.dimensions > MOST_NODES:
             raise ModelError(
@@ -107,27 +101,22 @@ class Quadrature:
         with np.errstate(invalid="ignore", divide="ignore"):
             return LatentPosterior(self.units, params, normal=normal).effects(slopes=slopes)
 
-    def review(self, params: Params, points: int) -> Review:
+    def review(self, params: Params, points: int, spread: np.ndarray | None = None) -> Review:
         needed, method, doubts = self._accuracy(params, points)
-        inputs = self.units.inputs
-        names = (
-            name for latent in inputs.plan.integrated for name in inputs.trace.parameters[latent]
-        )
-        notes = (self._summary(method), *self.notes)
-        return Review(needed, notes, doubts, tuple(dict.fromkeys(names)))
+        return described(self.units, method, self.notes)._replace(points=needed, doubts=doubts)
 
     @functools.cached_property
     def choices(self) -> tuple[int, ...]:
         """The numbers of points to choose from, of which the last is only a check; or none."""
         design = self.units.design
-        if self.asked is not None or self.for_reml or not design.dimensions or design.crossed:
+        if self.asked is not None or self.for_reml or not design.dimensions:
             return ()
         most = latents_in_blocks(design.nested, design.block, self.units.groups).max()
         return LADDERS[design.dimensions] if most <= _MOST_ADAPTIVE else ()
 
     def _evaluator(self, params: Params) -> _Evaluate:
         compiled, design = self.program(1).compiled(UnitProgram.piece_terms), self.units.design
-        takes_rule = design.nested and not design.crossed and self.asked != 1
+        takes_rule = design.nested and self.asked != 1
 
         @functools.cache
         def evaluate(points: int, start: float = START) -> _Evaluation:
@@ -164,26 +153,7 @@ class Quadrature:
         return bool(larger) and self._gap(self._evaluator(params), points, larger[0])[0] > _ROUGH
 
     def has_constant_outcomes(self) -> bool:
-        inputs, design = self.units.inputs, self.units.design
-        draws = [each for each in inputs.trace.variables.values() if each.role == "draw"]
-        cells = [inputs.arrays.get(key(each.name, "value")) for each in draws]
-        if not (draws and all(each.discrete for each in draws)):
-            return False
-        shared = (self.units.groups[level.key] for level in design.continuous if level.key != ROW)
-        return any(
-            all(
-                isinstance(x, np.ndarray) and np.array_equal(x, x[firsts(group)[group]])
-                for x in cells
-            )
-            for group in shared
-        )
-
-    def is_kinked(self, params: Params) -> bool:
-        if not self.units.design.dimensions:
-            return False
-        compiled = self.program(1).compiled(UnitProgram.count_kinks)
-        kinks = gather(self.units.pieces, functools.partial(compiled, params))
-        return bool(kinks[self.units.weights != 0].any())
+        return has_constant_outcomes(self.units)
 
     def first_points(self, params: Params) -> int:
         if not self.choices:
@@ -222,7 +192,7 @@ class Quadrature:
             points, gap, enough = self._fewest(evaluate, least)
             rough = gap > _ROUGH
             remedy = "The latents' posterior is far from normal: treat the last digits with care."
-        elif cheap and not design.crossed:
+        elif cheap:
             gap, enough = self._gap(evaluate, 1, _CHECK_POINTS)
             how = "and no reml " if self.for_reml else ""
             remedy = (
@@ -252,27 +222,46 @@ class Quadrature:
         checked = "unchecked" if gap is None else f"with an error of about {gap:.2g}"
         return _Accuracy(points, f"by {_method(points)}, {checked}", tuple(doubts))
 
-    def _summary(self, method: str) -> str:
-        """A sentence on the latents and how they were marginalised."""
-
-        def describe(level: LatentGroup) -> str:
-            count = self.units.groups[level.key].max() + 1
-            per = "row" if level.key == ROW else f"{column_of(level.key)} ({count:,})"
-            return f"{listing(level.names)} per {per}"
-
-        design = self.units.design
-        ways = (
-            (design.continuous, f"integrated {method}"),
-            (design.inside + design.outside, "summed exactly"),
-        )
-        phrases = [", ".join([*map(describe, levels), way]) for levels, way in ways if levels]
-        return f"Latents: {'; '.join(phrases)}"
-
     def explain_units(self, params: Params) -> None:
         """Raise for the first unit whose log-likelihood is not finite."""
         terms = self._evaluator(params)(self.asked or 1).terms
         for unit in np.flatnonzero(~np.isfinite(terms))[:1]:
             raise self.units.failure(self.units.first_rows[unit], impossible=terms[unit] < 0)
+
+
+def has_constant_outcomes(units: PackedUnits) -> bool:
+    """Whether all the rows of each group, in some grouping, have the same discrete outcomes."""
+    inputs, levels = units.inputs, units.design.continuous
+    draws = [each for each in inputs.trace.variables.values() if each.role == "draw"]
+    cells = [inputs.arrays.get(key(each.name, "value")) for each in draws]
+    if not (draws and all(each.discrete for each in draws)):
+        return False
+    shared = (units.groups[level.series or level.key] for level in levels if level.key != ROW)
+    return any(
+        all(isinstance(x, np.ndarray) and np.array_equal(x, x[firsts(group)[group]]) for x in cells)
+        for group in shared
+    )
+
+
+def described(units: PackedUnits, method: str, notes: tuple[str, ...]) -> Review:
+    """A sentence on the latents and how they were marginalised, and their parameters."""
+    design, trace = units.design, units.inputs.trace
+
+    def describe(level: LatentGroup) -> str:
+        first, count = trace.variables[level.names[0]], units.groups[level.key].max() + 1
+        if first.along:
+            per = f" per {first.per}" if first.per else ""
+            return f"{first.name} along {first.along}{per} ({count:,})"
+        per = "row" if level.key == ROW else f"{column_of(level.key)} ({count:,})"
+        return f"{listing(level.names)} per {per}"
+
+    ways = (
+        (design.continuous, f"integrated {method}"),
+        (design.inside + design.outside, "summed exactly"),
+    )
+    phrases = [", ".join([*map(describe, levels), way]) for levels, way in ways if levels]
+    names = (name for latent in units.inputs.plan.integrated for name in trace.parameters[latent])
+    return Review(1, (f"Latents: {'; '.join(phrases)}", *notes), (), tuple(dict.fromkeys(names)))
 
 
 def _method(points: int) -> str:

@@ -2,20 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 import numpy as np
 
 from pmle.errors import ModelError, listing
-from pmle.latents.design import BLOCK, Design, LatentGroup, Relation, joined, latents_in_blocks
+from pmle.latents.design import BLOCK, Design, LatentGroup, Relation, joined
 from pmle.latents.groups import ROW
 from pmle.models.story.inputs import RowInputs
-from pmle.models.story.variables import Variable, column_of, grouping_of
+from pmle.models.story.variables import Variable, column_of, grouping_of, grouping_of_series
 
-MOST_CROSSED = 2000
-"""The most coordinates of a crossed block outside its largest level, which form a dense matrix."""
-MOST_PAIRS = 4_000_000
-"""The most entries of the dense matrix that links those coordinates to the largest level's."""
 MOST_DIMENSIONS = 100
 """The most coordinates in one row. Each takes a Hessian-vector product in every Newton step."""
 MOST_VALUES = 4096
@@ -28,7 +24,8 @@ def arrange(inputs: RowInputs, within: Relation) -> tuple[Design, dict[str, np.n
     groups = inputs.groups | {ROW: np.arange(inputs.count)}
 
     def nests(finer: LatentGroup, coarser: LatentGroup) -> bool:
-        return finer.key in (ROW, coarser.key) or (finer.key, coarser.key) in within
+        linked = finer.series or finer.key
+        return linked in (ROW, coarser.key) or (linked, coarser.key) in within
 
     def finest_first(variables: list[Variable]) -> list[LatentGroup]:
         levels = [
@@ -49,13 +46,14 @@ def arrange(inputs: RowInputs, within: Relation) -> tuple[Design, dict[str, np.n
                 "within those of all the continuous ones or hold them all."
             )
     nested, crossed = [], continuous
-    while crossed and all(nests(crossed[0], other) for other in crossed):
+    has_series = any(level.series for level in continuous)
+    while crossed and not has_series and all(nests(crossed[0], other) for other in crossed):
         nested.append(crossed.pop(0))
     crossed.sort(key=lambda level: -level.size * (groups[level.key].max() + 1))
     design = Design(*map(tuple, (inside, nested, crossed, outside)))
     if crossed:
-        groups[BLOCK] = joined([groups[level.key] for level in crossed])
-    _check_limits(design, groups)
+        groups[BLOCK] = joined([groups[level.series or level.key] for level in crossed])
+    _check_limits(design)
     return design, groups
 
 
@@ -65,18 +63,20 @@ def _level(grouping: str, latents: list[Variable]) -> LatentGroup:
     if latents[0].discrete:
         return LatentGroup(grouping, names, math.prod(v.value_count for v in latents), ())
     normal = tuple(latent.normal for latent in latents for _ in range(latent.coordinates))
-    return LatentGroup(grouping, names, len(normal), normal)
+    series = grouping_of_series(latents[0]) if latents[0].along else None
+    return LatentGroup(grouping, names, len(normal), normal, series)
 
 
 def _describe(levels: Collection[LatentGroup]) -> str:
-    return listing(
-        f"{name!r} ({'a row' if level.key == ROW else f'per {column_of(level.key)!r}'})"
-        for level in levels
-        for name in level.names
-    )
+    def where(level: LatentGroup) -> str:
+        if level.series:
+            return "along a column"
+        return "a row" if level.key == ROW else f"per {column_of(level.key)!r}"
+
+    return listing(f"{name!r} ({where(level)})" for level in levels for name in level.names)
 
 
-def _check_limits(design: Design, groups: Mapping[str, np.ndarray]) -> None:
+def _check_limits(design: Design) -> None:
     finite = design.inside + design.outside
     if (values := math.prod(level.size for level in finite)) > MOST_VALUES:
         raise ModelError(
@@ -88,14 +88,3 @@ def _check_limits(design: Design, groups: Mapping[str, np.ndarray]) -> None:
             f"the latents {_describe(design.continuous)} have {design.dimensions:,} dimensions in "
             f"one row, and the limit is {MOST_DIMENSIONS}"
         )
-    if design.crossed:
-        largest, rest = design.crossed[:1], design.crossed[1:]
-        most, others = (latents_in_blocks(levels, BLOCK, groups) for levels in (largest, rest))
-        for k in np.flatnonzero((others > MOST_CROSSED) | (most * others > MOST_PAIRS))[:1]:
-            raise ModelError(
-                f"the crossed groupings join {most[k] + others[k]:,} latents: {most[k]:,} of "
-                f"{_describe(largest)} and {others[k]:,} of {_describe(rest)}. "
-                f"The limit is {MOST_CROSSED:,} for the second count, and {MOST_PAIRS:,} for "
-                "their product. If one grouping is meant to nest in another, give each of its "
-                "groups a label of its own."
-            )

@@ -18,8 +18,6 @@ from pmle.models.story import packing
 from pmle.models.story.variables import RowArray
 from pmle.numerics.arrays import PyTree
 
-_MOST_CROSSED = 64
-"""Small units share a chunk up to this many groups of a crossed grouping, whose matrix is dense."""
 _LEAST_SIZE = 8
 """A chunk has room for at least this many groups of each grouping."""
 _SMALL, _SMALL_IF_CHEAP = 64, 1024
@@ -57,9 +55,7 @@ class Chunks:
         self._first_rows = {grouping: firsts(codes) for grouping, codes in groups.items()}
         unit_of_row = groups[design.unit] if shuffle is None else shuffle[groups[design.unit]]
         unit_of = {grouping: unit_of_row[rows] for grouping, rows in self._first_rows.items()}
-        crossed = {level.key: _MOST_CROSSED for level in design.crossed}
-        counts = {grouping: np.bincount(unit_of[grouping]) for grouping in (ROW, *crossed)}
-        chunk_of_unit = _next_fit(counts, crossed | {ROW: most_rows})
+        chunk_of_unit = _next_fit(np.bincount(unit_of[ROW]), most_rows)
         self.count = int(chunk_of_unit[-1]) + 1
         cheap_padding = self.count == 1 and design.dimensions <= 1 and design.values <= _FEW_VALUES
         self._members: dict[str, np.ndarray] = {}
@@ -71,12 +67,20 @@ class Chunks:
             sizes = np.bincount(chunk)
             position = self._positions[grouping] = np.empty(len(units), np.int32)
             position[order] = np.arange(len(units)) - (np.cumsum(sizes) - sizes)[chunk[order]]
-            small = crossed.get(grouping, _SMALL_IF_CHEAP if cheap_padding else _SMALL)
-            self._members[grouping] = np.full((self.count, _padded_size(sizes.max(), small)), -1)
+            small = _SMALL_IF_CHEAP if cheap_padding else _SMALL
+            self._members[grouping] = np.full((self.count, padded_size(sizes.max(), small)), -1)
             self._members[grouping][chunk, position] = np.arange(len(units))
         fewest = 2 if self.count > _FEW_CHUNKS else 1
         pieces = max(math.ceil(self.count / packing.PIECE_CHUNKS), fewest)
         self._piece_chunks = np.array_split(np.arange(self.count), pieces)
+
+    def members(self, grouping: str) -> np.ndarray:
+        """The groups in the first chunk, padded with -1."""
+        return self._members[grouping][0]
+
+    def positions(self, grouping: str) -> np.ndarray:
+        """Each group's position within its chunk."""
+        return self._positions[grouping]
 
     def parts(self, arrays: Mapping[str, RowArray], weights: np.ndarray | None) -> Parts:
         """The rows' cells, with a weight for each unit. The padding repeats a chunk's first row."""
@@ -112,23 +116,18 @@ class Chunks:
         return Part(chunk, unit_weights, np.int64(len(chunks)) if stacked else None)
 
 
-def _padded_size(count: int, small: int) -> int:
+def padded_size(count: int, small: int = _SMALL_IF_CHEAP) -> int:
     """The next standard size: a power of two up to `small`, and beyond that at most 1/8 more."""
     step = bucket(count, _LEAST_SIZE) // (1 if count <= small else _SIZE_STEPS)
     return math.ceil(count / step) * step
 
 
-def _next_fit(counts: Mapping[str, np.ndarray], limits: Mapping[str, int]) -> np.ndarray:
+def _next_fit(sizes: np.ndarray, most_rows: int) -> np.ndarray:
     """Each unit's chunk, by next-fit bin packing: a chunk ends when the next unit does not fit.
 
-    `counts` gives each unit's number of groups, and `limits` a chunk's, for some groupings. A limit
-    is raised if the largest unit needs that.
+    `sizes` gives each unit's rows. The limit is raised if the largest unit needs that.
     """
-    totals = [np.append(0, np.cumsum(sizes)) for sizes in counts.values()]
-    rooms = [max(limits[grouping], sizes.max()) for grouping, sizes in counts.items()]
-    ends = [0]
-    while ends[-1] < len(counts[ROW]):
-        pairs = zip(totals, rooms, strict=True)
-        full = min(total.searchsorted(total[ends[-1]] + room, "right") for total, room in pairs)
-        ends.append(int(full) - 1)
+    total, room, ends = np.append(0, np.cumsum(sizes)), max(most_rows, sizes.max()), [0]
+    while ends[-1] < len(sizes):
+        ends.append(int(total.searchsorted(total[ends[-1]] + room, "right")) - 1)
     return np.repeat(np.arange(len(ends) - 1), np.diff(ends))

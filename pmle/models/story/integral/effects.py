@@ -5,7 +5,7 @@ distribution at their joint mode. Tables of log-probabilities hold the rest of t
 """
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ import scipy.sparse
 from pmle.data.column import Column
 from pmle.data.labels import Label, lookup_key, positions, rough_form, sort_of
 from pmle.errors import DataError, FitWarning
+from pmle.latents.covariance import Covariance, Precision, Root
 from pmle.latents.design import Relation
 from pmle.latents.groups import firsts
 
@@ -45,11 +46,11 @@ class Effects:
     integrated: tuple[str, ...]
     """The names of the shared latents."""
     places: dict[str, np.ndarray]
-    """For each continuous latent, where each group's coordinates are in `means` and `roots`."""
+    """For each continuous latent, where each group's or node's coordinates are in `means`."""
     means: np.ndarray
     """The mode, with one row for each value of the outside latents."""
     roots: list[scipy.sparse.csr_array]
-    """For each of those values, a matrix R for which R R' is the covariance."""
+    """For each of those values, a matrix R for which R R' is the covariance, if they nest."""
     frame: tuple[str, ...]
     """The continuous latents that span the grid, on whose nodes the tables depend."""
     tables: dict[str, np.ndarray]
@@ -57,6 +58,14 @@ class Effects:
     slopes: np.ndarray | None = None
     """The derivative of the mode in each scalar parameter, if it was asked for and `has_classes`
     is false."""
+    precisions: list[scipy.sparse.csr_array] = field(default_factory=list)
+    """In place of `roots`, the inverse of each covariance. Its size is linear in the latents."""
+    nodes: dict[str, np.ndarray] = field(default_factory=dict)
+    """For each latent along a column, the series and the time of each of its nodes."""
+
+    def covariances(self) -> list[Covariance]:
+        """The latents' covariance, for each value of the outside latents."""
+        return [*map(Root, self.roots), *map(Precision, self.precisions)]
 
     @property
     def has_classes(self) -> bool:
@@ -90,10 +99,15 @@ def labels_of(column: Column, groups: np.ndarray) -> tuple[Label, ...]:
     return tuple(column.levels[k] for k in column.groups()[firsts(groups)].tolist())
 
 
+def _block_diagonals(lists: list[list[scipy.sparse.csr_array]]) -> list[scipy.sparse.csr_array]:
+    matrices = zip(*lists, strict=True)
+    return [scipy.sparse.csr_array(scipy.sparse.block_diag(each)) for each in matrices]
+
+
 def combined(blocks: list[Effects]) -> Effects:
     """Join the effects of several blocks of rows, which have no group in common."""
     first = blocks[0]
-    if len({(block.integrated, block.frame, tuple(block.tables)) for block in blocks}) > 1:
+    if len({(b.integrated, b.frame, tuple(b.tables), len(b.roots)) for b in blocks}) > 1:
         raise DataError("the groupings nest differently in different blocks of the rows")
     starts = np.cumsum([0, *(block.means.shape[1] for block in blocks[:-1])])
     slopes = [block.slopes for block in blocks if block.slopes is not None]
@@ -109,10 +123,8 @@ def combined(blocks: list[Effects]) -> Effects:
             for name in first.places
         },
         means=np.hstack([block.means for block in blocks]),
-        roots=[
-            scipy.sparse.csr_array(scipy.sparse.block_diag(roots))
-            for roots in zip(*(block.roots for block in blocks), strict=True)
-        ],
+        roots=_block_diagonals([block.roots for block in blocks]),
+        precisions=_block_diagonals([block.precisions for block in blocks]),
         frame=first.frame,
         tables={
             name: np.concatenate([block.tables[name] for block in blocks]) for name in first.tables

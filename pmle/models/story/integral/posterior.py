@@ -11,9 +11,8 @@ takes its posterior from the rows at hand.
 
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -27,13 +26,16 @@ from pmle.latents import covariance, rules
 from pmle.latents.groups import ROW, firsts
 from pmle.latents.integrate import integrals
 from pmle.latents.joint import START, Joint
+from pmle.latents.sparse.laplace import Laplace, Peak
 from pmle.latents.tree import Tree
 from pmle.models.pieces import gather, over_chunks
 from pmle.models.problem import Part
 from pmle.models.story.integral.chunks import Chunk
+from pmle.models.story.integral.density import StoryTerms
 from pmle.models.story.integral.effects import Effects, TableKey, labels_of
-from pmle.models.story.integral.program import UnitProgram, names_of
+from pmle.models.story.integral.program import UnitProgram
 from pmle.models.story.integral.units import PackedUnits
+from pmle.models.story.integral.vector import LatentVector
 from pmle.models.story.variables import Cells, column_of, key
 from pmle.numerics.arrays import Params, PyTree
 
@@ -118,8 +120,8 @@ def _node_tables(program: UnitProgram, params: Params, nodes: Array, part: Part)
 class LatentPosterior:
     """The posterior of the integrated latents of some rows.
 
-    The continuous latents of all groups lie end to end in one vector. `means` and `roots` give its
-    normal approximation for each value of the outside latents, as in `Effects`.
+    The continuous latents of all groups lie end to end in one `vector`. `means` and `covariances`
+    give its normal approximation for each value of the outside latents.
 
     Args:
         units: the rows.
@@ -127,6 +129,7 @@ class LatentPosterior:
         known: a fit's posterior for the groups that it has seen.
         fitted: for each grouping, each group's position among those of `known`, or -1.
         normal: whether the normal approximation is taken as it is, as when it is exact.
+        laplaces: if H is sparse, integrals over these rows that may have found the modes already.
     """
 
     def __init__(
@@ -137,16 +140,17 @@ class LatentPosterior:
         fitted: Mapping[str, np.ndarray] | None = None,
         *,
         normal: bool = False,
+        laplaces: Sequence[Laplace] = (),
     ) -> None:
         self.units, self.params, self.known = units, params, known
         self.design, self.groups = units.design, units.groups
         self.program = UnitProgram(units.rows.program, units.design, 1)
-        self.fitted = {name: np.full(codes.max() + 1, -1) for name, codes in self.groups.items()}
-        self.fitted.update(fitted or {})
+        self.vector = LatentVector(units.inputs, self.design, self.groups, known, fitted)
+        self.fitted, self._laplaces = self.vector.fitted, laplaces
         design = self.design
         self.nodes, self.log_weights = rules.grid(design.dimensions)
         has_grid = len(design.continuous) == 1 and design.dimensions in rules.GRIDS
-        self.gridded = has_grid and not normal
+        self.gridded = has_grid and not (normal or design.crossed)
         """Whether a grid corrects the normal approximation."""
         self.frame = tuple(name for level in design.continuous for name in level.names)
         outside, inside = (
@@ -155,44 +159,18 @@ class LatentPosterior:
         self.shape = outside, len(self.nodes), inside
         """How many outside values, nodes and inside values a row's points have."""
         self.tables: dict[TableKey, np.ndarray] = {}
-        self._lay_out()
-        self._copy_known_normals()
-        levels = (*design.inside, *design.continuous, *design.outside)
-        if any((self.fitted[level.key] < 0).any() for level in levels):
-            self._tabulate(self._fit_normals())
+        places, new = self.vector.known_places, self.vector.is_new
+        self.means = np.full((outside, len(new)), START)
+        if known is not None and not new.all():
+            self.means[:, ~new] = known.means[:, places[~new]]
+        self._precisions = [sparse.csr_array((len(new), len(new)))] * outside
+        """H, in the rows at hand."""
+        self._peaks: list[Peak] = []
+        finite = (*design.inside, *design.outside)
+        if new.any() or any((self.fitted[level.key] < 0).any() for level in finite):
+            self._tabulate(self._sparse_modes() if design.crossed else self._nested_modes())
         if known is not None:
             self._copy_known_tables(known)
-
-    def _lay_out(self) -> None:
-        """Give each coordinate of each group its place in the vector."""
-        self.places: dict[str, np.ndarray] = {}
-        variables, row_places, known_places, start = self.units.inputs.trace.variables, [], [], 0
-        for level in self.design.continuous:
-            fitted = self.fitted[level.key]
-            places = start + np.arange(len(fitted) * level.size).reshape(-1, level.size)
-            ends = np.cumsum([variables[name].coordinates for name in level.names])
-            self.places |= dict(zip(level.names, np.split(places, ends[:-1], axis=1), strict=True))
-            in_known = np.full(places.shape, -1)
-            if self.known is not None and (fitted >= 0).any():
-                stored = np.hstack([self.known.places[name] for name in level.names])
-                in_known[fitted >= 0] = stored[fitted[fitted >= 0]]
-            row_places.append(places[self.groups[level.key]])
-            known_places.append(in_known.ravel())
-            start += places.size
-        self.row_places = np.hstack([np.zeros((self.units.inputs.count, 0), int), *row_places])
-        """The places of each row's coordinates."""
-        self._known_places = np.concatenate([np.zeros(0, int), *known_places])
-        """Each coordinate's place in the vector of `known`, or -1 if its group is new."""
-
-    def _copy_known_normals(self) -> None:
-        """Start `means` and `roots` with what the fit knows."""
-        places, new = self._known_places, self._known_places < 0
-        self.means = np.full((self.shape[0], len(new)), START)
-        self.roots = [sparse.csr_array((len(new), 0))] * self.shape[0]
-        if self.known is not None and not new.all():
-            self.means[:, ~new] = self.known.means[:, places[~new]]
-            keep = sparse.diags_array(1.0 - new)
-            self.roots = [(keep @ root[np.maximum(places, 0)]).tocsr() for root in self.known.roots]
 
     def _run(
         self, function: Callable[..., list[Array]], *arguments: np.ndarray, **extras: np.ndarray
@@ -209,62 +187,96 @@ class LatentPosterior:
         """Join the results of the parts, in the order of a grouping's groups."""
         return gather(self.units.chunks.pieces(grouping, results), lambda result: result)
 
-    def _fit_normals(self) -> np.ndarray:
-        """Find the new groups' modes and covariances, and return each block's Laplace terms."""
-        design, places, new = self.design, self.row_places, self._known_places < 0
+    def _nested_modes(self) -> np.ndarray:
+        """Find the new groups' modes and H, and return each block's Laplace terms."""
+        design, places, new = self.design, self.vector.row_places, self.vector.is_new
         start = self.means[:, places].swapaxes(0, 1)
         free = np.broadcast_to(new[places][:, None], start.shape)
         modes, hessians, terms = self._gather(self._run(_modes, start=start, free=free), ROW)
         for row in np.flatnonzero(np.isnan(terms).any(axis=1))[:1]:
             raise self.units.failure(row, impossible=False)
         self.means[:, places] = modes.swapaxes(0, 1)
-        atoms, keep_new = firsts(self.groups[design.atom]), sparse.diags_array(1.0 * new)
+        atoms, shape = firsts(self.groups[design.atom]), (len(new), len(new))
         indices = np.broadcast_arrays(places[atoms, :, None], places[atoms, None])
         entries = tuple(index.ravel() for index in indices)
-        block_diagonal = design.nested + design.crossed[:1]
-        shapes = [(len(self.fitted[level.key]), level.size) for level in block_diagonal]
         for k in range(self.shape[0] if len(new) else 0):
             possible = np.isfinite(terms[atoms, k, None, None])
             of_atoms = np.where(possible, hessians[atoms, k], np.eye(design.dimensions))
-            precision = sparse.csr_array((of_atoms.ravel(), entries), shape=(len(new), len(new)))
-            among_new = keep_new @ precision @ keep_new + sparse.diags_array(1.0 - new)
-            root = keep_new @ covariance.inverse_root(among_new.tocsr(), shapes)
-            # A new group's conditional mean moves with the known groups that share its rows, so
-            # their uncertainty is passed on to it.
-            inherited = self.roots[k] - root @ (root.T @ (precision @ self.roots[k]))
-            self.roots[k] = sparse.hstack([root, inherited], format="csr")
-            self._precision = precision
+            self._precisions[k] = sparse.csr_array((of_atoms.ravel(), entries), shape)
         return terms[firsts(self.groups[design.block])]
+
+    def _sparse_modes(self) -> np.ndarray:
+        """The same for a sparse H."""
+        units, theta = self.units, self.program.layout.flat(self.params)
+        if not self._laplaces:
+            terms = StoryTerms(units, self.vector)
+            self._laplaces = terms.laplaces(units.parts[0].arrays, self.means.copy())
+        for k, laplace in enumerate(self._laplaces[: self.shape[0]]):
+            peak, pattern = laplace.peak(theta), laplace.pattern
+            if peak is None or np.isnan(peak.integrals).any():
+                block = 0 if peak is None else np.isnan(peak.integrals).argmax()
+                raise units.failure(firsts(self.groups[self.design.block])[block], impossible=False)
+            possible = np.isfinite(peak.integrals)[pattern.blocks]
+            entries = np.where(possible[pattern.rows], peak.local.entries, 0.0)
+            self._precisions[k] = pattern.matrix(entries) + sparse.diags_array(1.0 - possible)
+            self.means[k] = peak.u
+            self._peaks.append(peak)
+        return np.transpose([peak.integrals for peak in self._peaks])
+
+    @functools.cached_property
+    def _given_known(self) -> list[covariance.Root | covariance.Precision]:
+        """The new latents' covariance given the known ones, which have the identity here."""
+        new, levels = self.vector.is_new, self.design.nested
+        keep, identity = sparse.diags_array(1.0 * new), sparse.diags_array(1.0 - new)
+        among_new = [(keep @ each @ keep + identity).tocsr() for each in self._precisions]
+        if not new.any():
+            return list(map(covariance.Root, among_new))
+        if self.design.crossed:
+            return list(map(covariance.Precision, among_new))
+        shapes = [(len(self.fitted[level.key]), level.size) for level in levels]
+        return [covariance.Root(covariance.inverse_root(each, shapes)) for each in among_new]
+
+    @functools.cached_property
+    def covariances(self) -> Sequence[covariance.Covariance]:
+        """The vector's covariance, for each value of the outside latents."""
+        if self.known is None or self.vector.is_new.all():
+            return self._given_known
+        each = zip(self.known.covariances(), self._given_known, self._precisions, strict=True)
+        return [covariance.Extended(old, self.vector.known_places, *new) for old, *new in each]
 
     def mode_slopes(self) -> np.ndarray:
         """The derivative of the mode in each scalar parameter. There must be no outside latents.
 
         The gradient g is 0 at the mode, so by the implicit function theorem H du = dg.
         """
-        places, new = self._known_places, self._known_places < 0
-        slopes = np.zeros((len(new), self.program.layout.count))
+        places, new, count = self.vector.known_places, self.vector.is_new, self.program.layout.count
+        slopes = np.zeros((len(new), count))
         if not new.all():
             assert self.known is not None and self.known.slopes is not None
             slopes[~new] = self.known.slopes[places[~new]]
-        if new.any():
-            atom, changes = self.design.atom, np.zeros(slopes.shape)
-            results = self._run(
-                _gradient_slopes, mode=self.means[:, self.row_places].swapaxes(0, 1)
-            )
-            of_atoms = self._gather([result[0][:, 0] for result in results], atom)
-            np.add.at(changes, self.row_places[firsts(self.groups[atom])], of_atoms)
-            root = self.roots[0][:, : len(new)]
-            slopes += root @ (root.T @ (changes - self._precision @ slopes))
-        return slopes
+        if not new.any():
+            return slopes
+        if self._peaks:
+            return self._laplaces[0].slopes(self._peaks[0], np.eye(count), slopes)
+        atom, changes, of_rows = self.design.atom, np.zeros(slopes.shape), self.vector.row_places
+        results = self._run(_gradient_slopes, mode=self.means[:, of_rows].swapaxes(0, 1))
+        of_atoms = self._gather([result[0][:, 0] for result in results], atom)
+        np.add.at(changes, of_rows[firsts(self.groups[atom])], of_atoms)
+        root = sparse.diags_array(1.0 * new) @ self._given_known[0].matrix
+        return slopes + root @ (root.T @ (changes - self._precisions[0] @ slopes))
+
+    def row_modes(self) -> np.ndarray:
+        """Each row's coordinates at the mode, for each outside value."""
+        return (self.means[:, self.vector.row_places] * self.vector.loadings).swapaxes(0, 1)
 
     @functools.cached_property
     def _row_normals(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's mean and Cholesky factor, for each outside value."""
-        places = self.row_places
-        centres = self.means[:, places].swapaxes(0, 1)
+        """Each row's mean and a square root of its covariance, for each outside value."""
+        centres, vector = self.row_modes(), self.vector
         if not self.design.dimensions:
             return centres, centres[..., None][..., :0]
-        return centres, np.stack([covariance.row_roots(root, places) for root in self.roots], 1)
+        roots = np.stack([each.row_roots(vector.row_places) for each in self.covariances], 1)
+        return centres, roots * vector.loadings[:, None, :, None]
 
     def _tabulate(self, terms: np.ndarray) -> None:
         """Make the tables, given each block's Laplace term for each outside value."""
@@ -347,10 +359,10 @@ class LatentPosterior:
         coordinates = centre[:, :, None] + self.nodes @ root.mT
         cells = self.program.coordinate_cells(coordinates[:, :, :, None])
         for levels, axis in ((design.outside, 1), (design.inside, 3)):
-            names = names_of(levels)
-            every = list(itertools.product(*map(self.program.row.values_of, names)))
-            for name, values in zip(names, zip(*every, strict=True), strict=True):
-                cells[key(name, "value")] = np.expand_dims(values, tuple({0, 1, 2, 3} - {axis}))
+            every = self.program.every_value(levels)
+            for cell in every[0]:
+                values = [each[cell] for each in every]
+                cells[cell] = np.expand_dims(values, tuple({0, 1, 2, 3} - {axis}))
 
         def flat(array: np.ndarray) -> np.ndarray:
             of_value = array.shape[len(shape) :]
@@ -360,21 +372,30 @@ class LatentPosterior:
 
     def effects(self, *, slopes: bool = False) -> Effects:
         """The posterior of the shared latents, without the latents that belong to single rows."""
-        inputs = self.units.inputs
-        shared = tuple(name for name in inputs.plan.integrated if inputs.trace.variables[name].per)
-        # The rows are the finest level, so their coordinates come first in the vector.
-        start = sum(places.size for name, places in self.places.items() if name not in shared)
-        kept = {name: places - start for name, places in self.places.items() if name in shared}
+        inputs, places, is_sparse = self.units.inputs, self.vector.places, bool(self.design.crossed)
+        variables = inputs.trace.variables
+        shared = tuple(name for name in inputs.plan.integrated if variables[name].shared)
+        # Nested rows are the finest level, so their coordinates come first in the vector. They
+        # cannot be cut from a precision matrix, which keeps them.
+        start = 0 if is_sparse else sum(places[name].size for name in places.keys() - set(shared))
+        kept = {name: at - start for name, at in places.items() if name in shared}
+        matrices = [each.matrix[start:, start:] for each in self._given_known] if kept else []
         return Effects(
             labels={
                 grouping: labels_of(inputs.data[column_of(grouping)], codes)
                 for grouping, codes in inputs.groups.items()
+                if grouping == key(column_of(grouping), "group")
             },
             within=self.units.within,
             integrated=shared,
             places=kept,
             means=self.means[:, start:],
-            roots=[root[start:, start:] for root in self.roots] if kept else [],
+            roots=[] if is_sparse else matrices,
+            precisions=matrices if is_sparse else [],
+            nodes={
+                name: np.column_stack([nodes.series, nodes.times])
+                for name, nodes in self.vector.series.items()
+            },
             frame=self.frame,
             tables={
                 name.saved_name: table

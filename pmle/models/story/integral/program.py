@@ -4,6 +4,7 @@ For each value of the outside finite latents, the continuous latents are integra
 approximation or adaptive Gauss-Hermite quadrature. The results are then summed over those values.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -48,7 +49,7 @@ class UnitProgram(Program):
         nodes = points**design.dimensions
         self.effort = design.values * (_MODE_SEARCH_EFFORT + nodes if design.dimensions else 1)
         self.slow_to_compile = design.dimensions > 0 or design.values > 1
-        self.wide = bool(design.crossed) or nodes > MOST_POINTS
+        self.wide, self.traceable = nodes > MOST_POINTS, not design.crossed
 
     def is_linear(self) -> bool:
         return self.row.is_linear()
@@ -65,6 +66,12 @@ class UnitProgram(Program):
         names, sizes = names_of(levels), tuple(level.size for level in levels[::-1])
         tables = self.row.tabulate(names, function, {})
         return jax.tree.map(lambda table: table.reshape(sizes + table.shape[len(names) :]), tables)
+
+    def every_value(self, levels: Sequence[LatentGroup]) -> list[Cells]:
+        """The cells for each joint value of finite levels, in the order of `tabulate`."""
+        cells = [key(name, "value") for name in names_of(levels)]
+        every = itertools.product(*map(self.row.values_of, names_of(levels)))
+        return [dict(zip(cells, values, strict=True)) for values in every]
 
     def coordinate_cells(self, point: ArrayT) -> dict[str, ArrayT]:
         """Split the last axis of a row's coordinates into a cell for each continuous latent."""
@@ -154,7 +161,8 @@ class UnitProgram(Program):
         def in_chunk(chunk: Chunk) -> Array:
             def given(outside: Cells) -> Array:
                 joint = self.joint(params, chunk, outside)
-                return joint.tree.up(1.0 * kinked(joint), design.atom, design.unit)
+                mode = joint.peak(jnp.full(joint.shape, START)).point
+                return joint.tree.up(1.0 * kinked(joint, mode), design.atom, design.unit)
 
             return _unit_totals(self.tabulate(design.outside, given))
 

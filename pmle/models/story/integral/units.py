@@ -10,12 +10,14 @@ import numpy as np
 
 from pmle.errors import DataError, ModelError, listing
 from pmle.latents.design import Relation, relation
-from pmle.latents.groups import ROW, firsts
+from pmle.latents.groups import firsts
 from pmle.models.problem import Parts, Piece
 from pmle.models.story.integral.arranging import arrange
 from pmle.models.story.integral.chunks import Chunks
+from pmle.models.story.integral.density import StoryTerms
+from pmle.models.story.integral.vector import LatentVector
 from pmle.models.story.packing import PackedRows, chunk_rows
-from pmle.models.story.variables import column_of, key
+from pmle.models.story.variables import key
 
 
 class PackedUnits:
@@ -47,6 +49,8 @@ class PackedUnits:
     def with_parts(self, parts: Parts, weights: np.ndarray) -> Self:
         """The same units with other values or weights, which these parts hold."""
         other = copy.copy(self)
+        if self.design.crossed:
+            other.terms = self.terms
         other.parts, other.weights = parts, weights
         return other
 
@@ -62,15 +66,18 @@ class PackedUnits:
     def describe(self, row: int) -> str:
         """A phrase that points to a row's unit, for an error."""
         design = self.design
-        shared = [level.key for level in design.continuous + design.outside if level.key != ROW]
-        if not shared:
+        variables = self.inputs.trace.variables
+        latents = (variables[level.names[0]] for level in design.continuous + design.outside)
+        if not (columns := [latent.group_columns[0] for latent in latents if latent.shared]):
             return f"row {self.rows.origin[row]}"
-        return self.inputs.data[column_of(shared[-1])].describe((int(row),))
+        return self.inputs.data[columns[-1]].describe((int(row),))
 
     @functools.cached_property
     def chunks(self) -> Chunks:
-        """Which units each chunk holds."""
+        """Which units each chunk holds. A sparse H takes them all at once."""
         design = self.design
+        if design.crossed:
+            return Chunks(design, self.groups, self.inputs.count)
         finite_values = math.prod(level.size for level in design.inside + design.outside)
         # A row is computed for each finite value, together with its gradient and Hessian.
         cost = self.rows.program.cost * finite_values * (1 + design.dimensions) ** 2
@@ -80,6 +87,11 @@ class PackedUnits:
     def parts(self) -> Parts:
         """The padded arrays that the program reads."""
         return self.chunks.parts(self.inputs.arrays, self.weights)
+
+    @functools.cached_property
+    def terms(self) -> StoryTerms:
+        """If H is sparse, which latents each term of the density reads."""
+        return StoryTerms(self, LatentVector(self.inputs, self.design, self.groups))
 
     @property
     def pieces(self) -> list[Piece]:
@@ -113,7 +125,14 @@ class PackedUnits:
         names, where = listing(map(repr, self.inputs.plan.integrated)), self.describe(row)
         if impossible:
             return DataError(f"no value of {names} makes all the rows of a unit possible ({where})")
+        variables = self.inputs.trace.variables
+        walks = [repr(name) for name in self.inputs.plan.integrated if variables[name].is_walk]
+        of_walks = (
+            f" A random walk ({listing(walks)}) starts from a flat prior, so each of its series "
+            "needs data that fix its level, and two walks cannot be added."
+        )
         return ModelError(
             f"{names} cannot be integrated out, as no smooth peak was found ({where}). The story "
             "must be twice differentiable in its continuous latents, and valid at all their values."
+            f"{of_walks if walks else ''}"
         )

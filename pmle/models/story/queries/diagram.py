@@ -30,7 +30,9 @@ def to_dot(trace: StoryTrace) -> str:
 
     plates: dict[str | None, list[str]] = {None: [node(name, "covariate") for name in covariates]}
     for name, variable in trace.variables.items():
-        plates.setdefault(variable.per, []).append(node(name, variable.role))
+        plates.setdefault(" and ".join(variable.group_columns) or None, []).append(
+            node(name, variable.role)
+        )
 
     lines = [node(name, "parameter") for name in parameters]
     for k, (per, nodes) in enumerate(plates.items()):

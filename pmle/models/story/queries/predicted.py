@@ -19,6 +19,7 @@ from scipy.sparse import csr_array
 
 from pmle.data.dataset import Dataset
 from pmle.errors import ModelError, listing
+from pmle.latents.covariance import Covariance
 from pmle.models.definition import Labels
 from pmle.models.pieces import over_chunks
 from pmle.models.problem import Part
@@ -28,7 +29,7 @@ from pmle.models.story.program import RowProgram
 from pmle.models.story.queries.means import Mean
 from pmle.models.story.queries.query import Query, QueryRow
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import Cells, column_of, key
+from pmle.models.story.variables import Cells, Variable, column_of, grouping_of_series, key
 from pmle.numerics.arrays import Params
 from pmle.params.layout import leaves
 
@@ -42,8 +43,8 @@ class Predicted(NamedTuple):
     """The ends of each value's range."""
     axes: tuple[Labels, ...] = ()
     """The labels along each axis of one row's value."""
-    effects: tuple[csr_array, csr_array] | None = None
-    """The slopes of the flat values in the effects' coordinates, and a root of their covariance."""
+    effects: tuple[csr_array, Covariance] | None = None
+    """The slopes of the flat values in the effects' coordinates, and their covariance."""
     notes: tuple[str, ...] = ()
 
 
@@ -95,16 +96,24 @@ class Predictor:
     def _own(self, inputs: RowInputs) -> list[str]:
         """The effects that are needed, of the groupings that the rows give."""
         variables = self.trace.variables
-        return [name for name in inputs.plan.integrated if variables[name].per in self.given]
+        return [name for name in inputs.plan.integrated if self._is_given(variables[name])]
+
+    def _is_given(self, latent: Variable) -> bool:
+        return latent.shared and set(latent.group_columns) <= set(self.given)
 
     def _query(self, needs: Sequence[str], hidden: str | None, *, average: bool) -> Query:
         trace, data, count = self.trace, self.data, self.count
-        others = [v for v in trace.variables.values() if v.per and v.per not in self.given]
+        others = [v for v in trace.variables.values() if v.shared and not self._is_given(v)]
         # A group's class has no centre, so it is always averaged over.
         held = dict.fromkeys(v.name for v in others if v.coordinates and not average)
-        groups = {key(str(v.per), "group"): np.arange(count) for v in others}
+        groups = {grouping_of_series(v): np.arange(count) for v in others if v.name not in held}
         read = functools.partial(RowInputs, trace, data, count, ignored=[hidden] if hidden else [])
         inputs = read(needs=needs, held=held, groups=groups)
+        for walk in (v for v in others if v.is_walk and inputs.active[v.name].any()):
+            raise ModelError(
+                f"{walk.name!r} is a random walk, which has no typical value: give "
+                f"{listing(map(repr, walk.group_columns))} in the data, at= or by="
+            )
         known = self.known() if self._own(inputs) else None
         if known is not None and known.has_classes:
             classes = listing(repr(name) for name in known.integrated if name not in known.places)
@@ -117,14 +126,14 @@ class Predictor:
 
     def _notes(self, query: Query) -> tuple[str, ...]:
         inputs, variables = query.rows.inputs, self.trace.variables
-        shared = [name for name in inputs.plan.integrated if variables[name].per]
+        shared = [name for name in inputs.plan.integrated if variables[name].shared]
         held = [name for name in variables if key(name, "centre") in inputs.arrays]
         own = self._own(inputs)
         return effect_notes(own, held, [name for name in shared if name not in own])
 
     def _expansion(
         self, query: Query, results: tuple[np.ndarray, np.ndarray, Cells], shape: tuple[int, ...]
-    ) -> tuple[Callable[[Params], Array], tuple[csr_array, csr_array]]:
+    ) -> tuple[Callable[[Params], Array], tuple[csr_array, Covariance]]:
         """The `function` and `effects` of `Predicted`, from the results of `_piece_slopes`."""
         (values, direct, by_cell), posterior = results, query.latent_posterior
         assert posterior is not None
@@ -139,17 +148,21 @@ class Predictor:
             return (values.ravel() + slopes @ jnp.concatenate(steps)).reshape(shape)
 
         own = _in_coordinates(query, by_cell, self._own(query.rows.inputs))
-        return function, (own, posterior.roots[0])
+        return function, (own, posterior.covariances[0])
 
 
 def _in_coordinates(query: Query, by_cell: Cells, latents: Sequence[str]) -> csr_array:
     """Each flat value's slopes in some latents, with a column for each entry of their mode."""
     posterior = query.latent_posterior
     assert posterior is not None
-    levels = {name: level.key for level in posterior.design.continuous for name in level.names}
-    slopes = np.concatenate([by_cell[key(name, "coordinates")] for name in latents], axis=-1)
-    places = [posterior.places[n][posterior.groups[levels[n]][query.asking]] for n in latents]
-    columns = np.broadcast_to(np.hstack(places)[:, None], slopes.shape)
+    cells, vector = [key(name, "coordinates") for name in latents], posterior.vector
+
+    def of_latents(of_rows: np.ndarray) -> np.ndarray:
+        split = posterior.program.coordinate_cells(of_rows[query.asking, None])
+        return np.concatenate([split[cell] for cell in cells], axis=-1)
+
+    slopes = np.concatenate([by_cell[cell] for cell in cells], -1) * of_latents(vector.loadings)
+    columns = np.broadcast_to(of_latents(vector.row_places), slopes.shape)
     starts = np.arange(0, slopes.size + 1, slopes.shape[-1])
     size = (len(starts) - 1, posterior.means.shape[1])
     return csr_array((slopes.ravel(), columns.ravel(), starts), size)
@@ -161,7 +174,8 @@ def posterior_root(query: Query, mean: Mean) -> csr_array | None:
     if posterior is None or posterior.design.values > 1:
         return None
     by_cell = query.each(_piece_slopes, mean, affine=True)[2]
-    return _in_coordinates(query, by_cell, list(map(column_of, by_cell))) @ posterior.roots[0]
+    slopes = _in_coordinates(query, by_cell, list(map(column_of, by_cell)))
+    return posterior.covariances[0].times_root(slopes)
 
 
 def effect_notes(

@@ -23,10 +23,18 @@ from pmle.models.story import packing
 from pmle.models.story.inputs import RowInputs
 from pmle.models.story.integral.effects import Effects
 from pmle.models.story.integral.posterior import NEGLIGIBLE, LatentPosterior
+from pmle.models.story.integral.series import Series
 from pmle.models.story.integral.units import PackedUnits
 from pmle.models.story.packing import PackedRows
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import Cells, column_of, key
+from pmle.models.story.variables import (
+    WHOLE,
+    Cells,
+    column_of,
+    grouping_of,
+    grouping_of_series,
+    key,
+)
 from pmle.numerics.arrays import Params, PyTree
 
 _BATCH_POINTS = 2**22
@@ -97,15 +105,17 @@ class Query:
             for grouping, codes in inputs.groups.items()
             if known is not None and grouping in known.labels and grouping not in (groups or {})
         }
+        if known is not None and WHOLE in inputs.groups and WHOLE not in (groups or {}):
+            fitted[WHOLE] = np.zeros(1, int)
         if hidden in trace.present and trace.variables[hidden].role == "draw" and inputs.groups:
             copy = functools.partial(make, wanted=wanted)
-            inputs, fitted = self._leave_one_out(inputs, fitted, hidden, copy)
+            inputs, fitted = self._leave_one_out(inputs, known, fitted, hidden, copy)
         self.rows = PackedRows(inputs)
         self.latent_posterior: LatentPosterior | None = None
         self.shape = (1, 1, 1)
         """How many outside values, nodes and inside values a row's points have."""
         latents = [trace.variables[name] for name in inputs.plan.integrated]
-        normal = all(latent.normal and latent.builtin for latent in latents)
+        normal = all(latent.normal and latent.builtin and not latent.along for latent in latents)
         if latents and normal and known is None and not inputs.informative.any():
             # Nothing is seen, so the coordinates are standard normal, and there is no mode to find.
             self.shape = 1, len(rules.grid(sum(latent.coordinates for latent in latents))[0]), 1
@@ -126,6 +136,7 @@ class Query:
     def _leave_one_out(
         self,
         inputs: RowInputs,
+        known: Effects | None,
         fitted: dict[str, np.ndarray],
         name: str,
         read: Callable[..., RowInputs],
@@ -136,13 +147,19 @@ class Query:
         other rows are answered in copy 0, which is the data as they are.
         """
         column, count, trace = self.data[name], self.count, self.trace
-        # A group that the fit has seen learns nothing from these rows, so it does not link them.
-        links = [
-            np.where(fitted[grouping][codes] < 0, codes, codes.max() + 1 + np.arange(count))
-            if grouping in fitted
-            else codes
+        # A group or a time that the fit has seen learns nothing from these rows, so it does not
+        # link them. New times link the rows of their series.
+        linking = {
+            grouping: (codes, fitted[grouping][codes] < 0 if grouping in fitted else True)
             for grouping, codes in inputs.groups.items()
-        ]
+        }
+        for latent, times in inputs.times.items():
+            grouping = grouping_of_series(variable := trace.variables[latent])
+            codes = inputs.groups[grouping]
+            seen = fitted.get(grouping, np.full(codes.max() + 1, -1))
+            series = Series(variable, codes, times, known, seen)
+            linking[grouping_of(variable)] = codes, series.known_places[series.of_rows] < 0
+        links = [np.where(new, codes, count + np.arange(count)) for codes, new in linking.values()]
         units = joined(links)
         sizes = np.bincount(units)
         missing = np.zeros(count, bool) if column.missing is None else column.missing

@@ -1,7 +1,9 @@
 """Draw new rows by ancestral sampling: each variable in turn, given the draws before it."""
 
+import copy
 import dataclasses
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import jax
@@ -11,17 +13,19 @@ from jax import Array
 
 from pmle.data.dataset import Dataset
 from pmle.dist import observed, traits
+from pmle.dist.processes import Element
 from pmle.errors import ModelError
-from pmle.latents.groups import ROW
+from pmle.latents.groups import ROW, firsts
 from pmle.models.pieces import over_chunks
 from pmle.models.problem import Part
 from pmle.models.story import coordinates
 from pmle.models.story.inputs import RowInputs
+from pmle.models.story.integral.series import Series
 from pmle.models.story.packing import PackedRows
 from pmle.models.story.program import RowProgram
 from pmle.models.story.replay import Replay
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import Cells, Variable, grouping_of, key
+from pmle.models.story.variables import Cells, Variable, grouping_of, grouping_of_series, key
 from pmle.models.tracing import checks, graph
 from pmle.numerics.arrays import Params
 
@@ -55,6 +59,10 @@ class _Sampler(Replay):
 
     def outcome(self, variable: Variable) -> Array:
         name, shape, family = variable.name, variable.shape, self.families[variable.name]
+        if variable.along:
+            value, density = coordinates.place(family, self.cells[key(name, "coordinates")], shape)
+            self.valid[name] = ~jnp.isnan(value + density)
+            return value
         random_key = jax.random.fold_in(self.seed, len(self.outcomes))
         random_key = jax.random.fold_in(random_key, self.cells[key(grouping_of(variable), "unit")])
         if variable.role == "latent" and (drawn := coordinates.sample(family, random_key, shape)):
@@ -66,13 +74,49 @@ class _Sampler(Replay):
 
 
 def _draw_piece(program: RowProgram, params: Params, seeds: Array, part: Part) -> _Draws:
-    def draw_row(cells: Cells, seed: Array) -> _Draws:
+    def draw_row(cells: Cells, seed: Array, number: Array) -> _Draws:
+        paths = (cell for cell in cells if cell.startswith("coordinates:"))
+        cells = cells | {cell: cells[cell][number] for cell in paths}
         sampler = _Sampler(program.trace, params, program.complete(cells), jax.random.key(seed))
         drawn = {key(name, "value"): value for name, value in sampler.outcomes.items()}
         sites, sources = program.indices(cells | drawn, {*program.trace.present, *sampler.outcomes})
         return sampler.outcomes, sampler.valid, sites, _Sources(tuple(sources))
 
-    return over_chunks(jax.vmap(lambda cells: jax.vmap(draw_row, (None, 0))(cells, seeds)), part)
+    def for_each_seed(cells: Cells) -> _Draws:
+        return jax.vmap(draw_row, (None, 0, 0))(cells, seeds, jnp.arange(len(seeds)))
+
+    return over_chunks(jax.vmap(for_each_seed), part)
+
+
+def _dependence_piece(program: RowProgram, params: Params, part: Part) -> dict[str, Array]:
+    def of_row(cells: Cells) -> dict[str, Array]:
+        families = program.replay(params, cells).families.items()
+        return {name: each.dependence for name, each in families if isinstance(each, Element)}
+
+    return over_chunks(jax.vmap(of_row), part)
+
+
+def _with_paths(
+    rows: PackedRows, params: Params, seeds: np.ndarray, trends: Mapping[str, np.ndarray]
+) -> PackedRows:
+    """The rows with the coordinates of each latent along a column, drawn for each seed."""
+    inputs, variables = copy.copy(rows.inputs), rows.trace.variables
+    if not inputs.times:
+        return rows
+    dependence, inputs.arrays = rows.each(_dependence_piece, params), dict(inputs.arrays)
+    for number, (name, times) in enumerate(inputs.times.items()):
+        if variables[name].is_walk and name not in trends:
+            raise ModelError(
+                f"{name!r} is a random walk, which starts from a flat prior and so cannot be "
+                "sampled. After a fit, posterior gives its forecasts."
+            )
+        groups = inputs.groups[grouping_of_series(variables[name])]
+        series = Series(variables[name], groups, times, None, np.full(groups.max() + 1, -1))
+        streams = [np.random.default_rng([seed % 2**64, number]) for seed in seeds.tolist()]
+        drawn = series.sample(dependence[name][firsts(groups)], streams)[series.of_rows, :, None]
+        flat = trends.get(name, np.zeros((len(drawn), 0)))[:, None].repeat(len(seeds), axis=1)
+        inputs.arrays[key(name, "coordinates")] = np.concatenate([drawn, flat], axis=2)
+    return PackedRows(inputs)
 
 
 def _flag_piece(program: RowProgram, params: Params, part: Part) -> dict[str, Array]:
@@ -100,8 +144,17 @@ def covariate_rows(trace: StoryTrace, data: Dataset, count: int) -> PackedRows:
     return PackedRows(inputs)
 
 
-def draw(rows: PackedRows, params: Params, seeds: np.ndarray) -> dict[str, np.ndarray]:
-    """Each variable's outcomes, with the rows on axis 0 and the seeds on axis 1."""
+def draw(
+    rows: PackedRows,
+    params: Params,
+    seeds: np.ndarray,
+    trends: Mapping[str, np.ndarray] | None = None,
+) -> dict[str, np.ndarray]:
+    """Each variable's outcomes, with the rows on axis 0 and the seeds on axis 1.
+
+    `trends` gives each random walk the rows' coordinates that have a flat prior.
+    """
+    rows = _with_paths(rows, params, seeds, trends or {})
     outcomes, valid, sites, sources = rows.each(_draw_piece, params, seeds)
     checks.check_indices(sites, sources.tags)
     for name, variable in rows.trace.variables.items():

@@ -13,7 +13,7 @@ from pmle.data.column import Column, end_to_end, to_column
 from pmle.data.dataset import BARE, Dataset, View, as_dataset
 from pmle.data.labels import Label, are_numbers
 from pmle.data.stream import source_of
-from pmle.errors import DataError, EmptyError
+from pmle.errors import DataError, EmptyError, ModelError
 from pmle.latents.design import joined
 from pmle.models.hosts import Hosts
 from pmle.models.problem import Problem
@@ -103,6 +103,12 @@ class Blocks:
             # Memory-mapped arrays can be read in any order, so their groups need not be sorted.
             if few or (self.group_columns and isinstance(data, Mapping)):
                 self.source = None
+        along = [variable for variable in trace.variables.values() if variable.along]
+        if along and (self.source is not None or hosts.several):
+            raise ModelError(
+                f"{along[0].name!r} lies along {along[0].along!r}, so the rows cannot be streamed "
+                "or shared among processes: load them into one table"
+            )
         if weights is not None and not named and len(weights) != self.count:
             raise DataError(
                 f"weights must have {self.count} entries, one a row, not {len(weights)}"

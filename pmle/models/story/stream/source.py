@@ -71,7 +71,7 @@ class _BlockIntegral:
     def is_rough(self, params: Params, points: int) -> bool:
         return any(self._ask(points, lambda block, used: block.is_rough(params, used)))
 
-    def review(self, params: Params, points: int) -> Review:
+    def review(self, params: Params, points: int, spread: np.ndarray | None = None) -> Review:
         reviews = self._ask(points, lambda block, used: block.review(params, used))
         worst = max(reviews, key=lambda review: (max(review.points, points), len(review.doubts)))
         first, *rest = worst.notes

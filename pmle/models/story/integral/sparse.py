@@ -1,0 +1,131 @@
+"""The `Integral` of a story whose groupings are crossed, or that has latents along a column."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+from jax import Array
+from scipy.special import logsumexp
+
+from pmle.errors import ModelError, listing
+from pmle.latents.groups import firsts
+from pmle.latents.kinks import kinked
+from pmle.latents.sparse.laplace import Laplace
+from pmle.latents.sparse.terms import Terms
+from pmle.models.marginal import Marginal
+from pmle.models.problem import Review
+from pmle.models.story.integral.accuracy import Quadrature, described, has_constant_outcomes
+from pmle.models.story.integral.density import Arrays, joint_of
+from pmle.models.story.integral.effects import Effects
+from pmle.models.story.integral.posterior import LatentPosterior
+from pmle.models.story.integral.program import UnitProgram, names_of
+from pmle.models.story.integral.units import PackedUnits
+from pmle.numerics.arrays import Params
+
+
+def integral_of(
+    units: PackedUnits, asked: int | None, notes: tuple[str, ...] = (), *, for_reml: bool = False
+) -> "Quadrature | SparseIntegral":
+    """The integral that suits the units' design. The arguments are those of `Quadrature`."""
+    return (SparseIntegral if units.design.crossed else Quadrature)(units, asked, notes, for_reml)
+
+
+def _has_kink(program: UnitProgram, params: Params, arrays: Arrays, mode: Array) -> Array:
+    return kinked(joint_of(program, params, arrays), mode).any()
+
+
+@dataclass(frozen=True, eq=False)
+class SparseIntegral(Marginal):
+    """One Laplace approximation for each block, and each value of the outside latents."""
+
+    units: PackedUnits
+    asked: int | None
+    notes: tuple[str, ...] = ()
+    for_reml: bool = False
+    choices = ()
+    """There is no number of quadrature points to choose."""
+
+    def __post_init__(self) -> None:
+        design = self.units.design
+        if (self.asked or 1) > 1:
+            names = listing(repr(name) for level in design.crossed for name in level.names)
+            raise ModelError(
+                f"quadrature={self.asked} needs nested groupings, but {names} are crossed or lie "
+                "along a column: leave quadrature out, for Laplace's approximation"
+            )
+        if self.for_reml and design.outside:
+            raise ModelError(
+                f"reml needs one peak, but each value of {listing(names_of(design.outside))} gives "
+                "the crossed latents another: fit without reml"
+            )
+
+    @property
+    def weights(self) -> np.ndarray:
+        return self.units.weights
+
+    @property
+    def has_effects(self) -> bool:
+        return True
+
+    @functools.cached_property
+    def laplaces(self) -> list[Laplace]:
+        terms, chunk = self.units.terms, self.units.parts[0].arrays
+        return terms.laplaces(chunk) + terms.normalisers(chunk)
+
+    def program(self, points: int) -> UnitProgram:
+        return UnitProgram(self.units.rows.program, self.units.design, 1)
+
+    def combined(self, integrals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        design, groups = self.units.design, self.units.groups
+        sizes = [level.size for level in design.outside[::-1]]
+        joint, normalisers = np.split(integrals, [int(np.prod(sizes))])
+        table = (joint - normalisers.sum(axis=0)).T.reshape(-1, *sizes)
+        rows, finer = firsts(groups[design.block]), design.block
+        shares = self.weights[groups[design.unit][rows]].reshape(-1, *[1] * len(sizes))
+        for depth, level in enumerate(design.outside):
+            summed = np.zeros((groups[level.key].max() + 1, *table.shape[1:]))
+            np.add.at(summed, groups[level.key][firsts(groups[finer])], table)
+            table, finer = logsumexp(summed, axis=-1), level.key
+            given = np.exp(summed - table[..., None])[groups[level.key][rows]]
+            shares = shares * given.reshape(given.shape + (1,) * depth)
+        shares = np.nan_to_num(shares.reshape(len(rows), -1).T)
+        return table, np.vstack([shares, np.broadcast_to(-shares.sum(axis=0), normalisers.shape)])
+
+    def terms(self, params: Params, least: int) -> np.ndarray:
+        """The log-likelihood of each unit."""
+        return self.unit_terms(self.scalars(params))
+
+    def effects(self, params: Params, *, slopes: bool = False) -> Effects:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            posterior = LatentPosterior(self.units, params, laplaces=self.laplaces)
+            return posterior.effects(slopes=slopes)
+
+    def described(self, method: str) -> Review:
+        return described(self.units, method, self.notes)
+
+    def has_constant_outcomes(self) -> bool:
+        return has_constant_outcomes(self.units)
+
+    def is_kinked(self, params: Params) -> bool:
+        theta, compiled = self.scalars(params), self.program(1).compiled_for_few(_has_kink)
+        every = self.units.terms.arrays(self.units.parts[0].arrays)
+        for arrays, laplace in zip(every, self.laplaces, strict=False):
+            assert isinstance(laplace.density, Terms)
+            peak = laplace.peak(theta)
+            if peak is not None and compiled(params, arrays, laplace.density.points(peak.u)[0]):
+                return True
+        return False
+
+    def explain_units(self, params: Params) -> None:
+        """Raise for the first unit whose log-likelihood is not finite."""
+        theta, units = self.scalars(params), self.units
+        for normaliser in units.terms.normalisers(units.parts[0].arrays):
+            if normaliser.peak(theta) is None:
+                raise ModelError(
+                    "the weighted sum of a MarkovField's matrices is not positive definite at the "
+                    "start values. A singular one, such as an intrinsic CAR's D - W, has no "
+                    "density: use D - rho * W with rho below 1, or add a multiple of the identity."
+                )
+        terms = self.unit_terms(theta)
+        for unit in np.flatnonzero(~np.isfinite(terms))[:1]:
+            raise units.failure(units.first_rows[unit], impossible=terms[unit] < 0)
