@@ -203,9 +203,14 @@ def test_crossed_groupings():
     assert_allclose(posterior.mean, v[0] + gain @ (data["y"] - v[0]), atol=1e-8)
     assert_allclose(posterior.sd**2, np.diag(joint[120:, 120:] - gain @ joint[:120, 120:]))
 
-    ring = np.arange(6000)
-    with pytest.raises(pmle.ModelError, match="crossed groupings join 6,000 latents"):
-        pmle.fit(crossed, {"person": ring // 2, "item": (ring + 1) % 6000 // 2, "y": 0.1 * ring})
+    # A ring joins all its latents, but has a small factor. Random pairs have a dense one.
+    ring = {"person": np.arange(6000) // 2, "item": (np.arange(6000) + 1) % 6000 // 2}
+    terms = crossed.log_prob({"mean": 0, "sd": [1, 1, 1]}, ring | {"y": np.zeros(6000)})
+    variances = 3 + 2 * np.cos(2 * np.pi * np.arange(6000) / 6000)
+    assert_allclose(terms, [-np.log(2 * np.pi * variances).sum() / 2], rtol=1e-12)
+    person, item = rng.integers(0, 15_000, (2, 300_000))
+    with pytest.raises(pmle.ModelError, match=r"'a' \(15,000\).*limit is 120,000,000.*coarsen"):
+        pmle.fit(crossed, {"person": person, "item": item, "y": np.cos(item + person)})
 
 
 def test_occupancy_with_a_detection_effect():

@@ -155,6 +155,13 @@ class Quadrature:
     def has_constant_outcomes(self) -> bool:
         return has_constant_outcomes(self.units)
 
+    def is_kinked(self, params: Params) -> bool:
+        if not self.units.design.dimensions:
+            return False
+        compiled = self.program(1).compiled(UnitProgram.count_kinks)
+        kinks = gather(self.units.pieces, functools.partial(compiled, params))
+        return bool(kinks[self.units.weights != 0].any())
+
     def first_points(self, params: Params) -> int:
         if not self.choices:
             return self.asked or 1
