@@ -121,6 +121,13 @@ class Layout:
         """Iterate over the blocks, each with its transform and its slice of z."""
         return zip(self.blocks.values(), self.transforms, self.spans, strict=True)
 
+    def of_kind(self, kind: str) -> np.ndarray:
+        """Return a mask of the coordinates of all the declarations of one kind."""
+        marked = np.zeros(self.size, bool)
+        for block, _, span in self.parts():
+            marked[span] = block.declaration.kind == kind
+        return marked
+
     @functools.cached_property
     def names(self) -> tuple[str, ...]:
         """The flat name of every scalar."""

@@ -122,7 +122,7 @@ def _verdict_or_better_point(driver: Driver, point: Point) -> Verdict | np.ndarr
             return scales.best
         verdict = _collapse_verdict(driver, point, widths, last_resort=True)
         return verdict or unfinished(layout, point.z, point.value, Cause.NO_PROGRESS)
-    weak = WeakDirections(driver, end.z, basis)
+    weak = WeakDirections(driver, end.z, basis, scales.reaches)
     verdict = weak.verdict()
     if is_better(weak.best):
         return weak.best

@@ -53,6 +53,8 @@ _SCALAR_RESISTED, _SCALAR_FOLLOWED = 0.03, 1e-4
 """In widths. A scalar has resisted if it fell short by the first, or followed by the second."""
 _INVOLVED = 0.1
 """In widths. Failing any other finding, a coordinate that weak directions move so far is named."""
+_TESTING_STEPS = 20
+"""The budget for returning to a flat ridge from half a nat away."""
 _BOUND_COST = 1e-9
 """In nats. Scalars are put exactly on their bounds unless that costs more than this."""
 
@@ -71,9 +73,15 @@ class _Drift(NamedTuple):
 
 
 class WeakDirections:
-    """The analysis of one stationary point. Each column of `basis` is one coordinate's width."""
+    """The analysis of one stationary point.
 
-    def __init__(self, driver: Driver, z: np.ndarray, basis: np.ndarray) -> None:
+    Each column of `basis` is one coordinate's width, and `reaches` are those of `CoordinateScales`.
+    """
+
+    def __init__(
+        self, driver: Driver, z: np.ndarray, basis: np.ndarray, reaches: np.ndarray
+    ) -> None:
+        self.reaches = reaches
         self.driver, self.layout, self.basis = driver, driver.layout, basis
         self.point = driver.evaluate(z, basis)
         self.best, self._best_value = self.point.z, self.point.value
@@ -102,6 +110,11 @@ class WeakDirections:
             diverging |= self._shift_penalty(curving, sensitivity)[0] & ~at_bound
             others = others @ axes[:, curvatures <= _LEAST_CURVATURE]
         follows, resists, flat_count, ends = self._shift_penalty(others, sensitivity)
+        if (other := self._equally_good(at_bound | resists | follows)) is not None:
+            # A curved, flat ridge that ends at a bound can look as if it led there.
+            moves = np.abs(self._link_move(z, other)) > _SCALAR_RESISTED * sensitivity
+            at_bound, resists, sides = at_bound & ~moves, resists & ~moves, sides * ~moves
+            follows, flat_count, ends = follows | moves, max(flat_count, 1), (*ends, other)
         inside = ~at_bound & ~diverging
         masks = {
             Cause.NOT_QUADRATIC: resists & inside,
@@ -120,6 +133,18 @@ class WeakDirections:
         if not masks[Cause.FLAT].any():
             return Verdict(final, value, findings, root)
         return Verdict(final, value, findings, root, flat_count, ends)
+
+    def _equally_good(self, suspects: np.ndarray) -> np.ndarray | None:
+        """A point that fits as well, though a suspect bounded scalar has moved by half a nat."""
+        layout, axes = self.layout, np.eye(self.driver.size)
+        logs = layout.of_kind("interval") & layout.is_log_scale & self.basis.any(axis=1)
+        for i in np.flatnonzero(logs & suspects[layout.scalar_of])[:_MOST_SHIFTS]:
+            for move in filter(np.isfinite, self.reaches[i]):
+                start, others = self.point.z + move * axes[i], self.basis[:, self.basis[i] == 0]
+                end = self.driver.newton(start, _TESTING_STEPS, others)
+                if abs(end.value - self.point.value) < LEAST_GAIN:
+                    return end.z
+        return None
 
     def _split(self) -> tuple[np.ndarray, np.ndarray]:
         """In the basis: the quadratic directions, of unit curvature, and orthonormal weak ones."""

@@ -53,7 +53,7 @@ class CoordinateScales:
         self._objective, self._point, self._curved = objective, point, objective.layout.is_log_scale
         self.best, self._best_value = point.z, point.value
         self.reaches = np.full((objective.size, 2), np.inf)
-        """If they were searched for, the moves up and down at which the loss has risen."""
+        """The moves up and down at which the loss has risen by half a nat, if they are known."""
         self.widths = np.array([self._width(i) for i in range(objective.size)])
 
     def _cost(self, i: int, move: float) -> float:
@@ -75,6 +75,7 @@ class CoordinateScales:
         if curvature > TINY:
             width = 1 / np.sqrt(curvature)
             if least < self._cost(i, width / 10) + self._cost(i, -width / 10) < most:
+                self.reaches[i] = width, -width
                 return min(width, 1.0) if self._curved[i] else width
         sides = [self._search_side(i, sign) for sign in (1, -1)]
         self.reaches[i] = _PAST * sides[0][0], -_PAST * sides[1][0]

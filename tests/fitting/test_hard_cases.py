@@ -412,3 +412,14 @@ def test_a_saturated_logit_does_not_make_small_units_a_collapse():
     )
     fit = pmle.fit(both, 1e-6 * np.arange(1, 6))
     assert (fit.status, named(fit, "boundary")) == ("boundary", {"prob"})
+
+
+@pytest.mark.parametrize("unit", [1e-3, 0.02, 1, 300])
+def test_two_variances_of_which_only_the_sum_matters(unit):
+    total = model(
+        lambda p, x: dist.Normal(0.0, jnp.hypot(p["a"], p["b"])).log_prob(x),
+        a=pmle.positive(),
+        b=pmle.positive(),
+    )
+    x = unit * np.random.default_rng(0).normal(0, 47, 180)
+    assert quiet_fit(total, x, init={"a": 0.5, "b": 1.0}, starts=1).status == "unidentified"

@@ -178,14 +178,6 @@ def from_entries(z: np.ndarray, ordered: list[np.ndarray]) -> np.ndarray:
     return z
 
 
-def of_kind(layout: Layout, kind: str) -> np.ndarray:
-    """A mask of the coordinates of all the declarations of one kind."""
-    marked = np.zeros(layout.size, bool)
-    for block, _, span in layout.parts():
-        marked[span] = block.declaration.kind == kind
-    return marked
-
-
 class Draws:
     """A source of random points, which learns what kind of value suits each coordinate."""
 
@@ -235,7 +227,7 @@ class Draws:
         stands_for_log = ~layout.is_log_scale & (rng.random(z.shape) < _LOG_CHANCE)
         z = np.where(stands_for_log, np.log(np.abs(values)), z)
         anywhere = rng.logistic(size=z.shape)
-        has_units = of_kind(layout, "interval") | (of_kind(layout, "covariance") & (low == 0))
+        has_units = layout.of_kind("interval") | (layout.of_kind("covariance") & (low == 0))
         # Whoever gives two bounds usually means that any value between them is plausible.
         has_units = has_units & ~(np.isfinite(high - low) & (rng.random(z.shape) < 0.5))
         usable = has_units & (np.abs(z) < np.where(layout.is_log_scale, _LARGEST_LOG, np.inf))

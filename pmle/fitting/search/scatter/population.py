@@ -13,7 +13,6 @@ from typing import Self
 
 import numpy as np
 
-from pmle.fitting.search.scatter.draws import of_kind
 from pmle.optimize.objective import TINY
 from pmle.params.layout import Layout
 
@@ -105,7 +104,7 @@ class Population:
 
     def __init__(self, evaluate: Evaluate, layout: Layout) -> None:
         self._evaluate, self._curved = evaluate, layout.is_log_scale
-        plain = of_kind(layout, "interval")
+        plain = layout.of_kind("interval")
         self._has_low = plain & np.isfinite(layout.low[layout.scalar_of])
         self._has_high = plain & np.isfinite(layout.high[layout.scalar_of])
         self.linear, self.nonlinear = np.zeros((2, layout.size), bool)
