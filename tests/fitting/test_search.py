@@ -76,6 +76,7 @@ def test_a_rival_is_named_with_its_values_and_init_chooses_it():
 def test_how_many_starts_are_made_and_why():
     data, init = {"x": GRID, "y": TWO_PEAKS}, {"b": 0, "a": 1, "m": 0.7, "s": 0.03, "sd": 0.2}
     assert "one start, from init" in str(pmle.fit(peak, data, init=init))
+    assert "one start, from init" in str(pmle.fit(peak, data, init={"m": 0.7, "s": 0.03}))
     assert "one start, as asked" in str(pmle.fit(peak, data, init=init, starts=1))
     more = pmle.fit(peak, data, init=init, starts=9)
     assert more.n_starts == 9 and more.params["m"] < 0.5

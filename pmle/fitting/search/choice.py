@@ -168,7 +168,9 @@ class Judge:
             for value in sorted(by_loss)
             if _RIVAL_GAP < value - verdict.value < _RIVAL_SHARE * abs(verdict.value)
         ]
-        return Outcome(verdict, trace, len(points), agreed, tuple(close[:_MOST_RIVALS]), point)
+        return Outcome(
+            verdict, trace, len(points), max(agreed, 1), tuple(close[:_MOST_RIVALS]), point
+        )
 
     def _beside_spike(self, best: Verdict, ranked: list[Point]) -> _Judged | None:
         """The highest regular maximum, if the best end is above it only by fitting one row."""

@@ -78,7 +78,9 @@ class Multistart:
             return self._choose(ends, OneStart.LARGE)
         held = given & ~given.all()
         ends += self._scattered_ends(z, held, first)
-        return self._rescued(ends, z, CONVERGED) if held.any() else self._choose(ends)
+        return (
+            self._rescued(ends, z, CONVERGED, OneStart.GIVEN) if held.any() else self._choose(ends)
+        )
 
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng(self.options.seed)
