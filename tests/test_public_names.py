@@ -38,6 +38,6 @@ def test_names_and_docstrings(name):
 
 
 def test_importing_needs_no_extra():
-    extras = "{'lark', 'matplotlib', 'pandas', 'pyarrow', 'sklearn'}"
+    extras = "{'formulae', 'lark', 'matplotlib', 'pandas', 'pyarrow', 'sklearn'}"
     code = f"import sys, pmle; assert not {extras} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -2,13 +2,14 @@
 
 - `fit` checks the arguments, and hands the problem to `solve`, which refits use too.
 - `solve` turns it into an objective (`evaluate`) and looks for the best maximum (`search`). From
-  there `reml` climbs to the restricted maximum, if that was asked for.
+  there `reml` climbs to the restricted maximum, if that was asked for or there are smooths.
 - `batch` tries many small problems at once, for `groups` and the bootstrap, and leaves those that
   are not regular to `solve`. `together` runs many such searches in `lockstep`, to share their
   compiled calls.
 - `record` is the `Fit` that the user sees. `estimation` holds what inference needs beyond that, and
   `sandwich` computes robust errors. `estimates` is a table of values with their intervals.
-- `effects` tabulates a fit's random effects.
+- `effects` tabulates a fit's random effects, and `smoothness` counts its smooths' degrees of
+  freedom.
 - `outcome` holds a draw against its fitted distribution in each row, for `residuals` and plots.
 - `remarks` and `summary` put a fit into words, `report` lays out any table, and `storage` writes a
   fit to a file.

@@ -21,6 +21,7 @@ from pmle.models.story.recording import SUMMARIES
 from pmle.models.story.times import labels_at
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import Variable, grouping_of, grouping_of_series
+from pmle.params.layout import Block
 
 _LEVEL = 0.95
 _MOST_CORRELATED = 5000
@@ -67,6 +68,18 @@ def effects(estimation: Estimation, model: StoryDefinition, name: str) -> Estima
         method=f"Means and sds of {name} in each {each}, given the data",
         notes=notes,
         _roots=roots,
+    )
+
+
+def table(block: Block, values: np.ndarray, root: np.ndarray, title: str) -> Estimates:
+    """The flat values of a `Latent` declaration, with the errors that a root gives them."""
+    errors, far = np.linalg.norm(root, axis=1), np.full(len(values), np.inf)
+    entries = _Entries(block.names(), np.arange(len(values)).reshape(block.shape), values)
+    return Estimates(
+        **fields_of(entries, errors, wald_ends(values, errors, -far, far, _LEVEL)),
+        level=_LEVEL,
+        method=title,
+        _roots=[root],
     )
 
 

@@ -17,6 +17,7 @@ from pmle.models.definition import Definition
 from pmle.models.hosts import Hosts
 from pmle.models.problem import Problem
 from pmle.models.story.integral.effects import Effects
+from pmle.numerics.arrays import Params
 from pmle.numerics.settings import pmle_settings
 from pmle.params.layout import Layout
 from pmle.verdict import large
@@ -53,7 +54,7 @@ class Computed:
     root: np.ndarray | None = None
     sandwich_factor: np.ndarray | None = None
     conditional: Conditional | None = None
-    """After REML only, when it is computed with the fit."""
+    """Only after REML or with smooths, when it is computed with the fit."""
 
 
 @dataclass(eq=False)
@@ -130,6 +131,11 @@ class Estimation:
     def values(self) -> np.ndarray:
         """The estimate of each scalar."""
         return frozen(self.layout.values(self.verdict.z))
+
+    @property
+    def params(self) -> Params:
+        """The estimates as the model's function takes them, with any latents among them."""
+        return self.layout.tree(self.values)
 
     @functools.cached_property
     def flagged(self) -> np.ndarray:
@@ -221,7 +227,22 @@ class Estimation:
         columns = np.hstack([np.nan_to_num(root), np.zeros((len(root), 1))])
         spread = layout.derivatives(self.verdict.z, columns)
         spread[lost] = spread[layout.scalar_of[np.isnan(root).any(axis=1)]] = np.nan
+        if self.model.smooths and self.verdict.status != "failed":
+            spread[layout.latent] = self.curves_root
+        for smooth in self.model.smooths:
+            # A curve is its sd times these scalars, and its error is taken given that sd.
+            curve, sd = (layout.blocks[name].scalars for name in (smooth.latent, smooth.parameter))
+            if self.values[sd] > 0:
+                spread[curve] -= self.values[curve, None] * np.nan_to_num(
+                    spread[sd] / self.values[sd]
+                )
         return spread
+
+    @functools.cached_property
+    def curves_root(self) -> np.ndarray:
+        """The rows of the spread for the smooths' curves, in units of their sds and given those."""
+        assert self.computed.conditional is not None
+        return np.pad(self.computed.conditional.curves_root(self.root()), [(0, 0), (0, 1)])
 
     @functools.cached_property
     def curvature_spread(self) -> np.ndarray:

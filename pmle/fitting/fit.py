@@ -14,13 +14,12 @@ from pmle.data.binding import Binding, reml_names
 from pmle.errors import FitWarning, MisplacedOption, ModelError, suggestion
 from pmle.fitting import remarks
 from pmle.fitting.estimation import Computed, Estimation, frozen
-from pmle.fitting.evaluate.integrated import integrated_scalars
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.record import Fit, estimation_of
-from pmle.fitting.reml import climb_from, unrestricted
+from pmle.fitting.reml import solve_in_stages
 from pmle.fitting.search.first_point import Init, first_points
 from pmle.fitting.search.options import Options
-from pmle.fitting.solve import ObjectiveOf, solve
+from pmle.fitting.solve import ObjectiveOf
 from pmle.fitting.storage.checkpoint import Checkpoint
 from pmle.fitting.storage.subject import open_checkpoint, traced_step
 from pmle.models.bind import bind
@@ -168,12 +167,7 @@ def fit_problem(
         traced_step(options.stepper, layout.size)  # which refuses an unsuitable optimiser at once
     (start,), (given,) = first_points(layout, init, problem.rows.start_values())
     problem.rows.check_early(problem.params(start))
-    integrated = integrated_scalars(layout, problem.binding.reml)
-    solution = solve(
-        unrestricted(problem), start, given, options, progress, checkpoint, objective_of
-    )
-    if integrated.any():
-        solution = climb_from(solution, problem, options)
+    solution = solve_in_stages(problem, start, given, options, progress, checkpoint, objective_of)
     objective, verdict = solution.objective, solution.verdict
     problem, integral = objective.problem, objective.problem.rows.integral
     if verdict.status != "regular":
@@ -182,6 +176,8 @@ def fit_problem(
             verdict = sign.checked(objective, start, verdict)
     verdict = verdict.with_findings([*noted, *remarks.about_constants(problem, verdict)])
     restricted = objective.restricted
+    if layout.latent.any():
+        problem = problem.with_modes(objective.values(verdict.z)[layout.latent])
     estimation = Estimation(
         problem.model,
         data,

@@ -15,6 +15,7 @@ from pmle.fitting.estimates import Estimates
 from pmle.fitting.estimation import Estimation
 from pmle.fitting.report import Report, Reported
 from pmle.fitting.residuals import ResidualKind, residuals
+from pmle.fitting.smoothness import curve_table, smoothness
 from pmle.fitting.storage import saving
 from pmle.fitting.summary import describe
 from pmle.models.model import Model
@@ -70,22 +71,28 @@ class Fit(Reported):
     @property
     def params(self) -> Params:
         """The estimates, nested and shaped like the declarations."""
-        return self._estimation.layout.tree(self._estimation.values.copy())
+        return self._estimation.layout.shown(self._estimation.values.copy())
 
     @property
     def stderr(self) -> Params:
         """Standard errors, shaped like `params`: 0 if fixed, NaN if a status finding names it."""
-        return self._estimation.layout.tree(self._estimation.errors.copy())
+        return self._estimation.layout.shown(self._estimation.errors.copy())
 
     @property
     def names(self) -> list[str]:
         """The flat name of every scalar, in the order of `cov`."""
-        return list(self._estimation.layout.names)
+        return list(self._estimation.layout.shown_names)
 
     @property
     def cov(self) -> np.ndarray:
         """The covariance of the estimates, from the objective's curvature or else the sandwich."""
-        return self._estimation.spread @ self._estimation.spread.T
+        spread = self._estimation.spread[~self._estimation.layout.latent]
+        return spread @ spread.T
+
+    @property
+    def edf(self) -> dict[str, float]:
+        """The effective degrees of freedom of each smooth, such as "mu.s(x)". A line has 1."""
+        return {name: float(one.edf) for name, one in smoothness(self._estimation).items()}
 
     @property
     def status(self) -> str:
@@ -164,7 +171,8 @@ class Fit(Reported):
         """A continuous latent in each group, given the training rows, at the estimates.
 
         Args:
-            name: the latent, such as "loc.site" for a formula's `(1 | site)`.
+            name: the latent, such as "loc.site" for a formula's `(1 | site)`. A smooth's, such as
+                "loc.s(x)", gives the coefficients of its curve.
 
         Returns:
             `Estimates` with the groups on the first axis, in the order of their levels. `value` and
@@ -178,6 +186,8 @@ class Fit(Reported):
         >>> print(sites.names, sites.value.round(4))
         ['loc.site[a]', 'loc.site[b]'] [-1.5  1.5]
         """
+        if any(smooth.latent == name for smooth in self._estimation.model.smooths):
+            return curve_table(self._estimation, name)
         with pmle_settings():
             return effects(self._estimation, self._story("effects"), name)
 
@@ -206,10 +216,11 @@ class Fit(Reported):
 
     def to_dict(self) -> dict[str, list[Any]]:
         """The columns `name`, `value` and `stderr`, ready for pandas or Polars."""
+        shown = ~self._estimation.layout.latent
         return {
             "name": self.names,
-            "value": self._estimation.values.tolist(),
-            "stderr": self._estimation.errors.tolist(),
+            "value": self._estimation.values[shown].tolist(),
+            "stderr": self._estimation.errors[shown].tolist(),
         }
 
     def summary(self) -> str:

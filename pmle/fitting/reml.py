@@ -1,6 +1,10 @@
-"""A fit by restricted maximum likelihood: the usual search, and one climb from where it ends."""
+"""A fit by REML or with smooths: the usual search, and one climb from where it ends.
+
+That search is for the maximum likelihood, with every smooth held straight.
+"""
 
 import dataclasses
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -8,29 +12,83 @@ from pmle.errors import ModelError, listing
 from pmle.fitting.estimation import NEAR_EDGE
 from pmle.fitting.evaluate.integrated import integrated_scalars
 from pmle.fitting.evaluate.objective import ModelObjective
+from pmle.fitting.evaluate.smoothed import Smoothed, sd_coordinates
 from pmle.fitting.search.options import REFIT, Options
-from pmle.fitting.solve import Solution, solve
+from pmle.fitting.solve import ObjectiveOf, Solution, solve
 from pmle.models.problem import Problem
+from pmle.numerics.arrays import EitherArray
+from pmle.optimize.driver import Recorder
+from pmle.optimize.progress import Progress
 from pmle.verdict.findings import STATUSES
 
 
-def unrestricted(problem: Problem) -> Problem:
-    """The same problem for maximum likelihood, with its integrals taken in the same way."""
-    return problem.replace(binding=dataclasses.replace(problem.binding, reml=()))
+@dataclass(frozen=True)
+class _Anchor:
+    """A `Penalty` that keeps at 0 some coordinates which nothing else depends on."""
+
+    held: np.ndarray
+
+    def added_to(
+        self, packed: np.ndarray, z: np.ndarray, columns: EitherArray | None
+    ) -> np.ndarray:
+        offsets = np.where(self.held, z, 0.0)
+        products = [] if columns is None else [self.held[:, None] * np.asarray(columns)]
+        return packed + np.concatenate([offsets @ offsets / 2, offsets, *products], axis=None)
 
 
-def climb_from(pilot: Solution, problem: Problem, options: Options) -> Solution:
-    """The problem's restricted maximum, from its `pilot` fit by maximum likelihood."""
+def solve_in_stages(
+    problem: Problem,
+    start: np.ndarray,
+    given: np.ndarray,
+    options: Options,
+    progress: Progress | None = None,
+    checkpoint: Recorder | None = None,
+    objective_of: ObjectiveOf = ModelObjective,
+) -> Solution:
+    """What `solve` gives, for a first fit that may be by REML or have smooths."""
+    integrated = integrated_scalars(problem.layout, problem.binding.reml)
+    plain = problem.replace(binding=dataclasses.replace(problem.binding, reml=()))
+    if not problem.is_smoothed:
+        pilot = solve(plain, start, given, options, progress, checkpoint, objective_of)
+        if not integrated.any():
+            return pilot
+        return _climb_from(pilot, _inside(pilot), problem, options)
+    if problem.binding.sampling:
+        raise ModelError(
+            'a smooth needs a true likelihood, and weighting="sampling" gives none. Use a spline '
+            "with fixed degrees of freedom, such as ns(x, 4)."
+        )
+    sds, layout = sd_coordinates(problem), problem.layout
+    straight = plain.replace(holds_curves=True, penalty=_Anchor(sds))
+    begun = np.where(sds, 0.0, start)
+    pilot = solve(straight, begun, given | (sds & given[~sds].all()), options, progress, checkpoint)
+    # A variance that the straight fit has no use for may well matter beside the curves.
+    again = pilot.verdict.named(layout, "boundary", "diverged")[layout.scalar_of] | sds
+    z = start if given.all() else np.where(again, start, _inside(pilot))
+    smoothed = ModelObjective(problem).restricted
+    assert isinstance(smoothed, Smoothed)
+    return _climb_from(pilot, smoothed.half_smoothed(z, sds & ~given), problem, options)
+
+
+def _inside(pilot: Solution) -> np.ndarray:
+    """The coordinates at which a fit ended, but just inside any edge."""
+    layout, verdict = pilot.objective.layout, pilot.verdict
+    return verdict.z if verdict.status == "regular" else layout.from_edge(verdict.z, NEAR_EDGE)
+
+
+def _climb_from(pilot: Solution, z: np.ndarray, problem: Problem, options: Options) -> Solution:
+    """The problem's maximum from z, which comes from its `pilot` fit."""
     layout, verdict = problem.layout, pilot.verdict
     integrated = integrated_scalars(layout, problem.binding.reml)
-    z = verdict.z if verdict.status == "regular" else layout.from_edge(verdict.z, NEAR_EDGE)
     blamed = integrated & verdict.named(layout, "unidentified", "diverged")
     if blamed.any() or not ModelObjective(problem).is_finite(z):
-        names = np.array(layout.names)[blamed if blamed.any() else integrated]
+        names = np.array(layout.names)[blamed if blamed.any() else integrated].tolist()
+        names += [smooth.latent for smooth in problem.model.smooths if not blamed.any()]
+        what = "reml" if integrated.any() else "s()"
         reasons = " ".join(found.message for found in verdict.findings if found.kind in STATUSES)
         raise ModelError(
-            f"reml needs a smooth peak in {listing(names)} to integrate over, and there is none. "
-            f"Without reml the fit is {verdict.status}. {reasons}".strip()
+            f"{what} needs a smooth peak in {listing(names)} to integrate over, and there is none. "
+            f"Without {what} the fit is {verdict.status}. {reasons}".strip()
         )
     one_climb = dataclasses.replace(REFIT, max_steps=options.max_steps)
     solution = solve(problem, z, np.ones(len(z), bool), one_climb)

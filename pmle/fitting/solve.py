@@ -65,7 +65,8 @@ def solve(
         spread = None
         if converged and verdict.root is not None:
             spread = problem.layout.derivatives(verdict.z, np.nan_to_num(verdict.root))
-        review = integral.review(problem.params(verdict.z), problem.program.points, spread)
+        params = problem.layout.tree(objective.values(verdict.z))
+        review = integral.review(params, problem.program.points, spread)
         if review.points <= problem.program.points:
             break
         problem = problem.with_points(review.points)

@@ -20,6 +20,7 @@ from pmle.fitting.report import (
     wald_ends,
     wald_tests,
 )
+from pmle.fitting.smoothness import smoothness
 from pmle.models.formula.design import Effect
 
 if TYPE_CHECKING:
@@ -32,12 +33,14 @@ def describe(fit: "Fit", estimation: Estimation) -> Report:
     """The summary of a fit. Without formulas, all the parameters are in one table."""
     layout, designs = estimation.layout, estimation.model.designs.values()
     effects = [effect for design in designs for effect in design.effects]
-    is_coefficient, is_other = estimation.coefficients, ~estimation.coefficients
-    for effect in effects:
-        is_other[layout.blocks[effect.parameter].scalars] = False
+    is_coefficient, is_other = estimation.coefficients, ~(estimation.coefficients | layout.latent)
+    for parameter in (one.parameter for one in effects + estimation.model.smooths):
+        is_other[layout.blocks[parameter].scalars] = False
     sections, lines = [], []
     if is_coefficient.any():
         sections.append(_scalars(estimation, "coefficient", is_coefficient, tested=True))
+    if estimation.model.smooths:
+        sections.append(_smooths(estimation))
     if effects:
         sections.append(_effects(estimation, effects))
     if is_other.any():
@@ -97,6 +100,17 @@ def _scalars(estimation: Estimation, heading: str, chosen: np.ndarray, *, tested
     for row, scalar in zip(section.rows, index, strict=True):
         if not layout.free[scalar]:
             _mark_held(row, "aliased" if layout.aliased[scalar] else "fixed")
+    return section
+
+
+def _smooths(estimation: Estimation) -> Section:
+    """The sds of the smooths' curves, with their effective degrees of freedom."""
+    layout = estimation.layout
+    sds = [layout.blocks[smooth.parameter].scalars.start for smooth in estimation.model.smooths]
+    section = _scalars(estimation, "smooth", np.isin(np.arange(layout.count), sds), tested=False)
+    for cells, one in zip(section.rows, smoothness(estimation).values(), strict=False):
+        cells.append(fixed(one.edf, 2))
+    section.headers.append("edf")
     return section
 
 

@@ -132,4 +132,4 @@ def _scheme(fit: Fit, parametric: bool, cluster: object) -> tuple[Scheme, str]:
     if cluster is not None or not isinstance(problem.rows, StoryRows):
         raise ModelError("a parametric bootstrap draws from a story, and takes no cluster")
     require_likelihood(fit, "a parametric bootstrap")
-    return Simulation(problem.rows, fit.params, fit.n_obs), "parametric"
+    return Simulation(problem.rows, estimation_of(fit).params, fit.n_obs), "parametric"

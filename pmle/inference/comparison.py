@@ -147,8 +147,10 @@ def _same_priors(smaller: Fit, larger: Fit) -> bool:
 
     with pmle_settings():
         for values in (estimation_of(smaller).values, near(smaller), near(smaller)):
-            shared = dict(zip(smaller.names, values, strict=True))
-            filled = np.array(list(map(shared.get, larger.names, near(larger))))
+            shared = dict(zip(estimation_of(smaller).layout.names, values, strict=True))
+            filled = np.array(
+                list(map(shared.get, estimation_of(larger).layout.names, near(larger)))
+            )
             priors = log_prior(smaller, values), log_prior(larger, filled)
             if not np.isclose(*priors, rtol=_SAME_PRIOR, atol=_SAME_PRIOR):
                 return False
@@ -166,11 +168,15 @@ def _more_components(smaller: Fit, larger: Fit) -> bool:
 def _null_edges(smaller: Fit, larger: Fit) -> list[str]:
     """The larger model's parameters that the smaller holds on an edge, openly or in effect."""
     small, layout = estimation_of(smaller), estimation_of(larger).layout
-    known = dict(zip(smaller.names, small.values, strict=True))
-    held = {name for name, free in zip(smaller.names, small.layout.free, strict=True) if not free}
+    known = dict(zip(small.layout.names, small.values, strict=True))
+    held = {
+        name for name, free in zip(small.layout.names, small.layout.free, strict=True) if not free
+    }
     values = np.array([known.get(name, np.nan) for name in layout.names])
     on_edge = layout.free & ((values == layout.low) | (values == layout.high))
     edges = [layout.names[i] for i in np.flatnonzero(on_edge) if layout.names[i] in held]
+    sds = (smooth.parameter for smooth in estimation_of(larger).model.smooths)
+    edges += [name for name in sds if name not in known and layout.free[layout.locate(name, "")]]
     return edges or _limits(estimation_of(larger), values, smaller.log_likelihood)
 
 

@@ -44,7 +44,7 @@ def log_evidence(fit: Fit) -> float:
         raise ModelError("the evidence needs proper priors, and reml's is flat: fit without reml")
     layout = estimation.layout
     with pmle_settings():
-        covered = _covered(estimation, fit.params)
+        covered = _covered(estimation, estimation.params)
         blocks = [block for block in layout.blocks.values() if layout.free[block.scalars].any()]
         if bare := [
             b.name for b in blocks if b.declaration.prior is None and b.name not in covered

@@ -16,6 +16,7 @@ from pmle.fitting.estimation import Estimation
 from pmle.fitting.outcome import Outcome, of_log_joint, of_story, outcome
 from pmle.fitting.record import Fit, estimation_of
 from pmle.fitting.report import Report, Reported, fixed
+from pmle.fitting.smoothness import smoothness
 from pmle.inference.replicates import Simulation, fit_replicates, replicate_rows
 from pmle.inference.requirements import require_likelihood, require_maximum
 from pmle.models.log_joint import WholeData
@@ -214,7 +215,10 @@ def _degrees_of_freedom(fit: Fit, seen: Outcome) -> tuple[float, bool]:
                 'the number of rows whatever the data: use kind="anderson"'
             )
     count = _table(seen)[0][:, 1:].size if categorical else weights.sum()
-    df = count - (fit.n_params - idle)
+    # A smooth counts by the effective degrees of freedom of its curve, and not as one sd.
+    sds = [layout.blocks[smooth.parameter].scalars.start for smooth in estimation.model.smooths]
+    curved = sum(one.curved for one in smoothness(estimation).values()) - layout.free[sds].sum()
+    df = count - (fit.n_params - idle + curved)
     if df <= 0:
         raise ModelError(
             f"the model has as many parameters as {seen.name!r} has distinct values to match, so "
@@ -251,7 +255,7 @@ def _simulated(
     source = estimation.problem().rows
     if not isinstance(source, StoryRows):
         raise ModelError("this p-value comes from simulated refits, and only a story can simulate")
-    scheme = Simulation(source, fit.params, fit.n_obs)
+    scheme = Simulation(source, estimation.params, fit.n_obs)
     values, status = fit_replicates(estimation, scheme, n, seed)
 
     def statistic(replicate: RowSource, params: Params) -> float:

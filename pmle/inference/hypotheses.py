@@ -13,6 +13,7 @@ from pmle.errors import DataError, ModelError, listing, suggestion
 from pmle.fitting.estimation import Estimation
 from pmle.fitting.record import Fit
 from pmle.fitting.report import Report, Reported, df_text, number, p_value_text
+from pmle.fitting.smoothness import smoothness
 from pmle.inference.multiplicity import joint_p_value
 from pmle.inference.quantity import Null, Of, Quantity
 from pmle.inference.requirements import require_estimates
@@ -36,7 +37,8 @@ class WaldTest(Reported):
 
     statistic: float
     """F after REML, and otherwise chi-squared."""
-    df: int
+    df: float
+    """A whole number, except in the test of a smooth."""
     denominator_df: float
     """Satterthwaite's after REML. Otherwise it is infinite."""
     p_value: float
@@ -49,7 +51,10 @@ class WaldTest(Reported):
         return {name: [getattr(self, name)] for name in _COLUMNS}
 
     def _cells(self) -> dict[str, str]:
-        cells = {"F" if self._is_f else "chi-squared": number(self.statistic), "df": str(self.df)}
+        cells = {
+            "F" if self._is_f else "chi-squared": number(self.statistic),
+            "df": f"{self.df:.4g}",
+        }
         if self._is_f:
             cells["denominator df"] = df_text(self.denominator_df)
         return cells | {"p-value": p_value_text(self.p_value)}
@@ -151,6 +156,8 @@ def anova(
 ) -> Anova:
     """Type II Wald tests: each term of a formula, after all those that do not contain it.
 
+    A smooth is tested whole, with its straight part, against being 0 everywhere.
+
     Args:
         fit: the result of `pmle.fit`.
         name: a `linear`'s name. By default all are tested, and if several have terms, each term
@@ -172,7 +179,8 @@ def anova(
     estimation = require_estimates(fit)
     known = estimation.model.designs
     designs = list(known.values()) if name is None else [find_design(known, name)]
-    if not (designs := [one for one in designs if any(term.variables for term in one.terms)]):
+    designs = [one for one in designs if one.smooths or any(term.variables for term in one.terms)]
+    if not designs:
         raise ModelError(
             f"anova tests the terms of a formula, and {name or fit.model.name} has none. For any "
             "other hypothesis, use pmle.wald_test."
@@ -182,7 +190,10 @@ def anova(
     tests = {
         f"{design.name}.{term}" if designs[1:] else term: test
         for design in designs
-        for term, test in _term_tests(estimation, design, covariance)
+        for term, test in (
+            *(_term_tests(estimation, design, covariance) if design.labels else ()),
+            *((one.label, _smooth_test(estimation, one.latent)) for one in design.smooths),
+        )
     }
     notes = list(covariance.notes)
     if lost := [term for term, test in tests.items() if math.isnan(test.statistic)]:
@@ -205,7 +216,10 @@ def _term_tests(
     def columns(terms: Sequence[Term]) -> list[int]:
         return [k for term in terms for k in free if term.span.start <= k < term.span.stop]
 
+    straight_parts = {label for smooth in design.smooths for label in smooth.straight}
     for term in (term for term in design.terms if term.variables):
+        if straight_parts & set(term.labels()):
+            continue
         own = columns([term])
         above = columns([t for t in design.terms if set(term.variables) < set(t.variables)])
         slopes = np.zeros((len(own), len(above)))
@@ -215,6 +229,26 @@ def _term_tests(
             slopes = np.linalg.lstsq(of_above.T / errors, of_own.T)[0].T / errors
         adjusted = values[own] - slopes @ values[above], root[own] - slopes @ root[above]
         yield term.label, _joint_test(estimation, *adjusted, covariance)
+
+
+def _smooth_test(estimation: Estimation, name: str) -> WaldTest:
+    """The test that a smooth is 0 everywhere, after Wood (2013).
+
+    It takes the directions in which the fitted values vary most, as many as the smooth has degrees
+    of freedom. The penalty holds the others near 0, where they would only dilute the test.
+    """
+    smooth, is_f = smoothness(estimation)[name], bool(estimation.integrated.any())
+    if np.isnan(smooth.root).any() or not (smooth.information @ smooth.root).any():
+        return WaldTest(math.nan, 0, math.nan if is_f else math.inf, math.nan, _is_f=is_f)
+    sizes, axes = np.linalg.eigh(smooth.information)
+    to_fitted = (axes * np.sqrt(sizes.clip(0))).T
+    axes, errors, directions = np.linalg.svd(to_fitted @ smooth.root, full_matrices=False)
+    rank = min(max(smooth.reference_df, 1.0), float(np.sum(errors > _RANK_TOLERANCE * errors[0])))
+    shares = np.minimum(rank - np.arange(count := math.ceil(rank)), 1.0)
+    chi_squared = float(shares @ ((to_fitted @ smooth.values @ axes)[:count] / errors[:count]) ** 2)
+    df = _pooled(estimation.df(directions[:count]))
+    p_value = float(joint_p_value(chi_squared, rank, df))
+    return WaldTest(chi_squared / rank if is_f else chi_squared, rank, df, p_value, _is_f=is_f)
 
 
 def _joint_test(

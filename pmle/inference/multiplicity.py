@@ -18,7 +18,9 @@ _MOST_SOLVED = 12
 """The level is solved for at most this many degrees of freedom, and interpolated between them."""
 
 
-def joint_p_value(chi_squared: float | np.ndarray, rank: int, df: float | np.ndarray) -> np.ndarray:
+def joint_p_value(
+    chi_squared: float | np.ndarray, rank: float, df: float | np.ndarray
+) -> np.ndarray:
     """The p-value of a sum of `rank` squared statistics, whose variance has these df."""
     return np.where(np.isinf(df), chdtrc(rank, chi_squared), fdtrc(rank, df, chi_squared / rank))
 

@@ -106,7 +106,7 @@ class Quantity:
 
     def _select(self, name: str | None) -> None:
         layout = self.layout
-        chosen: PyTree = layout.tree(np.arange(layout.count))
+        chosen: PyTree = layout.shown(np.arange(layout.count))
         if name is not None:
             if not isinstance(name, str):
                 raise ModelError(
@@ -114,6 +114,8 @@ class Quantity:
                 )
             is_branch = name in chosen and name not in layout.blocks
             chosen = chosen[name] if is_branch else layout.locate(name, "of")
+            if not is_branch and layout.latent[chosen].any():
+                raise ModelError(f"{name} is integrated out: use fit.effects, or pmle.prediction")
         self.index = np.concatenate([np.zeros(0, int), *map(np.ravel, leaves(chosen).values())])
         self.names = [layout.names[i] for i in self.index]
         self.low, self.high = layout.low[self.index], layout.high[self.index]
@@ -252,10 +254,11 @@ class Quantity:
         if self.function is None:
             return spread[self.index]
         lost = np.isnan(spread).any(axis=1)
-        used = self.layout.free & ~lost
+        uncertain = self.layout.free | self.layout.latent
+        used = uncertain & ~lost
         with np.errstate(invalid="ignore"):
             root = self.slopes[:, used] @ spread[used]
-        root[self.depends_on(self.layout.free & lost & ~self.known)] = np.nan
+        root[self.depends_on(uncertain & lost & ~self.known)] = np.nan
         return root
 
     def roots(self, covariance: Covariance | None = None) -> list[Root]:

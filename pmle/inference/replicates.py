@@ -118,16 +118,19 @@ def fit_replicates(
     """The flat scalars and the status of each of n replicates, which start at the fit."""
     problem, start = estimation.problem().replace(hosts=Hosts()), estimation.inner_point
     root = estimation.root() if estimation.verdict.status == "regular" else None
-    count, batched = batch.block_size(scheme.terms, 2, n), len(start) and not problem.binding.reml
+    count, batched = batch.block_size(scheme.terms, 2, n), len(start) and not problem.is_restricted
     batched = batched and problem.program.traceable
 
     z, status = np.tile(start, (n, 1)), np.full(n, "regular", "U16")
-    waiting: dict[int, Problem] = {}
+    latent, waiting = problem.layout.latent, dict[int, Problem]()
+    modes = np.zeros((n, np.count_nonzero(latent)))
 
     def search(number: int, objective_of: ObjectiveOf) -> None:
         try:
             begin = start if root is None else z[number].copy()
-            verdict = refit(waiting.pop(number), begin, objective_of)
+            verdict = refit(replicate := waiting.pop(number), begin, objective_of)
+            if latent.any():
+                modes[number] = ModelObjective(replicate).values(verdict.z)[latent]
             z[number], status[number] = verdict.z, verdict.status
         except (DataError, ModelError):
             status[number] = "failed"
@@ -152,4 +155,6 @@ def fit_replicates(
     for first in range(0, max(len(blocks), 1), at_once):
         in_threads(fit_block, blocks[first : first + at_once])
         together.run(dict(sorted(waiting.items())), search)
-    return np.where((status == "failed")[:, None], np.nan, problem.layout.values(z)), status
+    values = problem.layout.values(z)
+    values[:, latent] = modes
+    return np.where((status == "failed")[:, None], np.nan, values), status

@@ -34,8 +34,13 @@ def require_likelihood(fit: Fit, what: str) -> None:
 
 
 def require_not_integrated(quantity: Quantity) -> None:
-    """Refuse to profile what REML has integrated out, which its likelihood does not depend on."""
-    integrated = quantity.estimation.integrated
+    """Refuse to profile what has been integrated out, which the likelihood does not depend on."""
+    integrated, latent = quantity.estimation.integrated, quantity.layout.latent
+    if latent.any() and (moved := quantity.depends_on(latent)).any():
+        raise ModelError(
+            f"{listing(itertools.compress(quantity.names, moved))} cannot be profiled, as it "
+            "depends on a smooth or a latent, which is integrated out: use pmle.wald."
+        )
     if integrated.any() and (moved := quantity.depends_on(integrated)).any():
         raise ModelError(
             f"{listing(itertools.compress(quantity.names, moved))} cannot be profiled, as reml "

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pmle.errors import ModelError
 from pmle.fitting import sandwich
 from pmle.fitting.estimation import Estimation
 
@@ -27,6 +28,11 @@ def chosen_covariance(estimation: Estimation, robust: bool, cluster: object) -> 
     if cluster is None and not robust:
         phrase = " with sandwich errors" if estimation.binding.sampling else ""
         return Covariance(estimation.sandwich_factor(), phrase)
+    if estimation.model.smooths:
+        raise ModelError(
+            "a smooth ties all the rows together, so it has no sandwich errors: use "
+            "pmle.bootstrap, or a spline with fixed degrees of freedom, such as ns(x, 4)"
+        )
     problem, z = estimation.problem(), estimation.verdict.z
     factor, count = sandwich.sandwich_factor(problem, z, estimation.error_root(), cluster)
     notes = ["No small-sample factor is applied.", *sandwich.cluster_notes(problem, cluster)]

@@ -135,7 +135,9 @@ def _covariates(estimation: Estimation, read: _Read) -> tuple[dict[str, list[int
         if design.labels and integrated[blocks[design.coef].scalars].any()
     ]
     if is_sure := not (integrated & ~estimation.coefficients).any():
-        fixed = (dataclasses.replace(one.formula, offsets=(), random=()) for one in designs)
+        fixed = (
+            dataclasses.replace(one.formula, offsets=(), random=(), smooths=()) for one in designs
+        )
         names = {name for formula in fixed for name in formula.columns}
     else:
         names = set(map(str, read.columns)) - set(estimation.group_counts)

@@ -9,10 +9,10 @@ import numpy as np
 from pmle.data.binding import Binding
 from pmle.data.dataset import as_dataset
 from pmle.errors import DataError, FitWarning, ModelError
+from pmle.fitting.reml import solve_in_stages
 from pmle.fitting.report import Report, Reported, number
 from pmle.fitting.search.first_point import first_points
 from pmle.fitting.search.options import Options
-from pmle.fitting.solve import solve
 from pmle.models.model import definition_of
 from pmle.models.story.story import Story
 from pmle.numerics.settings import pmle_settings
@@ -92,9 +92,10 @@ def cross_validate(story: Story, data: object, *, folds: int = 5, seed: int = 0)
         for k in range(folds):
             weights = units.weights * (fold != k)
             rows = whole.rows.with_parts(units.reweighted(weights), weights)
-            solution = solve(whole.replace(rows=rows), start, given, Options(seed=seed))
+            solution = solve_in_stages(whole.replace(rows=rows), start, given, Options(seed=seed))
             solved = solution.objective.problem
-            held_out[fold == k] = solved.terms(solved.params(solution.verdict.z))[fold == k]
+            params = solved.layout.tree(solution.objective.values(solution.verdict.z))
+            held_out[fold == k] = solved.terms(params)[fold == k]
             status.append(solution.verdict.status)
     if failed := [name for name in status if name not in CONVERGED]:
         warnings.warn(

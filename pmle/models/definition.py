@@ -20,7 +20,7 @@ from pmle.data.dataset import Crossed, Dataset, View, describe_columns
 from pmle.data.labels import are_numbers, as_label
 from pmle.errors import DataError, ModelError, listing
 from pmle.models.formula import learning
-from pmle.models.formula.design import Design
+from pmle.models.formula.design import Design, Smooth
 from pmle.models.formula.linear import Linear
 from pmle.models.priors import LogPrior, parameters_of, trace_prior
 from pmle.models.problem import Problem
@@ -71,6 +71,8 @@ class Definition(ABC):
     designs: dict[str, Design] = field(default_factory=dict)
     """For each `linear` among the declarations, its design, once the model has met data."""
     fixed: tuple[Mapping[str, object], ...] = ()
+    modes: np.ndarray | None = None
+    """In a fit's model, the values of the declarations that were integrated out, end to end."""
     recent: Recent = field(default_factory=Recent)
     traces: Traces = field(default_factory=Traces)
     kind: ClassVar[str]
@@ -110,6 +112,17 @@ class Definition(ABC):
         terms = (term for linear in self.linears.values() for term in linear.formula.random)
         return {term.per: term.group_columns for term in terms if len(term.group_columns) > 1}
 
+    @property
+    def smooths(self) -> list[Smooth]:
+        """The curves of all its formulas, once it has met data."""
+        return [smooth for design in self.designs.values() for smooth in design.smooths]
+
+    def scalars_of(self, smooth: Smooth) -> np.ndarray:
+        """The positions of a smooth's straight part, if that is free, and of its curve."""
+        layout, names = self.layout(), [f"{smooth.coef}[{label}]" for label in smooth.straight]
+        straight = [k for k in np.flatnonzero(layout.free) if layout.names[k] in names]
+        return np.append(np.array(straight, int), layout.locate(smooth.latent, "a smooth"))
+
     def formulas(self) -> list[str]:
         """Each linear predictor, as the summary states it."""
         return [f"{name} ~ {linear.formula.text}" for name, linear in self.linears.items()]
@@ -142,7 +155,7 @@ class Definition(ABC):
     def for_new_fit(self) -> Self:
         """The model for one fit. It keeps levels and knots, but not which columns are aliased."""
         designs = {name: design.without_rows() for name, design in self.designs.items()}
-        return self.afresh().replace(designs=designs)
+        return self.afresh().replace(designs=designs, modes=None)
 
     def freeze(self) -> None:
         """From now on, stand for the function as it has been traced."""
@@ -241,9 +254,11 @@ class Definition(ABC):
 
         def make() -> Layout:
             declarations = map_named(expanded, self.declarations)
-            return Layout(declarations, (labels | entries).__getitem__, self.fixed, aliased)
+            axes = (labels | entries).__getitem__
+            return Layout(declarations, axes, self.fixed, aliased, self.modes)
 
-        return self.recent.layouts.get((key, *entries.items(), aliased), make)
+        modes = None if self.modes is None else self.modes.tobytes()
+        return self.recent.layouts.get((key, *entries.items(), aliased, modes), make)
 
     def with_levels(self, data: Dataset, names: Iterable[str]) -> Self:
         """The model that also knows the levels of these columns."""

@@ -33,7 +33,8 @@ def _outline(model: Definition) -> dict[str, object]:
             for name, block in layout.blocks.items()
         },
         "fixed entries": {
-            layout.names[i]: layout.fixed[i].item() for i in np.flatnonzero(~layout.free)
+            layout.names[i]: layout.fixed[i].item()
+            for i in np.flatnonzero(~layout.free & ~layout.latent)
         },
         "hidden draws": sorted(story.hidden) if story else [],
         "quadrature": story.quadrature if story else None,
@@ -100,6 +101,7 @@ def restore(model: Definition, saved: dict[str, Any], probe: probing.Probe) -> D
         levels=model.levels | saved["levels"],
         unordered=frozenset(saved["unordered"]),
         elements=saved["elements"],
+        modes=None,
         designs=_designs(model.linears, saved.get("designs", {})),
     )
     for name in set(model.axes) - {*model.levels, *model.elements}:

@@ -20,6 +20,7 @@ from pmle.data.column import Column
 from pmle.data.dataset import Dataset
 from pmle.models.hosts import Hosts
 from pmle.models.program import Program
+from pmle.models.tracing.traced import trace
 from pmle.numerics.arrays import EitherArray, Params, PyTree
 from pmle.params.layout import Layout
 
@@ -240,6 +241,18 @@ class Problem:
     checksums: Checksums | None = None
     """Of the large arrays that it shares with the user."""
     penalty: Penalty | None = None
+    holds_curves: bool = False
+    """Whether the curves of any smooths stay as its layout has them, and are not integrated out."""
+
+    @property
+    def is_smoothed(self) -> bool:
+        """Whether its loss integrates out the curves of smooths."""
+        return bool(self.model.smooths) and not self.holds_curves
+
+    @property
+    def is_restricted(self) -> bool:
+        """Whether its loss integrates out what all the rows share, and so is no sum of terms."""
+        return bool(self.binding.reml) or self.is_smoothed
 
     @property
     def layout(self) -> Layout:
@@ -256,7 +269,19 @@ class Problem:
 
     def blocks(self) -> Iterable["Problem"]:
         """This process's rows, as problems that are each in memory."""
-        return self.rows.blocks(self)
+        blocks, (constrain, prior, _) = self.rows.blocks(self), self.program.graphs
+        if not (self.rows.streamed and self.model.smooths):
+            return blocks
+        return (
+            b.replace(program=b.program.laid_out(self.layout, constrain, prior)) for b in blocks
+        )
+
+    def with_modes(self, modes: np.ndarray) -> "Problem":
+        """The same, for the model that holds its `Latent` declarations at these values."""
+        layout = (model := self.model.replace(modes=modes)).layout()
+        constrain = trace(layout.constrain, np.zeros(layout.size))
+        program = self.program.laid_out(layout, constrain, self.program.graphs.log_prior)
+        return self.replace(model=model, program=program)
 
     def replace(self, **changes: Any) -> "Problem":
         """A copy with some fields changed."""

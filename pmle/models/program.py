@@ -110,6 +110,12 @@ class Program(ABC):
         other.graphs = graphs
         return other
 
+    def laid_out(self, layout: Layout, constrain: Traced, log_prior: Traced | None) -> Self:
+        """The same terms, with other scalars free or with other values for those that are not."""
+        other = copy.copy(self)
+        other.layout, other.graphs = layout, Graphs(constrain, log_prior, self.graphs.function)
+        return other
+
     def for_gradient(self) -> Self:
         """The same program for first derivatives only, which may have a smaller graph."""
         other = copy.copy(self)

@@ -42,6 +42,11 @@ class Declaration:
             raise ModelError(f"{self.kind}() needs the length of its last axis: {self.kind}(3)")
 
 
+@dataclass(frozen=True, eq=False)
+class Latent(Declaration):
+    """A real array that a model reads as it does a parameter, but that a fit integrates out."""
+
+
 def _axes(shape: Axes) -> tuple[Axis, ...]:
     def axis(given: object) -> Axis:
         if isinstance(given, str):

@@ -2,6 +2,9 @@
 
 Parameters have three forms: the nested values that a model receives, a flat vector of all their
 scalars (fixed ones included), and the vector z of free, unconstrained coordinates.
+
+A `Latent` is among the scalars, but has no coordinates. It counts as fixed: at its mode once a fit
+has found that, and until then at its start. The user's view of the parameters leaves it out.
 """
 
 import functools
@@ -15,7 +18,7 @@ import numpy as np
 
 from pmle.errors import ModelError, listing, suggestion
 from pmle.numerics.arrays import ArrayT, EitherArray, Params, PyTree
-from pmle.params.declarations import Declaration, map_named
+from pmle.params.declarations import Declaration, Latent, map_named
 from pmle.params.transforms import TRANSFORMS, Transform, link
 
 # A value given for a fixed parameter may differ from it by this relative amount, for rounding.
@@ -76,9 +79,13 @@ class Layout:
         declarations: Params,
         labels: Callable[[str], Sequence[object]],
         fixed: Sequence[Mapping[str, object]] = (),
-        aliased: Iterable[str] = (),
+        aliased: Sequence[str] = (),
+        modes: np.ndarray | None = None,
+        *,
+        free_latents: bool = False,
     ) -> None:
-        self.declarations = declarations
+        self.declarations, self.modes = declarations, modes
+        self._arguments = declarations, labels, fixed, aliased
         self.blocks: dict[str, Block] = {}
         self.count = 0
         for name, declaration in leaves(declarations).items():
@@ -97,6 +104,17 @@ class Layout:
             place = self._positions[name]
             self.aliased[place] = np.isnan(given[place])
         given[self.aliased] = 0.0
+        inits = {name: block.declaration.init for name, block in self.blocks.items()}
+        self._declared = self.assign({k: v for k, v in inits.items() if v is not None}, "init")
+        self.latent = np.zeros(self.count, bool)
+        """Which scalars belong to a `Latent`."""
+        for block in self.blocks.values():
+            self.latent[block.scalars] = isinstance(block.declaration, Latent)
+            if self.latent[block.scalars].any() and not np.isnan(given[block.scalars]).all():
+                raise ModelError(f"{block.name} is integrated out, so it cannot be fixed")
+        if not free_latents:
+            starts = np.nan_to_num(self._declared[self.latent])
+            given[self.latent] = starts if modes is None else modes
         self.transforms = [block.transform(given[block.scalars]) for block in self.blocks.values()]
         ends = np.cumsum([0, *(len(transform.scalar_of) for transform in self.transforms)])
         self.spans = [slice(int(a), int(b)) for a, b in itertools.pairwise(ends)]
@@ -113,9 +131,27 @@ class Layout:
         """Which coordinates of z are logs or logits."""
         self.scalar_of = joined((t.scalar_of + b.scalars.start for b, t, _ in self.parts()), int)
         """For each coordinate of z, the scalar that it mainly moves."""
-        inits = {name: block.declaration.init for name, block in self.blocks.items()}
-        self._declared = self.assign({k: v for k, v in inits.items() if v is not None}, "init")
         self._default = self._start(self._declared)
+
+    def with_free_latents(self) -> "Layout":
+        """The layout of the same scalars in which the latents have coordinates too."""
+        return Layout(*self._arguments, free_latents=True)
+
+    def shown(self, values: np.ndarray) -> Params:
+        """A `tree` without the latents."""
+
+        def pruned(declared: PyTree, tree: PyTree) -> PyTree:
+            if not isinstance(declared, Mapping):
+                return tree
+            kept = (key for key, inner in declared.items() if not isinstance(inner, Latent))
+            return {key: pruned(declared[key], tree[key]) for key in kept}
+
+        return pruned(self.declarations, self.tree(values))
+
+    @functools.cached_property
+    def shown_names(self) -> tuple[str, ...]:
+        """The `names` without the latents'."""
+        return tuple(itertools.compress(self.names, ~self.latent))
 
     def parts(self) -> Iterator[tuple[Block, Transform, slice]]:
         """Iterate over the blocks, each with its transform and its slice of z."""
@@ -209,10 +245,18 @@ class Layout:
         """Return the flat vector of a full set of values, in which fixed ones are optional."""
         given = self.assign(params, "params")
         clash = ~self.free & (np.abs(given - self.fixed) > _FIXED_TOLERANCE * np.abs(self.fixed))
-        if clash.any():
+        if (clash := clash & ~self.latent).any():
             at = int(clash.argmax())
             raise ModelError(f"{self.names[at]} is fixed at {self.fixed[at]:g}, not {given[at]:g}")
-        values = _override(given, self.fixed)
+        values = np.where(self.latent, given, _override(given, self.fixed))
+        if self.modes is not None:
+            values = _override(self.fixed, values)
+        for block in self.blocks.values():
+            if isinstance(block.declaration, Latent) and np.isnan(values[block.scalars]).any():
+                raise ModelError(
+                    f"{block.name} is known only once the model is fitted: use the fit's methods, "
+                    "or those of fit.model"
+                )
         if np.isnan(values).any():
             lacking = (self.names[i] for i in np.flatnonzero(np.isnan(values)))
             raise ModelError(f"params gives no value for {listing(lacking)}")

@@ -204,7 +204,7 @@ def test_processes_learn_what_one_would_from_all_the_rows():
         ("2 * x", r"write I\(2 \* x\)"),
         ("x + 1 | g", r"needs brackets"),
         ("x:(1 | g)", r"\(1 \| g\) can only be added"),
-        ("a + s(x)", r"s\(x\) is a smooth"),
+        ("a + te(x, z)", r"te\(x, z\) is a smooth of several"),
         ("np.log(x)", r"np.log\(x\) calls np.log.*Did you mean log"),
         ("open('file')", r"calls open, which a formula cannot"),
         ("poly(x, 0)", r"poly\(x, 0\) is wrong: its degree"),

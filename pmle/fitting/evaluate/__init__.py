@@ -4,5 +4,5 @@
 wherever the rows are, and `sharding` spreads it over devices. `marginal` takes the place of
 `losses` where the latents need sparse matrices. For REML, `integrated` picks the parameters to
 integrate out, `restricted` makes the loss, and `conditional` holds what it gives for errors and
-degrees of freedom.
+degrees of freedom. `smoothed` integrates the curves of smooths out in the same way.
 """

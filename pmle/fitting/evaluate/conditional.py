@@ -1,4 +1,4 @@
-"""After REML: the integrated parameters' errors given the others, and their degrees of freedom."""
+"""After REML or with smooths: the integrated parameters' errors, and their degrees of freedom."""
 
 from typing import NamedTuple
 
@@ -10,20 +10,39 @@ _LEAST_SHARE = 1e-8
 """A smaller share of an error is rounding, and does not involve the integrated coordinates."""
 
 
+class Curves(NamedTuple):
+    """What is known of the smooths' curves at the estimates, beyond their covariance."""
+
+    slopes: np.ndarray
+    """The move of their mode with each coordinate on the real line that REML leaves in."""
+    information: list[np.ndarray]
+    """What the rows say of each smooth: of its straight part if that is free, then of its curve."""
+
+
 class Conditional(NamedTuple):
-    """The covariance of the integrated coordinates given the others, and its own uncertainty."""
+    """The covariance of the integrated coordinates given the others, and its own uncertainty.
+
+    The coordinates that `reml` names come first, and then those of any smooths' curves.
+    """
 
     root: np.ndarray
     """Columns whose outer product is that covariance."""
     changes: np.ndarray
     """The covariance's derivative along each independent direction of the others' error, for one
     standard error. Each is a matrix in the basis in which the covariance is the identity."""
+    curves: Curves | None = None
 
     def joined(self, root: np.ndarray, integrated: np.ndarray) -> np.ndarray:
         """A root for all the coordinates: this one's columns, then `root`'s for the others."""
         own = np.zeros((len(root), len(self.root)))
-        own[integrated] = self.root
+        own[integrated] = self.root[: np.count_nonzero(integrated)]
         return np.hstack([own, np.where(integrated[:, None], 0.0, root)])
+
+    def curves_root(self, root: np.ndarray) -> np.ndarray:
+        """The rows that the curves' coordinates would have in `joined`."""
+        assert self.curves is not None
+        slopes = self.curves.slopes
+        return np.hstack([self.root[-len(slopes) :], slopes @ np.nan_to_num(root)])
 
     def df(self, rows: np.ndarray) -> np.ndarray:
         """Satterthwaite's 2 v² / var(v), for the variance v that each quantity has from `root`.

@@ -15,6 +15,7 @@ from pmle.fitting.evaluate.integrated import integrated_scalars
 from pmle.fitting.evaluate.losses import ModelLoss, Summands
 from pmle.fitting.evaluate.marginal import MarginalLoss
 from pmle.fitting.evaluate.restricted import Restricted
+from pmle.fitting.evaluate.smoothed import Smoothed
 from pmle.models.marginal import Marginal
 from pmle.models.problem import Part, Parts, Problem
 from pmle.models.program import Program
@@ -119,6 +120,12 @@ def _joined(parts: Parts) -> Parts:
     return tuple(join(alike) if len(alike) > 1 else alike[0] for alike in by_shape.values())
 
 
+def _restricted_of(problem: Problem) -> Restricted:
+    restricted = ModelObjective(problem).restricted
+    assert isinstance(restricted, Restricted)
+    return restricted
+
+
 class ModelObjective(Objective):
     """The loss of one problem.
 
@@ -136,7 +143,11 @@ class ModelObjective(Objective):
         self._marginal = None
         if isinstance(rows.integral, Marginal):
             self._marginal = MarginalLoss(rows.integral, program)
-        self.restricted = self._restricted() if problem.binding.reml else None
+        self.restricted: Restricted | Smoothed | None = None
+        if problem.is_smoothed:
+            self.restricted = Smoothed(problem, _restricted_of)
+        elif problem.binding.reml:
+            self.restricted = self._restricted()
         self.traceable = self._local and problem.penalty is None and self.restricted is None
         self.on_host = on_cpu() or not self.traceable
         work = (self.cost + self.size) * self.size
@@ -295,6 +306,13 @@ class ModelObjective(Objective):
         packed = np.append(np.zeros(1 + len(z)), products)
         packed = self.problem.penalty.added_to(packed, z, directions)
         return packed[1 + len(z) :].reshape(directions.shape)
+
+    def values(self, z: np.ndarray) -> np.ndarray:
+        """All the scalars at z, with any that are `latent` at their mode."""
+        values = self.layout.values(z)
+        if isinstance(self.restricted, Smoothed):
+            values[self.layout.latent] = self.restricted.modes(z)
+        return values
 
     def log_prior(self, z: np.ndarray) -> float:
         """The prior's share of the log-joint."""

@@ -69,7 +69,7 @@ class _Local(NamedTuple):
     products: np.ndarray
 
 
-class _Mode(NamedTuple):
+class Mode(NamedTuple):
     """The mode of b for one θ."""
 
     local: _Local
@@ -78,11 +78,16 @@ class _Mode(NamedTuple):
     tangents: np.ndarray
     """As columns in z: a unit move in each coordinate of θ, with the move of the mode."""
 
+    @property
+    def hessian(self) -> np.ndarray:
+        """That of g, in all the coordinates."""
+        return np.linalg.solve(self.local.directions.T, self.local.products.T)
+
 
 class _Correction(NamedTuple):
     """C and its gradient in θ."""
 
-    mode: _Mode
+    mode: Mode
     value: float
     grad: np.ndarray
 
@@ -137,12 +142,16 @@ class Restricted:
             return local.value + correction.value, grad, products
         return np.nan, np.full(len(z), np.nan), np.full(columns.shape, np.nan)
 
+    def mode(self, z: np.ndarray) -> Mode:
+        """The mode of b for the θ in z, found from the b in z. Raises `NoMode` if there is none."""
+        return self._mode(self._local(z, self._root))
+
     def conditional(self, verdict: Verdict) -> Conditional:
         """What errors and tests need at the estimates. It is NaN if those do not determine it."""
         assert verdict.root is not None
         size = len(self._b)
         with np.errstate(all="ignore"), contextlib.suppress(NoMode, np.linalg.LinAlgError):
-            mode = self._mode(self._local(verdict.z, self._root))
+            mode = self.mode(verdict.z)
 
             def covariance(move: np.ndarray) -> np.ndarray:
                 root = np.linalg.solve(mode.root, self._moved(mode, move).root)
@@ -185,7 +194,7 @@ class Restricted:
         change = scale[:, None] * axes / np.sqrt(sizes) @ axes.T
         return local.directions[in_b] @ change, curvatures
 
-    def _mode(self, local: _Local) -> _Mode:
+    def _mode(self, local: _Local) -> Mode:
         """Newton's method in b from a point, with steps that are shortened until they gain."""
         b, share, previous = self._b, 1.0, np.inf
         for _ in range(_MOST_STEPS):
@@ -208,12 +217,12 @@ class Restricted:
         tangents = np.eye(len(local.z))[:, self._theta]
         tangents[b] = -root @ (root.T @ local.products[np.ix_(b, self._theta)])
         self._root = root
-        return _Mode(local, root, tangents)
+        return Mode(local, root, tangents)
 
-    def _moved(self, mode: _Mode, move: np.ndarray) -> _Mode:
+    def _moved(self, mode: Mode, move: np.ndarray) -> Mode:
         return self._mode(self._local(mode.local.z + move, mode.root))
 
-    def _correction(self, mode: _Mode) -> _Correction:
+    def _correction(self, mode: Mode) -> _Correction:
         """C at a mode.
 
         The gradient of log det H is that of v' H v, summed over the columns v of the root. As third
@@ -234,7 +243,7 @@ class Restricted:
         value -= (grad[b] @ root) @ (local.grad[b] @ root)
         return _Correction(mode, value, grad @ tangents)
 
-    def _widths(self, mode: _Mode) -> np.ndarray:
+    def _widths(self, mode: Mode) -> np.ndarray:
         """For each coordinate of θ, a move over which the curvature changes little."""
         theta, local = self._theta, mode.local
         longest = np.where(self._is_log_scale, 1.0, np.maximum(np.abs(local.z), 1.0))[theta]

@@ -85,12 +85,12 @@ class Fits(Reported, Mapping[Any, Fit]):
     @property
     def params(self) -> Params:
         """The estimates, shaped like the declarations with the groups on a first axis."""
-        return self._results.layout.tree(self._values.copy())
+        return self._results.layout.shown(self._values.copy())
 
     @property
     def stderr(self) -> Params:
         """The standard errors, shaped like `params`."""
-        return self._results.layout.tree(self._errors.copy())
+        return self._results.layout.shown(self._errors.copy())
 
     @functools.cached_property
     def log_likelihood(self) -> np.ndarray:
@@ -132,7 +132,8 @@ class Fits(Reported, Mapping[Any, Fit]):
             ("status", self.status.tolist()),
             ("log_likelihood", self.log_likelihood.tolist()),
         ]
-        for k, name in enumerate(self._results.layout.names):
+        layout = self._results.layout
+        for k, name in zip(np.flatnonzero(~layout.latent), layout.shown_names, strict=True):
             columns += [
                 (name, self._values[:, k].tolist()),
                 (f"{name}_stderr", self._errors[:, k].tolist()),
@@ -198,13 +199,14 @@ class Fits(Reported, Mapping[Any, Fit]):
         return in_order(self._routed(data, by, lambda fit, rows: fit.predict(name, rows)))
 
     def _report(self) -> Report:
-        names = self._results.layout.names[:_SHOWN_PARAMETERS]
+        names = self._results.layout.shown_names[:_SHOWN_PARAMETERS]
+        values, errors = (x[:, ~self._results.layout.latent] for x in (self._values, self._errors))
         rows = [
             [
                 str(label),
                 *(
                     f"{number(v, e)} ({number(e)})"
-                    for v, e, _ in zip(self._values[k], self._errors[k], names, strict=False)
+                    for v, e, _ in zip(values[k], errors[k], names, strict=False)
                 ),
                 number(self.log_likelihood[k]),
                 self.status[k],

@@ -86,7 +86,7 @@ class Results:
 
     def fail(self, group: int, reason: str) -> None:
         """Record a group that cannot be fitted."""
-        found, size = Finding("failed", self.layout.names, reason), self.layout.size
+        found, size = Finding("failed", self.layout.shown_names, reason), self.layout.size
         verdict = Verdict(np.full(size, np.nan), np.nan, (found,), np.zeros((size, 0)))
         self.others[group] = self._fit_of(group, verdict, np.nan, np.nan, np.array([np.nan]))
 

@@ -92,6 +92,7 @@ class Multistart:
         """The loss on which random starts are thinned out; None if that would take too long."""
         for count in _SKETCH_ROWS:
             problem = self._whole.rows.sketch(self._whole, count, self._rng())
+            problem = problem.replace(holds_curves=True)
             sketch = (
                 self.objective if problem.rows is self.problem.rows else ModelObjective(problem)
             )

@@ -9,7 +9,7 @@ from pmle.data.binding import Binding
 from pmle.data.dataset import Dataset
 from pmle.errors import DataError, ModelError
 from pmle.fitting.estimation import Computed, Estimation, Saved, frozen
-from pmle.fitting.evaluate.conditional import Conditional
+from pmle.fitting.evaluate.conditional import Conditional, Curves
 from pmle.fitting.groups.fits import Fits
 from pmle.fitting.groups.grouping import Grouping, Labels
 from pmle.fitting.groups.results import Results
@@ -118,7 +118,10 @@ def _effects(record: Record) -> Effects:
 def _fit(record: Record, model: Model, data: object, binding: Binding, saved: Saved) -> Fit:
     findings = tuple(Finding(*found) for found in record["findings"])
     effects = record["effects"] and _effects(record["effects"])
-    conditional = record["conditional"] and Conditional(**record["conditional"])
+    curves = Curves(**record["curves"]) if record.get("curves") else None
+    conditional = record["conditional"] and Conditional(**record["conditional"], curves=curves)
+    if (latent := definition_of(model).layout().latent).any():
+        model = redefined(model, definition_of(model).replace(modes=record["values"][latent]))
     estimation = Estimation(
         definition_of(model),
         data,

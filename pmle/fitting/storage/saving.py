@@ -90,6 +90,7 @@ def fit_record(fit: "Fit") -> Record:
     """What a file says of one fit. `values` repeats `z` on the user's scale, for a migration."""
     estimation = fit._estimation
     conditional = estimation.computed.conditional
+    curves = None if conditional is None else conditional.curves
     affordable = estimation.saved is None and estimation.layout.size <= _LARGEST_SAVED
     few_slopes = sum(estimation.group_counts.values()) * estimation.layout.count <= _MOST_SLOPES
     verdict, effects = estimation.verdict, estimation.effects(slopes=affordable and few_slopes)
@@ -112,6 +113,7 @@ def fit_record(fit: "Fit") -> Record:
         "flat": verdict.flat,
         "equivalents": verdict.equivalents,
         "conditional": conditional and {"root": conditional.root, "changes": conditional.changes},
+        "curves": curves and {"slopes": curves.slopes, "information": curves.information},
         "group_counts": estimation.group_counts,
         "effects": effects and _effects_record(effects),
     }

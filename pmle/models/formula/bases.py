@@ -18,6 +18,8 @@ State = tuple[float, ...]
 Numbers = float | tuple[float, ...]
 
 _MOST_COLUMNS = 200
+_FEW_BREAKS = 32
+"""Up to this many breaks, comparing a value with each is quicker than a binary search."""
 
 
 class Distinct(NamedTuple):
@@ -51,7 +53,8 @@ class Basis(ABC):
         """The columns along the last axis, on which x has length 1."""
 
 
-def _whole(name: str, value: object, least: int) -> int:
+def whole(name: str, value: object, least: int) -> int:
+    """An argument that counts columns, as an integer."""
     if not (isinstance(value, float | int) and value % 1 == 0 and least <= value <= _MOST_COLUMNS):
         raise ModelError(f"its {name} must be a whole number from {least} to {_MOST_COLUMNS}")
     return int(value)
@@ -89,7 +92,7 @@ class Polynomial(Basis):
     """
 
     def __init__(self, degree: float = 1, *, raw: float = False) -> None:
-        self.width, self.raw = _whole("degree", degree, 1), raw
+        self.width, self.raw = whole("degree", degree, 1), raw
 
     def learn(self, x: Distinct) -> State:
         if self.raw:
@@ -124,7 +127,10 @@ class Pieces(NamedTuple):
 
     def at(self, x: EitherArray, xp: ModuleType) -> EitherArray:
         """The columns along the last axis, on which x has length 1."""
-        piece = (x >= self.breaks).sum(axis=-1)
+        if len(self.breaks) <= _FEW_BREAKS:
+            piece = (x >= self.breaks).sum(axis=-1)
+        else:
+            piece = xp.searchsorted(self.breaks, x[..., 0], side="right")
         distance = x - xp.take(self.origins, piece, mode="clip")[..., None]
         table = xp.take(self.coefficients, piece, axis=0, mode="clip")
         total = table[..., -1, :]
@@ -144,7 +150,7 @@ class BSpline(Basis):
         intercept: float = False,
         Boundary_knots: Numbers | None = None,
     ) -> None:
-        self.degree, self.intercept = _whole("degree", degree, 1), bool(intercept)
+        self.degree, self.intercept = whole("degree", degree, 1), bool(intercept)
         self.knots = None if knots is None else _sorted_numbers("knots", knots)
         self.ends = None
         if Boundary_knots is not None:
@@ -155,7 +161,7 @@ class BSpline(Basis):
         if self.knots is not None:
             self.inner_knots = len(self.knots)
         else:
-            self.inner_knots = 0 if df is None else _whole("df", df, least) - least
+            self.inner_knots = 0 if df is None else whole("df", df, least) - least
         self.width = least + self.inner_knots
 
     def _without_knots(self) -> int:
@@ -230,11 +236,3 @@ def _sorted_numbers(name: str, given: Numbers) -> np.ndarray:
     if numbers.dtype != float or not 0 < len(numbers) <= _MOST_COLUMNS:
         raise ModelError(f"its {name} must be up to {_MOST_COLUMNS} numbers, as in c(2, 5)")
     return np.sort(numbers)
-
-
-BASES: dict[str, type[Basis]] = {
-    "scale": Scale,
-    "poly": Polynomial,
-    "bs": BSpline,
-    "ns": NaturalSpline,
-}

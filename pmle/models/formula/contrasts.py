@@ -178,7 +178,8 @@ def _flat(array: EitherArray) -> EitherArray:
     return array.reshape((*array.shape[:-2], math.prod(array.shape[-2:])))
 
 
-def _coded(variable: Expression, knowledge: Knowledge) -> Coded:
+def code_variable(variable: Expression, knowledge: Knowledge) -> Coded:
+    """A variable as numbers or as a factor."""
     factor = functions.as_factor(variable)
     if isinstance(variable, Name) and variable.name in knowledge.categorical:
         factor = Factor(variable.name)
@@ -202,7 +203,7 @@ def code_terms(
     A factor loses its baseline if the rest of its term is within an earlier term. In a formula
     with no intercept, the first factor takes the intercept's place and keeps all its levels.
     """
-    coded = functools.cache(lambda variable: _coded(variable, knowledge))
+    coded = functools.cache(lambda variable: code_variable(variable, knowledge))
     needs_intercept = () not in products
     terms: list[Term] = []
     earlier: list[set[Expression]] = [set()]

@@ -18,13 +18,23 @@ from pmle.data.text import Text
 from pmle.errors import DataError, ModelError, listing, suggestion
 from pmle.models.formula import functions
 from pmle.models.formula.aliasing import estimable
-from pmle.models.formula.contrasts import INTERCEPT, Term, code_terms, inner
+from pmle.models.formula.contrasts import (
+    INTERCEPT,
+    Categorical,
+    Coded,
+    Numeric,
+    Term,
+    code_terms,
+    code_variable,
+    inner,
+    label_of,
+)
 from pmle.models.formula.functions import Knowledge, Source
 from pmle.models.formula.linear import Linear
 from pmle.models.formula.syntax import Expression, Name
-from pmle.models.formula.terms import Formula, RandomTerm
+from pmle.models.formula.terms import Formula, RandomTerm, SmoothTerm
 from pmle.numerics.arrays import Params
-from pmle.params.declarations import Declaration, covariance, positive, real
+from pmle.params.declarations import Declaration, Latent, covariance, positive, real
 from pmle.params.layout import leaves
 
 
@@ -51,6 +61,23 @@ class Effect:
         if len(self.labels) == 1:
             return dist.Normal(0.0, spread)
         return dist.MultivariateNormal(np.zeros(len(self.labels)), spread)
+
+
+@dataclass(frozen=True)
+class Smooth:
+    """One curve of an `s` term, which has one for each level if it is `by` a factor."""
+
+    label: str
+    """Its name within the formula."""
+    straight: tuple[str, ...]
+    """The labels that the coefficients of its straight part have, if it has any."""
+    coef: str
+    """The dotted name of the vector that holds those."""
+    latent: str
+    """The dotted name of the curve's coefficients, in units of their sd."""
+    parameter: str
+    """The dotted name of that sd."""
+    width: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,9 +131,13 @@ class Design:
     @functools.cached_property
     def terms(self) -> tuple[Term, ...]:
         """The fixed terms."""
+        # A curve adds up to 0, so a coefficient that varies along one needs its mean too.
+        numbers = (by for by in map(self._by, self.formula.smooths) if isinstance(by, Numeric))
+        means = [(by.expression,) for by in numbers]
+        products = sorted(dict.fromkeys([*self.formula.terms, *means]), key=len)
         if self.linear.cutpoints is None:
-            return code_terms(self.formula.terms, self.knowledge)
-        return code_terms(((), *self.formula.terms), self.knowledge, intercept=False)
+            return code_terms(products, self.knowledge)
+        return code_terms(((), *products), self.knowledge, intercept=False)
 
     @functools.cached_property
     def labels(self) -> tuple[str, ...]:
@@ -163,15 +194,42 @@ class Design:
             latent = f"{self.name}.{key}"
             yield Effect(latent, parameter, per, random.group_columns, labels[span], terms, span)
 
+    @functools.cached_property
+    def smooths(self) -> tuple[Smooth, ...]:
+        """The curves of all its `s` terms."""
+        smooths = tuple(one for term in self.formula.smooths for one in self._smooths_of(term))
+        for label in (key for key, times in Counter(s.label for s in smooths).items() if times > 1):
+            raise ModelError(f"two smooths would be named {label}: leave one out")
+        return smooths
+
+    def _by(self, term: SmoothTerm) -> Coded | None:
+        by = None if term.by is None else code_variable(term.by, self.knowledge)
+        if isinstance(by, Numeric) and by.labels:
+            raise DataError(f"by={term.by} must be a factor or one number in each row")
+        return dataclasses.replace(by, contrasts=False) if isinstance(by, Categorical) else by
+
+    def _smooths_of(self, term: SmoothTerm) -> Iterator[Smooth]:
+        by, width = self._by(term), len(self.knowledge.column_labels(term.curve))
+        stem = str(term.straight) if by is None else f"{term.straight}:{label_of(by.expression)}"
+        implied = isinstance(by, Numeric) and (term.by,) not in self.formula.terms
+        mean = [label_of(by.expression)] if by and implied else []
+        for label in [f"{stem}[{level}]" for level in by.labels] if by and by.labels else [stem]:
+            latent, parameter = f"{self.name}.{label}", f"{self.name}.sd({label})"
+            yield Smooth(label, (*mean, label), self.coef, latent, parameter, width)
+
     def declarations(self) -> dict[str, Declaration]:
         """Its parameters, by their names within its own. `axes` has the labels of their axes."""
         declared = {self.coef: real(self.coef, prior=self.linear.prior)} if self.labels else {}
         declared |= {effect.parameter: effect.declaration() for effect in self.effects}
+        for smooth in self.smooths:
+            declared[smooth.parameter] = positive()
+            declared[smooth.latent] = Latent("interval", (smooth.width,))
         return {name.removeprefix(f"{self.name}."): one for name, one in declared.items()}
 
     def axes(self) -> dict[str, tuple[str, ...]]:
         """The labels of each parameter's entries."""
-        return {self.coef: self.labels} | {one.parameter: one.labels for one in self.effects}
+        axes = {self.coef: self.labels} | {one.parameter: one.labels for one in self.effects}
+        return axes | {one.latent: tuple(map(str, range(one.width))) for one in self.smooths}
 
     def value(
         self,
@@ -189,11 +247,22 @@ class Design:
             parts.append(inner(self._columns(plain, source), _entries_at(coef, places)))
         for term in (term for term in self.terms if term.factors or not term.coded):
             parts.append(term.value(coef[term.span], knowledge, source))
+        parts += [self._curve(term, values, source) for term in self.formula.smooths]
         if draw is not None:
             for effect in self.effects:
                 drawn = draw(effect, effect.family(values[effect.parameter]))
                 parts.append(self._contribution(effect, drawn, source))
         return functools.reduce(jnp.add, map(jnp.asarray, parts or [np.zeros(())]))
+
+    def _curve(self, term: SmoothTerm, values: Mapping[str, Array], source: Source) -> Array:
+        """What the curved part of a smooth adds to the predictor."""
+        coef = [values[one.parameter] * values[one.latent] for one in self._smooths_of(term)]
+        columns, by = self.knowledge.evaluate(term.curve, source), self._by(term)
+        if isinstance(by, Categorical):
+            codes = by.codes(self.knowledge, source)
+            return inner(columns, jnp.take(jnp.stack(coef), codes, axis=0, mode="clip"))
+        curve = inner(columns, coef[0])
+        return curve * self.knowledge.evaluate(by.expression, source)[..., 0] if by else curve
 
     def _contribution(self, effect: Effect, drawn: Array, source: Source) -> Array:
         """What a value of an effect adds to the predictor."""

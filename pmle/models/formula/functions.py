@@ -16,8 +16,9 @@ import numpy as np
 
 from pmle.data.labels import Label, positions
 from pmle.errors import DataError, ModelError, listing, nearest, suggestion
-from pmle.models.formula.bases import BASES, Basis, State
-from pmle.models.formula.syntax import Call, Constant, Expression, Name
+from pmle.models.formula import bases, smooths
+from pmle.models.formula.bases import Basis, State
+from pmle.models.formula.syntax import Call, Constant, Expression, Name, walk
 from pmle.numerics.arrays import EitherArray
 
 _SAME_IN_NUMPY = "log log2 log10 log1p exp expm1 sqrt abs sign floor round sin cos tan tanh"
@@ -49,6 +50,14 @@ _ELEMENTWISE = {
     **_CONDITIONS,
 }
 """For a function and its number of arguments, its name in NumPy."""
+BASES: dict[str, Callable[..., Basis]] = {
+    "scale": bases.Scale,
+    "poly": bases.Polynomial,
+    "bs": bases.BSpline,
+    "ns": bases.NaturalSpline,
+    "s": smooths.part,
+}
+"""The functions that learn from the data."""
 _FACTORS = ("factor", "as.factor", "C")
 _FUNCTIONS = sorted(
     {*(name for name, _ in _ELEMENTWISE if name[0].isalpha()), *BASES, *_FACTORS}
@@ -97,10 +106,15 @@ def _setting(expression: Expression) -> Setting:
             return text.startswith("T")
         case Constant(value):
             return value
-        case Call("-", (Constant(float(value)),)):
-            return -value
         case Call("c", arguments, ()):
             return tuple(map(_setting, arguments))
+        case Name(name) if name in CONSTANTS:
+            return CONSTANTS[name]
+        case Call(function, arguments, ()) if (function, len(arguments)) in _ELEMENTWISE:
+            numbers = list(map(_setting, arguments))
+            if all(isinstance(number, float) for number in numbers):
+                with np.errstate(all="ignore"):
+                    return float(getattr(np, _ELEMENTWISE[function, len(numbers)])(*numbers))
     raise ModelError(f"{expression} must be a number, a label in quotes, or c() of those")
 
 
@@ -174,6 +188,13 @@ def reads(expression: Expression) -> Iterator[tuple[str, bool]]:
 
 def check(expression: Expression, *, as_variable: bool = False) -> None:
     """Raise unless an expression can be computed. A variable of a term may also be a factor."""
+    for smooth in (
+        one for one in walk(expression) if isinstance(one, Call) and one.function == "s"
+    ):
+        raise ModelError(
+            f"the smooth {smooth} can only be added, as a term of its own. For a curve at each "
+            "level of a factor, or a coefficient that varies, write s(x, by=column)."
+        )
     if as_variable and as_factor(expression):
         return
     if not list(reads(as_condition(expression) or expression)) and as_variable:
@@ -246,6 +267,7 @@ class Knowledge:
         wide = [labels for labels in map(self.column_labels, _operands(expression)) if labels]
         if wide and (expression.function in BASES or len(set(map(len, wide))) > 1):
             raise DataError(f"{expression} cannot take values that have several columns")
-        if expression.function in BASES and expression.function != "scale":
+        is_straight = expression.function == "s" and not expression.keywords
+        if expression.function in BASES and expression.function != "scale" and not is_straight:
             return tuple(range(1, basis_of(expression).width + 1))
         return wide[0] if wide else ()

@@ -22,9 +22,9 @@ from pmle.data.labels import Label
 from pmle.errors import DataError, EmptyError, ModelError
 from pmle.models.formula import functions
 from pmle.models.formula.aliasing import RowSpace, row_space
-from pmle.models.formula.bases import BASES, Distinct
+from pmle.models.formula.bases import Distinct
 from pmle.models.formula.design import Design
-from pmle.models.formula.functions import CONSTANTS, Knowledge
+from pmle.models.formula.functions import BASES, CONSTANTS, Knowledge
 from pmle.models.formula.linear import Linear
 from pmle.models.formula.syntax import Call, Expression, Name, walk
 from pmle.models.formula.terms import Formula

@@ -25,7 +25,7 @@ def linear(formula: str, *, prior: Prior | None = None) -> Linear:
 
     Returns:
         A declaration, to be placed in a model's dict of parameters. It stands for the vector
-        "coef", and for the sd or the covariance of each random term.
+        "coef", and for the sd or the covariance of each random term and each smooth.
 
     >>> import pmle
     >>> @pmle.story({"mu": pmle.linear("arm"), "sd": pmle.positive()})

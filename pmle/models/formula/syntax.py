@@ -29,6 +29,7 @@ _GRAMMAR = r"""
         | (NAME | QUOTED_NAME) -> name
         | NAME "(" (argument ("," argument)*)? ")" -> call
         | "(" either ")" -> brackets
+        | ("(" either ("," either)+ ")" | "[" either ("," either)* "]") -> vector
     ?argument: either | NAME "=" either -> keyword
 
     NUMBER.2: /([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?/
@@ -112,6 +113,9 @@ def _parser() -> "lark.Lark":
 
         def brackets(self, inner: Expression) -> Expression:
             return Call("(", (inner,))
+
+        def vector(self, *entries: Expression) -> Expression:
+            return Call("c", entries)
 
         def unary(self, operator: str, operand: Expression) -> Expression:
             return Call(str(operator), (operand,))

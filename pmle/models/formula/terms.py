@@ -17,7 +17,9 @@ Product = tuple[Expression, ...]
 _Sum = list[frozenset[Expression]]
 
 _MOST_TERMS = 5000
-_SMOOTHS = ("s", "te", "ti", "t2")
+_TENSOR_SMOOTHS = ("te", "ti", "t2")
+_SMOOTH_OPTIONS = ("k", "by", "cyclic")
+_USUAL_K = Constant(10.0, "10")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,22 @@ class RandomTerm:
 
 
 @dataclass(frozen=True)
+class SmoothTerm:
+    """`s(x, k, by, cyclic)`, as variables."""
+
+    straight: Call
+    """Its straight part, whose text is also its name. A cyclic smooth has no such column."""
+    curve: Call
+    by: Expression | None
+    is_cyclic: bool
+
+    @property
+    def variables(self) -> Product:
+        """Those of its curve."""
+        return (self.curve,) if self.by is None else (self.curve, self.by)
+
+
+@dataclass(frozen=True)
 class Formula:
     """A formula, expanded."""
 
@@ -45,12 +63,15 @@ class Formula:
     """The fixed terms: the intercept if it has one, the main effects, and then the interactions."""
     offsets: tuple[Expression, ...]
     random: tuple[RandomTerm, ...]
+    smooths: tuple[SmoothTerm, ...]
+    """Their straight parts are among the `terms`."""
 
     @property
     def variables(self) -> list[Expression]:
-        """The variables of all its terms, fixed and random."""
+        """The variables of all its terms, fixed, random and smooth."""
         terms = itertools.chain(self.terms, *(random.terms for random in self.random))
-        return list(dict.fromkeys(itertools.chain(*terms)))
+        curves = (smooth.variables for smooth in self.smooths)
+        return list(dict.fromkeys(itertools.chain(*terms, *curves)))
 
     @property
     def columns(self) -> list[str]:
@@ -72,8 +93,9 @@ def _formula(tree: Expression) -> Formula:
     expansion = _Expansion()
     terms = expansion.of(tree, added=True)
     # The sort is stable, so terms of one degree stay in the order in which they were written.
+    variables = dict.fromkeys(smooth.straight for smooth in expansion.smooths) | expansion.variables
     products = [
-        tuple(variable for variable in expansion.variables if variable in term)
+        tuple(variable for variable in variables if variable in term)
         for term in sorted(terms, key=len)
     ]
     return Formula(
@@ -81,6 +103,7 @@ def _formula(tree: Expression) -> Formula:
         ((),) * expansion.intercept + tuple(products),
         tuple(dict.fromkeys(expansion.offsets)),
         tuple(dict.fromkeys(expansion.random)),
+        tuple(dict.fromkeys(expansion.smooths)),
     )
 
 
@@ -92,6 +115,7 @@ class _Expansion:
         self.variables: dict[Expression, None] = {}
         self.offsets: list[Expression] = []
         self.random: list[RandomTerm] = []
+        self.smooths: list[SmoothTerm] = []
 
     def of(self, tree: Expression, *, added: bool | None) -> _Sum:
         """The terms of a tree. It is added, or subtracted, or with None a part of a product."""
@@ -103,6 +127,11 @@ class _Expansion:
             case Call("(", (Call("|" | "||" as bar, (left, right)),)) if added:
                 self.random += _random_terms(left, right, correlated=bar == "|")
                 return []
+            case Call("s") if added:
+                self.smooths.append(smooth := _smooth_term(tree))
+                by = {} if smooth.by is None else {smooth.by: None}
+                self.variables |= by
+                return [] if smooth.is_cyclic else [frozenset({smooth.straight, *by})]
             case Call("offset", (inner,), ()) if added:
                 functions.check(inner)
                 self.offsets.append(inner)
@@ -162,19 +191,44 @@ def _check_variable(variable: Expression) -> None:
             raise ModelError("'.' does not stand for the other columns: name them")
         case Call("|" | "||"):
             raise ModelError(f"{variable} needs brackets around the random term, as in (1 | site)")
-        case Call(function) if function in _SMOOTHS:
+        case Call(function) if function in _TENSOR_SMOOTHS:
             raise ModelError(
-                f"{variable} is a smooth, and {function}() is not supported. Use a spline with "
-                "fixed degrees of freedom, such as ns(x, 4)."
+                f"{variable} is a smooth of several variables, and {function}() is not supported. "
+                "Add smooths of one, as in s(x) + s(z), or cross splines, as in ns(x, 4):ns(z, 4)."
             )
     functions.check(variable, as_variable=True)
+
+
+def _smooth_term(call: Call) -> SmoothTerm:
+    """The meaning of a call of `s`."""
+    named = [*zip(_SMOOTH_OPTIONS, call.arguments[1:], strict=False), *call.keywords]
+    options = {name: value for name, value in named if value not in (Name("None"), Name("NULL"))}
+    k, by = options.get("k", _USUAL_K), options.get("by")
+    unknown = options.keys() - set(_SMOOTH_OPTIONS) or len(dict(named)) < len(named)
+    if unknown or not 1 <= len(call.arguments) <= 4 or not isinstance(k, Constant):
+        raise ModelError(
+            f"{call} does not match s(x, k=10, by=None, cyclic=None), a smooth of one variable. "
+            "For a period, write cyclic=(0, 24); for a random effect, (1 | group)."
+        )
+    if isinstance(by, Constant) and isinstance(by.value, str):
+        by = Name(by.value)
+    x, period = call.arguments[0], [("cyclic", options["cyclic"])] if "cyclic" in options else []
+    for variable in filter(None, (x, by)):
+        _check_variable(variable)
+    functions.basis_of(curve := Call("s", (x,), (("k", k), *period)))
+    return SmoothTerm(Call("s", (x,)), curve, by, bool(period))
 
 
 def _random_terms(left: Expression, right: Expression, *, correlated: bool) -> list[RandomTerm]:
     """The terms of `(left | right)`, one for each grouping that `right` expands to."""
     inner, groupings = _formula(left), _formula(right)
+    for smooth in inner.smooths:
+        raise ModelError(
+            f"{smooth.straight} cannot be in a random term. For a curve in each group, write "
+            f"s({smooth.straight.arguments[0]}, by={right})."
+        )
     nested = inner.offsets or inner.random or groupings.offsets or groupings.random
-    if nested or not inner.terms or not any(groupings.terms):
+    if nested or groupings.smooths or not inner.terms or not any(groupings.terms):
         raise ModelError(f"({left} | {right}) must have terms before its bar, and groups after it")
     make = functools.partial(RandomTerm, inner.terms, correlated=correlated)
     return [make(tuple(map(_group_column, term))) for term in groupings.terms if term]

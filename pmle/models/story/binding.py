@@ -73,7 +73,8 @@ def bind(story: "StoryDefinition", given: Dataset, binding: Binding) -> Problem:
         units = PackedUnits(rows, counts)
         weighs_units = weights is not None and rows.inputs.groups and not binding.sampling
         notes = (_WEIGHTED_UNITS,) if weighs_units else ()
-        integral = integral_of(units, story.quadrature, notes, for_reml=bool(binding.reml))
+        restricted = bool(binding.reml or trace.model.smooths)
+        integral = integral_of(units, story.quadrature, notes, for_reml=restricted)
         program = integral.program(story.quadrature or (story.points if integral.choices else 1))
         parts, make_source = units.parts, functools.partial(GroupedRows, integral=integral)
     else:

@@ -78,8 +78,8 @@ class Quadrature:
         points, design = self.asked or 1, self.units.design
         if points > 1 and self.for_reml:
             raise ModelError(
-                "reml is one Laplace approximation over the coefficients and the latents, so it "
-                f"cannot go with quadrature={points}: leave one of them out"
+                "reml or a smooth is one Laplace approximation over the coefficients and the "
+                f"latents, so it cannot go with quadrature={points}: leave one of them out"
             )
         if points**design.dimensions > MOST_NODES:
             raise ModelError(
@@ -201,7 +201,7 @@ class Quadrature:
             remedy = "The latents' posterior is far from normal: treat the last digits with care."
         elif cheap:
             gap, enough = self._gap(evaluate, 1, _CHECK_POINTS)
-            how = "and no reml " if self.for_reml else ""
+            how = "and no reml or smooth " if self.for_reml else ""
             remedy = (
                 f"Refit with story(..., quadrature={_CHECK_POINTS + 2}) {how}to see if it matters."
             )
