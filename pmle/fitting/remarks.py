@@ -65,10 +65,7 @@ def about_formulas(model: Definition) -> Iterator[Finding]:
     for design in model.designs.values():
         if not (names := design.aliased_names()):
             continue
-        causes = [
-            f"No row that counts has {name} = {listing(map(repr, levels), 4)}."
-            for name, levels in design.empty_levels.items()
-        ]
+        causes = list(design.describe_empty_levels())
         causes += [
             design.describe_dependency(k) for k in sorted(design.dependencies)[:_MOST_CAUSES]
         ]

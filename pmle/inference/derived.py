@@ -20,6 +20,8 @@ class Derived:
     """JAX code that gives one array, in the shape that the user is to see."""
     names: list[str]
     """The label of each entry of that array, in C order."""
+    sums: Callable[[Params], Array] | None = None
+    """If the entries are differences, the sums of the same terms. They show what has cancelled."""
     low: float | np.ndarray = -np.inf
     high: float | np.ndarray = np.inf
     """The range that intervals stay in, for all the entries or for each of the flat ones."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import scipy.linalg
+import scipy.sparse
 
 from pmle.errors import DataError, ModelError, listing, suggestion
 from pmle.fitting.estimation import Estimation
@@ -18,6 +19,7 @@ from pmle.inference.multiplicity import joint_p_value
 from pmle.inference.quantity import Null, Of, Quantity
 from pmle.inference.requirements import require_estimates
 from pmle.inference.robust import Covariance, chosen_covariance
+from pmle.models.formula.aliasing import reordered
 from pmle.models.formula.contrasts import Term
 from pmle.models.formula.design import Design, find_design
 from pmle.numerics.settings import pmle_settings
@@ -198,23 +200,26 @@ def anova(
     notes = list(covariance.notes)
     if lost := [term for term, test in tests.items() if math.isnan(test.statistic)]:
         notes.append(f"There is no test of {listing(lost)}: see the fit's findings.")
+    if any(design.dependencies for design in designs):
+        notes.append("As columns are aliased, a term has only the df that it adds to the others.")
     return Anova(tests, f"Type II Wald tests{covariance.phrase}", tuple(notes))
 
 
 def _term_tests(
     estimation: Estimation, design: Design, covariance: Covariance
 ) -> Iterator[tuple[str, WaldTest]]:
-    """Each term's test, which does not depend on the factors' baselines.
+    """Each term's test, which depends neither on the terms' order nor on the factors' baselines.
 
     It is of the part of the term's coefficients that is uncorrelated with those of the terms which
-    contain it.
+    contain it. Columns count as aliased as if it and those came last, so a term keeps only the
+    degrees of freedom that it adds to the others.
     """
-    scalars = estimation.layout.blocks[design.coef].scalars
-    values, root = estimation.values[scalars], estimation.curvature_spread[scalars]
-    free = np.flatnonzero(estimation.layout.free[scalars]).tolist()
+    layout, scalars = estimation.layout, estimation.layout.blocks[design.coef].scalars
+    fitted = np.c_[estimation.values[scalars], estimation.curvature_spread[scalars]]
+    unknown = np.flatnonzero((layout.free | layout.aliased)[scalars]).tolist()
 
     def columns(terms: Sequence[Term]) -> list[int]:
-        return [k for term in terms for k in free if term.span.start <= k < term.span.stop]
+        return [k for term in terms for k in unknown if term.span.start <= k < term.span.stop]
 
     straight_parts = {label for smooth in design.smooths for label in smooth.straight}
     for term in (term for term in design.terms if term.variables):
@@ -222,13 +227,28 @@ def _term_tests(
             continue
         own = columns([term])
         above = columns([t for t in design.terms if set(term.variables) < set(t.variables)])
-        slopes = np.zeros((len(own), len(above)))
+        order = [*sorted(set(unknown) - {*own, *above}), *own, *above]
+        moved, held = _with_aliasing_in(order, design, fitted)
+        own, above = ([k for k in some if k not in held] for some in (own, above))
+        values, root, slopes = moved[:, 0], moved[:, 1:], np.zeros((len(own), len(above)))
         if own and above and not np.isnan(root[own + above]).any():
             of_own, of_above = covariance.root(root[own]), covariance.root(root[above])
             errors = np.linalg.norm(of_above, axis=1)
             slopes = np.linalg.lstsq(of_above.T / errors, of_own.T)[0].T / errors
         adjusted = values[own] - slopes @ values[above], root[own] - slopes @ root[above]
         yield term.label, _joint_test(estimation, *adjusted, covariance)
+
+
+def _with_aliasing_in(
+    order: Sequence[int], design: Design, coef: np.ndarray
+) -> tuple[np.ndarray, list[int]]:
+    """Equivalent coefficients (on axis 0), and those held at 0, had the columns this order."""
+    if not design.dependencies:
+        return coef, []
+    found = reordered(design.null_space[: len(coef)], order)
+    # A sparse product keeps a coefficient that has no error from spoiling unrelated ones.
+    moves = scipy.sparse.csr_array(np.transpose(list(found.values())))
+    return coef - moves @ coef[list(found)], list(found)
 
 
 def _smooth_test(estimation: Estimation, name: str) -> WaldTest:

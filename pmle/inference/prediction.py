@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -60,14 +60,16 @@ class Prediction(Derivable):
         if rows.averages is not None:
             found = _combined(found, rows.averages)
         names = [_entry_names(self.name, label, found.axes) for label in labels]
+        sums = None
         if self.paired:
-            found, names = _pairs(found, names)
+            found, sums, names = _pairs(found, names)
         notes = (*rows.notes, *found.notes)
         if found.effects and estimation.binding.reml:
             notes += ("The df take the effects' own variance as known.",)
         return Derived(
             function=found.function,
             names=list(itertools.chain.from_iterable(names)),
+            sums=sums,
             low=found.low.ravel(),
             high=found.high.ravel(),
             effects_spread=found.effects and found.effects[1].times_root(found.effects[0]),
@@ -232,8 +234,10 @@ def _combined(found: Predicted, weights: sparse.csr_array) -> Predicted:
     return found._replace(function=function, low=low, high=high, effects=effects)
 
 
-def _pairs(found: Predicted, names: list[list[str]]) -> tuple[Predicted, list[list[str]]]:
-    """Each prediction minus every later one, and the names of those differences."""
+def _pairs(
+    found: Predicted, names: list[list[str]]
+) -> tuple[Predicted, Callable[[Params], Array], list[list[str]]]:
+    """Each prediction minus every later one, the sums of those pairs, and their names."""
     if not 2 <= (count := len(names)) <= _MOST_PAIRED:
         raise ModelError(
             f"pairs() needs from 2 to {_MOST_PAIRED:,} predictions, not {count:,}: choose them "
@@ -241,7 +245,8 @@ def _pairs(found: Predicted, names: list[list[str]]) -> tuple[Predicted, list[li
         )
     first, second = np.triu_indices(count, 1)
     each = sparse.eye_array(count, format="csr")
+    sums = _combined(found._replace(effects=None), each[first] + each[second]).function
     found = _combined(found, each[first] - each[second])
     far = np.full(found.low.shape, np.inf)
     pairs = (zip(names[i], names[j], strict=True) for i, j in zip(first, second, strict=True))
-    return found._replace(low=-far, high=far), [list(map(" - ".join, pair)) for pair in pairs]
+    return found._replace(low=-far, high=far), sums, [list(map(" - ".join, pair)) for pair in pairs]

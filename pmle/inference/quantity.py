@@ -153,10 +153,15 @@ class Quantity:
 
     def _adopt(self, derived: Derived) -> None:
         self._derive(derived.function, labelled=False)
+        if self.layout.aliased.any():
+            sizes = np.abs(self.slopes)
+            if derived.sums is not None:
+                sizes = sizes + np.abs(Quantity(self.estimation, derived.sums).slopes)
+            self.aliased = self._inestimable(sizes)
         if self.aliased.any():
             # Such a value says only which of the aliased coefficients was held at 0.
-            factor = np.where(self.aliased, np.nan, 1.0).reshape(self.places.shape)
-            self._derive(lambda params: derived.function(params) * factor, labelled=False)
+            lost = self.aliased.reshape(self.places.shape)
+            self._derive(lambda p: jnp.where(lost, np.nan, derived.function(p)), labelled=False)
         self.names, self.null, self.notes = derived.names, derived.null, derived.notes
         self.low[:], self.high[:] = derived.low, derived.high
         self.effects_spread, self.known = derived.effects_spread, derived.known
@@ -218,19 +223,30 @@ class Quantity:
 
     @functools.cached_property
     def aliased(self) -> np.ndarray:
-        """Which entries rest on an aliased coefficient, so that the design cannot estimate them."""
-        if self.function is None:
-            return self.layout.aliased[self.index]
-        layout, found = self.layout, np.zeros(len(self.index), bool)
+        """Which entries the design cannot estimate.
+
+        A prediction must be the same whichever columns are held at 0. Any other function may read
+        the coefficients that are left as the summary shows them.
+        """
+        if not self.layout.aliased.any():
+            return np.zeros(len(self.index), bool)
+        found = self.depends_on(self.layout.aliased)
+        return found if self.function is None else found & self._inestimable(np.abs(self.slopes))
+
+    def _inestimable(self, sizes: np.ndarray) -> np.ndarray:
+        """Which entries change along a null direction, by more than rounding of slopes so large."""
+        blocks, found = self.layout.blocks, np.zeros(len(self.index), bool)
         for design in (one for one in self.estimation.model.designs.values() if one.dependencies):
-            slopes = self.slopes[:, layout.blocks[design.coef].scalars]
-            rests_on_aliased = slopes[:, design.aliased].any(axis=1)
+            null_space, width = (
+                np.zeros((self.layout.count, len(design.dependencies))),
+                len(design.labels),
+            )
+            null_space[blocks[design.coef].scalars] = design.null_space[:width]
             if (cutpoints := design.linear.cutpoints) is not None:
                 # They stand for an intercept, and raising that is the same as lowering them all.
-                slopes = np.c_[
-                    slopes, -self.slopes[:, layout.blocks[cutpoints].scalars].sum(axis=1)
-                ]
-            found |= rests_on_aliased & ~estimable(slopes, design.null_space)
+                null_space[blocks[cutpoints].scalars] = -design.null_space[width]
+            moved = null_space.any(axis=1)
+            found |= ~estimable(self.slopes[:, moved], null_space[moved], sizes[:, moved])
         return found
 
     @functools.cached_property

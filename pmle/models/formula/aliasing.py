@@ -5,7 +5,7 @@ dependencies found so far, so a tall matrix costs little more than one pass over
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +75,29 @@ def row_space(pieces: Iterable[csr_array], width: int) -> RowSpace:
     return space
 
 
-def estimable(gradients: np.ndarray | csr_array, null_space: np.ndarray) -> np.ndarray:
-    """Which of some functions, given as rows of gradients, change along no null direction."""
-    change, size = np.abs(gradients @ null_space), abs(gradients) @ np.abs(null_space)
-    return np.asarray((change <= _ROW_TOLERANCE * size).all(axis=-1))
+def estimable(
+    gradients: np.ndarray | csr_array, null_space: np.ndarray, sizes: np.ndarray | None = None
+) -> np.ndarray:
+    """Which of some functions, given as rows of gradients, change along no null direction.
+
+    If the gradients are what is left after terms have cancelled, `sizes` are those of the terms.
+    """
+    size = (abs(gradients) if sizes is None else sizes) @ np.abs(null_space)
+    return np.asarray((np.abs(gradients @ null_space) <= _ROW_TOLERANCE * size).all(axis=-1))
+
+
+def reordered(null_space: np.ndarray, order: Sequence[int]) -> dict[int, np.ndarray]:
+    """The dependencies among the same columns, had they come in this order.
+
+    Each is 1 in the column that earlier ones explain, and 0 in the other such columns.
+    """
+    vectors, places = null_space.T.copy(), np.full(null_space.shape[1], -1)
+    for column in reversed(order):
+        if not (weights := np.where(places < 0, np.abs(vectors[:, column]), 0)).any():
+            continue
+        places[chosen := weights.argmax()] = column
+        pivot, others = vectors[chosen] / vectors[chosen, column], vectors[:, column] != 0
+        left = vectors[others] - np.outer(vectors[others, column], pivot)
+        vectors[others] = np.where(np.abs(left) > _ROW_TOLERANCE * np.abs(vectors[others]), left, 0)
+        vectors[chosen] = pivot
+    return dict(zip(places.tolist(), vectors, strict=True))

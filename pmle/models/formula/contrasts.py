@@ -7,7 +7,7 @@ changing fastest. A factor's columns are the indicators of its levels, or of all
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -72,6 +72,12 @@ class Categorical:
     def width(self) -> int:
         return len(self.levels) - self.contrasts
 
+    def stand_in(self, used: np.ndarray) -> object:
+        """The level that serves as the baseline if that is not among those `used`, or else None."""
+        if self.contrasts and not used[self.baseline]:
+            return self.levels[int(np.argmax(used > 0))]
+        return None
+
     def codes(self, knowledge: Knowledge, source: Source) -> EitherArray:
         """The position of each row's level, if the baseline comes first."""
         if self.column is None:
@@ -118,11 +124,30 @@ class Term:
 
     def labels(self) -> list[str]:
         """The name of each column."""
+        return [":".join(names) or INTERCEPT for names in self.crossings()]
+
+    def crossings(self) -> list[tuple[str, ...]]:
+        """For each column, the names of its variables' own columns whose product it is."""
         parts = [
             [f"{name}[{label}]" for label in coded.labels] or [name]
             for name, coded in zip(self.variables, self.coded, strict=True)
         ]
-        return [":".join(names[::-1]) or INTERCEPT for names in itertools.product(*parts[::-1])]
+        return [names[::-1] for names in itertools.product(*parts[::-1])]
+
+    def in_order_of_aliasing(self, used: Mapping[str, np.ndarray]) -> list[int]:
+        """Its columns in the design, given which levels of each factor some row has.
+
+        Those of a level that stands in for an empty baseline come last, so that they are the ones
+        held at 0. The other coefficients are then those of data without the empty level.
+        """
+        last = {
+            f"{name}[{level}]"
+            for name, coded in zip(self.variables, self.coded, strict=True)
+            if isinstance(coded, Categorical) and coded.column is not None
+            if (level := coded.stand_in(used[coded.column])) is not None
+        }
+        is_last = [not last.isdisjoint(names) for names in self.crossings()]
+        return (self.span.start + np.argsort(is_last, kind="stable")).tolist()
 
     def entries(self, knowledge: Knowledge, source: Source) -> Entries:
         """The entries in the rows of the source. An array that is the same in all has one axis."""

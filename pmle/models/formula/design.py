@@ -162,6 +162,16 @@ class Design:
             how = "is constant, to 7 digits. If it does vary, centre it with scale()"
         return f"The column {labels[column]} {how}."
 
+    def describe_empty_levels(self) -> Iterator[str]:
+        """Sentences on the levels that no row has, and on what serves as their baseline instead."""
+        factors = [factor for term in self.terms for factor in term.factors]
+        for name, empty in self.empty_levels.items():
+            used = np.array([level not in empty for level in self.factors[name]])
+            levels = (factor.stand_in(used) for factor in factors if factor.column == name)
+            first = next((level for level in levels if level is not None), None)
+            instead = "" if first is None else f", so {first!r} serves as the baseline"
+            yield f"No row that counts has {name} = {listing(map(repr, empty), 4)}{instead}."
+
     def without_rows(self) -> "Design":
         """The design for a fit to other rows, which keeps only its levels, knots and centres."""
         return Design(self.name, self.linear, self.knowledge)

@@ -234,12 +234,10 @@ def with_aliasing(design: Design, rows: Rows, free: np.ndarray) -> Design:
     if not (design.columns and free.any()):
         return design
     width, implicit = len(design.labels), design.linear.cutpoints is not None
-    # An intercept that cutpoints stand for is tested first, and is stored last.
-    order = np.array([width] * implicit + np.flatnonzero(free).tolist(), int)
 
     def matrix(data: Dataset, weights: np.ndarray) -> csr_array:
         columns = [design.matrix(data, len(weights)), np.ones((len(weights), 1))]
-        return scipy.sparse.hstack(list(map(csr_array, columns)), "csr")[:, order]
+        return scipy.sparse.hstack(list(map(csr_array, columns)), "csr")
 
     def totals(data: Dataset, weights: np.ndarray) -> list[np.ndarray]:
         codes = design.source(data).codes
@@ -247,17 +245,22 @@ def with_aliasing(design: Design, rows: Rows, free: np.ndarray) -> Design:
         return [np.array(len(weights)), matrix(data, weights).power(2).sum(axis=0), *seen]
 
     count, squares, *seen = map(sum, zip(*rows.each(design, totals), strict=True))
-    scale = np.where(squares, np.sqrt(squares / count), 1.0)
+    times_seen = dict(zip(design.factors, seen, strict=True))
+    columns = (k for term in design.terms for k in term.in_order_of_aliasing(times_seen))
+    # An intercept that cutpoints stand for is tested first, and is stored last.
+    order = np.array([width] * implicit + [k for k in columns if free[k]], int)
+    scale = np.where(squares, np.sqrt(squares / count), 1.0)[order]
     unit = scipy.sparse.diags_array(1 / scale)
-    local = row_space((matrix(*piece) @ unit for piece in rows.pieces(design)), len(order))
+    pieces = (matrix(*piece)[:, order] @ unit for piece in rows.pieces(design))
+    local = row_space(pieces, len(order))
     space = functools.reduce(RowSpace.joined, rows.hosts.share(local))
     dependencies = {}
     for place, vector in space.dependencies().items():
         dependencies[int(order[place])] = direction = np.zeros(width + implicit)
         direction[order] = vector * scale[place] / scale
     empty = {
-        name: tuple(levels[k] for k in np.flatnonzero(times == 0))
-        for (name, levels), times in zip(design.factors.items(), seen, strict=True)
+        name: tuple(design.factors[name][k] for k in np.flatnonzero(times == 0))
+        for name, times in times_seen.items()
         if not np.all(times)
     }
     return dataclasses.replace(design, dependencies=dependencies, empty_levels=empty)
