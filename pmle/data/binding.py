@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pmle.data.dataset import Dataset
+from pmle.data.dataset import Dataset, as_dataset
 from pmle.errors import DataError, EmptyError, ModelError
 
 _WHOLE_TOLERANCE = 1e-12
@@ -21,6 +21,19 @@ def reml_names(reml: object) -> tuple[str, ...]:
             f'reml="loc" or reml=["intercept", "slope"], not {reml!r}'
         )
     return tuple(dict.fromkeys(names))
+
+
+def column_name(given: object, data: object) -> str | None:
+    """The column that an option is, if it was given by its name or as that column itself."""
+    if given is None or isinstance(given, str):
+        return given
+    if not isinstance(name := getattr(given, "name", None), str):
+        return None
+    try:
+        same = np.array_equal(as_dataset(data)[name].as_given(), np.asarray(given))
+    except DataError:  # such as a year that was taken from a column of dates, and kept its name
+        return None
+    return name if same else None
 
 
 @dataclass(frozen=True, eq=False)

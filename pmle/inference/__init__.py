@@ -11,7 +11,7 @@
   components.
 - `comparison`, `evidence` and `validation` weigh one model against another.
 - `prediction` is a quantity for those methods: a mean in the rows that `grid` lays out, which
-  `columns` describes.
+  `columns` describes. `nesting` finds the columns of which each group has its own value.
 - `goodness` tests one model against its data.
 - `requirements` and `same_data` refuse the fits for which a method would mislead.
 - `conjugacy` alone is exact and needs no fit.

@@ -1,16 +1,19 @@
 """The columns that a fit reads: which of them are factors, and a typical value of the others."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable
 
 import numpy as np
 
+from pmle.data.binding import column_name
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset
 from pmle.errors import DataError, ModelError, suggestion
 from pmle.fitting.estimation import Estimation
 from pmle.models.definition import Labels
 from pmle.models.formula.design import Design
+from pmle.models.problem import RowSource
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.inputs import Plan
 from pmle.models.story.program import RowProgram
@@ -133,13 +136,31 @@ class FittedColumns:
         values = np.ma.masked_invalid(column.values.astype(float))
         return np.ma.filled(np.ma.average(values, axis=0, weights=weights), np.nan)
 
-    def _training(self, name: str) -> tuple[Column, np.ndarray]:
-        """A column in the rows that count, and their weights."""
+    def weights_of(self, data: Dataset, count: int) -> tuple[np.ndarray, tuple[str, ...]]:
+        """The weights of some rows, if they have the column of the fit's, and a note on that."""
+        binding = self.estimation.binding
+        if binding.weights is None:
+            return np.ones(count), ()
+        if (name := column_name(binding.weights, self.estimation.data)) not in data or not name:
+            return np.ones(count), (
+                "Each row counts once: the rows lack the fit's weights column.",
+            )
+        weights = dataclasses.replace(binding, weights=name).read_weights(data, count, "row")
+        assert weights is not None
+        return weights, (f"Averaged with the weights in {name}.",)
+
+    def training_rows(self, purpose: str) -> RowSource:
+        """The rows that count. If they are not at hand, the error begins with their `purpose`."""
         try:
             source = self.estimation.problem().rows
             source.require_in_memory()
         except (DataError, ModelError) as error:
-            raise DataError(
-                f"a grid takes {name!r} from the training rows unless at= gives it: {error}"
-            ) from None
+            raise DataError(f"{purpose}: {error}") from None
+        return source
+
+    def _training(self, name: str) -> tuple[Column, np.ndarray]:
+        """A column in the rows that count, and their weights."""
+        source = self.training_rows(
+            f"a grid takes {name!r} from the training rows unless at= gives it"
+        )
         return source.data[name], source.row_weights()

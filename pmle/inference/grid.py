@@ -12,6 +12,7 @@ from pmle.data.column import Column, to_column
 from pmle.data.dataset import Dataset, Selection, View
 from pmle.data.labels import lookup_key, positions
 from pmle.errors import DataError, ModelError, listing
+from pmle.inference import nesting
 from pmle.inference.columns import FittedColumns
 from pmle.models.story.inputs import row_count
 
@@ -31,6 +32,8 @@ class Rows:
     averages: csr_array | None = None
     """Each entry's weights on the rows, if it is not just one of them."""
     notes: tuple[str, ...] = ()
+    places: np.ndarray | None = None
+    """For a grid, each entry's position along the columns that label it."""
 
 
 def grid(
@@ -51,18 +54,62 @@ def grid(
     index = _combinations({name: column.values.shape[0] for name, column in axes.items()})
     table = {name: _repeated(column, index[name]) for name, column in axes.items()}
     count = math.prod(column.values.shape[0] for column in axes.values())
-    table |= {name: to_column(name, np.repeat([mean], count, 0)) for name, mean in means.items()}
+    numbers = {name: np.repeat([mean], count, 0).astype(float) for name, mean in means.items()}
 
-    notes = []
-    if means:
-        held = (f"{name} = {mean:.6g}" if not mean.ndim else name for name, mean in means.items())
-        notes.append(f"At their means: {listing(held)}.")
-    if by and (averaged := [name for name in axes if name not in by and index[name].any()]):
-        notes.append(f"Averaged with equal weights over {listing(averaged)}.")
-    shown = {name: (_texts(axes[name]), index[name]) for name in by or axes}
-    labels, averages = _averages(shown, count)
     groupings = _given_groupings(columns, [*at, *by])
-    return Rows(Dataset(table), groupings, labels, averages if by else None, tuple(notes))
+    free = [name for name in (*axes, *means) if name not in at]
+    kept, is_own = _keep_groups_own(columns, groupings, free, table, numbers)
+    table |= {name: to_column(name, values) for name, values in numbers.items()}
+    table = {name: _repeated(column, kept) for name, column in table.items()}
+
+    notes = [f"At each group's own value: {listing(is_own)}."] if is_own else []
+    own = {name for name, rows in is_own.items() if rows[kept].all()}
+    if held := {name: mean for name, mean in means.items() if name not in own}:
+        texts = (f"{name} = {mean:.6g}" if not mean.ndim else name for name, mean in held.items())
+        notes.append(f"At their means: {listing(texts)}.")
+    if by and (averaged := [n for n in axes if n not in (*by, *own) and index[n].any()]):
+        notes.append(f"Averaged with equal weights over {listing(averaged)}.")
+    shown = {name: (_texts(axes[name]), index[name][kept]) for name in by or axes}
+    labels, places, averages = _averages(shown, np.ones(len(kept)))
+    return Rows(Dataset(table), groupings, labels, averages if by else None, tuple(notes), places)
+
+
+def _keep_groups_own(
+    columns: FittedColumns,
+    groupings: Sequence[str],
+    free: Sequence[str],
+    table: Mapping[str, Column],
+    numbers: Mapping[str, np.ndarray],
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Give each named group its own value of those `free` columns that are constant within groups.
+
+    The values of `numbers` are replaced. The rows in which `table` has another level are left out.
+
+    Returns:
+        The rows that are kept, and for each such column, which rows have their group's value.
+    """
+    count = max((len(column.values) for column in table.values()), default=1)
+    kept, is_own = np.ones(count, bool), dict[str, np.ndarray]()
+    for per in groupings:
+        parts = {part: table[part] for part in columns.groupings[per] if part in table}
+        if not parts or not (names := [name for name in free if name not in parts]):
+            continue
+        training = columns.training_rows(
+            f"only the training rows tell if each {per} has its own {listing(names)}. Give those "
+            "in at=, or predict for rows of data"
+        )
+        for name, (rows, own) in nesting.own_values(training.data, parts, names).items():
+            earlier = is_own.setdefault(name, np.zeros(count, bool))
+            if name in table:
+                kept[rows] &= nesting.agree(_repeated(table[name], rows), own)
+            else:
+                same = (numbers[name][rows] == own.values).all(tuple(range(1, own.values.ndim)))
+                kept[rows] &= same | ~earlier[rows]
+                numbers[name][rows] = own.values
+            earlier[rows] = True
+    if not kept.any():
+        raise DataError(f"the groups that are named differ in {listing(is_own)}: give that in at=")
+    return np.flatnonzero(kept), {name: rows for name, rows in is_own.items() if rows.any()}
 
 
 def given_rows(
@@ -89,8 +136,9 @@ def given_rows(
         shown = {"row": (list(map(str, range(count))), index[None])} | shown
     else:
         shown = {name: shown.get(name) or _levels_of(columns, table[name]) for name in by}
-    labels, averages = _averages(shown, len(index[None]))
-    return Rows(table, groupings, labels, averages if by else None)
+    weights, notes = columns.weights_of(data, count) if by else (np.ones(count), ())
+    labels, _, averages = _averages(shown, weights[index[None]])
+    return Rows(table, groupings, labels, averages if by else None, notes)
 
 
 def _given_groupings(columns: FittedColumns, names: Sequence[str]) -> tuple[str, ...]:
@@ -144,14 +192,16 @@ def _levels_of(columns: FittedColumns, column: Column) -> tuple[list[str], np.nd
 
 
 def _averages(
-    shown: Mapping[str, tuple[list[str], np.ndarray]], count: int
-) -> tuple[list[str], csr_array]:
-    """The label of each combination of some columns' values that occurs, and its rows' weights.
+    shown: Mapping[str, tuple[list[str], np.ndarray]], weights: np.ndarray
+) -> tuple[list[str], np.ndarray, csr_array]:
+    """Each combination of some columns' values that occurs: its label, place and rows' shares.
 
     Each column is given as the texts of its values, and each row's position among those.
     """
-    codes = np.reshape([index for _, index in shown.values()], (len(shown), count)).T
-    found, entry, sizes = np.unique(codes, axis=0, return_inverse=True, return_counts=True)
+    codes = np.reshape([index for _, index in shown.values()], (len(shown), len(weights))).T
+    rows = np.flatnonzero(weights)
+    found, entry = np.unique(codes[rows], axis=0, return_inverse=True)
+    shares = weights[rows] / np.bincount(entry, weights[rows])[entry]
     texts = [[f"{name}={text}" for text in texts] for name, (texts, _) in shown.items()]
     labels = [", ".join(axis[k] for axis, k in zip(texts, at, strict=True)) for at in found]
-    return labels, csr_array((1 / sizes[entry], (entry, np.arange(count))))
+    return labels, found, csr_array((shares, (entry, rows)), (len(found), len(weights)))

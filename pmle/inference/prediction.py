@@ -105,9 +105,11 @@ def prediction(
         name: a draw, or a `linear` for its value on the link scale. A draw that has labels gives
             each level's probability.
         data: the rows. By default they are a grid of every combination of the factors' levels and
-            then of `at`'s values, the last varying fastest, with other numbers at their means.
+            then of `at`'s values, the last varying fastest, with other numbers at their means. A
+            named group keeps its own value of a column that is constant within groups.
         at: one or more values for some columns. Each row of `data` is taken at each of them.
-        by: one or more columns. The predictions are averaged within their levels.
+        by: one or more columns. The predictions are averaged within their levels, with the
+            fit's weights if `data` has their column.
         effects: what becomes of the random effects of a grouping that the rows do not give:
             "typical" keeps them at their prior's centre, and "average" integrates them out.
 

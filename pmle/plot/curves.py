@@ -1,22 +1,25 @@
 """Pictures of a fit against one of its columns: the mean with its band, and the residuals."""
 
-import itertools
+import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.gridspec import GridSpec
 from matplotlib.typing import ColorType
 
 from pmle.data.column import Column
-from pmle.data.labels import are_numbers
+from pmle.data.labels import are_numbers, sort_of
 from pmle.errors import ModelError
 from pmle.fitting.estimation import Estimation
 from pmle.fitting.outcome import Outcome, outcome
 from pmle.fitting.record import Fit
 from pmle.inference.columns import FittedColumns
+from pmle.inference.grid import grid
 from pmle.inference.prediction import column_names, prediction
 from pmle.inference.requirements import require_estimates
 from pmle.inference.wald import wald
@@ -32,6 +35,8 @@ _MOST_POINTS = 20_000
 """Of more rows, a random sample of this many is shown."""
 _MOST_IN_LEGEND = 12
 """More curves than this get no legend."""
+_MOST_TICKS, _MOST_LETTERS = 30, 60
+"""An axis names at most so many levels, and turns their names if they have more letters in all."""
 _LEVEL_WIDTH = 0.6
 """The share of the distance between two levels that the marks of one take up."""
 _IN_FRONT = 3
@@ -46,23 +51,37 @@ class _Axis:
     levels: Labels | None
 
     @property
+    def is_time(self) -> bool:
+        """Whether it holds dates, and shows them at their distances in time."""
+        return self.levels is None and self.column.text
+
+    @property
     def positions(self) -> np.ndarray:
         """Where each row is, or NaN if its cell is missing."""
+        if self.is_time:
+            return np.append(dates.date2num(self.column.levels), np.nan)[self.column.values]
         if self.levels is None:
             return self.column.values.astype(float)
         codes = self.column.codes(self.levels)
         return np.where(codes < 0, np.nan, codes)
 
-    def jittered(self, rng: np.random.Generator, width: float) -> np.ndarray:
-        """The same, with the rows of each level spread over this width."""
-        spread = rng.uniform(-width / 2, width / 2, len(self.column.values))
-        return self.positions + spread * (self.levels is not None)
+    def jittered(self, rows: np.ndarray, rng: np.random.Generator, width: float) -> np.ndarray:
+        """The same for some rows, with those of each level spread over this width."""
+        spread = rng.uniform(-width / 2, width / 2, len(rows))
+        return self.positions[rows] + spread * (self.levels is not None)
 
     def label(self, ax: Axes) -> None:
-        """Name the column, and any levels."""
+        """Name the column, and its dates or as many of its levels as can be read."""
         ax.set_xlabel(literal(self.column.name))
-        if self.levels is not None:
-            ax.set_xticks(range(len(self.levels)), map(literal, self.levels))
+        if self.is_time:
+            ax.xaxis.set_major_locator(locator := dates.AutoDateLocator())
+            ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+        elif self.levels is not None:
+            texts = [str(level).removesuffix(" 00:00:00") for level in self.levels]
+            step = math.ceil(len(texts) / _MOST_TICKS)
+            ax.set_xticks(range(len(texts))[::step], map(literal, texts[::step]))
+            if sum(len(text) + 1 for text in texts[::step]) > _MOST_LETTERS:
+                ax.tick_params("x", labelrotation=90)
 
 
 class _Mark(NamedTuple):
@@ -113,19 +132,27 @@ def curve(
         seen = outcome(estimation, name, given_effects=True) if is_draw else None
         bars = is_draw and columns.trace is not None and has_measured_errors(columns.trace, name)
 
-    at = _curve_points(x)
-    means = wald(fit, prediction(name, at={over: x.levels or at}, by=[*groups, over]))
+        at = _curve_points(x)
+        asked = prediction(name, at={over: x.levels or at}, by=[*groups, over])
+        # Groups that are nested in a factor occur with only one of its levels.
+        entries = grid(columns, columns.behind(name), asked.at, asked.by).places
+        assert entries is not None
+        curves, curve_of = np.unique(entries[:, :-1], axis=0, return_inverse=True)
+
+    means = wald(fit, asked)
     if np.isnan(means.value).all():
         raise ModelError(
             f"{name!r} has no mean, or none that the data can estimate, along {over!r}"
         )
-    keys = list(itertools.product(*levels.values()))
-    bands = np.reshape([means.value, means.lower, means.upper], (3, len(keys), len(at), -1))
+    keys = [tuple(map(operator.getitem, levels.values(), one)) for one in curves]
+    found = np.reshape([means.value, means.lower, means.upper], (3, len(entries), -1))
+    bands = np.full((3, len(keys), len(at), found.shape[-1]), np.nan)
+    bands[:, curve_of, entries[:, -1]] = found
     label, outcomes = name, (seen and seen.labels) or tuple(range(bands.shape[-1]))
     if bands.shape[-1] == 2 and not are_numbers(outcomes):
         label, bands = f"P({name} = {outcomes[1]})", bands[..., 1:]
     elif bands.shape[-1] > 1:
-        label, keys = f"P({name})", list(itertools.product(*levels.values(), outcomes))
+        label, keys = f"P({name})", [(*key, one) for key in keys for one in outcomes]
 
     ax = axes(ax, over, label)
     x.label(ax)
@@ -142,16 +169,21 @@ def curve(
     x, group = _Axis(_beside(estimation, seen, over), x.levels), np.zeros(len(seen.low), int)
     if bands.shape[-1] > 1 or not groups:
         marks = [_Mark("0.25", 0.0, _LEVEL_WIDTH)]
-    for column, labels in levels.items() if len(marks) > 1 else ():
-        group = group * len(labels) + _beside(estimation, seen, column).groups(labels)
+    if len(marks) > 1:
+        codes = [_beside(estimation, seen, n).groups(labels) for n, labels in levels.items()]
+        shape = tuple(map(len, levels.values()))
+        group = np.searchsorted(*(np.ravel_multi_index(k, shape) for k in (curves.T, codes)))
     rng, below = np.random.default_rng(0), _beneath(ax)
-    scores, shown = seen.quantile_residuals(rng), _sample(seen, rng)
-    places, errors = x.jittered(rng, 0.6 * marks[0].width), seen.moment("sd") if bars else None
+    shown, errors = _sample(estimation, seen, rng), seen.moment("sd") if bars else None
+    scores, places = (
+        seen.quantile_residuals(rng, shown),
+        x.jittered(shown, rng, 0.6 * marks[0].width),
+    )
     for k, mark in enumerate(marks):
-        rows, style = shown[group[shown] == k], _style(mark.colour, len(shown), faint=has_levels)
+        own, style = group[shown] == k, _style(mark.colour, len(shown), faint=has_levels)
         if bands.shape[-1] == 1:
-            _draw_values(ax, places + mark.shift, seen, errors, rows, style)
-        below.plot(places[rows] + mark.shift, scores[rows], "o", **style)
+            _draw_values(ax, places[own] + mark.shift, seen, errors, shown[own], style)
+        below.plot(places[own] + mark.shift, scores[own], "o", **style)
     x.label(below)
     return ax
 
@@ -183,17 +215,19 @@ def residuals(
     if over is not None:
         column = _beside(estimation, seen, over)
         levels = estimation.model.levels.get(column.name)
-        x = _Axis(column, levels or (column.levels if column.kind in "bU" else None))
+        levels = levels or (column.levels if column.kind in "bU" else None)
+        x = _Axis(column, None if levels and sort_of(levels[0]) == "date" else levels)
     elif seen.labels is not None and len(seen.labels) > 2 and seen.probs is not None:
         x = _Axis(Column(f"fitted rank of {seen.name}", seen.probs @ range(len(seen.labels))), None)
     else:
         x = _Axis(Column(f"fitted mean of {seen.name}", seen.moment("mean")), None)
     if not np.isfinite(x.positions).any():
         raise ModelError(f"{x.column.name} has no finite value: name another column in over=")
-    scores, rows = seen.quantile_residuals(rng), _sample(seen, rng)
+    rows = _sample(estimation, seen, rng)
+    scores = seen.quantile_residuals(rng, rows)
     ax = axes(ax, "", f"quantile residual of {seen.name}")
     _draw_guides(ax)
-    ax.plot(x.jittered(rng, _LEVEL_WIDTH)[rows], scores[rows], "o", **_style("C0", len(rows)))
+    ax.plot(x.jittered(rows, rng, _LEVEL_WIDTH), scores, "o", **_style("C0", len(rows)))
     x.label(ax)
     return ax
 
@@ -215,9 +249,12 @@ def _curve_points(x: _Axis) -> np.ndarray:
     return np.unique([np.quantile(values[[0, -1]], steps), np.quantile(values, steps)])
 
 
-def _sample(seen: Outcome, rng: np.random.Generator) -> np.ndarray:
-    """The rows to show."""
-    return np.sort(rng.permutation(len(seen.low))[:_MOST_POINTS])
+def _sample(estimation: Estimation, seen: Outcome, rng: np.random.Generator) -> np.ndarray:
+    """The rows to show, each as often as its frequency says."""
+    ends = np.cumsum(estimation.binding.repeats(seen.weights)).astype(int)
+    if ends[-1] <= _MOST_POINTS:
+        return np.searchsorted(ends, np.arange(ends[-1]), "right")
+    return np.searchsorted(ends, np.sort(rng.choice(ends[-1], _MOST_POINTS, False)), "right")
 
 
 def _style(colour: ColorType, count: int, *, faint: bool = False) -> dict[str, Any]:
@@ -250,15 +287,13 @@ def _draw_values(
     rows: np.ndarray,
     style: dict[str, Any],
 ) -> None:
-    """Draw these rows' values, and a censored one hollow at an end of its range."""
-    exact, censored = (
-        rows[seen.low[rows] == seen.high[rows]],
-        rows[seen.low[rows] < seen.high[rows]],
-    )
-    bars = None if errors is None else errors[exact]
-    ax.errorbar(x[exact], seen.values[exact], bars, fmt="o", elinewidth=1, **style)
-    if len(censored):
-        end = np.where(np.isfinite(seen.low), seen.low, seen.high)
+    """Draw these rows' values at x, and a censored one hollow at an end of its range."""
+    low, high = seen.low[rows], seen.high[rows]
+    exact, censored = low == high, low < high
+    bars = None if errors is None else errors[rows[exact]]
+    ax.errorbar(x[exact], seen.values[rows[exact]], bars, fmt="o", elinewidth=1, **style)
+    if censored.any():
+        end = np.where(np.isfinite(low), low, high)
         ax.plot(x[censored], end[censored], "o", markerfacecolor="none", **style)
 
 

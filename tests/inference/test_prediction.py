@@ -245,3 +245,30 @@ def test_effects_are_averaged_through_the_link():
 def test_a_wrong_request_is_named(counts, name, options, message):
     with pytest.raises(ValueError, match=message):
         pmle.wald(counts, prediction(name, **options))
+
+
+def test_a_named_group_keeps_the_columns_that_are_constant_within_it(tmp_path):
+    table = TABLE.assign(coast=SITE % 3 == 0, area=np.sqrt(SITE))
+    model = pmle.regression(dist.Normal, "y", loc="~ coast + area + x + (1 | site)")
+    fit = pmle.fit(model, table)
+    sites = table.drop_duplicates("site").assign(x=table.x.mean())
+    found = pmle.wald(fit, prediction("y", at={"site": [*"abcdefghij", "new"]}, by="site"))
+    new = fit.params["loc"]["coef"] @ [1, 0.5, table.area.mean(), table.x.mean()]
+    assert_allclose(found.value, [*fit.predict("y", sites.drop(columns="y")), new])
+    lines = pmle.plot.curve(fit, "loc", "x", by=["coast", "site"]).get_legend().get_texts()
+    assert [text.get_text() for text in lines][5:7] == ["False, i", "True, a"]
+    fit.save(tmp_path / "fit.pmle")
+    with pytest.raises(pmle.DataError, match="if each site has its own coast, area, x"):
+        pmle.wald(pmle.load(tmp_path / "fit.pmle", model), prediction("y", by="site"))
+
+
+def test_rows_are_averaged_and_drawn_with_their_frequencies():
+    table = TABLE.assign(n=np.arange(60) % 4, day=pd.date_range("2020-01-01", periods=60))
+    model = pmle.regression(dist.Poisson, "count", rate="~ arm + old + x")
+    fit, repeated = pmle.fit(model, table, weights="n"), TABLE.loc[table.index.repeat(table.n)]
+    means = repeated.groupby("arm", observed=True)["count"].mean()
+    assert_allclose(pmle.wald(fit, prediction("count", table, by="arm")).value, means, 1e-6)
+    ax = pmle.plot.residuals(fit, over="day")
+    days = np.repeat(table.day.to_numpy().astype("M8[D]").astype(float), table.n)
+    assert_allclose(ax.lines[-1].get_xdata(), days)
+    assert len(ax.get_xticks()) < 12

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pmle.data.binding import Binding
+from pmle.data.binding import Binding, column_name
 from pmle.data.dataset import Dataset
 from pmle.fitting.batch import Solutions
 from pmle.fitting.estimation import Computed, Estimation, Saved, frozen
@@ -72,7 +72,12 @@ class Results:
         rows = self.groups.rows(group)
         weights = None if self.weights is None else self.weights[rows]
         subset = Subset(self.data, rows, len(self.groups.order))
-        return subset, dataclasses.replace(self.binding, weights=weights)
+        named = self._weights_column
+        return subset, dataclasses.replace(self.binding, weights=named or weights)
+
+    @functools.cached_property
+    def _weights_column(self) -> str | None:
+        return column_name(self.binding.weights, self.data)
 
     def problem(self, group: int) -> Problem:
         """The model joined to one group's data, which must be at hand."""

@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pmle.data.binding import Binding
-from pmle.data.dataset import as_dataset
-from pmle.errors import DataError
+from pmle.data.binding import Binding, column_name
 from pmle.fitting.estimation import Estimation, Saved
 from pmle.fitting.storage import archive
 from pmle.models import identity, probing
@@ -30,19 +28,6 @@ _MOST_SLOPES = 1_000_000
 Record = dict[str, object]
 
 
-def _column_name(given: object, data: object) -> str | None:
-    """The column that an option is, if it was given by its name or as that column itself."""
-    if given is None or isinstance(given, str):
-        return given
-    if not isinstance(name := getattr(given, "name", None), str):
-        return None
-    try:
-        same = np.array_equal(as_dataset(data)[name].as_given(), np.asarray(given))
-    except DataError:  # such as a year that was taken from a column of dates, and kept its name
-        return None
-    return name if same else None
-
-
 def write(
     path: str | os.PathLike[str], kind: str, fit: Estimation, binding: Binding, record: Record
 ) -> None:
@@ -58,7 +43,7 @@ def write(
     header = {
         "model": identity.describe(fit.model),
         "probe": saved.probe,
-        "weights": _column_name(weights, fit.data) or weights is not None or saved.weighted,
+        "weights": column_name(weights, fit.data) or weights is not None or saved.weighted,
         "missing": binding.missing,
         "weighting": binding.weighting,
         "reml": binding.reml,
@@ -131,7 +116,7 @@ def groups_record(results: "Results") -> Record:
         "values": results.layout.values(results.z),
         "labels": groups.labels,
         "remarks": _findings(results.remarks),
-        "by": groups.by if groups.names else _column_name(groups.by, results.data),
+        "by": groups.by if groups.names else column_name(groups.by, results.data),
         "traces": np.concatenate(traces),
         "lengths": np.array([len(trace) for trace in traces]),
         "others": {group: fit_record(fit) for group, fit in results.others.items()},
