@@ -58,6 +58,7 @@ class Estimates(Reported):
     _df: float | np.ndarray = np.inf
     _roots: Sequence[Root] = ()
     """Without any, the entries count as uncorrelated."""
+    _nulls: float | np.ndarray = np.nan
     _groups: Mapping[str, list[Any]] = field(default_factory=dict)
     """For `Fits`, the columns that label the groups."""
 
@@ -130,7 +131,8 @@ class Estimates(Reported):
 
     def _report(self) -> Report:
         shown = {name: column.ravel()[:MOST_ROWS] for name, column in self._flat.items()}
-        shown["df"] = np.broadcast_to(self._df, self._flat["value"].shape).ravel()[:MOST_ROWS]
+        for name, column in {"df": self._df, "null": self._nulls}.items():
+            shown[name] = np.broadcast_to(column, self._flat["value"].shape).ravel()[:MOST_ROWS]
         names = list(itertools.islice(row_names(self), MOST_ROWS))
         lines = [*left_out(self._flat["value"].size, MOST_ROWS, "to_dict()"), *self.notes]
         return Report(self.method, *estimate_table("quantity", names, shown, self.level), lines)

@@ -147,6 +147,8 @@ def estimate_table(
     }
     if is_t:
         cells["df"] = map(df_text, columns["df"])
+    if np.nan_to_num(columns.get("null", 0)).any():
+        cells["null"] = map(number, columns["null"])
     if "statistic" in columns:
         statistics = columns["statistic"].round(2) + 0.0  # which turns -0 into 0
         cells["t" if is_t else "z"] = ("-" if np.isnan(x) else fixed(x, 2) for x in statistics)

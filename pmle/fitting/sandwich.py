@@ -1,6 +1,7 @@
 """The middle of the sandwich covariance: the spread of the units' or the clusters' scores."""
 
 import itertools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,24 +19,33 @@ _STEP = 1e-3
 """In standard errors. Scores that JAX cannot trace are central differences over this."""
 
 
+class Sandwich(NamedTuple):
+    """The spread of the scores, in units of the standard errors that the curvature gives."""
+
+    factor: np.ndarray
+    """M such that `root @ M` is a root of the sandwich."""
+    clusters: int
+    """How many clusters there are, or else how many units."""
+    size: float
+    """The norm that M would have if no scores cancelled within clusters."""
+
+
 def sandwich_factor(
     problem: Problem, z: np.ndarray, root: np.ndarray, cluster: object = None
-) -> tuple[np.ndarray, int]:
-    """M such that `root @ M` is a root of the sandwich, and the count of units or clusters.
-
-    The columns of `root` have the inverse Hessian as their outer product.
-    """
+) -> Sandwich:
+    """The sandwich, given columns `root` that have the inverse Hessian as their outer product."""
     if cluster is not None:
         problem.rows.require_in_memory()
     root = np.hstack([np.nan_to_num(root), np.zeros((len(root), 1))])
     local = []
     for block in problem.blocks():
-        sums = _score_sums(block, z, root, cluster)
-        local.append((np.linalg.qr(sums, mode="r"), len(sums)))
-    factors, counts = zip(*itertools.chain(*problem.hosts.share(local)), strict=True)
+        sums, square = _score_sums(block, z, root, cluster)
+        local.append((np.linalg.qr(sums, mode="r"), len(sums), square))
+    factors, counts, squares = zip(*itertools.chain(*problem.hosts.share(local)), strict=True)
     if sum(counts) < 2:
         raise DataError("robust errors need at least two independent units or clusters")
-    return np.transpose(np.linalg.qr(np.vstack(factors), mode="r")), sum(counts)
+    factor = np.transpose(np.linalg.qr(np.vstack(factors), mode="r"))
+    return Sandwich(factor, sum(counts), sum(squares) ** 0.5)
 
 
 def cluster_notes(problem: Problem, cluster: object) -> list[str]:
@@ -63,8 +73,10 @@ def _scores(program: Program, z: Array, directions: Array, part: Part) -> Array:
     return jnp.concatenate(jax.lax.map(chunk, part.arrays))
 
 
-def _score_sums(problem: Problem, z: np.ndarray, root: np.ndarray, cluster: object) -> np.ndarray:
-    """Each unit's or cluster's score, scaled so that their outer products add up."""
+def _score_sums(
+    problem: Problem, z: np.ndarray, root: np.ndarray, cluster: object
+) -> tuple[np.ndarray, float]:
+    """Each unit's or cluster's score, whose outer products add up, and the units' total square."""
     units, compiled = problem.rows.units(), problem.program.compiled(_scores)
     weights, counted = units.weights[:, None], units.weights != 0
     if problem.program.traceable:
@@ -74,10 +86,12 @@ def _score_sums(problem: Problem, z: np.ndarray, root: np.ndarray, cluster: obje
         ahead, behind = np.split(np.array([problem.terms(problem.params(z + m)) for m in moves]), 2)
         scores = (ahead - behind).T / (2 * _STEP)
     scores = np.where(weights != 0, scores, 0.0)
+    # A frequency of 3 is three independent rows. A sampling weight of 3 is one row, tripled.
+    of_units = (weights if problem.binding.sampling else np.sqrt(weights)) * scores
+    square = float(np.sum(of_units**2))
     if cluster is None:
-        # A frequency of 3 is three independent rows. A sampling weight of 3 is one row, tripled.
-        return (weights if problem.binding.sampling else np.sqrt(weights)) * scores
+        return of_units, square
     groups = units.labels(cluster, "cluster")
     sums = np.zeros((groups.max() + 1, root.shape[1]))
     np.add.at(sums, groups, weights * scores)
-    return sums[np.unique(groups[counted])]
+    return sums[np.unique(groups[counted])], square

@@ -31,6 +31,8 @@ _LEVEL = 0.95
 
 def describe(fit: "Fit", estimation: Estimation) -> Report:
     """The summary of a fit. Without formulas, all the parameters are in one table."""
+    if fit.status == "failed":
+        return Report(f"{fit.model.name}: no fit", [], [], [f"Failed: {fit.findings[0].message}"])
     layout, designs = estimation.layout, estimation.model.designs.values()
     effects = [effect for design in designs for effect in design.effects]
     is_coefficient, is_other = estimation.coefficients, ~(estimation.coefficients | layout.latent)

@@ -292,7 +292,7 @@ def _joint_test(
     whitened = scaled @ axes / sizes[:rank]
     if covariance.factor is not None:
         axes, sizes, _ = np.linalg.svd(covariance.root(directions), full_matrices=False)
-        if np.count_nonzero(sizes > _CONSISTENT) < rank:
+        if np.count_nonzero(sizes > (covariance.least or _CONSISTENT)) < rank:
             raise DataError(
                 f"the sandwich cannot test {rank} values at once: it has too few independent "
                 "units or clusters, or a coefficient rests on only one of them"

@@ -1,8 +1,12 @@
 """Adjustments for making many tests, or many intervals, at once."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import scipy
 from scipy.special import chdtrc, fdtrc, ndtri, stdtr, stdtrit
+
+from pmle.fitting.estimates import Root
 
 _DIRECTIONS = 2**12, 2**17
 """The fewest and the most directions over which the largest statistic is averaged."""
@@ -14,6 +18,8 @@ _RANK_TOLERANCE = 1e-6
 """A singular value below this share of the largest moves no statistic noticeably."""
 _FEWEST_EFFECTIVE = 100
 """A tail probability that rests on fewer directions gives way to Šidák's bound, which is near."""
+_SAME_TEST = 1e-9
+"""Statistics that are this close differ only by rounding."""
 _MOST_SOLVED = 12
 """The level is solved for at most this many degrees of freedom, and interpolated between them."""
 
@@ -25,10 +31,23 @@ def joint_p_value(
     return np.where(np.isinf(df), chdtrc(rank, chi_squared), fdtrc(rank, df, chi_squared / rank))
 
 
+def distinct_tests(statistics: np.ndarray, roots: Sequence[Root]) -> tuple[np.ndarray, np.ndarray]:
+    """One entry for each test, and each entry's position among those.
+
+    Entries are one test if they are the same statistic up to its sign, as the probabilities of an
+    outcome's two levels give. `roots` are the parts of their covariance, and no variance is 0.
+    """
+    rng, errors = np.random.default_rng(0), np.sqrt(sum((root**2).sum(axis=1) for root in roots))
+    along = sum(root @ rng.normal(size=root.shape[1]) for root in roots)
+    keys = np.abs(np.c_[statistics, along / errors])
+    order = np.argsort(keys.sum(axis=1), kind="stable")
+    is_new = (np.abs(np.diff(keys[order], axis=0, prepend=-1)) > _SAME_TEST).any(axis=1)
+    return order[is_new], (np.cumsum(is_new) - 1)[np.argsort(order)]
+
+
 def holm(p_values: np.ndarray) -> np.ndarray:
-    """Holm's step-down p-values. A NaN does not count as a test."""
-    order = np.argsort(p_values)[: np.count_nonzero(~np.isnan(p_values))]
-    adjusted = p_values.copy()
+    """Holm's step-down p-values."""
+    order, adjusted = np.argsort(p_values), p_values.copy()
     adjusted[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
     return np.minimum(adjusted, 1.0)
 

@@ -8,6 +8,11 @@ from pmle.errors import ModelError
 from pmle.fitting import sandwich
 from pmle.fitting.estimation import Estimation
 
+_CANCELLED = 1e-5
+"""A share of the scores' size. A sandwich error below it is only what the optimiser left of 0."""
+_FEW_CLUSTERS = 20
+"""With fewer, tests from the sandwich reject far too often."""
+
 
 class Covariance(NamedTuple):
     """The chosen covariance of the estimates."""
@@ -17,10 +22,19 @@ class Covariance(NamedTuple):
     phrase: str = ""
     """The end of a table's title."""
     notes: tuple[str, ...] = ()
+    least: float = 0.0
+    """The least ratio of the sandwich's error to the curvature's that is not rounding error."""
 
     def root(self, curvature_root: np.ndarray) -> np.ndarray:
         """A quantity's root under this covariance."""
         return curvature_root if self.factor is None else curvature_root @ self.factor
+
+    def vanishes(self, curvature_root: np.ndarray) -> np.ndarray:
+        """Which entries have no sandwich error, as the estimates make all their scores 0."""
+        ours, theirs = (
+            np.linalg.norm(x, axis=1) for x in (self.root(curvature_root), curvature_root)
+        )
+        return ours < self.least * theirs
 
 
 def chosen_covariance(estimation: Estimation, robust: bool, cluster: object) -> Covariance:
@@ -34,9 +48,25 @@ def chosen_covariance(estimation: Estimation, robust: bool, cluster: object) -> 
             "pmle.bootstrap, or a spline with fixed degrees of freedom, such as ns(x, 4)"
         )
     problem, z = estimation.problem(), estimation.verdict.z
-    factor, count = sandwich.sandwich_factor(problem, z, estimation.error_root(), cluster)
+    root = estimation.error_root()
+    factor, count, size = sandwich.sandwich_factor(problem, z, root, cluster)
     notes = ["No small-sample factor is applied.", *sandwich.cluster_notes(problem, cluster)]
+    # Scores add up to 0, so they span one dimension less than their number.
+    full_rank = min(count - 1, _rank(np.nan_to_num(root)))
+    if np.linalg.matrix_rank(np.nan_to_num(factor), _CANCELLED * size) < full_rank:
+        notes.append(
+            f"The sandwich is degenerate, as when a coefficient rests on one "
+            f"{'unit' if cluster is None else 'cluster'}. Errors that depend on it are too small."
+        )
+    if cluster is not None and count < _FEW_CLUSTERS:
+        notes.append(f"With only {count} clusters, the errors may be far too small.")
     if estimation.integrated.any():
         notes.append("The degrees of freedom are the model's, and do not allow for the sandwich.")
     kind = "sandwich errors" if cluster is None else f"errors from {count:,} clusters"
-    return Covariance(factor, f" with {kind}", tuple(notes))
+    return Covariance(factor, f" with {kind}", tuple(notes), _CANCELLED * size)
+
+
+def _rank(root: np.ndarray) -> int:
+    """In how many directions the estimates vary, whatever their units."""
+    errors = np.linalg.norm(root, axis=1, keepdims=True)
+    return int(np.linalg.matrix_rank(root / np.where(errors > 0, errors, 1.0)))

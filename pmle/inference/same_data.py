@@ -96,7 +96,7 @@ def require_same_data(fits: Mapping[str, Fit]) -> None:
 def _require_same_restriction(pair: Mapping[str, Fit], reads: Sequence[_Read]) -> None:
     """Refuse two likelihoods unless REML took the same parameters out of both, or none."""
     (first, second), estimations = pair, list(map(estimation_of, pair.values()))
-    ours, theirs = (set(itertools.compress(e.layout.names, e.integrated)) for e in estimations)
+    ours, theirs = map(_integrated, estimations)
     if bool(ours) != bool(theirs):
         raise ModelError(
             f"only {first if ours else second} was fitted with reml, and a restricted likelihood "
@@ -109,7 +109,8 @@ def _require_same_restriction(pair: Mapping[str, Fit], reads: Sequence[_Read]) -
         [name for name, numbers in some.items() if numbers not in rest.values()]
         for some, rest in ((columns, others), (others, columns))
     )
-    differing = sorted(ours ^ theirs) or (is_sure and also_sure and only_ours + only_theirs)
+    names = sorted((ours | theirs)[key] for key in ours.keys() ^ theirs.keys())
+    differing = names or (is_sure and also_sure and only_ours + only_theirs)
     if differing:
         raise ModelError(
             f"{first} and {second} differ in what reml integrated out "
@@ -124,6 +125,16 @@ def _require_same_restriction(pair: Mapping[str, Fit], reads: Sequence[_Read]) -
             FitWarning,
             stacklevel=4,
         )
+
+
+def _integrated(estimation: Estimation) -> dict[Hashable, str]:
+    """The names of what REML integrated out, by keys that ignore the order in an interaction."""
+    layout = estimation.layout
+    keys: list[Hashable] = list(layout.names)
+    for design in (design for design in estimation.model.designs.values() if design.labels):
+        crossings = (names for term in design.terms for names in term.crossings())
+        keys[layout.blocks[design.coef].scalars] = [(design.name, *sorted(x)) for x in crossings]
+    return dict(itertools.compress(zip(keys, layout.names, strict=True), estimation.integrated))
 
 
 def _covariates(estimation: Estimation, read: _Read) -> tuple[dict[str, list[int]], bool]:

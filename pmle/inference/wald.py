@@ -12,7 +12,7 @@ from pmle.fitting.estimates import Estimates, fields_of
 from pmle.fitting.groups.fits import Fits
 from pmle.fitting.record import Fit
 from pmle.fitting.report import counted, wald_ends, wald_tests
-from pmle.inference.multiplicity import LargestStatistic, holm
+from pmle.inference.multiplicity import LargestStatistic, distinct_tests, holm
 from pmle.inference.quantity import Null, Of, Quantity
 from pmle.inference.requirements import check_level, require_estimates
 from pmle.inference.robust import chosen_covariance
@@ -80,22 +80,33 @@ def wald(
         quantity = Quantity(estimation, of)
         nulls, covariance = quantity.nulls(null), chosen_covariance(estimation, robust, cluster)
         errors, values = quantity.errors(covariance), quantity.value
-        roots, lacks_slope = quantity.roots(covariance), quantity.lacks_slope(errors)
+        roots, vanishes = quantity.roots(covariance), covariance.vanishes(quantity.curvature_root)
+        lacks_slope = quantity.lacks_slope(errors) & ~vanishes
     low, high = (quantity.low, quantity.high) if within is None else _range(within, quantity)
     on_edge = quantity.is_edge(nulls)
     notes = [*covariance.notes, *quantity.notes, *_gaps(quantity, errors, lacks_slope, on_edge)]
-    errors, df = np.where(lacks_slope, np.nan, errors), estimation.df(quantity.curvature_root)
+    if unknown := listing(itertools.compress(quantity.names, vanishes)):
+        notes.append(
+            f"The sandwich is degenerate, and would give {unknown} an error of 0: too few clusters "
+            "or units determine that."
+        )
+    errors = np.where(lacks_slope | vanishes, np.nan, errors)
+    df = estimation.df(quantity.curvature_root)
     tests, levels = {}, np.full(len(values), level)
     if not np.isnan(nulls).all():
         tests = wald_tests(np.where(on_edge, np.nan, values - nulls), errors, df)
     if adjust == "holm":
         if not tests:
             raise ModelError('adjust="holm" adjusts p-values, so it needs null=')
-        tests["p_value"] = holm(tests["p_value"])
-        count = counted(np.isfinite(tests["p_value"]).sum(), "test")
+        made = ~np.isnan(tests["p_value"])
+        each, test_of = distinct_tests(tests["statistic"][made], [root[made] for root in roots])
+        tests["p_value"][made] = holm(tests["p_value"][made][each])[test_of]
+        count = counted(len(each), "test" if len(each) == made.sum() else "distinct test")
         notes.append(f"The p-values have Holm's adjustment for {count}. The intervals have none.")
     elif adjust and (varies := (errors > 0) & np.isfinite(errors)).any():
-        largest = LargestStatistic(np.hstack([roots[0], quantity.dense_effects_spread()])[varies])
+        root = np.hstack([roots[0], quantity.dense_effects_spread()])[varies]
+        each, _ = distinct_tests(np.zeros(len(root)), [root])
+        largest = LargestStatistic(root[np.sort(each)])
         levels[varies] = largest.levels(level, df[varies])
         if tests:
             tests["p_value"][varies] = largest.p_value(tests["statistic"][varies], df[varies])
@@ -109,6 +120,7 @@ def wald(
         notes=notes,
         _df=df,
         _roots=roots,
+        _nulls=nulls,
     )
 
 

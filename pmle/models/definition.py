@@ -157,6 +157,14 @@ class Definition(ABC):
         designs = {name: design.without_rows() for name, design in self.designs.items()}
         return self.afresh().replace(designs=designs, modes=None)
 
+    def for_some_rows(self) -> Self:
+        """The model for a part of its rows. It learns again only which columns are aliased."""
+        designs = {
+            name: dataclasses.replace(design.without_rows(), means=design.means)
+            for name, design in self.designs.items()
+        }
+        return self.replace(designs=designs)
+
     def freeze(self) -> None:
         """From now on, stand for the function as it has been traced."""
         if not (traces := self.traces).readings:
@@ -165,7 +173,7 @@ class Definition(ABC):
         earliest = traces.readings[::-1]
         final = (one for one in earliest if one.notes.model.coding(()) == self.coding(()))
         graphs = self.graphs((first := next(final, earliest[0])).traced)
-        traces.reference = Reference(self._settings_of(first), graphs.fingerprints())
+        traces.reference = Reference(self._settings_of(first), graphs.fingerprints(), self.designs)
 
     def require_unchanged(self) -> None:
         """Raise if the model is a fit's, and its function no longer is what was fitted."""
@@ -173,7 +181,7 @@ class Definition(ABC):
             return
         cause = None
         try:
-            now = self.afresh()
+            now = self.afresh().replace(designs=reference.designs)
             graphs = now.graphs(now._trace_again(reference.settings))
             pairs = zip(graphs.fingerprints(), reference.fingerprints, strict=True)
             if all(current.matches(fitted) for current, fitted in pairs):

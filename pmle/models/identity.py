@@ -4,6 +4,7 @@ A file holds no code, so `pmle.load` is given the model again and must check tha
 The outline is compared here, and the log-densities in `probing`. The keys are part of the format.
 """
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,21 @@ def _design_record(design: Design) -> dict[str, object]:
         "dependencies": dict(design.dependencies),
         "empty_levels": dict(design.empty_levels),
     }
+
+
+def aliasing_record(model: Definition) -> dict[str, tuple[object, object]]:
+    """What each formula learnt from one group's rows."""
+    designs = model.designs.items()
+    return {name: (dict(one.dependencies), dict(one.empty_levels)) for name, one in designs}
+
+
+def with_aliasing(model: Definition, record: dict[str, Any]) -> Definition:
+    """The model of one group, from that of all and its `aliasing_record`."""
+    own = {
+        name: dataclasses.replace(model.designs[name], dependencies=found, empty_levels=empty)
+        for name, (found, empty) in record.items()
+    }
+    return model.replace(designs=model.designs | own)
 
 
 def _designs(linears: dict[str, Linear], records: dict[str, dict[str, Any]]) -> dict[str, Design]:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from pmle.models.formula.design import Design
 from pmle.models.tracing.digest import as_numpy
 from pmle.models.tracing.reading import Reading
 from pmle.models.tracing.traced import Fingerprint, Traced
@@ -20,6 +21,8 @@ class Reference(NamedTuple):
     settings: object
     """What the model needs, in place of data, to make the same trace."""
     fingerprints: list[Fingerprint]
+    designs: dict[str, Design]
+    """Those with which it was traced. A group of `fit_each` may alias other columns."""
 
 
 class Traces:

@@ -70,6 +70,7 @@ def test_columns_come_only_with_a_null(one_way):
     assert list(tested.to_dict())[5:] == ["statistic", "df", "p_value"]
     assert np.isnan(tested.to_dict()["p_value"]).tolist() == [True, False, True, True, True]
     assert "not inside the range of sd" in str(tested)
+    assert "null" in str(tested).splitlines()[2]
     assert str(pickle.loads(pickle.dumps(tested))) == str(tested)
     for options in (
         {"null": [1, 2]},
@@ -112,6 +113,19 @@ def test_a_joint_test_counts_redundant_entries_once(one_way, plots):
         pmle.wald_test(one_way, pairs, cluster=np.arange(40) % 3)
 
 
+def test_a_sandwich_of_one_cluster_a_level_gives_no_errors(counts, one_way):
+    table = pmle.wald(counts, "rate.coef", cluster="soil")
+    assert np.isnan([table.stderr, table.p_value]).all()
+    assert len(pmle.wald(one_way, robust=True).notes) == 2
+    assert "degenerate" in str(table) and "only 4 clusters" in str(table)
+
+
+def test_holm_counts_a_test_and_its_mirror_image_once(one_way):
+    once = pmle.wald(one_way, pairs, null=0, adjust="holm")
+    twice = pmle.wald(one_way, lambda p: [pairs(p), -pairs(p)], null=0, adjust="holm")
+    assert_allclose(twice.p_value, [once.p_value] * 2)
+
+
 def test_type_two_tests_with_an_empty_cell(plots):
     data = plots.assign(wet=plots["farm"] % 2 == 0).query("not (wet and soil == 'sand')")
     fit = pmle.fit(pmle.regression(dist.Normal, "y", loc="~ soil * wet"), data, reml="loc")
@@ -125,6 +139,8 @@ def test_type_two_tests_with_an_empty_cell(plots):
     assert np.isnan(coefficients.p_value).tolist() == [False] * 7 + [True]
     assert pmle.wald_test(fit, "loc.coef").df == 7
     assert "aliased" in str(fit).splitlines()[11]
+    swapped = pmle.fit(pmle.regression(dist.Normal, "y", loc="~ wet * soil"), data, reml="loc")
+    assert_allclose(pmle.compare({"a": fit, "b": swapped}).to_dict()["aic"], fit.aic)
 
 
 def test_anova_names_each_formulas_terms(plots, one_way):
@@ -202,6 +218,7 @@ def test_each_groups_results_are_stacked():
     )
     assert pd.DataFrame(table.to_dict())["site"].tolist() == list("abcd")
     assert "For 'c': No result, as this fit failed" in str(table)
+    assert str(fits["c"]).startswith("Poisson: no fit\n\nFailed: ")
     with pytest.raises(pmle.ModelError, match="not a parameter"):
         pmle.wald(fits, "rat")
 

@@ -311,6 +311,7 @@ def test_a_diagram_needs_no_data():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (lambda: pmle.regression(dist.Normal, "log(y)", loc="~ x"), "compute it as a new column"),
         (lambda: normal("arm + x"), r'begins with ~.*loc="~ arm \+ x"'),
         (lambda: pmle.regression(dist.Normal, "y ~ x"), r'"y", loc="~ x"'),
         (lambda: normal("~ x + y"), "cannot use the outcome"),

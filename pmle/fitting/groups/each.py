@@ -109,7 +109,6 @@ def fit_each(
         noted = remarks.about_data(
             levels, columns, doubtful_weights=binding.is_doubtful(row_weights)
         )
-        noted += remarks.about_formulas(definition)
         recorder = (
             None if checkpoint is None else _open(checkpoint, results, table, groups, options)
         )
@@ -120,7 +119,7 @@ def fit_each(
         if plain and not restricted and 0 < results.layout.size <= LARGEST_DENSE:
             batched = list(stacks) if starts else _with_one_start(list(stacks), results, init)
             _solve_stacks(batched, init, max_steps, results, bar, hosts.devices)
-        results.remarks = tuple(noted)
+        results.remarks = (*noted, *remarks.about_formulas(definition))
         for group in np.flatnonzero(results.regular)[:1].tolist():
             results.remarks += (
                 *remarks.about_constants(results.problem(group), results.verdict(group)),
@@ -154,10 +153,10 @@ def _search_others(
 
     def search(group: int, objective_of: ObjectiveOf) -> None:
         problem = problems[group]
-        rows = problem.rows.given
+        rows, own = problem.rows.given, [*noted, *remarks.about_formulas(problem.model)]
         with _failing(results, group):
             results.others[group] = fit_problem(
-                model, rows, problem, init, options, None, recorder, noted, objective_of
+                model, rows, problem, init, options, None, recorder, own, objective_of
             )
         bar.update(1)
 
@@ -165,7 +164,7 @@ def _search_others(
     alone = recorder is not None or options.optimizer is not None or options.batch_size
     for group in np.flatnonzero(~results.regular).tolist():
         with _failing(results, group):
-            problems[group] = results.problem(group).replace(hosts=Hosts(hosts.devices[:1]))
+            problems[group] = results.own_problem(group).replace(hosts=Hosts(hosts.devices[:1]))
         if group not in problems:
             bar.update(1)
         elif alone or not together.suits(problems[group]):

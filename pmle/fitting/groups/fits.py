@@ -10,7 +10,7 @@ import numpy as np
 
 from pmle.data.dataset import Dataset
 from pmle.data.labels import lookup_key, positions
-from pmle.errors import DataError, ModelError, suggestion
+from pmle.errors import DataError, ModelError, listing, suggestion
 from pmle.fitting.groups.grouping import Grouping, Subset
 from pmle.fitting.groups.results import Results
 from pmle.fitting.record import Fit, estimation_of
@@ -150,9 +150,8 @@ class Fits(Reported, Mapping[Any, Fit]):
         results = self._results
         if (some := next((fit for fit in self.values() if fit.status != "failed"), None)) is None:
             raise DataError("every group failed, so there is nothing to save")
-        saving.write(
-            path, "fits", estimation_of(some), results.binding, saving.groups_record(results)
-        )
+        record, designs = saving.groups_record(results), results.definition.designs
+        saving.write(path, "fits", estimation_of(some), results.binding, record, designs)
 
     def _routed(
         self, data: object, by: object, ask: Callable[[Fit, Dataset], Answer]
@@ -218,6 +217,11 @@ class Fits(Reported, Mapping[Any, Fit]):
         )
         lines = [*left_out(len(self), _SHOWN_GROUPS, "to_dict()"), f"Status: {counts}"]
         lines += [f"{found.kind.capitalize()}: {found.message}" for found in self._results.remarks]
+        if own := [repr(self.groups[k]) for k in self._results.with_own_aliasing()]:
+            lines.append(
+                f"Aliased: The groups {listing(own)} cannot determine some coefficients, which are "
+                "held at 0. Read their others with the findings of each group's fit."
+            )
         title = f"{self.model.name}: {len(self):,} fits, with standard errors in brackets"
         return Report(title, ["group", *names, "log-likelihood", "status"], rows, lines)
 

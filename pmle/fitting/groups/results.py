@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike
 
 from pmle.data.binding import Binding, column_name
 from pmle.data.dataset import Dataset
+from pmle.errors import EmptyError
 from pmle.fitting.batch import Solutions
 from pmle.fitting.estimation import Computed, Estimation, Saved, frozen
 from pmle.fitting.groups.grouping import Grouping, Labels, Subset
-from pmle.fitting.record import Fit
+from pmle.fitting.record import Fit, estimation_of
 from pmle.fitting.search.options import LARGEST_DENSE
 from pmle.models.model import Model, definition_of
 from pmle.models.problem import Problem
@@ -85,6 +86,15 @@ class Results:
         assert data is not None
         return self.definition.bind(data, binding)
 
+    def own_problem(self, group: int) -> Problem:
+        """The same, in which the columns that this group's rows cannot tell apart are aliased."""
+        data, binding = self.data_of(group)
+        assert data is not None
+        try:
+            return self.definition.for_some_rows().bind(data, binding)
+        except EmptyError:  # A formula that none of these rows uses need not stop the others.
+            return self.problem(group)
+
     def verdict(self, group: int) -> Verdict:
         """The verdict on a regular group."""
         return Verdict(self.z[group], self.value[group], self.remarks, self.root[group])
@@ -121,6 +131,11 @@ class Results:
         return self._fit_of(
             group, self.verdict(group), self.log_priors[group], self.n_obs[group], trace
         )
+
+    def with_own_aliasing(self) -> list[int]:
+        """The groups in which other coefficients are aliased than in the whole data."""
+        layouts = ((group, estimation_of(fit).layout) for group, fit in self.others.items())
+        return [group for group, own in layouts if (own.aliased != self.layout.aliased).any()]
 
     def stacked(self, regular: np.ndarray, read: Callable[[Fit], ArrayLike]) -> np.ndarray:
         """A quantity for all groups, given its values for the regular ones."""

@@ -173,5 +173,8 @@ def _results(record: Record, model: Model, data: object, binding: Binding, saved
     results.remarks = tuple(Finding(*found) for found in record["remarks"])
     results.traces = np.split(record["traces"], np.cumsum(record["lengths"])[:-1])
     for group, other in record["others"].items():
-        results.others[group] = _fit(other, model, *results.data_of(group), saved)
+        own = identity.with_aliasing(
+            definition_of(model), record.get("aliasing", {}).get(group, {})
+        )
+        results.others[group] = _fit(other, redefined(model, own), *results.data_of(group), saved)
     return results

@@ -12,6 +12,7 @@ from pmle.data.binding import Binding, column_name
 from pmle.fitting.estimation import Estimation, Saved
 from pmle.fitting.storage import archive
 from pmle.models import identity, probing
+from pmle.models.formula.design import Design
 from pmle.models.story.integral.effects import Effects
 from pmle.numerics.settings import pmle_settings
 from pmle.verdict.findings import Finding
@@ -29,19 +30,29 @@ Record = dict[str, object]
 
 
 def write(
-    path: str | os.PathLike[str], kind: str, fit: Estimation, binding: Binding, record: Record
+    path: str | os.PathLike[str],
+    kind: str,
+    fit: Estimation,
+    binding: Binding,
+    record: Record,
+    designs: dict[str, Design] | None = None,
 ) -> None:
-    """Write a record, with the model of this fit and the way in which data were joined to it."""
+    """Write a record, with the model of this fit and the way in which data were joined to it.
+
+    If the fit is one group's, `designs` are those of the whole data, which may alias less.
+    """
     weights, saved = binding.weights, fit.saved
+    model = fit.model.replace(designs=designs or fit.model.designs)
     if saved is None:
+        ours, theirs = model.layout().scalar_of, fit.layout.scalar_of
+        z = np.zeros(len(ours))
+        z[np.isin(ours, theirs)] = fit.verdict.z[np.isin(theirs, ours)]
         with pmle_settings():
             rows = fit.joined().rows
-            probe = probing.make_probe(
-                fit.model, fit.verdict.z, rows.columns(), bare=rows.data.bare
-            )
+            probe = probing.make_probe(model, z, rows.columns(), bare=rows.data.bare)
         saved = Saved("", probe, False)
     header = {
-        "model": identity.describe(fit.model),
+        "model": identity.describe(model),
         "probe": saved.probe,
         "weights": column_name(weights, fit.data) or weights is not None or saved.weighted,
         "missing": binding.missing,
@@ -120,4 +131,8 @@ def groups_record(results: "Results") -> Record:
         "traces": np.concatenate(traces),
         "lengths": np.array([len(trace) for trace in traces]),
         "others": {group: fit_record(fit) for group, fit in results.others.items()},
+        "aliasing": {
+            group: identity.aliasing_record(results.others[group]._estimation.model)
+            for group in results.with_own_aliasing()
+        },
     }

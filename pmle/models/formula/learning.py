@@ -206,7 +206,7 @@ def _learn_basis(design: Design, call: Call, rows: Rows) -> Design:
 
 
 def learn(design: Design, rows: Rows) -> Design:
-    """The design with the means of these rows, and with any state that its bases lacked."""
+    """The design with any means and states of bases that it lacked, from these rows."""
     design = dataclasses.replace(design, learnt=True)
     if not design.columns:
         return design
@@ -226,7 +226,7 @@ def learn(design: Design, rows: Rows) -> Design:
                 design = _learn_basis(design, call, rows)
         count, *sums = map(sum, zip(*rows.each(design, totals), strict=True))
     means = {name: total / count for name, total in zip(numbers, sums, strict=True)}
-    return dataclasses.replace(design, means=means)
+    return dataclasses.replace(design, means=design.means or means)
 
 
 def with_aliasing(design: Design, rows: Rows, free: np.ndarray) -> Design:

@@ -95,6 +95,11 @@ class Regression(StoryDefinition):
         for name, text in {"the outcome": draw.outcome, **draw.known}.items():
             absent = isinstance(text, str) and text not in data and text not in self.forms
             if absent and not data.bare and _FORMULA_SIGNS.search(str(text)):
+                if "~" not in str(text) and name not in draw.known:
+                    raise DataError(
+                        f"{name} is {text!r}, which is not a column. An outcome cannot be a "
+                        "formula: compute it as a new column of the data, and give its name."
+                    )
                 example = name if name in draw.known else next(iter(draw.family.ranges))
                 raise DataError(
                     f"{name} is {text!r}, which is not a column. The outcome is a column's name, "
