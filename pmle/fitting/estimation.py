@@ -69,8 +69,8 @@ class Estimation:
     notes: tuple[str, ...] = ()
     """Lines of the summary that say how latents were taken out, if any are shared or continuous."""
     has_effects: bool = False
-    one_start: str = ""
-    """The summary's reason why only one start was made, if there is one."""
+    start_note: str = ""
+    """For the summary: why only one start was made, or what the starts had in common."""
     saved: Saved | None = None
     solved: Problem | None = None
     """The problem as it was solved. A file or a pickle does not keep it."""

@@ -186,7 +186,7 @@ def fit_problem(
         Computed(conditional=None if restricted is None else restricted.conditional(verdict)),
         solution.notes,
         has_effects=integral is not None and integral.has_effects,
-        one_start=solution.one_start,
+        start_note=solution.start_note,
         solved=problem,
         group_counts=problem.rows.group_counts(),
     )

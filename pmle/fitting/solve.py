@@ -31,8 +31,8 @@ class Solution:
     """At the start and after each step."""
     tried: int
     agreed: int
-    one_start: str
-    """Why only one start was made, if so."""
+    start_note: str
+    """Why only one start was made, or what the starts had in common."""
     notes: tuple[str, ...]
     """Lines for the summary that say how any latents were integrated out."""
 
@@ -80,7 +80,7 @@ def solve(
     verdict = verdict.with_findings(remarks)
     losses = tuple(itertools.chain(*(outcome.trace for outcome in outcomes)))
     first = outcomes[0]
-    reason = str(first.one_start or "")
+    reason = str(first.start_note or "")
     return Solution(objective, verdict, losses, first.tried, first.agreed, reason, review.notes)
 
 

@@ -75,7 +75,7 @@ def _lines(fit: "Fit", estimation: Estimation) -> Iterator[str]:
     if is_restricted:
         yield f"REML integrates out {listing(binding.reml)}; the df are Satterthwaite's."
     yield from estimation.notes
-    starts = _about_starts(fit.n_starts, fit.n_agreed, estimation.one_start)
+    starts = _about_starts(fit.n_starts, fit.n_agreed, estimation.start_note)
     yield (
         f"Status: {fit.status}, {'converged' if fit.converged else 'NOT CONVERGED'} "
         f"({counted(fit.steps, 'step')}{starts})"
@@ -168,10 +168,10 @@ def _rows_of(estimation: Estimation, effect: Effect) -> Iterator[_Row]:
         yield _Row(name, correlation, float(np.linalg.norm(slopes)), -1.0, 1.0)
 
 
-def _about_starts(tried: int, agreed: int, one_start: str) -> str:
+def _about_starts(tried: int, agreed: int, note: str) -> str:
     """The clause that says how many starts agreed, or why one was enough."""
     if tried == 1:
-        return f"; {one_start}" if one_start else ""
+        return f"; {note}" if note else ""
     if agreed == 1:
         return f"; only 1 of {tried} starts ended this high, so a better maximum may exist"
-    return f"; {agreed} of {tried} starts agreed"
+    return f"; {agreed} of {tried} starts agreed{f', {note}' if note else ''}"

@@ -164,6 +164,11 @@ class Profiler:
         links, slopes = self.links(verdict.z)[entries], np.zeros(len(entries))
         return ProfilePoint(verdict.z, links, 0.0, trusted=True, slopes=slopes, root=verdict.root)
 
+    def at(self, z: np.ndarray, entries: list[int]) -> ProfilePoint:
+        """Another maximum, as a point on the profile of these entries."""
+        drop = self._objective.value(z) - self.estimation.verdict.value
+        return ProfilePoint(z, self.links(z)[entries], drop, trusted=True)
+
     def near(
         self,
         start: ProfilePoint,

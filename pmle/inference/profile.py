@@ -137,6 +137,10 @@ def profile(
         )
     for message in notes:
         warnings.warn(message, FitWarning, 2)
+    if spanning := those(lambda walk: walk.spans_rival):
+        notes.append(f"The interval of {spanning} spans a rival maximum, and may have gaps.")
+    elif not estimation.verdict.rivals and any(f.kind == "multimodal" for f in fit.findings):
+        notes.append("The intervals describe this maximum only, and leave out its rival.")
     if open_ended := those(lambda walk: walk.open):
         notes.append(f"The interval of {open_ended} runs to the end of its range.")
     method = f"Profile-likelihood {'intervals' if side == 'both' else f'{side} limits, one-sided'}"

@@ -1,5 +1,8 @@
 """Follow the profile of one entry outwards from its estimate, to an interval's end or a grid."""
 
+import copy
+import functools
+
 import numpy as np
 from scipy.optimize import brentq
 
@@ -53,7 +56,7 @@ class Walk:
         elif self.bounded:
             self.scale = min(self.scale, _LONGEST_FIRST)
         self.points: list[ProfilePoint] = []
-        self.open, self.trusted, self.best = False, True, 0.0
+        self.open, self.trusted, self.best, self.spans_rival = False, True, 0.0, False
 
     def _visit(self, start: ProfilePoint, target: float, width: float) -> ProfilePoint:
         point = self.profiler.near(start, [self.entry], [target], [width])
@@ -83,8 +86,8 @@ class Walk:
         self.stepped |= not abs(point.links[0] - target) < abs(change) / 2 or point.drop < _LEVEL
         return None if self.stepped else point
 
-    def end(self, side: int) -> float:
-        """The interval's end on one side: -1 for the lower, 1 for the upper."""
+    def _own_end(self, side: int) -> float:
+        """Where the profile from `start` first reaches the critical level, on one side."""
         limit = self.range[side > 0]
         if self.profiler.quantity.aliased[self.entry]:
             return np.nan
@@ -196,14 +199,15 @@ class Walk:
         values, first = np.unique([self.value, *visited], return_index=True)
         return values, np.array([0.0, *(point.drop for point in self.points)])[first]
 
-    def drops_at(self, values: np.ndarray) -> np.ndarray:
-        """The drop at exactly these values, which are reached in order from the estimate."""
+    def _own_drops(self, values: np.ndarray) -> np.ndarray:
+        """The drop at exactly these values, which are reached in order from `start`."""
         if self.fixed:
             return np.where(values == self.value, 0.0, np.inf)
-        origin, drops = self.start.links[0], np.zeros(len(values))
+        origin, drops = self.start.links[0], np.full(len(values), self.start.drop)
         targets = link(values, *self.range)
         if self.bounded:
-            targets = targets.clip(min(origin, 0) - _END_OF_FLOATS, max(origin, 0) + _END_OF_FLOATS)
+            far = min(origin, 0) - _END_OF_FLOATS, max(origin, 0) + _END_OF_FLOATS
+            targets = np.where(np.isinf(targets), targets.clip(*far), targets)
         for side in (-1, 1):
             last = self.start
             for k in np.argsort(side * targets):
@@ -224,9 +228,42 @@ class Walk:
                 break
             last = point
         width = self.scale * _CLOSE_AIM
-        point = self._visit(last, target, width)
-        # The penalty's pull is the profile's slope, which carries it the rest of the way.
-        shortfall = (target - point.links[0]) / width
-        if np.isnan(point.drop):
-            return last, np.nan
-        return point, point.drop + shortfall**2 if abs(shortfall) < _STIFFNESS else np.inf
+        for _ in range(_MOST_AIMS):
+            point = self._visit(last, target, width)
+            if np.isnan(point.drop):
+                return last, np.nan
+            # The penalty's pull is the profile's slope, which carries it the rest of the way.
+            shortfall = abs(target - point.links[0]) / width
+            if shortfall < 1:
+                return point, point.drop + shortfall**2
+            last, width = point, width / shortfall / _STIFFNESS
+        return last, np.inf
+
+    @functools.cached_property
+    def _from_rivals(self) -> list["Walk"]:
+        """A walk from each of the fit's rival maxima. They add to this one's `points`."""
+        walks = []
+        for z in () if self.fixed or self.lacks_slope else self.profiler.estimation.verdict.rivals:
+            walks.append(other := copy.copy(self))
+            other.start = self.profiler.at(z, [self.entry])
+            other.value = self._value_at(other.start)
+        return walks
+
+    def _take_note(self, other: "Walk") -> None:
+        self.open, self.trusted = self.open or other.open, self.trusted and other.trusted
+        self.best = min(self.best, other.best)
+
+    def end(self, side: int) -> float:
+        """The interval's end on one side, -1 or 1, beyond any rival maximum that is inside it."""
+        ends = [self._own_end(side)]
+        for other in self._from_rivals:
+            if self._excess(other.start) < 0:
+                self.points.append(other.start)
+                ends.append(other._own_end(side))
+                self._take_note(other)
+                self.spans_rival = True
+        return float(side * np.max(side * np.array(ends)))
+
+    def drops_at(self, values: np.ndarray) -> np.ndarray:
+        """The drop at exactly these values: the least of those reached from each maximum."""
+        return np.fmin.reduce([walk._own_drops(values) for walk in (self, *self._from_rivals)])

@@ -30,6 +30,8 @@ class Is(enum.Flag):
     """It depends on no parameter or effect."""
     SHARED = enum.auto()
     """It depends on no column or effect, so it is the same in all rows."""
+    PROPORTIONAL = enum.auto()
+    """It is something shared times something fixed, so the ratios between rows are known."""
     EFFECT = enum.auto()
     """It is linear in the effects, and has no parameter."""
     LINEAR = enum.auto()
@@ -46,6 +48,7 @@ class Is(enum.Flag):
 _NOTHING = Is(0)
 _PREDICTOR = Is.LINEAR | Is.SCALED | Is.TERM
 _EXPONENTIAL = Is.LOG_LINEAR | Is.SCALED | Is.TERM
+_ALIKE = Is.SHARED | Is.PROPORTIONAL
 _ADDITIVE = Is.EFFECT | Is.LINEAR | Is.TERM
 
 
@@ -69,6 +72,7 @@ _MOVES = {
 _SUMS = {"add", "add_any", "cumsum", "reduce_sum", "scatter-add", "sub"}
 _PRODUCTS = {"bcoo_dot_general", "dot_general", "mul"}
 _POWERS = {"integer_pow", "pow", "reduce_prod", "rsqrt", "sqrt", "square"}
+_KEEP_RATIOS = {"broadcast_in_dim", "convert_element_type", "div", "mul", "sqrt"}
 _IN_LINKS = {
     *("abs", "add", "broadcast_in_dim", "convert_element_type", "div", "erf", "erfc", "exp"),
     *("expm1", "gt", "log", "log1p", "logistic", "lt", "max", "mul", "ne", "neg", "select_n"),
@@ -106,7 +110,7 @@ def of_parameters(layout: Layout) -> list[Form]:
     def of(name: str, declared: Declaration) -> Form:
         if not layout.free[layout.blocks[name].scalars].any():
             return CONSTANT
-        return _new(_PREDICTOR | Is.SHARED | (Is.LOG_LINEAR if declared.low == 0 else _NOTHING))
+        return _new(_PREDICTOR | _ALIKE | (Is.LOG_LINEAR if declared.low == 0 else _NOTHING))
 
     return jax.tree.leaves(map_named(of, layout.declarations))
 
@@ -164,7 +168,9 @@ def _result(equation: JaxprEqn, given: list[Form]) -> Form:
     common = functools.reduce(operator.and_, flags, ~_NOTHING)
     if Is.FIXED in common or name == "stop_gradient":
         return CONSTANT if Is.SHARED in common else DATA
-    found = _flags(name, equation, flags) & ~Is.SHARED | common & Is.SHARED
+    found = _flags(name, equation, flags) & ~_ALIKE | common & Is.SHARED
+    if Is.SHARED in common or (name in _KEEP_RATIOS and Is.PROPORTIONAL in common):
+        found |= Is.PROPORTIONAL
     if name == "div" and Is.LOG_LINEAR in flags[0] and Is.NORMALISER in flags[1]:
         return Form(found, object())
     if not _is_link(name, equation, given):
@@ -212,6 +218,14 @@ def suits_glm(family: dist.Distribution | Sequence[dist.Distribution], value: Fo
         for name, form in vars(family).items()
         if form is not None
     )
+
+
+def may_conflict(family: dist.Distribution, *, has_prior: bool) -> bool:
+    """Whether a fitted scale can explain away some rows, or the prior, each at its own maximum."""
+    loc, scale = (vars(family).get(name) or CONSTANT for name in ("loc", "scale"))
+    if Is.FIXED in loc.flags | scale.flags:
+        return False
+    return has_prior or Is.PROPORTIONAL not in scale.flags
 
 
 def _has_link(form: Form, allowed: support.Support) -> bool:

@@ -403,7 +403,11 @@ class _Program(Program):
         inputs += [linearity.DATA] * len(jax.tree.leaves(arrays))
         outputs = linearity.forms(traced.structure.jaxpr, inputs)
         terms, uses = jax.tree.unflatten(traced.structure.results, outputs)
-        return linearity.Is.TERM in terms.flags and all(linearity.suits_glm(*use) for use in uses)
+        return linearity.Is.TERM in terms.flags and all(
+            linearity.suits_glm(family, x)
+            and not linearity.may_conflict(family, has_prior=self.has_prior)
+            for family, x in uses
+        )
 
     def _checked_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if math.prod(shape) == 0:
@@ -454,13 +458,14 @@ class WholeData(RowSource):
             [(range(count), part)], np.ones(count) if part.weights is None else part.weights, labels
         )
 
-    def sketch(self, problem: Problem, count: int, rng: np.random.Generator) -> Problem:
+    def sketch(self, problem: Problem, count: int, seed: int, at: Params | None) -> Problem:
         lengths = [(*column.values.shape, 1)[0] for column in self.columns()]
         length, weights = max(lengths, default=0), self.parts[0].weights
         if length < LEAST_SAVING * count or (weights is not None and len(weights) != length):
             return problem
         jaxpr = self.program.graphs.function.structure.jaxpr
         in_sequence = any(each.primitive.name == "scan" for each in graph.equations(jaxpr))
+        rng = np.random.default_rng(seed)
         rows = np.arange(count) if in_sequence else np.sort(rng.choice(length, count, False))
         columns = zip(self.columns(), lengths, strict=True)
         fewer = {c.name: c.take(rows) if n == length else c for c, n in columns}

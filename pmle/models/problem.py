@@ -150,12 +150,13 @@ class RowSource(ABC):
         """About `count` random units weighted up to the whole; None if that would save little."""
         return None
 
-    def sketch(self, problem: "Problem", count: int, rng: np.random.Generator) -> "Problem":
+    def sketch(self, problem: "Problem", count: int, seed: int, at: Params | None) -> "Problem":
         """A cheap likeness of a problem on these rows, of about `count` rows if it has far more.
 
-        It serves only to find starts, so any continuous latents may stay at their centres.
+        It serves only to find starts, so continuous latents are held: at their priors' centres, or
+        at the groups' modes under the parameters `at`.
         """
-        return problem.replace(rows=self.subsample(count, rng) or self)
+        return problem.replace(rows=self.subsample(count, np.random.default_rng(seed)) or self)
 
     def minibatches(self, size: int, rng: np.random.Generator) -> Iterator[tuple[Part, float]]:
         """All units in random order, as parts with a minibatch a chunk, and the rows in a chunk."""

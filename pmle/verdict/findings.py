@@ -145,6 +145,8 @@ class Verdict:
     """How many directions leave the objective unchanged."""
     equivalents: tuple[np.ndarray, ...] = ()
     """Other points that fit equally well, a short way off in random ones of those directions."""
+    rivals: tuple[np.ndarray, ...] = ()
+    """The other maxima that the search found within a few nats. A file does not keep them."""
 
     @property
     def status(self) -> str:

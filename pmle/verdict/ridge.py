@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike
 from pmle.optimize.driver import Driver, Point
 from pmle.optimize.valley import LEVEL, Station, Valley
 from pmle.verdict.findings import Cause, Verdict, findings_from
-from pmle.verdict.regular import is_quadratic_maximum, whiten
+from pmle.verdict.regular import is_quadratic_maximum, regular_verdict, whiten
 
 _NARROW = 1e-5
 """A scaled curvature below this makes a valley too narrow for the other checks to follow."""
+_POLISHING_STEPS = 30
 _MANY = 50
 """With more coordinates the strides are costly, and are taken only if the climb did not stop."""
 _EVIDENCE, _FARTHEST_BACK = 3.0, 15.0
@@ -32,14 +33,16 @@ _LEAST_MOVE = 1e-2
 
 
 def follow(driver: Driver, point: Point) -> Verdict | np.ndarray | None:
-    """The verdict if the point is on such a ridge, or else the best point along its valley."""
+    """The verdict at the end of the point's valley, or else the best point along it."""
     if driver.size < 2 or (point.stopped and driver.size > _MANY):
         return None
     if (valley := Valley(driver, point)).narrowness > _NARROW:
         return None
     if not (path := valley.downhill()):
         return None
-    return _verdict(driver, valley, path) or path[-1].z
+    # The gains fade just as much on the way to a maximum that is far out, but finite.
+    finite = regular_verdict(driver, driver.newton(path[-1].z, _POLISHING_STEPS))
+    return finite or _verdict(driver, valley, path) or path[-1].z
 
 
 def _at(path: list[Station], numbers: ArrayLike, distances: np.ndarray) -> np.ndarray:

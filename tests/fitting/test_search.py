@@ -73,6 +73,33 @@ def test_a_rival_is_named_with_its_values_and_init_chooses_it():
     assert f"{fit.log_likelihood - other.log_likelihood:.4g} lower" in remark.message
 
 
+def test_a_profile_spans_a_rival_that_is_inside_it():
+    y = TWO_PEAKS - 0.04 * bell(GRID, 0.25, 0.03)
+    fit = pmle.fit(peak, {"x": GRID, "y": y})
+    interval = pmle.profile(fit, "m", grid=[0.25, 0.7])
+    assert interval.lower < 0.25 < 0.7 < interval.upper and "spans a rival" in str(interval)
+    for m, drop in zip(*interval.curves["m"], strict=True):
+        best = highest(lambda s, m=m: least_squares(y, 1.0, bell(GRID, m, s)), [0.03])
+        assert_allclose(drop, fit.log_likelihood - best, atol=1e-5)
+
+
+def test_a_prior_that_conflicts_with_the_data():
+    @pmle.story({"mean": pmle.real(prior=dist.Normal(0, 1)), "sd": POSITIVE})
+    def story(p, row):
+        row.draw("y", dist.Normal(p["mean"], p["sd"]))
+
+    y = 12 + 0.1 * NOISE[:20]
+    means = np.linspace(0, 13, 13001)
+    best = means[np.argmin(means**2 / 2 + 10 * np.log(y.var() + (means - y.mean()) ** 2))]
+    assert_allclose(pmle.fit(story, y).params["mean"], best, atol=1e-3)
+
+
+def test_a_daily_cycle_in_a_year_of_hours():
+    x = np.arange(24 * 365.0)
+    y = 0.2 * np.sin(2 * np.pi * x / 24 + 1) + np.random.default_rng(0).standard_normal(len(x))
+    assert_allclose(pmle.fit(wave, {"x": x, "y": y}).params["w"], 2 * np.pi / 24, rtol=1e-3)
+
+
 def test_how_many_starts_are_made_and_why():
     data, init = {"x": GRID, "y": TWO_PEAKS}, {"b": 0, "a": 1, "m": 0.7, "s": 0.03, "sd": 0.2}
     assert "one start, from init" in str(pmle.fit(peak, data, init=init))
@@ -126,6 +153,9 @@ def test_a_log_joint_with_many_rows_and_heavy_tails():
 TABLE = {"X": NOISE.reshape(20, 3), "x": GRID[:20], "y": np.arange(20) % 2}
 LINEAR = {
     "normal": lambda p, d: dist.Normal(d["X"] @ p["b"] + p["a"], p["s"]).log_prob(d["x"]),
+    "known ratios": lambda p, d: dist.Normal(p["a"], p["s"] / jnp.sqrt(1 + d["y"])).log_prob(
+        d["x"]
+    ),
     "by hand": lambda p, d: -0.5 * ((d["x"] - d["X"] @ p["b"]) / p["s"]) ** 2 - jnp.log(p["s"]),
     "logistic": lambda p, d: d["y"] * (d["X"] @ p["b"]) - jnp.logaddexp(0, d["X"] @ p["b"]),
     "probit": lambda p, d: dist.Bernoulli(jax.scipy.stats.norm.cdf(p["a"] * d["x"])).log_prob(
@@ -133,6 +163,7 @@ LINEAR = {
     ),
 }
 NONLINEAR = {
+    "own scales": lambda p, d: dist.Normal(p["a"], jnp.exp(d["X"] @ p["b"])).log_prob(d["x"]),
     "product": lambda p, d: dist.Normal(p["a"] * p["b"][0] * d["x"], 1.0).log_prob(d["x"]),
     "growth": lambda p, d: dist.Normal(jnp.exp(p["a"] * d["x"]), 1.0).log_prob(d["x"]),
     "heavy tails": lambda p, d: dist.Cauchy(p["a"], p["s"]).log_prob(d["x"]),

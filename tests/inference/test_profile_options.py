@@ -23,7 +23,7 @@ def test_one_sided_limits(side, bracket):
 
 @pytest.mark.parametrize("counts", [COUNTS, 0 * COUNTS])
 def test_a_grid(counts):
-    grid = np.array([9, 0.01, 4, 2.5, 300])
+    grid = np.array([9, 0.01, 4, 2.5, 1e-30, 1e4])
     values, drops = pmle.profile(pmle.fit(MODEL, counts), "rate", grid=grid).curves["rate"]
     assert values.tolist() == grid.tolist()
     assert_allclose(drops, drop(grid, counts), rtol=1e-6, atol=1e-9)

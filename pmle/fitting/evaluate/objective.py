@@ -262,16 +262,19 @@ class ModelObjective(Objective):
         products = () if basis is None else (packed[size + 1 :].reshape(size, size),)
         return packed[0], packed[1 : size + 1], *products
 
+    @functools.cached_property
     def operations(self) -> float:
         """About how many operations one value of the loss takes, by the count of its graph."""
-        program, summands = self.problem.program, Summands(self.problem.rows.parts)
+        program, params = self.problem.program, self.problem.params(np.zeros(self.size))
 
-        def count() -> float:
-            graph = jax.make_jaxpr(lambda each, z: ModelLoss(program, each).value(z))
-            counted = work_of(graph(summands, np.zeros(self.size)).jaxpr)
-            return counted.numbers + counted.products
+        def of_part(part: Part) -> float:
+            arrays = (
+                part.arrays if part.chunks is None else jax.tree.map(lambda a: a[0], part.arrays)
+            )
+            counted = work_of(jax.make_jaxpr(program.terms)(params, arrays).jaxpr)
+            return (counted.numbers + counted.products) * int(part.chunks or 1)
 
-        return program.shared.get(("operations", self.cost), count)
+        return sum(map(of_part, self.problem.rows.parts))
 
     def at_each(
         self, points: np.ndarray, rows: np.ndarray, *, many: bool

@@ -31,11 +31,12 @@ _POINT_DECIMALS, _VERDICT_DECIMALS, _RIVAL_DECIMALS = 5, 4, 3
 """Losses are compared to this many decimals of a nat, so that rounding does not break ties."""
 
 
-class OneStart(enum.StrEnum):
-    """Why a search made only one start, in the words of the summary."""
+class StartNote(enum.StrEnum):
+    """Why a search made only one start, or what its starts had in common, for the summary."""
 
     LINEAR = "one start suffices for a GLM or a standard family"
     GIVEN = "one start, from init"
+    HELD = "all with the values in init"
     ASKED = "one start, as asked"
     LARGE = "one start, as the model is large; starts= makes more"
 
@@ -60,7 +61,7 @@ class Outcome:
     """The next best maxima, if they are so close that more rows could put them first."""
     end: Point | None = None
     """Where the best climb ended, before any steps that the verdict took."""
-    one_start: OneStart | None = None
+    start_note: StartNote | None = None
 
     def times(self, factor: float) -> "Outcome":
         """The outcome for the objective times a constant."""
@@ -157,7 +158,9 @@ class Judge:
             verdict, point = proper
         if verdict.status in CONVERGED:
             others = [other for other in ranked if other is not point]
-            remarks += rivals.about_maxima(self.driver, self.problem, verdict, others, is_mixture)
+            found = rivals.among(self.driver, self.problem, verdict, others, is_mixture)
+            remarks += [rivals.about_maximum(self.driver, verdict, rival) for rival in found[:1]]
+            verdict = dataclasses.replace(verdict, rivals=tuple(rival.z for rival in found))
             verdict = verdict.with_findings(remarks)
         agreed = sum(end.agreed for end in ends if abs(end.point.value - point.value) < CLOSE_LOSS)
         improved = verdict.value < point.value - _EXTRA_STEP_GAIN

@@ -13,11 +13,13 @@ import numpy as np
 
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.search import mixtures, starts
-from pmle.fitting.search.choice import End, Judge, OneStart, Outcome
+from pmle.fitting.search.choice import End, Judge, Outcome, StartNote
 from pmle.fitting.search.climbing import Climber
 from pmle.fitting.search.rivals import EQUAL_LOSS
+from pmle.fitting.search.scatter.draws import Draws
 from pmle.fitting.search.scatter.rounds import Candidate, Scatter, is_affordable
 from pmle.models.problem import Problem
+from pmle.numerics.arrays import Params
 from pmle.optimize.driver import Point
 from pmle.verdict.findings import CONVERGED
 from pmle.verdict.regular import regular_verdict
@@ -31,6 +33,11 @@ _STARTS_WORK, _LEAST_SHARE_OF_STARTS = 3e6, 0.25
 """If a Hessian takes more operations than this, a mixture gets fewer starts, down to this share."""
 _LINEAR_ENDS = (*CONVERGED, "unidentified", "diverged", "unbounded")
 """The ends of a generalised linear model that no other start could improve on."""
+_MOST_CLIMBS = 5
+"""So many of the candidates from random starts are climbed on the problem itself."""
+_HOPELESS, _GAIN_MARGIN = 30.0, 5.0
+"""A candidate is not climbed if it lies below a regular maximum by this many nats, plus this many
+times what the climb to that maximum gained."""
 _SKETCH_ROWS = (1024, 250, 60)
 """With many more rows, random starts are thinned out on the first of these that is affordable."""
 _NOISE_MARGIN = 10.0
@@ -66,20 +73,20 @@ class Multistart:
             while first.value == np.inf:
                 first = self.climber.climb(z := next(finite))
         if (count := self.options.starts) is not None:
-            return self._choose([End(first), *self._exactly(count - 1, z, first)], OneStart.ASKED)
+            return self._choose([End(first), *self._exactly(count - 1, z, first)], StartNote.ASKED)
         ends = [End(first), *self._mixture_ends(first)]
         if self.problem.program.is_linear() and (len(ends) > 1 or not self._is_mixture()):
-            return self._rescued(ends, z, _LINEAR_ENDS, OneStart.LINEAR)
+            return self._rescued(ends, z, _LINEAR_ENDS, StartNote.LINEAR)
         if given.all() and not self._is_mixture():
-            return self._rescued(ends, z, ("regular",), OneStart.GIVEN)
+            return self._rescued(ends, z, ("regular",), StartNote.GIVEN)
         if not self.climber.unrestricted and self.judge.verdict(first).status not in CONVERGED:
             return self._choose(ends)  # The user must see where their optimiser or budget led.
         if self._sketch() is None:
-            return self._choose(ends, OneStart.LARGE)
+            return self._choose(ends, StartNote.LARGE)
         held = given & ~given.all()
         ends += self._scattered_ends(z, held, first)
         return (
-            self._rescued(ends, z, CONVERGED, OneStart.GIVEN) if held.any() else self._choose(ends)
+            self._rescued(ends, z, CONVERGED, StartNote.GIVEN) if held.any() else self._choose(ends)
         )
 
     def _rng(self) -> np.random.Generator:
@@ -88,32 +95,31 @@ class Multistart:
     def _is_mixture(self) -> bool:
         return self.problem.program.mixes or self._components() is not None
 
-    def _make_sketch(self) -> ModelObjective | None:
+    def _make_sketch(self, at: Params | None = None) -> ModelObjective | None:
         """The loss on which random starts are thinned out; None if that would take too long."""
         for count in _SKETCH_ROWS:
-            problem = self._whole.rows.sketch(self._whole, count, self._rng())
-            problem = problem.replace(holds_curves=True)
-            sketch = (
-                self.objective if problem.rows is self.problem.rows else ModelObjective(problem)
-            )
-            if is_affordable(sketch):
+            problem = self._whole.rows.sketch(self._whole, count, self.options.seed, at)
+            is_own = problem.rows is self.problem.rows
+            if is_affordable(sketch := self.objective if is_own else ModelObjective(problem)):
                 return sketch
         return None
 
-    def _choose(self, ends: list[End], reason: OneStart | None = None) -> Outcome:
+    def _choose(self, ends: list[End], reason: StartNote | None = None) -> Outcome:
         """The outcome among these ends, of which the first is from the first start."""
         finite = [end for end in ends if end.point.value < np.inf]
         kept = [end for end in finite if not self._is_spurious(end.point, ends[0].point)]
         outcome = self.judge.choose(kept, len(ends) > 1 and self._is_mixture())
         tried = sum(end.starts for end in ends)
-        return dataclasses.replace(outcome, tried=tried, one_start=reason if tried == 1 else None)
+        if tried > 1:
+            reason = StartNote.HELD if reason is StartNote.GIVEN else None
+        return dataclasses.replace(outcome, tried=tried, start_note=reason)
 
     def _rescued(
         self,
         ends: list[End],
         z: np.ndarray,
         accepted: tuple[str, ...],
-        reason: OneStart | None = None,
+        reason: StartNote | None = None,
     ) -> Outcome:
         """The outcome if its status is accepted, or else that of a search that moves anything."""
         outcome = self._choose(ends, reason)
@@ -144,21 +150,51 @@ class Multistart:
                 break
         return [End(point) for point in points]
 
-    def _candidates(self, z: np.ndarray, held: np.ndarray, first: Point) -> list[Candidate]:
-        if (sketch := self._sketch()) is None:
-            return []
-        return Scatter(sketch, self.driver.objective.unit, z, held, self._rng()).candidates(first.z)
+    def _candidates(
+        self, sketch: ModelObjective | None, z: np.ndarray, held: np.ndarray, near: np.ndarray
+    ) -> tuple[list[Candidate], bool]:
+        """The most promising of many random starts, the best first; and whether those disagreed."""
+        if sketch is None:
+            return [], False
+        draws = Draws(self._whole, self._rng())
+        scatter = Scatter(sketch, self.driver.objective.unit, z, held, draws)
+        found = scatter.candidates(near)
+        if sketch is not self.objective and len(found) > _MOST_CLIMBS:
+            # A sketch can rank chance above a weak signal, which one look at all the rows corrects.
+            found[1:] = sorted(found[1:], key=lambda each: self.objective.value(each.z))
+        return found, scatter.was_hard
 
     def _scattered_ends(self, z: np.ndarray, held: np.ndarray, first: Point) -> list[End]:
         """The ends of the most promising of many random starts."""
-        found = self._candidates(z, held, first)
-        return [End(self.climber.climb(each.z), each.starts, each.agreed) for each in found]
+        found, was_hard = self._candidates(self._sketch(), z, held, first.z)
+        ends = self._climbed(found)
+        integral = self.problem.rows.integral
+        if was_hard and integral and integral.has_effects and self._sketch() is not self.objective:
+            # Large effects that are held at 0 act as noise, and can hide all the rest.
+            best = min([first, *(end.point for end in ends)], key=lambda point: point.value)
+            sketch = self._make_sketch(self.problem.params(best.z))
+            ends += self._climbed(self._candidates(sketch, z, held, best.z)[0])
+        return ends
+
+    def _climbed(self, found: list[Candidate]) -> list[End]:
+        """The ends of the first few candidates. The last also stands for those left out."""
+        ends, ceiling = [], np.inf
+        for z, *counts in found[:_MOST_CLIMBS]:
+            if ceiling < np.inf and self.objective.value(z) > ceiling * self.driver.objective.unit:
+                continue
+            ends.append(End(point := self.climber.climb(z), *counts))
+            if point.value < ceiling and regular_verdict(self.driver, point):
+                gain = point.trace[0] - point.value
+                ceiling = min(ceiling, point.value + _HOPELESS + _GAIN_MARGIN * gain)
+        left_out = sum(each.starts for each in found) - sum(end.starts for end in ends)
+        return [*ends[:-1], *(end._replace(starts=end.starts + left_out) for end in ends[-1:])]
 
     def _exactly(self, count: int, z: np.ndarray, first: Point) -> list[End]:
         """The ends of this many other starts: the most promising, and then any near z."""
         others = list(itertools.islice(self._mixture_starts(), count))
         if len(others) < count:
-            others = [each.z for each in self._candidates(z, np.zeros(len(z), bool), first)][:count]
+            found = self._candidates(self._sketch(), z, np.zeros(len(z), bool), first.z)[0]
+            others = [each.z for each in found[:count]]
         additive = self.driver.layout.is_log_scale | (z == 0)
         for noise in self._rng().standard_normal((count - len(others), len(z))):
             others.append(np.where(additive, z + noise, z * np.exp(noise)))

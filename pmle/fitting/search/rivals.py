@@ -29,35 +29,48 @@ def _term_gains(problem: Problem, z: np.ndarray, other: np.ndarray) -> np.ndarra
         return np.nan_to_num(rows.terms(rows.params(z)) - rows.terms(rows.params(other)))
 
 
-def about_maxima(
-    driver: Driver, problem: Problem, verdict: Verdict, others: list[Point], is_mixture: bool
-) -> list[Finding]:
-    """A remark on the best rival among the other ends, which are in order, if there is one."""
-    if not others:
-        return []
+def _differing(driver: Driver, verdict: Verdict, point: Point) -> np.ndarray:
+    """The positions of the scalars in which a point is not at the verdict's maximum."""
     assert verdict.root is not None
     layout = driver.layout
     values = layout.values(verdict.z)
     errors = np.linalg.norm(layout.derivatives(verdict.z, verdict.root), axis=1)
     slack = _ELSEWHERE * errors + _ELSEWHERE_SHARE * np.abs(values)
+    return np.flatnonzero(np.abs(layout.values(point.z) - values) > slack)
+
+
+def among(
+    driver: Driver, problem: Problem, verdict: Verdict, others: list[Point], is_mixture: bool
+) -> list[Point]:
+    """Of the other ends, which are in order, one regular maximum of each height that is a rival."""
+    found: list[Point] = []
     for point in others:
-        gap, there = point.value - verdict.value, layout.values(point.z)
-        differs = np.flatnonzero(np.abs(there - values) > slack)
-        if not (-EQUAL_LOSS < gap < _FEW_NATS and differs.size and regular_verdict(driver, point)):
-            continue
-        # An equally high maximum may be the same one, with other labels, signs or phases.
-        if gap < CLOSE_LOSS and (
-            is_mixture or np.abs(_term_gains(problem, verdict.z, point.z)).max() < _SAME_TERM
+        gap = point.value - verdict.value
+        if not -EQUAL_LOSS < gap < _FEW_NATS or (
+            found and point.value < found[-1].value + CLOSE_LOSS
         ):
             continue
-        height = f"{gap * driver.objective.unit:.4g} lower" if gap > CLOSE_LOSS else "equally high"
-        where = listing(f"{layout.names[i]} = {there[i]:.6g}" for i in differs)
-        message = (
-            f"There is more than one maximum: the next best found is {height}, at {where}. The "
-            "errors describe this one only."
+        if not (_differing(driver, verdict, point).size and regular_verdict(driver, point)):
+            continue
+        # An equally high maximum may be the same one, with other labels, signs or phases.
+        is_same = gap < CLOSE_LOSS and (
+            is_mixture or np.abs(_term_gains(problem, verdict.z, point.z)).max() < _SAME_TERM
         )
-        return [Finding("multimodal", tuple(layout.names[i] for i in differs), message)]
-    return []
+        found += [] if is_same else [point]
+    return found
+
+
+def about_maximum(driver: Driver, verdict: Verdict, rival: Point) -> Finding:
+    """The remark on a rival."""
+    layout, gap = driver.layout, rival.value - verdict.value
+    there, differs = layout.values(rival.z), _differing(driver, verdict, rival)
+    height = f"{gap * driver.objective.unit:.4g} lower" if gap > CLOSE_LOSS else "equally high"
+    where = listing(f"{layout.names[i]} = {there[i]:.6g}" for i in differs)
+    message = (
+        f"There is more than one maximum: the next best found is {height}, at {where}. The errors "
+        "describe this one only."
+    )
+    return Finding("multimodal", tuple(layout.names[i] for i in differs), message)
 
 
 def is_spike(problem: Problem, best: Verdict, proper: Verdict, unit: float) -> bool:

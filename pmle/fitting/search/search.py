@@ -10,7 +10,7 @@ import optax
 
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.search import em, large, starts
-from pmle.fitting.search.choice import End, Judge, OneStart, Outcome
+from pmle.fitting.search.choice import End, Judge, Outcome, StartNote
 from pmle.fitting.search.climbing import Climber
 from pmle.fitting.search.minibatch import Minibatch
 from pmle.fitting.search.multistart import Multistart
@@ -173,7 +173,7 @@ class Search:
             return self._run_starts(z, given)
         outcome = self.judge.choose(ends, self.problem.program.mixes)
         return dataclasses.replace(
-            outcome, tried=pilot.tried, agreed=pilot.agreed, one_start=pilot.one_start
+            outcome, tried=pilot.tried, agreed=pilot.agreed, start_note=pilot.start_note
         )
 
     def _run_large(self, z: np.ndarray) -> Outcome:
@@ -194,5 +194,5 @@ class Search:
         ends = [climb(start) for start in (first, *others)]
         verdict, trace = min(ends, key=lambda end: end[0].value)
         agreed = sum(other.value < verdict.value + EQUAL_LOSS for other, _ in ends)
-        reason = OneStart.LARGE if self.options.starts is None else OneStart.ASKED
-        return Outcome(verdict, trace, count, agreed, one_start=reason if count == 1 else None)
+        reason = StartNote.LARGE if self.options.starts is None else StartNote.ASKED
+        return Outcome(verdict, trace, count, agreed, start_note=reason if count == 1 else None)

@@ -137,7 +137,7 @@ def _fit(record: Record, model: Model, data: object, binding: Binding, saved: Sa
         Computed(effects, sandwich_factor=record["score_root"], conditional=conditional),
         record["notes"],
         has_effects=effects is not None,
-        one_start=record.get("one_start", ""),  # Format 1 lacks it.
+        start_note=record.get("start_note", ""),  # Format 1 lacks it.
         saved=saved,
         group_counts=record["group_counts"],
     )

@@ -99,7 +99,7 @@ def fit_record(fit: "Fit") -> Record:
         "n_starts": fit.n_starts,
         "n_agreed": fit.n_agreed,
         "notes": estimation.notes,
-        "one_start": estimation.one_start,
+        "start_note": estimation.start_note,
         "values": estimation.values,
         "z": verdict.z,
         "loss": verdict.value,

@@ -74,7 +74,7 @@ class RowProgram(Program):
         return other
 
     def is_linear(self) -> bool:
-        return self.shared.get("linear", self._has_glm_draws)
+        return self.shared.get(("linear", self.has_prior), self._has_glm_draws)
 
     def _has_glm_draws(self) -> bool:
         function, variables = self.graphs.function, self.trace.variables
@@ -84,12 +84,17 @@ class RowProgram(Program):
             form = linearity.effect() if wanted.column in self._continuous else linearity.DATA
             inputs += [form] * len(jax.tree.leaves(like))
         outputs = linearity.forms(function.structure.jaxpr, inputs)
-        return all(
-            linearity.suits_glm(results["declared"][0])
-            if variables[name].builtin
-            else linearity.Is.TERM in results.get("term", results.get("log_prob")).flags
-            for name, results in jax.tree.unflatten(function.structure.results, outputs).items()
-        )
+        for name, results in jax.tree.unflatten(function.structure.results, outputs).items():
+            if not variables[name].builtin:
+                if linearity.Is.TERM not in results.get("term", results.get("log_prob")).flags:
+                    return False
+                continue
+            family = results["declared"][0]
+            is_plain = variables[name].role == "draw" and not self.mixes
+            conflicts = is_plain and linearity.may_conflict(family, has_prior=self.has_prior)
+            if conflicts or not linearity.suits_glm(family):
+                return False
+        return True
 
     def summed_parents(self, name: str) -> Scope:
         """The summed variables that a variable depends on, directly or by continuous latents."""

@@ -221,10 +221,10 @@ class GroupedRows(StoryRows):
     def subsample(self, count: int, rng: np.random.Generator) -> None:
         return None
 
-    def sketch(self, problem: Problem, count: int, rng: np.random.Generator) -> Problem:
+    def sketch(self, problem: Problem, count: int, seed: int, at: Params | None) -> Problem:
         if not self.integral.units.design.dimensions:
             return problem
-        rows = self.unfolded.rows_at_centres()
+        rows = self.unfolded.rows_given(None if at is None else self.integral.effects(at))
         source = StoryRows(
             data=self.data,
             given=self.given,
@@ -234,7 +234,7 @@ class GroupedRows(StoryRows):
             given_rows=self.given_rows,
             packed_rows=rows,
         )
-        return source.sketch(problem.replace(program=rows.program), count, rng)
+        return source.sketch(problem.replace(program=rows.program), count, seed, None)
 
     def units(self) -> Units:
         units = self.unfolded

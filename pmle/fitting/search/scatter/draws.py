@@ -6,11 +6,13 @@ The chances here are heuristics, and changing any changes the starts that a seed
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from pmle.fitting.search.scatter.spectrum import strong_frequencies
 from pmle.models.problem import Problem
 from pmle.models.tracing import graph
 from pmle.optimize.objective import TINY
@@ -19,8 +21,12 @@ from pmle.params.transforms import link
 
 _SAMPLE_ROWS = 2000
 """This many rows of each column are enough to show its location and scale."""
+_SPECTRUM_ROWS = 200_000
+"""A periodogram reads this many, since a weak cycle may need them all."""
 _MOST_VARIABLES = 50
 """A row that is longer than this is taken as one sequence of like values."""
+_FEWEST_TIMES = 12
+"""A variable with no more values than this has no periodogram."""
 _MOST_PAIRED = 6
 """The ratios of scales are tried among this many variables at most."""
 _LARGEST_LOG = 200.0
@@ -52,14 +58,14 @@ class Kind(NamedTuple):
         return Kind(share * self.if_real, share * self.if_bounded, self.draw)
 
 
-def column_samples(problem: Problem) -> list[np.ndarray]:
+def column_samples(problem: Problem, most: int = _SAMPLE_ROWS) -> list[np.ndarray]:
     """The same few rows of each numeric variable that the model reads, with NaN for gaps."""
     found = []
     for column in problem.rows.columns():
         if not (column.text or column.sparse) and column.values.size:
             values = np.atleast_1d(column.values)
             count = len(values)
-            rows = np.random.default_rng(0).choice(count, min(count, _SAMPLE_ROWS), replace=False)
+            rows = np.random.default_rng(0).choice(count, min(count, most), replace=False)
             table = values[rows].reshape(len(rows), -1).astype(float)
             table = np.where(np.isfinite(table), table, np.nan)
             narrow = table.shape[1] <= _MOST_VARIABLES
@@ -123,6 +129,17 @@ def _kinds_of_pair(x: np.ndarray, y: np.ndarray) -> Iterator[Kind]:
         yield Kind(2.0, 1.0, _near(x, x_span / len(x) / 2, extremes / extremes.sum()))
 
 
+def _kinds_of_cycle(x: np.ndarray, y: np.ndarray) -> Iterator[Kind]:
+    """The guesses from the peaks of y's periodogram: as radians or cycles a unit, or as periods."""
+    seen = ~np.isnan(x + y)
+    if len(np.unique(x[seen])) > _FEWEST_TIMES and np.ptp(y[seen]):
+        found, weights = strong_frequencies(x[seen], y[seen])
+        # A squared sine has twice the frequency of its argument.
+        angular, chances = np.append(found, found / 2), np.append(0.8 * weights, 0.2 * weights)
+        for values in (angular, angular / (2 * np.pi), 2 * np.pi / angular) if found.size else ():
+            yield Kind(4.0, 6.0, _near(values, 0.0, chances))
+
+
 def _kinds(problem: Problem) -> list[Kind]:
     """Every kind of guess for a problem."""
     samples, periodic = column_samples(problem), is_periodic(problem)
@@ -132,13 +149,18 @@ def _kinds(problem: Problem) -> list[Kind]:
     kinds = [
         Kind(3.0, 3.0, _between(0.1, 10)),
         Kind(0.6, 0.6, _between(1e-4, 1e4)),
-        Kind(0.3, 0.3, _between(1e-12, 1e12)),
+        # A phase of many turns would lose its digits.
+        Kind(0.3, 0.3, _between(1e-12, 1e4 if periodic else 1e12)),
     ]
     for k, (x, share) in enumerate(zip(samples, shares / (shares.sum() or 1), strict=True)):
         own = _kinds_of(x[~np.isnan(x)], periodic=periodic and not is_outcome[k])
         kinds += [kind.times(share) for kind in own]
         others = [y for y in samples[:_MOST_PAIRED] if y is not x and len(y) == len(x)]
         kinds += [kind.times(share / len(others)) for y in others for kind in _kinds_of_pair(x, y)]
+    long = column_samples(problem, _SPECTRUM_ROWS)[:_MOST_PAIRED] if periodic else []
+    for (k, x), (j, y) in itertools.permutations(enumerate(long), 2):
+        if len(x) == len(y) and (not any(is_outcome) or (is_outcome[j] and not is_outcome[k])):
+            kinds += [kind.times(shares[k] / shares.sum()) for kind in _kinds_of_cycle(x, y)]
     return kinds
 
 

@@ -29,13 +29,15 @@ _MOST_WORK = 1.5e7
 """In operations. If a Hessian takes more, even the smallest search would take many seconds."""
 _MOST_ROUNDS, _PATIENCE = 8, 2
 """The search ends after this many rounds in all, or this many in a row that find nothing better."""
+_CONFIRMATIONS = 2
+"""But it goes on to the end of its budget unless this many fresh starts have reached the best."""
 _SAME_LOSS, _SAME_SHARE = 5e-3, 1e-10
 """In nats, and as a share. Two points whose losses differ by less than their sum are as high."""
 _AGREEING_SHARE = 0.7
 """The first round is enough if this share of its ends are at one maximum, and none at another."""
 _ELSEWHERE = 1.0
 """In squared standard errors. Equally high points that are farther apart are different ones."""
-_MOST_ENDS, _MOST_MAXIMA, _MOST_TIES = 2, 4, 3
+_MOST_ENDS, _MOST_MAXIMA, _MOST_TIES = 2, 16, 3
 """The candidates come from the best so many heights, and from the best so many at which an end
 looks like a regular maximum. At the very best, so many different maxima are kept."""
 _PARENTS = 6
@@ -64,7 +66,7 @@ class Candidate(NamedTuple):
 
 def _work(objective: ModelObjective) -> float:
     """About how many operations one Hessian and its step take."""
-    return _OVERHEAD + objective.operations() * objective.size + _PER_CUBE * objective.size**3
+    return _OVERHEAD + objective.operations * objective.size + _PER_CUBE * objective.size**3
 
 
 def is_affordable(objective: ModelObjective) -> bool:
@@ -81,20 +83,21 @@ class Scatter:
         unit: float,
         origin: np.ndarray,
         held: np.ndarray,
-        rng: np.random.Generator,
+        draws: Draws,
     ) -> None:
         self._objective, self._unit, self._origin, self._held = objective, unit, origin, held
-        self._rng, self._draws = rng, Draws(objective.problem, rng)
+        self._rng, self._draws = draws.rng, draws
         self._population = Population(self._evaluate, objective.layout)
         self._budget = _EVALUATIONS * (_SMALL_WORK / _work(objective)) ** _BUDGET_POWER
-        self._many = False
+        self.was_hard = False
+        """Whether the first round did not settle the search."""
         self._spread = np.zeros(len(held), bool)
 
     def _evaluate(
         self, z: np.ndarray, rows: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         self._budget -= len(z) * (1 + rows.sum()) / (1 + len(rows))
-        value, grad, hessian = self._objective.at_each(z, rows, many=self._many)
+        value, grad, hessian = self._objective.at_each(z, rows, many=self.was_hard)
         return value / self._unit, grad / self._unit, hessian / self._unit
 
     def _count(self, most: int) -> int:
@@ -133,6 +136,9 @@ class Scatter:
     def _learn_roles(self, probes: Points, centre: Points) -> np.ndarray:
         population, free = self._population, ~self._held
         self._inert, self._spread, linear = roles(population, probes.best(len(probes)), centre)
+        if (linear | self._spread).all() and free.all():
+            # With nothing else to search, it is the spreads that can give several maxima.
+            self._spread = np.zeros(len(free), bool)
         population.linear = linear & free
         population.nonlinear = free & ~linear & ~self._spread
         return self._spread & free
@@ -200,16 +206,25 @@ class Scatter:
         return self._population.climb(points, _FINAL_STEPS).best(len(points))
 
     def _more_rounds(self, ends: Points) -> Points:
-        idle, self._many = 0, True
+        idle, self.was_hard, confirmed = 0, True, 0
         for _ in range(_MOST_ROUNDS - 1):
             ends = self._retuned(ends)
-            if idle == _PATIENCE or self._budget <= 0 or not len(ends):
+            if (
+                (idle >= _PATIENCE and confirmed >= _CONFIRMATIONS)
+                or self._budget <= 0
+                or not len(ends)
+            ):
                 break
             self._draws.learn(ends.kinds[: 4 * _FEWEST_KEPT], self._population.nonlinear)
             count = self._count(_MOST_DRAWS)
             fresh = self._thinned(*self._fresh(*self._draws(count // 2), ends))
-            found = self._ends(fresh + self._thinned(*self._offspring(ends, count // 2)))
-            gains = len(found) and found.value[0] < ends.value[0] - _slack(ends.value[0])
+            copies = self._thinned(*self._offspring(ends, count // 2))
+            found = self._population.climb(fresh + copies, _FINAL_STEPS)
+            best = found.value.min(initial=ends.value[0])
+            gains = best < ends.value[0] - _slack(best)
+            confirmed = (0 if gains else confirmed) + np.sum(
+                found.value[: len(fresh)] < best + _slack(best)
+            )
             idle, ends = 0 if gains else idle + 1, (ends + found).best(len(ends) + count)
         return ends
 

@@ -15,9 +15,10 @@ from pmle.models.problem import Parts, Piece
 from pmle.models.story.integral.arranging import arrange
 from pmle.models.story.integral.chunks import Chunks
 from pmle.models.story.integral.density import StoryTerms
+from pmle.models.story.integral.effects import Effects
 from pmle.models.story.integral.vector import LatentVector
 from pmle.models.story.packing import PackedRows, chunk_rows
-from pmle.models.story.variables import key
+from pmle.models.story.variables import grouping_of, key
 
 
 class PackedUnits:
@@ -113,11 +114,21 @@ class PackedUnits:
         )
         return PackedRows(inputs)
 
-    def rows_at_centres(self) -> PackedRows:
-        """The independent rows, given that each continuous latent is at its prior's centre."""
+    def rows_given(self, effects: Effects | None) -> PackedRows:
+        """The independent rows, with groups at these modes and other latents at their centres."""
         inputs = self.independent_rows().inputs
+        for name in inputs.plan.integrated:
+            variable = inputs.trace.variables[name]
+            if variable.per is not None and variable.along is None:
+                held = np.zeros((inputs.count, variable.coordinates))
+                if effects is not None:
+                    groups = inputs.groups[grouping_of(variable)]
+                    held = effects.means[0][effects.places[name]][groups]
+                inputs.arrays[key(name, "coordinates")] = held
         terms = tuple(name for name in inputs.plan.terms if name not in inputs.plan.integrated)
-        inputs.plan = dataclasses.replace(inputs.plan, terms=terms)
+        inputs.plan = dataclasses.replace(
+            inputs.plan, terms=terms, cells=tuple(sorted(inputs.arrays))
+        )
         return PackedRows(inputs, self.rows.weights)
 
     def failure(self, row: int, *, impossible: bool) -> ValueError:

@@ -118,8 +118,8 @@ class StreamedRows(RowSource):
             sample=None,
         )
 
-    def sketch(self, problem: Problem, count: int, rng: np.random.Generator) -> Problem:
-        return self.preview.rows.sketch(self.preview, count, rng)
+    def sketch(self, problem: Problem, count: int, seed: int, at: Params | None) -> Problem:
+        return self.preview.rows.sketch(self.preview, count, seed, at)
 
     def count_rows(self) -> int:
         return self.row_count
