@@ -15,8 +15,9 @@ NEWEST_TESTS ?= \
 demo: $(VENV)/.has-plot
 	$(BIN)/python examples/snowfall.py
 
+# Every core has a worker, so threads within NumPy would only compete with them.
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -rfEs -n auto --dist worksteal $(TESTS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -rfEs -n auto --dist worksteal $(TESTS)
 
 # The newest JAX needs Python 3.12 or later. Set NEWEST_PYTHON to choose the interpreter.
 test-newest: $(NEWEST_VENV)/bin/python

@@ -80,7 +80,7 @@ def agrees(shown, printed):
         ("regular (1 step)", "regular (12 steps)", True),
         ("regular (11 steps)", "boundary (11 steps)", False),
         ("24 of 24 starts agreed", "23 of 24 starts agreed", True),
-        ("24 of 24 starts agreed", "10 of 10 starts agreed", False),
+        ("24 of 24 starts agreed", "only 1 of 24 starts ended this high", False),
         ("an error of\n  about 6.5e-11", "an error\n  of about 1.2e-10", True),
         ("an error of about 6.5e-11", "an error of about 6.5e-05", False),
         ("---  ---", "-----  ----", True),
