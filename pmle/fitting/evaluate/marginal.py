@@ -18,6 +18,11 @@ _STEP = 1e-3
 1 in a log or a logit, or than the size of any other coordinate."""
 _WIDTH_RANGE, _MOST_ATTEMPTS = 10.0, 6
 """A difference is taken again if it shows that the width was wrong by more than this factor."""
+_SLIGHT = 1e-4
+"""In nats over a coordinate's size. A smaller slope or curvature may be all rounding error, as it
+is for an intercept beside a random walk."""
+_LONG_STEPS, _AGREEMENT = (0.02, 0.04), 0.01
+"""Such a curvature counts only if differences over these shares of the size agree this well."""
 _SHRINKAGE = 1e-2
 """A width over which the gradient is not finite is multiplied by this."""
 
@@ -61,17 +66,21 @@ class MarginalLoss:
             self._gradient = z.copy(), -np.append(value, in_z)
         return self._gradient[1]
 
+    def _sizes(self, z: np.ndarray) -> np.ndarray:
+        return np.where(self._layout.is_log_scale, 1.0, np.maximum(np.abs(z), 1.0))
+
+    def _difference(self, z: np.ndarray, direction: np.ndarray, step: float) -> np.ndarray:
+        ahead, behind = (self._first_order(z + move * direction)[1:] for move in (step, -step))
+        return (ahead - behind) / (2 * step)
+
     def _along(
         self, z: np.ndarray, direction: np.ndarray, width: float
     ) -> tuple[np.ndarray, float]:
         """The Hessian times a direction, and the width that was used, given a guess at that."""
-        sizes = np.where(self._layout.is_log_scale, 1.0, np.maximum(np.abs(z), 1.0))
-        longest = 1 / np.abs(direction / sizes).max()
+        longest = 1 / np.abs(direction / self._sizes(z)).max()
         width = min(width, longest)
         for _ in range(_MOST_ATTEMPTS):
-            used, move = width, _STEP * width * direction
-            change = self._first_order(z + move)[1:] - self._first_order(z - move)[1:]
-            product = change / (2 * _STEP * used)
+            used, product = width, self._difference(z, direction, _STEP * width)
             if not np.isfinite(product).all():
                 width = longest = _SHRINKAGE * used
                 continue
@@ -84,6 +93,13 @@ class MarginalLoss:
         if self._hessian is None or not np.array_equal(z, self._hessian[0]):
             found = [self._along(z, *each) for each in zip(self._axes, self._widths, strict=True)]
             products, widths = map(np.array, zip(*found, strict=True))
+            sizes, is_noise = self._sizes(z), np.zeros(len(z), bool)
+            for k in np.flatnonzero(np.abs(products.diagonal()) * sizes**2 < _SLIGHT):
+                near, far = (self._difference(z, self._axes[k], x * sizes[k]) for x in _LONG_STEPS)
+                if np.isfinite(near + far).all():
+                    products[k] = near
+                    is_noise[k] = abs(near[k] - far[k]) >= _AGREEMENT * abs(far[k])
+            products[is_noise] = products[:, is_noise] = 0.0
             self._widths = np.fmin(np.abs(products.diagonal()) ** -0.5, np.inf)
             # Of an entry's two estimates, the one from the step that changed the loss more has less
             # rounding error. It matters for a variance that has gone to 0.
@@ -99,7 +115,10 @@ class MarginalLoss:
             return first.copy()
         if not np.isfinite(first).all():
             return np.append(first, np.full(basis.size, np.nan))
-        return np.append(first, self._whole_hessian(z) @ basis)
+        # Where the curvature is only rounding error, so is a slight slope. It must not be followed.
+        hessian, slight = self._whole_hessian(z), np.abs(first[1:]) * self._sizes(z) < _SLIGHT
+        gradient = np.where(slight & ~hessian.any(axis=0), 0.0, first[1:])
+        return np.concatenate([first[:1], gradient, hessian @ basis], axis=None)
 
     def products(self, z: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """The Hessian times some columns."""

@@ -31,7 +31,8 @@ _DAMPINGS = 10.0 ** np.arange(-3, 9)
 """If H is not definite, its diagonal grows by each of these shares of itself in turn."""
 _DIAGONAL_FLOOR = 0.01
 """This curvature lets the damping act on a latent in which the log-density is linear."""
-_SHORTEST_STEP = 1e-12
+_SHORTEST_STEP, _LAST_DIGITS = 1e-12, 1e-11
+"""As shares of a Newton step and of the latents. Shorter steps are not worth trying."""
 _SAME_ENTRY = 1e-14
 """Entries of H that differ by less than this share are equal but for rounding."""
 _SINGULAR = 1e-13
@@ -151,7 +152,8 @@ class Laplace:
             return last
         if last is not None:
             found = self.search(theta, last.u, last)
-        if found is None or (last is not None and not np.isfinite(found.integrals).all()):
+        is_partial = found is not None and not np.isfinite(found.integrals).all()
+        if found is None or is_partial:
             found = self.search(theta, self.start)
         if found is not None and np.isfinite(found.integrals).any():
             self._last = found
@@ -185,10 +187,12 @@ class Laplace:
                 factor, is_current = found
                 factored = local.entries if is_current else None
                 decrement = gradient @ (step := factor.solve(gradient))
+            has_stalled = is_current and decrement > previous / _LEAST_SHRINKAGE
             is_small = decrement < _NOISE + _NOISE_RELATIVE * abs(value)
-            has_stalled = is_small and decrement > previous / _LEAST_SHRINKAGE
-            if is_current and (decrement < _CONVERGED or has_stalled):
+            if (is_current and decrement < _CONVERGED) or (has_stalled and is_small):
                 return self._peak(theta, u, local, factor, moving)
+            if has_stalled and np.abs(step).max() < _LAST_DIGITS * np.abs(u).max():
+                return None  # The peak is narrower than floating point can resolve.
             if not decrement >= _CONVERGED:
                 return None
             trial = at(moved := u + share * step)

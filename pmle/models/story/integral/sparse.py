@@ -10,6 +10,7 @@ from scipy.special import logsumexp
 from pmle.errors import ModelError, listing
 from pmle.latents.groups import firsts
 from pmle.latents.kinks import kinked
+from pmle.latents.sparse.expansion import is_normal
 from pmle.latents.sparse.laplace import Laplace
 from pmle.latents.sparse.terms import Terms
 from pmle.models.marginal import Marginal
@@ -112,7 +113,9 @@ class SparseIntegral(Marginal):
         for arrays, laplace in zip(every, self.laplaces, strict=False):
             assert isinstance(laplace.density, Terms)
             peak = laplace.peak(theta)
-            if peak is not None and compiled(params, arrays, laplace.density.points(peak.u)[0]):
+            if peak is None or is_normal(laplace, peak):
+                continue
+            if compiled(params, arrays, laplace.density.points(peak.u)[0]):
                 return True
         return False
 
