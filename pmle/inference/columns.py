@@ -103,6 +103,11 @@ class FittedColumns:
         finite = variable is not None and variable.outcomes is not None
         return form.kind in "bU" or finite or (form.kind == "i" and name in self._indices)
 
+    def is_time(self, name: str) -> bool:
+        """Whether a latent lies along the column, and so may have no value between its values."""
+        variables = self.trace.variables.values() if self.trace else ()
+        return any(variable.along == name for variable in variables)
+
     def levels(self, name: str) -> Labels:
         """A factor's levels, a grouping's groups, or the distinct numbers in the training rows."""
         trace = self.trace

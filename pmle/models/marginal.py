@@ -67,6 +67,11 @@ class Marginal(ABC):
         """
         return integrals[0], self.weights[None]
 
+    @property
+    def has_flat_prior(self) -> bool:
+        """Whether some latent is known to have one, as the start of a random walk does."""
+        return False
+
     def has_constant_outcomes(self) -> bool:
         return False
 

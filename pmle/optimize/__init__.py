@@ -5,6 +5,7 @@ one run of an optimiser from one start: it lowers the loss, and so raises the li
 
 - `objective` is the interface to the loss and its derivatives.
 - `differences` gives Hessians from finite differences, where exact ones are slow to compile.
+  `gradients` does so where there are no exact ones.
 - `driver` is the one loop that takes steps, and `steps` has the kinds of step that it can take.
 - `trust_region` and `secant` hold the formulas for Newton and BFGS steps.
 - `rounds` decides when a user's optax optimiser has finished.

@@ -126,13 +126,14 @@ def curve(
             raise ModelError("over and by must be distinct columns that have one value a row")
         source = estimation.problem().rows
         source.require_in_memory()
-        has_levels = columns.is_factor(over) or over in columns.groupings
+        is_time = columns.is_time(over)
+        has_levels = columns.is_factor(over) or (over in columns.groupings and not is_time)
         levels = {group: columns.levels(group) for group in groups}
         x = _Axis(source.data[over], columns.levels(over) if has_levels else None)
         seen = outcome(estimation, name, given_effects=True) if is_draw else None
         bars = is_draw and columns.trace is not None and has_measured_errors(columns.trace, name)
 
-        at = _curve_points(x)
+        at = np.unique(x.positions) if is_time else _curve_points(x)
         asked = prediction(name, at={over: x.levels or at}, by=[*groups, over])
         # Groups that are nested in a factor occur with only one of its levels.
         entries = grid(columns, columns.behind(name), asked.at, asked.by).places

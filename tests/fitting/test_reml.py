@@ -14,7 +14,7 @@ from scipy import stats
 import pmle
 from pmle import dist
 from tests.helpers import quiet_fit
-from tests.reference_tables import cbpp
+from tests.reference_tables import cbpp, from_r
 
 ONE_WAY = pmle.regression(dist.Normal, "Yield", loc="~ 1 + (1 | Batch)")
 SPLIT_PLOT = pmle.regression(dist.Normal, "Y", loc="~ N * V + (1 | B / V)")
@@ -256,3 +256,18 @@ def test_quadrature_and_a_flat_integrand_are_refused(dyestuff):
 
     with pytest.raises(pmle.ModelError, match=r"smooth peak in a.* b .*unidentified"):
         pmle.fit(twice, dyestuff, reml=["a", "b"])
+
+
+def test_balanced_crossed_effects_give_the_analysis_of_variance():
+    """The plates and samples of Davies and Goldsmith (1972)."""
+    data = from_r("lme4", "Penicillin", "diameter plate sample")
+    model = pmle.regression(dist.Normal, "diameter", loc="~ 1 + (1 | plate) + (1 | sample)")
+    fit = pmle.fit(model, data, reml="loc")
+    table = data.pivot(index="plate", columns="sample", values="diameter").to_numpy()
+    plates, samples = 6 * table.mean(axis=1).var(ddof=1), 24 * table.mean(axis=0).var(ddof=1)
+    rest = (143 * table.var(ddof=1) - 23 * plates - 5 * samples) / 115
+    sds = fit.params["loc"]["sd(plate)"], fit.params["loc"]["sd(sample)"], fit.params["scale"]
+    assert_allclose(np.square(sds), [(plates - rest) / 6, (samples - rest) / 24, rest], rtol=1e-6)
+    mean, total = pmle.wald(fit, "loc.coef"), plates + samples - rest
+    assert_allclose(mean.stderr, np.sqrt(total / 144), rtol=1e-6)
+    assert_allclose(mean.df, total**2 / (plates**2 / 23 + samples**2 / 5 + rest**2 / 115), 1e-4)

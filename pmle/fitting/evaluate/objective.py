@@ -22,6 +22,7 @@ from pmle.models.program import Program
 from pmle.numerics.arrays import EitherArray, PyTree
 from pmle.numerics.compiling import on_cpu, work_of
 from pmle.numerics.settings import in_threads
+from pmle.optimize.gradients import STEP
 from pmle.optimize.objective import Objective
 
 _RESIDENT_BYTES = 192 * 2**20
@@ -151,13 +152,11 @@ class ModelObjective(Objective):
         self.traceable = self._local and problem.penalty is None and self.restricted is None
         self.on_host = on_cpu() or not self.traceable
         work = (self.cost + self.size) * self.size
-        has_choice = on_cpu() and self.size > 0 and self.restricted is None
+        has_choice = on_cpu() and self.size > 0 and self.restricted is None and program.traceable
         dwarfed = program.slow_to_compile and work * program.effort < _CHEAP_BESIDE_COMPILING
         # A mixture is recognised from exact curvatures, and its many starts repay compiling them.
         one_short_climb = self.cost < _DIFFERENCED_CELLS and not (program.mixes or program.may_mix)
-        self.prefers_differences = has_choice and (
-            not program.traceable or (dwarfed and one_short_climb)
-        )
+        self.prefers_differences = has_choice and dwarfed and one_short_climb
         """Whether differencing the gradient is quicker than compiling second derivatives."""
         # Otherwise a small model's gradient comes from its Hessian's program, which saves another.
         cheap = work < _CHEAP_WORK or (dwarfed and not program.wide)
@@ -184,6 +183,8 @@ class ModelObjective(Objective):
         integrated = integrated_scalars(layout, self.problem.binding.reml)[layout.scalar_of]
         if not integrated.any():
             return None
+        if not self.problem.program.traceable:
+            return Restricted(integrated, layout.is_log_scale, joint, marginal, STEP)
         has_latents = self.problem.rows.integral is not None
         return Restricted(integrated, layout.is_log_scale, joint, marginal if has_latents else None)
 

@@ -42,8 +42,9 @@ _LEAST_CURVATURE = 1e-15
 _COLLINEAR = 1e11
 """Scaled directions of unit curvature with a larger condition number mean that H is singular."""
 _STEP_IN_B = 3e-3
-"""In standard errors. Third derivatives are differences over this, which are exact for a normal
-linear model."""
+"""In standard errors. Third derivatives are differences over this."""
+_SAME_CURVATURE = 1e-6
+"""g is quadratic in b if a standard error changes its curvature by less than this share."""
 _STEP_IN_THETA = 1e-4
 """In widths. The curvature of C comes from differences over this."""
 _ARRIVED = 1e-4
@@ -108,6 +109,7 @@ class Restricted:
         is_log_scale: which coordinates are logs or logits.
         joint: g.
         marginal: L, or None if it is g.
+        step: the step of the differences in θ, in widths.
     """
 
     def __init__(
@@ -116,11 +118,14 @@ class Restricted:
         is_log_scale: np.ndarray,
         joint: Joint,
         marginal: Marginal | None,
+        step: float = _STEP_IN_THETA,
     ) -> None:
         self._b, self._theta = np.flatnonzero(integrated), np.flatnonzero(~integrated)
         self._is_log_scale, self._joint, self._marginal = is_log_scale, joint, marginal
         self._root = np.eye(len(self._b))
         """The last mode's, along which the next H keeps the most digits."""
+        self._step, self._is_quadratic = step, True
+        """The second is whether g has seemed to be quadratic in b so far."""
         self._last: tuple[_Local, _Correction] | None = None
         self._curvature: _Curvature | None = None
 
@@ -158,7 +163,7 @@ class Restricted:
                 return root @ root.T
 
             uncertain = np.linalg.qr(np.nan_to_num(verdict.root[self._theta]).T).R
-            moving, steps = uncertain.any(axis=0), _STEP_IN_THETA * self._widths(mode)
+            moving, steps = uncertain.any(axis=0), self._step * self._widths(mode)
             slopes = [
                 (covariance(step * tangent) - covariance(-step * tangent)) / (2 * step)
                 for tangent, step in zip(mode.tangents.T[moving], steps[moving], strict=True)
@@ -229,19 +234,34 @@ class Restricted:
         derivatives are symmetric, each term is the derivative of the Hessian times v along v.
         """
         b, (local, root, tangents) = self._b, mode
-        # The moves to both sides share one call if its columns are enough, and else take two.
-        size, axes = len(local.z), self._directions(root)[:, b]
-        moves = np.pad(np.hstack([axes, -axes]), ((0, 0), (0, -2 * len(b) % size)))
-        calls = np.hsplit(moves, moves.shape[1] // size)
-        products = [self._joint(local.z, _STEP_IN_B * each, each)[2] for each in calls]
         value = -np.linalg.slogdet(root)[1] - len(b) * np.log(2 * np.pi) / 2
-        grad = np.hstack(products).sum(axis=1) / (4 * _STEP_IN_B)
+        grad = self._change_along(local, self._directions(root)[:, b]) / 2
         if self._marginal is not None:
             loss, slopes = self._marginal(local.z)
             value, grad = value + (loss - local.value), grad + (slopes - local.grad)
         # The Newton step that was left untaken still moves C, to first order.
         value -= (grad[b] @ root) @ (local.grad[b] @ root)
         return _Correction(mode, value, grad @ tangents)
+
+    def _products_beside(self, z: np.ndarray, moves: np.ndarray, step: float) -> np.ndarray:
+        """For each column v, the Hessian at z + step v times v. A call takes `len(z)` columns."""
+        padded = np.pad(moves, ((0, 0), (0, -moves.shape[1] % len(z))))
+        calls = np.hsplit(padded, padded.shape[1] // len(z))
+        return np.hstack([self._joint(z, step * each, each)[2] for each in calls])[
+            :, : len(moves.T)
+        ]
+
+    def _change_along(self, local: _Local, axes: np.ndarray) -> np.ndarray:
+        """The derivative along v of the Hessian times v, summed over the columns v."""
+        if self._is_quadratic:
+            # A whole standard error is then an exact step, and has the least rounding error.
+            here = local.products @ np.linalg.solve(local.directions, axes)
+            change = self._products_beside(local.z, axes, 1.0) - here
+            self._is_quadratic = np.abs(axes.T @ change).max() < _SAME_CURVATURE
+            if self._is_quadratic:
+                return change.sum(axis=1)
+        both = self._products_beside(local.z, np.hstack([axes, -axes]), _STEP_IN_B)
+        return both.sum(axis=1) / (2 * _STEP_IN_B)
 
     def _widths(self, mode: Mode) -> np.ndarray:
         """For each coordinate of θ, a move over which the curvature changes little."""
@@ -267,9 +287,9 @@ class Restricted:
 
         moved = np.inf if known is None else np.abs((theta - known.theta) / widths).max()
         if known is None or moved > (_SAME_POINT if has_arrived(known.matrix) else _NEARBY):
-            known = _Curvature(theta, differences(_STEP_IN_THETA * widths), is_central=False)
+            known = _Curvature(theta, differences(self._step * widths), is_central=False)
         if not known.is_central and has_arrived(known.matrix):
-            mean = (known.matrix + differences(-_STEP_IN_THETA * widths)) / 2
+            mean = (known.matrix + differences(-self._step * widths)) / 2
             known = _Curvature(theta, mean, is_central=True)
         self._curvature = known
         return (known.matrix + known.matrix.T) / 2

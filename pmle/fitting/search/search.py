@@ -109,6 +109,9 @@ class Search:
             return Outcome(Verdict(z, value, (), np.zeros((0, 0))), (value,))
         if self.stepper is None and self.options.batch_size:
             z = self._adam_passes(z, self.options.batch_size)
+        is_first = self.climber.unrestricted and not self.options.refit
+        if is_first and not self.problem.program.traceable:
+            z = starts.rescaled(self.objective, z, given)
         if not self.options.is_dense(self.driver.size):
             return self._run_large(z)
         # A user's optimiser is promised the objective as it is.

@@ -18,6 +18,8 @@ _EARLY_SHARE, _LATE_SHARE = 0.3, 0.8
 """The share of declarations that are redrawn. The first quarter of the tries stays nearer to z."""
 _MOST_NAMES = 8
 """The most parameters that an error message lists."""
+_STEEP_SHARE = 0.3
+"""Scales are far too small if the loss falls by this share of itself for each unit of their log."""
 
 
 def _at_prior_means(layout: Layout, z: np.ndarray) -> np.ndarray:
@@ -58,3 +60,22 @@ def finite_starts(
         "tried. The usual cause is a jnp.where whose unused branch is NaN or infinite, such as "
         "log(0): make that branch's input harmless first, or use pmle.dist."
     )
+
+
+def rescaled(objective: ModelObjective, z: np.ndarray, given: np.ndarray) -> np.ndarray:
+    """The start with all its positive parameters times one factor, if that fits better.
+
+    From scales that are far too small, Newton's method takes a step for each factor of 1.6, and one
+    scale may grow to explain everything while the others vanish. That matters if steps are costly.
+    """
+    layout = objective.layout
+    is_positive = ((layout.low == 0) & (layout.high == np.inf))[layout.scalar_of]
+    direction = 1.0 * (is_positive & layout.is_log_scale & ~given)
+    value, grad = objective.value_and_grad(z)
+    # Where scales are too small, the loss falls about as exp(-2 z) does. Elsewhere it falls slower.
+    while -grad @ direction > _STEEP_SHARE * abs(value):
+        trial = objective.value_and_grad(z + direction)
+        if not trial[0] < value:
+            break
+        z, (value, grad) = z + direction, trial
+    return z

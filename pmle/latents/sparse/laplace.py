@@ -86,7 +86,8 @@ class Pattern:
         blocks: np.ndarray,
         free: np.ndarray | None = None,
     ) -> None:
-        self.rows, self.columns, self.blocks, self.size = rows, columns, blocks, len(blocks)
+        self.rows, self.columns = rows.astype(np.int32), columns.astype(np.int32)
+        self.blocks, self.size = blocks, len(blocks)
         self.free = np.ones(self.size, bool) if free is None else free
         used = self.free[rows] & self.free[columns]
         self.plan = Plan(self.size, rows[used], columns[used])
@@ -125,6 +126,11 @@ class Peak(NamedTuple):
     integrals: np.ndarray
     """Each block's log-integral. It is -inf or NaN if the density was so at the start."""
 
+    @property
+    def rounding(self) -> float:
+        """About the rounding error of the integrals, from the digits that the pivots have lost."""
+        return float(np.finfo(float).eps * (1 / self.factor.shares).sum())
+
 
 class Laplace:
     """The integrals of one density. Each search for the mode begins where the last one ended.
@@ -141,13 +147,15 @@ class Laplace:
     ) -> None:
         self.density, self.pattern, self.start = density, pattern, start
         self._least_pivot = least_pivot
-        self._last: Peak | None = None
+        self.last: Peak | None = None
+        """The last mode that was found."""
+        self._inverse: tuple[Cholesky, np.ndarray] | None = None
         self._is_constant = False
         """Whether H was the same throughout the last search, as it is for a normal density."""
 
     def peak(self, theta: np.ndarray) -> Peak | None:
         """The mode, or None if no point with a positive definite H was found."""
-        last, found = self._last, None
+        last, found = self.last, None
         if last is not None and np.array_equal(theta, last.theta):
             return last
         if last is not None:
@@ -156,7 +164,7 @@ class Laplace:
         if found is None or is_partial:
             found = self.search(theta, self.start)
         if found is not None and np.isfinite(found.integrals).any():
-            self._last = found
+            self.last = found
         return found
 
     def search(self, theta: np.ndarray, u: np.ndarray, near: Peak | None = None) -> Peak | None:
@@ -231,14 +239,16 @@ class Laplace:
 
     def gradient(self, peak: Peak, weights: np.ndarray) -> np.ndarray:
         """The gradient in θ of the blocks' log-integrals, weighted and added up."""
-        pattern, zeros = self.pattern, Local(*map(np.zeros_like, peak.local))
-        entries = pattern.inverse(peak.factor)
-        entries *= (weights[pattern.blocks] / -2)[pattern.rows]
+        pattern, zeros = self.pattern, Local(*(np.broadcast_to(0.0, x.shape) for x in peak.local))
+        if (inverse := self._inverse) is None or inverse[0] is not peak.factor:
+            inverse = self._inverse = peak.factor, pattern.inverse(peak.factor)
+        entries = inverse[1] * (weights[pattern.blocks] / -2)[pattern.rows]
         pullback = functools.partial(self.density.pullback, peak.theta, peak.u)
         direct, pull = pullback(Local(weights, zeros.gradient, entries))
-        if not (pull := np.where(peak.moving, pull, 0.0)).any():
+        pull = np.where(peak.moving, pull, 0.0)
+        if not pull.any() or pull @ (move := peak.factor.solve(pull)) < _CONVERGED:
             return direct
-        return direct + pullback(zeros._replace(gradient=peak.factor.solve(pull)))[0]
+        return direct + pullback(zeros._replace(gradient=move))[0]
 
     def slopes(
         self, peak: Peak, moves: np.ndarray, of_held: np.ndarray | None = None

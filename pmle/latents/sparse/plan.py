@@ -16,6 +16,8 @@ from pmle.latents.sparse.ordering import eliminate
 
 _BATCH_OVERHEAD = 20_000
 """One more batch takes as long as this many padded entries do."""
+_BATCH_ENTRIES = 400_000
+"""A larger batch is cut into several, so that its arrays stay in a CPU's cache."""
 
 
 @dataclass
@@ -51,7 +53,7 @@ def _split(nodes: np.ndarray, k: np.ndarray, m: np.ndarray) -> Iterator[np.ndarr
         if savings.max() > best:
             best, halves = savings.max(), np.split(order, [savings.argmax() + 1])
     if halves is None:
-        yield nodes
+        yield from np.array_split(nodes, min(len(nodes), 1 + entries(nodes)[-1] // _BATCH_ENTRIES))
     else:
         for half in halves:
             yield from _split(half, k, m)

@@ -224,7 +224,8 @@ class GroupedRows(StoryRows):
     def sketch(self, problem: Problem, count: int, seed: int, at: Params | None) -> Problem:
         if not self.integral.units.design.dimensions:
             return problem
-        rows = self.unfolded.rows_given(None if at is None else self.integral.effects(at))
+        along = self.integral.held(at) if isinstance(self.integral, SparseIntegral) else {}
+        rows = self.unfolded.rows_given(None if at is None else self.integral.effects(at), along)
         source = StoryRows(
             data=self.data,
             given=self.given,
@@ -251,6 +252,8 @@ class GroupedRows(StoryRows):
         rows = self.integral.units.independent_rows()
         faults.check_fixed(rows, params)
         faults.check_covariates(rows, params)
+        if isinstance(self.integral, SparseIntegral):
+            self.integral.check_start(params)
 
     def minibatches(self, size: int, rng: np.random.Generator) -> Iterator[tuple[Part, float]]:
         units, count = self.unfolded, self.rows.count

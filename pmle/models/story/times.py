@@ -1,12 +1,13 @@
 """Read the column that a latent lies `along` as numbers: times, or the positions of levels."""
 
 import datetime
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from pmle.data.column import Column
+from pmle.data.dataset import Dataset
 from pmle.data.labels import Label, lookup_key, sort_of
 from pmle.errors import DataError
 from pmle.models.story.variables import Variable
@@ -17,11 +18,25 @@ if TYPE_CHECKING:
 _EPOCH, _DAY = datetime.datetime(1970, 1, 1), datetime.timedelta(days=1)
 
 
-def counts_levels(variable: Variable, column: Column) -> bool:
+def _counts_levels(variable: Variable, column: Column) -> bool:
     """Whether the column's values stand for their positions among its levels."""
     assert variable.process is not None
     is_text = column.text and bool(column.levels) and sort_of(column.levels[0]) == "text"
     return is_text or bool(variable.process.matrices)
+
+
+def with_levels(
+    variables: Iterable[Variable], data: Dataset, model: "StoryDefinition"
+) -> Iterator[str]:
+    """The columns in these data that latents lie along, and whose levels the model must keep."""
+    for variable in variables:
+        if variable.along and variable.along in data:
+            column, fitted = data[variable.along], model.forms.get(variable.along)
+            if fitted and column.missing is None and column.text != (fitted.kind == "U"):
+                then = "numbers" if column.text else "dates or text"
+                raise DataError(f"{column.describe((0,))}, but it held {then} in the fit")
+            if _counts_levels(variable, column):
+                yield variable.along
 
 
 def _days(labels: Sequence[Label]) -> np.ndarray:
@@ -38,7 +53,7 @@ def times_of(variable: Variable, column: Column, model: "StoryDefinition") -> np
     if column.sparse or column.values.ndim != 1:
         raise DataError(f"{name!r} lies along {column.name!r}, which must have one value a row")
     fitted_text = bool(levels) and sort_of(levels[0]) == "text"
-    if counts_levels(variable, column) or fitted_text:
+    if _counts_levels(variable, column) or fitted_text:
         if fitted_text and column.name in model.unordered:
             raise DataError(
                 f"{name!r} lies along {column.name!r}, which is text and so needs an order: give "

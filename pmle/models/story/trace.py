@@ -73,11 +73,7 @@ class StoryTrace:
         self.present = {name: Form.of(data[name]) for name in self.looked_for if name in data}
         """The forms of those columns of the story that the data have."""
         self.forms = notes.forms | self.present
-        levelled = (
-            v.along
-            for v in self.variables.values()
-            if v.along and v.along in data and times.counts_levels(v, data[v.along])
-        )
+        levelled = times.with_levels(self.variables.values(), data, model)
         model = model.with_levels(data, [*(n for n in notes.coded if n in data), *levelled])
         self.model = model.with_elements(data, self.present).replace(
             forms=model.forms | self.present

@@ -21,7 +21,11 @@ from pmle.models.story.integral.effects import Effects
 from pmle.models.story.integral.posterior import LatentPosterior
 from pmle.models.story.integral.program import UnitProgram, names_of
 from pmle.models.story.integral.units import PackedUnits
+from pmle.models.story.variables import key
 from pmle.numerics.arrays import Params
+
+_MOST_ROUNDING = 2e-5
+"""In nats. More rounding error than this would derail the search for the maximum."""
 
 
 def integral_of(
@@ -67,6 +71,10 @@ class SparseIntegral(Marginal):
     @property
     def has_effects(self) -> bool:
         return True
+
+    @property
+    def has_flat_prior(self) -> bool:
+        return any(variable.is_walk for variable in self.units.inputs.trace.variables.values())
 
     @functools.cached_property
     def laplaces(self) -> list[Laplace]:
@@ -118,6 +126,35 @@ class SparseIntegral(Marginal):
             if compiled(params, arrays, laplace.density.points(peak.u)[0]):
                 return True
         return False
+
+    def held(self, at: Params | None) -> dict[str, np.ndarray]:
+        """Cells that hold the latents along a column at their mode for these parameters.
+
+        With None they stay at their centres. A walk has none, and gets its last mode's mean.
+        """
+        laplace, vector, cells = self.laplaces[0], self.units.terms.vector, {}
+        if (peak := laplace.last if at is None else laplace.peak(self.scalars(at))) is None:
+            return {}
+        modes = self.program(1).coordinate_cells(peak.u[vector.row_places] * vector.loadings)
+        for name, nodes in vector.series.items():
+            cell, series = key(name, "coordinates"), nodes.series[nodes.of_rows]
+            cells[cell] = rows = modes[cell]
+            if at is None:
+                means = np.bincount(series, rows[:, 0]) / np.bincount(series)
+                rows[:, 0] = means[series] * nodes.variable.is_walk
+        return cells
+
+    def check_start(self, params: Params) -> None:
+        """Raise if a tiny noise stands in for none, and would leave too few digits."""
+        if not self.units.inputs.times:
+            return
+        peak = self.laplaces[0].peak(self.scalars(params))
+        if peak is not None and peak.rounding > _MOST_ROUNDING:
+            raise ModelError(
+                f"the rows fix a sum of the latents {listing(self.units.terms.vector.places)} so "
+                f"tightly that rounding would put the log-likelihood off by {peak.rounding:.1g}. "
+                "If a small scale stands for no noise, make it about 1e-4 of the latents' scale."
+            )
 
     def explain_units(self, params: Params) -> None:
         """Raise for the first unit whose log-likelihood is not finite."""

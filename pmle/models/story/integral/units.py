@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 from typing import Self
 
 import numpy as np
@@ -19,6 +20,13 @@ from pmle.models.story.integral.effects import Effects
 from pmle.models.story.integral.vector import LatentVector
 from pmle.models.story.packing import PackedRows, chunk_rows
 from pmle.models.story.variables import grouping_of, key
+
+_HINTS = {
+    "RandomWalk": "A random walk starts from a flat prior, so each of its series needs data that "
+    "fix its level, and two walks cannot be added.",
+    "AR1": "An AR1 needs rho between -1 and 1, and not below 0 if a gap in time is not whole.",
+}
+"""Other reasons why the latents of some families may have no peak."""
 
 
 class PackedUnits:
@@ -114,9 +122,13 @@ class PackedUnits:
         )
         return PackedRows(inputs)
 
-    def rows_given(self, effects: Effects | None) -> PackedRows:
-        """The independent rows, with groups at these modes and other latents at their centres."""
+    def rows_given(self, effects: Effects | None, along: Mapping[str, np.ndarray]) -> PackedRows:
+        """The independent rows, with groups at these modes and other latents at their centres.
+
+        `along` has the cells that hold any latents along a column elsewhere.
+        """
         inputs = self.independent_rows().inputs
+        inputs.arrays |= along
         for name in inputs.plan.integrated:
             variable = inputs.trace.variables[name]
             if variable.per is not None and variable.along is None:
@@ -137,13 +149,10 @@ class PackedUnits:
         if impossible:
             return DataError(f"no value of {names} makes all the rows of a unit possible ({where})")
         variables = self.inputs.trace.variables
-        walks = [repr(name) for name in self.inputs.plan.integrated if variables[name].is_walk]
-        of_walks = (
-            f" A random walk ({listing(walks)}) starts from a flat prior, so each of its series "
-            "needs data that fix its level, and two walks cannot be added."
-        )
+        families = {variables[name].family for name in self.inputs.plan.integrated}
+        hints = "".join(f" {hint}" for family, hint in _HINTS.items() if family in families)
         return ModelError(
             f"{names} cannot be integrated out, as no smooth peak was found ({where}). The story "
             "must be twice differentiable in its continuous latents, and valid at all their values."
-            f"{of_walks if walks else ''}"
+            f"{hints}"
         )
