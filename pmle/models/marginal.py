@@ -112,7 +112,7 @@ class Marginal(ABC):
         if not np.isfinite(value):
             return value, np.full(len(theta), np.nan)
         parts = zip(self.laplaces, peaks, shares, strict=True)
-        return value, np.sum([laplace.gradient(*at) for laplace, *at in parts], axis=0)
+        return value, np.sum([each.gradient(peak, w) for each, peak, w in parts], axis=0)
 
     def _shortfall(self, theta: np.ndarray, inexact: list[int]) -> float:
         """About what the log-likelihood lacks, in these of the `laplaces`."""

@@ -5,6 +5,7 @@ sees a *point* for each set: a matrix with a row of coordinates for each term. T
 gathered into the points, and the derivatives added up again, in NumPy.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -112,8 +113,8 @@ class Terms:
         for places, blocks, length in self.sets:
             end = start + places.size * places.shape[1]
             bend = weights.entries[start:end].reshape(*places.shape, -1)
-            arrays = weights.values[blocks], weights.gradient[places], bend
-            of_terms.append(OfTerms(*(_with_zeros(array, length) for array in arrays)))
+            of_set = OfTerms(weights.values[blocks], weights.gradient[places], bend)  # type: ignore[arg-type]
+            of_terms.append(jax.tree.map(functools.partial(_with_zeros, length=length), of_set))
             start = end
         of_theta, of_points = self._compiled(_pullback)(theta, self.points(u), of_terms)
         return np.asarray(of_theta), self._by_latent(of_points, len(u))

@@ -54,7 +54,7 @@ def bind(story: "StoryDefinition", given: Dataset, binding: Binding) -> Problem:
         data = Dataset({name: col.compact() if drop else col for name, col in columns.items()})
         # The rows that are left may have fewer levels, so the story is traced for them again.
         # A place or a time keeps its position among the levels even so.
-        alongs = {variable.along for variable in trace.variables.values()}
+        alongs = {variable.along for variable in trace.variables.values() if variable.along}
         story = story.with_levels(whole, alongs & trace.model.levels.keys())
         trace, count = story.trace(data), len(kept)
         weights = None if weights is None else weights[kept]

@@ -54,7 +54,7 @@ def _run(
 ) -> PyTree:
     """A kernel's result for the atoms and the priors of the latents of these names."""
 
-    def prior(params: Params, name: str, numbers: Cells) -> Callable[[Array], Array]:
+    def prior(params: Params, name: str, numbers: PyTree) -> Callable[[Array], Array]:
         def dependence(cells: Cells) -> Array:
             return program.row.replay(params, cells).families[name].dependence  # type: ignore[union-attr]
 
@@ -65,8 +65,10 @@ def _run(
 
     def functions(theta: Array) -> list[Callable[[Array], Array]]:
         params = program.layout.tree(theta)
-        atoms = [] if arrays.outside is None else [joint_of(program, params, arrays).value]
-        return atoms + [prior(params, *pair) for pair in zip(names, arrays.steps, strict=True)]
+        priors = [prior(params, *pair) for pair in zip(names, arrays.steps, strict=True)]
+        if arrays.outside is None:
+            return priors
+        return [joint_of(program, params, arrays).value, *priors]
 
     return kernel(functions, *rest)
 

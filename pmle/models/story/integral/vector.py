@@ -41,7 +41,7 @@ class LatentVector:
             if level.series is None:
                 seen, of_rows = self.fitted[level.key], groups[level.key]
                 places = np.arange(len(seen) * level.size).reshape(-1, level.size)
-                in_known = np.full(places.shape, -1)
+                in_known: np.ndarray = np.full(places.shape, -1)
                 if known is not None and (seen >= 0).any():
                     stored = np.hstack([known.places[name] for name in level.names])
                     in_known[seen >= 0] = stored[seen[seen >= 0]]
