@@ -29,26 +29,6 @@ from pmle.numerics.settings import pmle_settings
 BETTER = 1e-4
 """In nats. A profile that rises this far above the fit has found a better optimum."""
 _SIDES = {"both": (-1, 1), "lower": (-1,), "upper": (1,)}
-_MOST_STRIDES = 60
-_LONGEST_FIRST, _LONGEST_STRIDE = 2.0, 3.0
-"""On a log or logit scale, where a longer stride could jump over the whole range."""
-_SLOW_RISE = 0.25
-"""In standard errors. A stride that raises the signed root by less than this is doubled."""
-_LEVEL = 1e-5
-"""In nats. A profile that changes less than this over a stride has levelled off."""
-_FAR_OUT, _MOST_LEVEL_STRIDES = 12.0, 12
-"""A level profile is open after this many strides, or after two beyond this log or logit."""
-_END_OF_FLOATS = 36.0
-"""A log or logit that has moved this far has changed its value by more than float64's 16 digits."""
-_STIFFNESS = 10.0
-"""The length of a stride, in widths of the penalty."""
-_SHORTENING, _MOST_STILL_STRIDES = 30.0, 3
-"""A stride that falls short is divided by this. After so many that do not move, the walk ends."""
-_PRECISION = 1e-7
-"""In standard errors, or in the penalty's width. A smaller move is no move."""
-_MOST_AIMS, _CLOSE_AIM = 3, 1e-3
-"""Interpolation gets this many tries to come within this many widths of an end. A Newton step of
-that length then leaves an error below `_PRECISION`."""
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
