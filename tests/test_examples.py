@@ -45,6 +45,14 @@ def check_discriminant_analysis(ran, printed):
     assert "147 of 150" in printed
 
 
+def check_discoveries(ran, printed):
+    """Against mgcv's gam(count ~ s(year), family = poisson, method = "REML")."""
+    assert_allclose(ran["fit"].log_likelihood, -207.114049, atol=1e-5)
+    assert_allclose(ran["fit"].edf["rate.s(year)"], 3.769164, rtol=1e-5)
+    assert_allclose(np.log(ran["rates"].value[[0, -1]]), [0.7505273, 0.1402165], rtol=1e-5)
+    assert Path("discoveries.png").exists()
+
+
 def check_hidden_markov(ran, printed):
     """Against the best start of hmmlearn 0.3.3's PoissonHMM, with equal initial probabilities."""
     assert_allclose(ran["fit"].log_likelihood, -206.168380, atol=1e-5)

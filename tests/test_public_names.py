@@ -11,7 +11,8 @@ import pmle
 RELEASED = {
     "pmle": "DataError Estimates Finding Fit FitWarning Fits Model ModelError Posterior Story "
     "Table anova bootstrap compare conjugate correlation covariance cross_validate dist fit "
-    "fit_each goodness_of_fit iid interval linear load log_evidence log_joint lr_test ordered "
+    "fit_each goodness_of_fit iid interval latent linear load log_evidence log_joint lr_test "
+    "ordered "
     "positive prediction profile real regression simplex story trust_region unit_interval wald "
     "wald_test",
     "plot": "contour curve density estimates profile qq residuals trace",

@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import diags_array
+from scipy.sparse import diags_array, eye_array
 
 from pmle.data.dataset import Dataset
 from pmle.data.labels import lookup_key, positions
 from pmle.errors import ModelError, suggestion
-from pmle.fitting.estimates import Estimates, fields_of
+from pmle.fitting.estimates import Estimates, Root, fields_of
 from pmle.fitting.estimation import Estimation
 from pmle.fitting.report import wald_ends
 from pmle.latents.groups import counted, firsts
@@ -71,15 +71,39 @@ def effects(estimation: Estimation, model: StoryDefinition, name: str) -> Estima
     )
 
 
-def table(block: Block, values: np.ndarray, root: np.ndarray, title: str) -> Estimates:
-    """The flat values of a `Latent` declaration, with the errors that a root gives them."""
-    errors, far = np.linalg.norm(root, axis=1), np.full(len(values), np.inf)
+def latent_array(estimation: Estimation, name: str) -> Estimates:
+    """The mode and sd of a log-joint's latent, given the data and the estimates."""
+    if name not in (names := estimation.model.latents) or (known := estimation.effects()) is None:
+        hint = suggestion(name, names) if names else "Declare one with pmle.latent."
+        raise ModelError(f"{estimation.model.name} has no latent {name!r}. {hint}")
+    (places,), (covariance,) = known.places[name], known.covariances()
+    sd = np.sqrt(covariance.among(places[:, None]).ravel())
+    notes, roots = ["The parameters are taken as known."], []
+    if covariance.size > _MOST_CORRELATED:
+        notes.append("`cov` leaves out the correlations.")
+    else:
+        roots.append(covariance.times_root(eye_array(covariance.size, format="csr")[places]))
+    block, title = estimation.layout.blocks[name], f"Modes and sds of {name}, given the data"
+    return table(block, known.means[0, places], sd, roots, title, notes)
+
+
+def table(
+    block: Block,
+    values: np.ndarray,
+    errors: np.ndarray,
+    roots: list[Root],
+    title: str,
+    notes: list[str],
+) -> Estimates:
+    """The flat values of a `Latent` declaration, with their errors."""
+    far = np.full(len(values), np.inf)
     entries = _Entries(block.names(), np.arange(len(values)).reshape(block.shape), values)
     return Estimates(
         **fields_of(entries, errors, wald_ends(values, errors, -far, far, _LEVEL)),
         level=_LEVEL,
         method=title,
-        _roots=[root],
+        notes=notes,
+        _roots=roots,
     )
 
 

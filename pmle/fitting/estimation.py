@@ -228,7 +228,7 @@ class Estimation:
         spread = layout.derivatives(self.verdict.z, columns)
         spread[lost] = spread[layout.scalar_of[np.isnan(root).any(axis=1)]] = np.nan
         if self.model.smooths and self.verdict.status != "failed":
-            spread[layout.latent] = self.curves_root
+            spread[layout.in_curve] = self.curves_root
         for smooth in self.model.smooths:
             # A curve is its sd times these scalars, and its error is taken given that sd.
             curve, sd = (layout.blocks[name].scalars for name in (smooth.latent, smooth.parameter))

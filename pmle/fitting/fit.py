@@ -172,7 +172,8 @@ def fit_problem(
     problem, integral = objective.problem, objective.problem.rows.integral
     if verdict.status != "regular":
         _check_generic_point(objective, verdict.z)
-        if problem.program.by_hand and options.is_dense(layout.size):
+        # Latents have no mode under the wrong sign, so that has been refused already.
+        if problem.program.by_hand and not problem.model.latents and options.is_dense(layout.size):
             verdict = sign.checked(objective, start, verdict)
     verdict = verdict.with_findings([*noted, *remarks.about_constants(problem, verdict)])
     restricted = objective.restricted

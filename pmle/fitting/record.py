@@ -10,7 +10,7 @@ import numpy as np
 
 from pmle.data.dataset import as_dataset
 from pmle.errors import ModelError
-from pmle.fitting.effects import effects
+from pmle.fitting.effects import effects, latent_array
 from pmle.fitting.estimates import Estimates
 from pmle.fitting.estimation import Estimation
 from pmle.fitting.report import Report, Reported
@@ -51,7 +51,7 @@ class Fit(Reported):
     log_likelihood: float
     log_prior: float
     n_obs: float
-    """Rows or terms, counted with any frequency weights; NaN if a log_joint returns one total."""
+    """Rows or terms, counted with any frequency weights; NaN if a log_joint has one total."""
     trace: np.ndarray
     """The objective (log-likelihood plus log-prior) at the start and after each step."""
     n_starts: int
@@ -172,7 +172,8 @@ class Fit(Reported):
 
         Args:
             name: the latent, such as "loc.site" for a formula's `(1 | site)`. A smooth's, such as
-                "loc.s(x)", gives the coefficients of its curve.
+                "loc.s(x)", gives the coefficients of its curve. A log-joint's `pmle.latent` gives
+                its mode, in its own shape.
 
         Returns:
             `Estimates` with the groups on the first axis, in the order of their levels. `value` and
@@ -189,7 +190,9 @@ class Fit(Reported):
         if any(smooth.latent == name for smooth in self._estimation.model.smooths):
             return curve_table(self._estimation, name)
         with pmle_settings():
-            return effects(self._estimation, self._story("effects"), name)
+            if isinstance(model := self._estimation.model, StoryDefinition):
+                return effects(self._estimation, model, name)
+            return latent_array(self._estimation, name)
 
     def residuals(
         self, name: str | None = None, *, kind: ResidualKind = "quantile", seed: int = 0

@@ -35,7 +35,7 @@ def smoothness(estimation: Estimation) -> dict[str, Smoothness]:
     if conditional is None or conditional.curves is None:
         return {}
     spread = estimation.curvature_spread.copy()
-    spread[layout.latent] = estimation.curves_root
+    spread[layout.in_curve] = estimation.curves_root
     pairs = zip(estimation.model.smooths, conditional.curves.information, strict=True)
     for smooth, information in pairs:
         scalars, curve = estimation.model.scalars_of(smooth), layout.blocks[smooth.latent].scalars
@@ -56,5 +56,6 @@ def curve_table(estimation: Estimation, name: str) -> Estimates:
     (smooth,) = (one for one in estimation.model.smooths if one.latent == name)
     blocks, own = estimation.layout.blocks, smoothness(estimation)[name]
     sd, curve = estimation.values[blocks[smooth.parameter].scalars], slice(-smooth.width, None)
-    title = f"Coefficients of the curve of {name}, given its sd"
-    return table(blocks[name], sd * own.values[curve], sd * own.root[curve], title)
+    values, root = sd * own.values[curve], sd * own.root[curve]
+    title, notes = f"Coefficients of the curve of {name}", ["Its sd is taken as known."]
+    return table(blocks[name], values, np.linalg.norm(root, axis=1), [root], title, notes)

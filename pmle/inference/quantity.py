@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from pmle.errors import ModelError, suggestion
+from pmle.errors import ModelError, listing, suggestion
 from pmle.fitting.estimates import Root
 from pmle.fitting.estimation import Estimation
 from pmle.inference.axis_labels import Axes, result_axes
@@ -103,6 +103,18 @@ class Quantity:
             self._derive(of)
         else:
             self._select(of)
+        if self.layout.latent.any():
+            self._refuse_latents()
+
+    def _refuse_latents(self) -> None:
+        """Raise if it is a latent, or reads one whose error is not in the spread."""
+        latent, in_curve = self.layout.latent, self.layout.in_curve
+        unknown = latent if self.function is None else latent & ~in_curve
+        if unknown.any() and (reads := self.depends_on(unknown)).any():
+            raise ModelError(
+                f"{listing(itertools.compress(self.names, reads), 3)} cannot be estimated here, as "
+                "a latent is integrated out and is no parameter: use fit.effects"
+            )
 
     def _select(self, name: str | None) -> None:
         layout = self.layout
@@ -114,8 +126,6 @@ class Quantity:
                 )
             is_branch = name in chosen and name not in layout.blocks
             chosen = chosen[name] if is_branch else layout.locate(name, "of")
-            if not is_branch and layout.latent[chosen].any():
-                raise ModelError(f"{name} is integrated out: use fit.effects, or pmle.prediction")
         self.index = np.concatenate([np.zeros(0, int), *map(np.ravel, leaves(chosen).values())])
         self.names = [layout.names[i] for i in self.index]
         self.low, self.high = layout.low[self.index], layout.high[self.index]

@@ -39,7 +39,7 @@ def require_not_integrated(quantity: Quantity) -> None:
     if latent.any() and (moved := quantity.depends_on(latent)).any():
         raise ModelError(
             f"{listing(itertools.compress(quantity.names, moved))} cannot be profiled, as it "
-            "depends on a smooth or a latent, which is integrated out: use pmle.wald."
+            "depends on a smooth, which is integrated out: use pmle.wald."
         )
     if integrated.any() and (moved := quantity.depends_on(integrated)).any():
         raise ModelError(

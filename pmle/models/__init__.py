@@ -7,7 +7,8 @@
   that it read. `traces` caches those, and `program` compiles them.
 - `bind` joins a program to checked rows as a `problem`, on the devices of `hosts`. `pieces` helps
   with rows that are cut into padded pieces.
-- `marginal` is the likelihood of a model whose latents need a sparse Laplace approximation.
+- `marginal` is the likelihood of a model whose latents need a sparse Laplace approximation, and
+  `latent_arrays` is that of a log-joint.
 - `explain` says why an objective is not finite, and `linearity` whether one start will do.
 - `identity` and `probing` let a saved fit recognise its model.
 - `table` is the probability table that a story's `joint` returns.

@@ -29,7 +29,7 @@ from pmle.models.traces import Reference, Traces
 from pmle.models.tracing.reading import Input, Inputs, Notes, Reader, Reading
 from pmle.models.tracing.traced import Memo, Traced, trace
 from pmle.numerics.arrays import Params, PyTree
-from pmle.params.declarations import declare, map_named
+from pmle.params.declarations import Latent, declare, map_named
 from pmle.params.layout import Layout, leaves
 
 _MOST_LAYOUTS = 16
@@ -105,6 +105,11 @@ class Definition(ABC):
         """The declarations that are formulas, by their dotted names."""
         declared = leaves(self.declarations).items()
         return {name: one for name, one in declared if isinstance(one, Linear)}
+
+    @property
+    def latents(self) -> list[str]:
+        """The dotted names of the declarations that are `pmle.latent`."""
+        return [name for name, one in leaves(self.declarations).items() if isinstance(one, Latent)]
 
     @property
     def groupings(self) -> dict[str, tuple[str, ...]]:
@@ -213,7 +218,12 @@ class Definition(ABC):
         layout, priors = self.layout(), self.traces.priors
         if layout not in priors:
             self.require_unchanged()
-            priors[layout] = trace_prior(layout, self.log_prior)
+            prior = trace_prior(layout, self.log_prior)
+            for name in parameters_of(prior, layout) & set(self.latents):
+                raise ModelError(
+                    f"log_prior reads the latent {name}, whose density belongs in the function"
+                )
+            priors[layout] = prior
         return priors[layout]
 
     def graphs(self, function: Traced) -> Graphs:

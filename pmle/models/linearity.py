@@ -19,7 +19,7 @@ from pmle import dist
 from pmle.dist import support
 from pmle.dist.processes import Element
 from pmle.models.tracing import graph
-from pmle.params.declarations import Declaration, map_named
+from pmle.params.declarations import Declaration, Latent, map_named
 from pmle.params.layout import Layout
 
 
@@ -108,6 +108,8 @@ def of_parameters(layout: Layout) -> list[Form]:
     """The forms of the leaves of the parameters."""
 
     def of(name: str, declared: Declaration) -> Form:
+        if type(declared) is Latent:
+            return effect()
         if not layout.free[layout.blocks[name].scalars].any():
             return CONSTANT
         return _new(_PREDICTOR | _ALIKE | (Is.LOG_LINEAR if declared.low == 0 else _NOTHING))

@@ -17,11 +17,12 @@ from pmle.data.dataset import BARE, Dataset
 from pmle.data.text import Text
 from pmle.dist import traits
 from pmle.dist.guards import recording_uses
-from pmle.errors import DataError, ModelError
+from pmle.errors import DataError, ModelError, listing
 from pmle.models import explain, linearity
 from pmle.models.definition import Definition, Levels
 from pmle.models.formula.design import Design, find_design
 from pmle.models.formula.learning import Counted, Rows
+from pmle.models.latent_arrays import LatentArrays
 from pmle.models.model import Model
 from pmle.models.priors import LogPrior
 from pmle.models.problem import LEAST_SAVING, Part, Problem, RowSource, Units
@@ -49,6 +50,7 @@ def log_joint(
 
     Args:
         params: each parameter's declaration, such as `pmle.positive()`, by name. It may be nested.
+            An array that is declared with `pmle.latent` is integrated out.
         log_prior: a function of `p`, for priors that tie parameters together.
         levels: for some columns, their labels in order.
 
@@ -265,21 +267,30 @@ class LogJoint(Definition):
         model = model.with_levels(data, reading.notes.coded)
         return _Program(model.with_elements(data, reading.notes.forms), reading)
 
-    def terms(self, params: Mapping[str, object], data: Dataset) -> np.ndarray:
+    def terms(
+        self, params: Mapping[str, object], data: Dataset, *, joint: bool = False
+    ) -> np.ndarray:
+        """The terms, or the one total if latents are integrated out. `joint` holds them instead."""
         columns = self.conformed(data)
         model = self.with_designs(columns).learnt_from(Rows.of(columns), to_fit=False)
         problem = model.bind(data, Binding())
-        return problem.terms(problem.layout.tree(problem.layout.complete(params)))
+        values = problem.layout.tree(problem.layout.complete(params))
+        return cast(WholeData, problem.rows).joint_terms(values) if joint else problem.terms(values)
 
     def bind(self, data: Dataset, binding: Binding) -> Problem:
         _check_missing(binding.missing)
         given, data = data, self.conformed(data)
         program = self._program(data)
+        if binding.weights is not None and self.latents:
+            raise ModelError(
+                f"weights multiply terms, but integrating out {listing(self.latents)} leaves only "
+                "one: multiply the rows' terms by a column within the function"
+            )
         if binding.weights is not None and not program.shape:
             raise ModelError(
                 f"weights multiply terms, but {self.name} returns one total: leave out the sum"
             )
-        n_obs = program.shape[0] if program.shape else math.nan
+        n_obs = program.shape[0] if program.shape and not self.latents else math.nan
         if (weights := binding.read_weights(given, math.prod(program.shape), "term")) is not None:
             n_obs = float(binding.count(weights).sum())
         if program.model.needs_rows:
@@ -289,7 +300,13 @@ class LogJoint(Definition):
         if program.index_sources:
             sites = program.compiled(_Program.indices)(arrays)
             checks.check_indices(sites, program.index_sources)
-        whole = WholeData(data=data, given=given, parts=(Part(arrays, weights),), program=program)
+        whole = WholeData(
+            data=data,
+            given=given,
+            parts=(Part(arrays, weights),),
+            integral=LatentArrays(program, arrays) if self.latents else None,
+            program=program,
+        )
         return Problem(program.model, program, whole, n_obs, binding, binding.is_doubtful(weights))
 
     def resolved(
@@ -346,7 +363,7 @@ class _Program(Program):
     def __init__(self, model: LogJoint, reading: Reading[_ColumnsRead]) -> None:
         graphs, self.inputs = model.graphs(reading.traced), list(reading.inputs)
         super().__init__(model.layout(), graphs, (jax.tree.structure(graphs), *self.inputs))
-        self.model, self.columns_read = model, reading.notes
+        self.model, self.columns_read, self.traceable = model, reading.notes, not model.latents
         self.floats, self.mixes, self.wide = reading.floats, reading.notes.mixes, reading.notes.wide
         self.shape, self.may_mix, self.index_sources = self.shared.get(
             "checks", lambda: self._check(reading)
@@ -442,8 +459,14 @@ class WholeData(RowSource):
     """A log_joint's data, which are always one part."""
 
     program: _Program
+    integral: LatentArrays | None = None
 
     def units(self) -> Units:
+        if self.integral is not None:
+            raise ModelError(
+                f"this needs independent units, but the latents of {self.program.model.name} tie "
+                "all its terms together: use pmle.wald or pmle.profile"
+            )
         if not self.program.shape:
             raise ModelError(
                 f"this needs a term for each unit, but {self.program.model.name} returns one "
@@ -459,6 +482,8 @@ class WholeData(RowSource):
         )
 
     def sketch(self, problem: Problem, count: int, seed: int, at: Params | None) -> Problem:
+        if self.integral is not None:
+            return problem
         lengths = [(*column.values.shape, 1)[0] for column in self.columns()]
         length, weights = max(lengths, default=0), self.parts[0].weights
         if length < LEAST_SAVING * count or (weights is not None and len(weights) != length):
@@ -480,6 +505,12 @@ class WholeData(RowSource):
         return [self.data[name] for name in self.program.columns_read.forms]
 
     def terms(self, params: Params, points: int = 1) -> np.ndarray:
+        if self.integral is None:
+            return self.joint_terms(params)
+        return self.integral.unit_terms(self.integral.scalars(params)).reshape(())
+
+    def joint_terms(self, params: Params) -> np.ndarray:
+        """What the function returns, with any latents at the values in `params`."""
         terms = self.program.compiled(_Program.terms)(params, self.parts[0].arrays)
         return np.array(terms).reshape(self.program.shape)
 
@@ -489,7 +520,7 @@ class WholeData(RowSource):
 
     def explain(self, params: Params, *, edges_only: bool = False) -> None:
         weights = self.parts[0].weights
-        terms, columns = self.terms(params), self.columns()
+        terms, columns = self.joint_terms(params), self.columns()
         bad = ~np.isfinite(terms) & (True if weights is None else weights != 0)
         uses = self.uses(params) if bad.any() else []
         explain.blame_uses(uses, columns, bad, edges_only=edges_only)
@@ -498,3 +529,5 @@ class WholeData(RowSource):
         explain.blame_cells(columns, bad)
         explain.blame_arguments(uses)
         explain.blame_terms(self.program.model.name, terms, bad, columns)
+        if self.integral is not None:
+            self.integral.peak(params)  # which raises if there is none

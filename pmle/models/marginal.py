@@ -33,6 +33,9 @@ class Marginal(ABC):
     `theta` is the vector of scalar parameters, as `Layout.values` gives it.
     """
 
+    how_to_check = "pmle.bootstrap(fit, parametric=True) shows the bias."
+    """The last sentence of the remark on a poor approximation."""
+
     @property
     @abstractmethod
     def laplaces(self) -> Sequence[Laplace]:
@@ -140,7 +143,7 @@ class Marginal(ABC):
                 f"Laplace's approximation is poor here: by the next term of its series, {name} is "
                 f"too {'low' if shifts[name] > 0 else 'high'} by about {abs(shifts[name]):.2g} "
                 "standard errors. That is common with binary outcomes or small counts, and few "
-                "rows for each latent. pmle.bootstrap(fit, parametric=True) shows the bias."
+                f"rows for each latent. {self.how_to_check}"
             )
         if not program.is_linear() and any(_has_other_mode(*pairs[k]) for k in inexact):
             doubts.append(

@@ -18,6 +18,7 @@ from jax.typing import ArrayLike
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset
 from pmle.models.definition import Definition
+from pmle.models.log_joint import LogJoint
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.variables import key
 from pmle.numerics.arrays import Params
@@ -121,7 +122,8 @@ def _response(model: Definition, probe: Probe) -> np.ndarray:
     elif isinstance(model, StoryDefinition):
         terms = _story_terms(model, points, data)
     else:
-        terms = [np.ravel(model.terms(params, data)) for params in points]
+        assert isinstance(model, LogJoint)
+        terms = [np.ravel(model.terms(params, data, joint=True)) for params in points]
         terms = [t[:: 1 + len(t) // _MOST_TERMS] for t in terms] if lengths else terms
     return np.concatenate([np.append(t, log_prior(p)) for t, p in zip(terms, points, strict=True)])
 

@@ -290,7 +290,7 @@ class Problem:
 
     def with_points(self, points: int) -> "Problem":
         """The same, with this many points a dimension in any integral."""
-        if self.rows.integral is None:
+        if self.rows.integral is None or not self.program.traceable:
             return self
         program = self.rows.integral.program(points)
         return self.replace(model=self.model.replace(points=points), program=program)

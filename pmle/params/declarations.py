@@ -47,6 +47,11 @@ class Latent(Declaration):
     """A real array that a model reads as it does a parameter, but that a fit integrates out."""
 
 
+@dataclass(frozen=True, eq=False)
+class CurveLatent(Latent):
+    """The coefficients of a smooth's curve, in units of their sd. A formula declares them."""
+
+
 def _axes(shape: Axes) -> tuple[Axis, ...]:
     def axis(given: object) -> Axis:
         if isinstance(given, str):
@@ -108,6 +113,32 @@ def real(shape: Axes = (), *, init: Start | None = None, prior: Prior | None = N
         (2, 3)
     """
     return interval(-math.inf, math.inf, shape, init=init, prior=prior)
+
+
+def latent(shape: Axes = (), *, init: Start | None = None) -> Latent:
+    """Declare a real array of a log-joint that Laplace's approximation integrates out.
+
+    The function reads it from `p`, and must include its density. It is no part of `fit.params`:
+    `fit.effects(name)` gives its mode and its sd.
+
+    Args:
+        shape: One axis or a tuple of axes, each a size or a name, as in `interval`.
+        init: The value at which the first search for its mode starts.
+
+    Returns:
+        A declaration, to be placed in a log-joint's dict of parameters.
+
+    Example:
+        >>> import pmle
+        >>> @pmle.log_joint({"sd": pmle.positive(), "u": pmle.latent(2)})
+        ... def noisy(p, data):
+        ...     prior = pmle.dist.Normal(0.0, p["sd"]).log_prob(p["u"])
+        ...     return prior + pmle.dist.Normal(p["u"], 3.0).log_prob(data["y"])
+        >>> fit = pmle.fit(noisy, {"y": [-5.0, 5.0]})
+        >>> print(fit.params["sd"].round(4), fit.effects("u").value.round(4))
+        4.0 [-3.2  3.2]
+    """
+    return Latent("interval", _axes(shape), init)
 
 
 def positive(

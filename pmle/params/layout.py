@@ -18,7 +18,7 @@ import numpy as np
 
 from pmle.errors import ModelError, listing, suggestion
 from pmle.numerics.arrays import ArrayT, EitherArray, Params, PyTree
-from pmle.params.declarations import Declaration, Latent, map_named
+from pmle.params.declarations import CurveLatent, Declaration, Latent, map_named
 from pmle.params.transforms import TRANSFORMS, Transform, link
 
 # A value given for a fixed parameter may differ from it by this relative amount, for rounding.
@@ -82,7 +82,7 @@ class Layout:
         aliased: Sequence[str] = (),
         modes: np.ndarray | None = None,
         *,
-        free_latents: bool = False,
+        free_curves: bool = False,
     ) -> None:
         self.declarations, self.modes = declarations, modes
         self._arguments = declarations, labels, fixed, aliased
@@ -106,15 +106,15 @@ class Layout:
         given[self.aliased] = 0.0
         inits = {name: block.declaration.init for name, block in self.blocks.items()}
         self._declared = self.assign({k: v for k, v in inits.items() if v is not None}, "init")
-        self.latent = np.zeros(self.count, bool)
-        """Which scalars belong to a `Latent`."""
+        self.latent, self.in_curve = np.zeros((2, self.count), bool)
+        """Which scalars belong to a `Latent`, and which of those to a smooth's."""
         for block in self.blocks.values():
+            self.in_curve[block.scalars] = isinstance(block.declaration, CurveLatent)
             self.latent[block.scalars] = isinstance(block.declaration, Latent)
             if self.latent[block.scalars].any() and not np.isnan(given[block.scalars]).all():
                 raise ModelError(f"{block.name} is integrated out, so it cannot be fixed")
-        if not free_latents:
-            starts = np.nan_to_num(self._declared[self.latent])
-            given[self.latent] = starts if modes is None else modes
+        given[self.latent] = np.nan_to_num(self._declared[self.latent]) if modes is None else modes
+        given[self.in_curve & free_curves] = np.nan
         self.transforms = [block.transform(given[block.scalars]) for block in self.blocks.values()]
         ends = np.cumsum([0, *(len(transform.scalar_of) for transform in self.transforms)])
         self.spans = [slice(int(a), int(b)) for a, b in itertools.pairwise(ends)]
@@ -133,20 +133,22 @@ class Layout:
         """For each coordinate of z, the scalar that it mainly moves."""
         self._default = self._start(self._declared)
 
-    def with_free_latents(self) -> "Layout":
-        """The layout of the same scalars in which the latents have coordinates too."""
-        return Layout(*self._arguments, free_latents=True)
+    def with_free_curves(self) -> "Layout":
+        """The layout of the same scalars in which the smooths' curves have coordinates too."""
+        return Layout(*self._arguments, free_curves=True)
 
     def shown(self, values: np.ndarray) -> Params:
-        """A `tree` without the latents."""
+        """A `tree` without the latents. In a list, None keeps the place of each."""
 
-        def pruned(declared: PyTree, tree: PyTree) -> PyTree:
-            if not isinstance(declared, Mapping):
+        def pruned(tree: PyTree) -> PyTree:
+            if not isinstance(tree, Mapping):
                 return tree
-            kept = (key for key, inner in declared.items() if not isinstance(inner, Latent))
-            return {key: pruned(declared[key], tree[key]) for key in kept}
+            return {key: pruned(inner) for key, inner in tree.items() if inner is not None}
 
-        return pruned(self.declarations, self.tree(values))
+        def blanked(name: str, value: np.ndarray) -> np.ndarray | None:
+            return None if isinstance(self.blocks[name].declaration, Latent) else value
+
+        return pruned(map_named(blanked, self.tree(values)))
 
     @functools.cached_property
     def shown_names(self) -> tuple[str, ...]:
@@ -248,11 +250,10 @@ class Layout:
         if (clash := clash & ~self.latent).any():
             at = int(clash.argmax())
             raise ModelError(f"{self.names[at]} is fixed at {self.fixed[at]:g}, not {given[at]:g}")
-        values = np.where(self.latent, given, _override(given, self.fixed))
-        if self.modes is not None:
-            values = _override(self.fixed, values)
+        held = np.where(self.in_curve & (self.modes is None), np.nan, self.fixed)
+        values = np.where(self.latent, _override(held, given), _override(given, self.fixed))
         for block in self.blocks.values():
-            if isinstance(block.declaration, Latent) and np.isnan(values[block.scalars]).any():
+            if (self.in_curve & np.isnan(values))[block.scalars].any():
                 raise ModelError(
                     f"{block.name} is known only once the model is fitted: use the fit's methods, "
                     "or those of fit.model"

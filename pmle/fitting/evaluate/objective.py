@@ -16,6 +16,7 @@ from pmle.fitting.evaluate.losses import ModelLoss, Summands
 from pmle.fitting.evaluate.marginal import MarginalLoss
 from pmle.fitting.evaluate.restricted import Restricted
 from pmle.fitting.evaluate.smoothed import Smoothed
+from pmle.models.latent_arrays import LatentArrays
 from pmle.models.marginal import Marginal
 from pmle.models.problem import Part, Parts, Problem
 from pmle.models.program import Program
@@ -315,7 +316,9 @@ class ModelObjective(Objective):
         """All the scalars at z, with any that are `latent` at their mode."""
         values = self.layout.values(z)
         if isinstance(self.restricted, Smoothed):
-            values[self.layout.latent] = self.restricted.modes(z)
+            values[self.layout.in_curve] = self.restricted.modes(z)
+        if isinstance(integral := self.problem.rows.integral, LatentArrays):
+            return integral.modes(self.layout.tree(values))
         return values
 
     def log_prior(self, z: np.ndarray) -> float:

@@ -37,7 +37,7 @@ def sd_coordinates(problem: Problem) -> np.ndarray:
 
 def _with_free_curves(problem: Problem) -> Problem:
     """The inner problem, in which u is one more parameter and has a standard normal prior."""
-    layout, own_prior = problem.layout.with_free_latents(), problem.program.graphs.log_prior
+    layout, own_prior = problem.layout.with_free_curves(), problem.program.graphs.log_prior
 
     def log_prior(params: Params) -> Array:
         u = jnp.concatenate([leaves(params)[smooth.latent] for smooth in problem.model.smooths])
@@ -60,7 +60,7 @@ class Smoothed:
     def __init__(self, problem: Problem, restricted_of: Callable[[Problem], Restricted]) -> None:
         inner, self._problem = _with_free_curves(problem), problem
         layout, smooths = inner.layout, problem.model.smooths
-        self._scalar_of, self._is_u = layout.scalar_of, layout.latent[layout.scalar_of]
+        self._scalar_of, self._is_u = layout.scalar_of, layout.in_curve[layout.scalar_of]
         self._by_reml = integrated_scalars(problem.layout, problem.binding.reml)
 
         def integrating(*others: str) -> Restricted:
@@ -73,7 +73,7 @@ class Smoothed:
         places = [layout.blocks[smooth.parameter].scalars.start for smooth in smooths]
         self._sd_of_u = np.repeat(places, [smooth.width for smooth in smooths])
         """For each coordinate of u, the scalar that is its sd."""
-        self._last = problem.layout.fixed[layout.latent], np.full(len(self._sd_of_u), np.inf)
+        self._last = problem.layout.fixed[layout.in_curve], np.full(len(self._sd_of_u), np.inf)
         """The last mode of u, and the sds that it had."""
 
     def _sds(self, z: np.ndarray) -> np.ndarray:

@@ -67,8 +67,8 @@ def fit_each(
     A story's groups are padded into a few batches. A log_joint is never padded, so its groups
     batch by equal size and each size compiles. Small groups that need several starts or have
     random effects, or that prove irregular, each get the whole search of `fit`, and share its
-    compiled calls. Those with another optimiser, `devices`, a checkpoint, `reml` or smooths are
-    fitted one by one.
+    compiled calls. Those with another optimiser, `devices`, a checkpoint, `reml`, smooths or
+    `latent` arrays are fitted one by one.
 
     Args:
         by: a column's name, an array of labels, or a list of names.
@@ -113,10 +113,10 @@ def fit_each(
             None if checkpoint is None else _open(checkpoint, results, table, groups, options)
         )
         first_points(results.layout, init, {})  # which refuses a bad init once, not for each group
-        restricted = integrated_scalars(results.layout, binding.reml).any() or definition.smooths
+        restricted = integrated_scalars(results.layout, binding.reml) | results.layout.latent
 
         plain = optimizer is None and (starts or 1) == 1 and not (batch_size or binding.sampling)
-        if plain and not restricted and 0 < results.layout.size <= LARGEST_DENSE:
+        if plain and not restricted.any() and 0 < results.layout.size <= LARGEST_DENSE:
             batched = list(stacks) if starts else _with_one_start(list(stacks), results, init)
             _solve_stacks(batched, init, max_steps, results, bar, hosts.devices)
         results.remarks = (*noted, *remarks.about_formulas(definition))

@@ -34,7 +34,7 @@ from pmle.models.formula.linear import Linear
 from pmle.models.formula.syntax import Expression, Name
 from pmle.models.formula.terms import Formula, RandomTerm, SmoothTerm
 from pmle.numerics.arrays import Params
-from pmle.params.declarations import Declaration, Latent, covariance, positive, real
+from pmle.params.declarations import CurveLatent, Declaration, covariance, positive, real
 from pmle.params.layout import leaves
 
 
@@ -233,7 +233,7 @@ class Design:
         declared |= {effect.parameter: effect.declaration() for effect in self.effects}
         for smooth in self.smooths:
             declared[smooth.parameter] = positive()
-            declared[smooth.latent] = Latent("interval", (smooth.width,))
+            declared[smooth.latent] = CurveLatent("interval", (smooth.width,))
         return {name.removeprefix(f"{self.name}."): one for name, one in declared.items()}
 
     def axes(self) -> dict[str, tuple[str, ...]]:

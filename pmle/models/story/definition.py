@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
@@ -55,6 +56,14 @@ class StoryDefinition(Definition):
     points: int = 1
     """The number that its fit settled on, if the user did not ask for one."""
     kind = "Story"
+
+    def _checked(self) -> Self:
+        for name in self.latents:
+            raise ModelError(
+                f"{name} is declared with pmle.latent, which is for a log_joint. In a story, draw "
+                "it with row.latent."
+            )
+        return super()._checked()
 
     def sample(
         self, params: Mapping[str, object], n_or_covariates: object, seed: int
