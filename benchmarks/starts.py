@@ -37,6 +37,7 @@ class Case(NamedTuple):
     loss: Callable
     curve: Callable | None = None
     places: tuple = ()
+    positives: tuple = ()
 
 
 def units(rng, *, shifted=True):
@@ -51,6 +52,7 @@ def units(rng, *, shifted=True):
 def curve_family(curve, declared, places=(), family="normal"):
     """A decorator that turns a function of a generator into a family of curve fits."""
     names = list(declared)
+    positives = tuple(name for name in names if declared[name] is POSITIVE)
 
     @pmle.story(declared if family == "poisson" else declared | {"sd": POSITIVE})
     def model(p, row):
@@ -67,14 +69,14 @@ def curve_family(curve, declared, places=(), family="normal"):
                 def deviance(v):
                     return -stats.poisson.logpmf(y, curve(np, x, *v)).sum()
 
-                return Case(model, {"x": x, "y": y}, truth, deviance, None, places)
+                return Case(model, {"x": x, "y": y}, truth, deviance, None, places, positives)
             y = mean + sd * rng.standard_normal(len(x))
 
             def loss(v):
                 variance = np.mean((y - curve(np, x, *v[: len(names)])) ** 2)
                 return len(x) / 2 * (np.log(2 * np.pi * variance) + 1)
 
-            return Case(model, {"x": x, "y": y}, truth | {"sd": sd}, loss, curve, places)
+            return Case(model, {"x": x, "y": y}, truth | {"sd": sd}, loss, curve, places, positives)
 
         return case
 
@@ -266,8 +268,7 @@ def by_evolution(case):
     def bounds(name, value):
         if name in case.places:
             return case.data["x"].min(), case.data["x"].max()
-        is_positive = case.model.params[name].low == 0
-        return abs(value) / 30 if is_positive else -30 * abs(value), 30 * abs(value)
+        return abs(value) / 30 if name in case.positives else -30 * abs(value), 30 * abs(value)
 
     def loss(v):
         return np.nan_to_num(case.loss(v), nan=1e300, posinf=1e300)
