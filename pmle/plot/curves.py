@@ -173,7 +173,8 @@ def curve(
     if len(marks) > 1:
         codes = [_beside(estimation, seen, n).groups(labels) for n, labels in levels.items()]
         shape = tuple(map(len, levels.values()))
-        group = np.searchsorted(*(np.ravel_multi_index(k, shape) for k in (curves.T, codes)))
+        drawn, of_rows = (np.ravel_multi_index(tuple(k), shape) for k in (curves.T, codes))
+        group = np.searchsorted(drawn, of_rows)
     rng, below = np.random.default_rng(0), _beneath(ax)
     shown, errors = _sample(estimation, seen, rng), seen.moment("sd") if bars else None
     scores, places = (

@@ -245,7 +245,7 @@ def with_aliasing(design: Design, rows: Rows, free: np.ndarray) -> Design:
         return [np.array(len(weights)), matrix(data, weights).power(2).sum(axis=0), *seen]
 
     count, squares, *seen = map(sum, zip(*rows.each(design, totals), strict=True))
-    times_seen = dict(zip(design.factors, seen, strict=True))
+    times_seen = dict(zip(design.factors, map(np.asarray, seen), strict=True))
     columns = (k for term in design.terms for k in term.in_order_of_aliasing(times_seen))
     # An intercept that cutpoints stand for is tested first, and is stored last.
     order = np.array([width] * implicit + [k for k in columns if free[k]], int)
