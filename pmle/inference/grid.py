@@ -91,8 +91,8 @@ def _keep_groups_own(
     count = max((len(column.values) for column in table.values()), default=1)
     kept, is_own = np.ones(count, bool), dict[str, np.ndarray]()
     for per in groupings:
-        parts = {part: table[part] for part in columns.groupings[per] if part in table}
-        if not parts or not (names := [name for name in free if name not in parts]):
+        parts = {part: table[part] for part in ([per] if per in table else columns.groupings[per])}
+        if not (names := [name for name in free if name not in parts]):
             continue
         training = columns.training_rows(
             f"only the training rows tell if each {per} has its own {listing(names)}. Give those "
