@@ -274,7 +274,8 @@ def by_evolution(case):
         return np.nan_to_num(case.loss(v), nan=1e300, posinf=1e300)
 
     limits = [bounds(name, value) for name, value in case.truth.items() if name != "sd"]
-    return -optimize.differential_evolution(loss, limits, rng=0).fun
+    # Its default tolerance is relative, and a log-likelihood has no natural zero.
+    return -optimize.differential_evolution(loss, limits, rng=0, tol=0, atol=1e-3, maxiter=300).fun
 
 
 def timed(function, *arguments):
