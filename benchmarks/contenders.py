@@ -62,7 +62,7 @@ def in_r(model, package, columns=lambda data: data):
             if done.returncode == 3:
                 raise ModuleNotFoundError(package)
             done.check_returncode()
-            run.seconds, reached = map(float, done.stdout.split())
+            run.seconds, reached = map(float, done.stdout.split()[-2:])
             return lambda: reached
 
         return run

@@ -10,7 +10,41 @@ with_errors <- function(fit) {
   logLik(fit)
 }
 
+# TMB's template is compiled first, which is not part of its time.
+if (package == "TMB") {
+  script <- sub("--file=", "", grep("--file=", commandArgs(), value = TRUE))
+  file.copy(file.path(dirname(script), "counts.cpp"), tempdir())
+  setwd(tempdir())
+  TMB::compile("counts.cpp", "-O2")
+  dyn.load(TMB::dynlib("counts"))
+}
+
+counts <- function(is_lattice) {
+  side <- if (is_lattice) sqrt(nrow(d)) else 2
+  path <- Matrix::bandSparse(side, k = c(-1, 1)) * 1
+  W <- Matrix::kronecker(path, Matrix::Diagonal(side)) + Matrix::kronecker(Matrix::Diagonal(side), path)
+  D <- Matrix::sparseMatrix(seq_len(side^2), seq_len(side^2), x = Matrix::rowSums(W))
+  data <- list(x = d$x, y = d$y, D = D, W = W, is_lattice = is_lattice, with_data = 1)
+  start <- list(beta = c(0, 0), log_sd = 0, atanh_rho = 0.5, u = numeric(nrow(d)))
+  model <- TMB::MakeADFun(data, start, random = "u", DLL = "counts", silent = TRUE)
+  if (is_lattice) model <- TMB::normalize(model, flag = "with_data")
+  fit <- nlminb(model$par, model$fn, model$gr)
+  TMB::sdreport(model, fit$par)
+  -fit$objective
+}
+
+ratings <- function(REML) {
+  with_errors(lme4::lmer(y ~ service + (1 | s) + (1 | d) + (1 | dept), d, REML = REML))
+}
+
 fits <- list(
+  insteval = function() ratings(FALSE),
+  insteval_reml = function() ratings(TRUE),
+  series = function() counts(0),
+  lattice = function() counts(1),
+  orthodont = function() {
+    with_errors(nlme::lme(distance ~ age * Sex, d, ~ 1 | Subject, nlme::corAR1()))
+  },
   mixed = function() {
     fitter <- if (package == "lme4") lme4::glmer else glmmTMB::glmmTMB
     with_errors(fitter(y ~ x1 + x2 + x3 + (1 | group), d, family = binomial))

@@ -8,6 +8,7 @@ from contenders import Workload, in_r, ours
 from refits import REFITS, gamma_data, minuit_fit
 from scipy import special, stats
 from small_data import SMALL_DATA
+from sparse_latents import SPARSE_LATENTS
 
 
 def gamma_minuit(x):
@@ -470,6 +471,7 @@ WORKLOADS = {
         "first",
     ),
     **SMALL_DATA,
+    **SPARSE_LATENTS,
     **REFITS,
     "logistic": Workload(
         "logistic, 1M x 20",

@@ -36,6 +36,8 @@ _CHEAP_BESIDE_COMPILING = 1e8
 """In operations. Below this, all of a fit's Hessians cost less than compiling an integral again."""
 _DIFFERENCED_CELLS = 100_000
 """On more numbers than this, the extra gradients take as long as compiling the Hessian does."""
+_HOST_CELLS = 130_000
+"""However few its rows, a `Marginal` takes as long as compiled code does for this many numbers."""
 _POINTS_PER_CALL = 128
 """With this many points in a call, its fixed cost hardly matters."""
 
@@ -141,7 +143,8 @@ class ModelObjective(Objective):
         self.problem, self.layout = problem, problem.layout
         program, rows, devices = problem.program, problem.rows, problem.hosts.devices
         self.cost, self._local = rows.count_cells(), not (devices or rows.streamed)
-        self._local &= program.traceable
+        if not program.traceable:
+            self.cost, self._local = max(self.cost, _HOST_CELLS), False
         self._marginal = None
         if isinstance(rows.integral, Marginal):
             self._marginal = MarginalLoss(rows.integral, program)

@@ -275,7 +275,8 @@ class Restricted:
         theta, widths = mode.local.z[self._theta], self._widths(mode)
 
         def differences(steps: np.ndarray) -> np.ndarray:
-            moved = [self._moved(mode, move) for move in (mode.tangents * steps).T]
+            # Each mode is used as soon as it is found, while the latents' factor is still at hand.
+            moved = (self._moved(mode, move) for move in (mode.tangents * steps).T)
             slopes = np.transpose([self._correction(other).grad for other in moved])
             return (slopes - correction.grad[:, None]) / steps
 

@@ -50,7 +50,7 @@ class Cholesky:
             cross = _times(panels[:, k:], root.mT)
             rows, columns, _ = _triangle(cross.shape[1])
             if k == 1:
-                update = cross[:, rows, 0] * cross[:, columns, 0]
+                update = cross[..., 0].take(rows, axis=1) * cross[..., 0].take(columns, axis=1)
             else:
                 update = (cross @ cross.mT)[:, rows, columns]
             np.subtract.at(flat, batch.updated.ravel(), update.ravel())
@@ -78,7 +78,7 @@ class Cholesky:
     def _backward(self, x: np.ndarray) -> np.ndarray:
         x[self._in_tail] = self._solve_tail(x[self._in_tail], forward=False)
         for batch, (root, cross) in zip(self.plan.batches[::-1], self._steps[::-1], strict=True):
-            rest = x[batch.pivots] - np.einsum("bmk,bmc->bkc", cross, x[batch.neighbours])
+            rest = x[batch.pivots] - cross.mT @ x.take(batch.neighbours, axis=0)
             x[batch.pivots] = _times(root.mT, rest)
         return x[self.plan.rank]
 
@@ -87,8 +87,9 @@ class Cholesky:
         x = self._by_rank(columns)
         for batch, (root, cross) in zip(self.plan.batches, self._steps, strict=True):
             x[batch.pivots] = own = _times(root, x[batch.pivots])
-            for column, update in zip(x.T, np.moveaxis(_times(cross, own), 2, 0), strict=True):
-                np.subtract.at(column, batch.neighbours.ravel(), update.ravel())
+            updates = _times(cross, own).reshape(-1, x.shape[1])
+            for column, update in zip(x.T, updates.T, strict=True):
+                np.subtract.at(column, batch.neighbours.ravel(), update)
         x[self._in_tail] = self._solve_tail(x[self._in_tail], forward=True)
         return self._backward(x).reshape(columns.shape)
 
@@ -104,7 +105,10 @@ class Cholesky:
             lapack.dpotri(plan.tail(flat), overwrite_c=True)
         for batch, (root, cross) in zip(plan.batches[::-1], self._steps[::-1], strict=True):
             panels, (m, k) = batch.panels(flat), cross.shape[1:]
-            gain, among = _times(cross, root), flat[batch.updated].take(_triangle(m)[2], axis=1)
+            gain, among = (
+                _times(cross, root),
+                flat.take(batch.updated).take(_triangle(m)[2], axis=1),
+            )
             panels[:, k:] = below = -(among @ gain)
             panels[:, :k] = _times(root.mT, root) - gain.mT @ below
         return flat

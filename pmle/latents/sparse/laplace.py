@@ -35,6 +35,8 @@ _SHORTEST_STEP, _LAST_DIGITS = 1e-12, 1e-11
 """As shares of a Newton step and of the latents. Shorter steps are not worth trying."""
 _SAME_ENTRY = 1e-14
 """Entries of H that differ by less than this share are equal but for rounding."""
+_SAMPLED = 101
+"""One in so many entries is compared first, which usually settles it."""
 _SINGULAR = 1e-13
 """A pivot that is a smaller share of its diagonal entry is rounding error."""
 
@@ -268,6 +270,13 @@ class Laplace:
 
 
 def _same(entries: np.ndarray, others: np.ndarray) -> bool:
+    if not _close(entries[::_SAMPLED], others[::_SAMPLED]):
+        return False
+    differ = entries != others
+    return _close(entries[differ], others[differ])
+
+
+def _close(entries: np.ndarray, others: np.ndarray) -> bool:
     return not (np.abs(entries - others) > _SAME_ENTRY * np.abs(others)).any()
 
 

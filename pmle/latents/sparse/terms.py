@@ -86,7 +86,7 @@ class Terms:
 
     def points(self, u: np.ndarray) -> list[np.ndarray]:
         """Each set's coordinates."""
-        return [u[places] for places in self._padded_places]
+        return [u.take(places) for places in self._padded_places]
 
     def _by_latent(self, of_terms: Sequence[Array], size: int) -> np.ndarray:
         return np.sum(
