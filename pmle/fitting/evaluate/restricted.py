@@ -99,6 +99,8 @@ class _Curvature(NamedTuple):
     theta: np.ndarray
     matrix: np.ndarray
     is_central: bool
+    bends: np.ndarray
+    """The size of the whole loss's curvature in each coordinate of θ there."""
 
 
 class Restricted:
@@ -274,23 +276,42 @@ class Restricted:
         mode, known = correction.mode, self._curvature
         theta, widths = mode.local.z[self._theta], self._widths(mode)
 
-        def differences(steps: np.ndarray) -> np.ndarray:
+        of_joint = mode.tangents.T @ mode.local.products[:, self._theta]
+
+        def differences(sign: int, which: np.ndarray | slice = slice(None)) -> np.ndarray:
+            steps = sign * self._step * widths[which]
             # Each mode is used as soon as it is found, while the latents' factor is still at hand.
-            moved = (self._moved(mode, move) for move in (mode.tangents * steps).T)
+            moved = (self._moved(mode, move) for move in (mode.tangents[:, which] * steps).T)
             slopes = np.transpose([self._correction(other).grad for other in moved])
             return (slopes - correction.grad[:, None]) / steps
 
+        def taken(at: np.ndarray, matrix: np.ndarray, *, is_central: bool) -> _Curvature:
+            return _Curvature(at, matrix, is_central, np.abs((of_joint + matrix).diagonal()))
+
         def has_arrived(matrix: np.ndarray) -> bool:
             grad = widths * (mode.local.grad @ mode.tangents + correction.grad)
-            whole = mode.tangents.T @ mode.local.products[:, self._theta] + matrix
-            step = np.linalg.lstsq(widths[:, None] * whole * widths, grad)[0]
+            step = np.linalg.lstsq(widths[:, None] * (of_joint + matrix) * widths, grad)[0]
             return abs(grad @ step) < _ARRIVED**2
 
-        moved = np.inf if known is None else np.abs((theta - known.theta) / widths).max()
-        if known is None or moved > (_SAME_POINT if has_arrived(known.matrix) else _NEARBY):
-            known = _Curvature(theta, differences(self._step * widths), is_central=False)
+        def updated(old: _Curvature) -> _Curvature | None:
+            """The old curvature, if nothing has moved but variances that hardly matter any more.
+
+            Those take many steps to reach 0, and only their own entries need taking again.
+            """
+            moves = np.abs((theta - old.theta) / widths)
+            limit = _SAME_POINT if has_arrived(old.matrix) else _NEARBY
+            if not (far := moves > limit).any():
+                return old
+            if not self._is_log_scale[self._theta][far].all() or (old.bends[far] > limit).any():
+                return None
+            matrix, signs = old.matrix.copy(), (1, -1) if old.is_central else (1,)
+            matrix[:, far] = np.mean([differences(sign, far) for sign in signs], axis=0)
+            matrix[far] = matrix[:, far].T
+            new = taken(np.where(far, theta, old.theta), matrix, is_central=old.is_central)
+            return new if (new.bends[far] <= limit).all() else None
+
+        known = (known and updated(known)) or taken(theta, differences(1), is_central=False)
         if not known.is_central and has_arrived(known.matrix):
-            mean = (known.matrix + differences(-self._step * widths)) / 2
-            known = _Curvature(theta, mean, is_central=True)
+            known = taken(theta, (known.matrix + differences(-1)) / 2, is_central=True)
         self._curvature = known
         return (known.matrix + known.matrix.T) / 2
