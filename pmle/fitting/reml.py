@@ -19,7 +19,7 @@ from pmle.models.problem import Problem
 from pmle.numerics.arrays import EitherArray
 from pmle.optimize.driver import Recorder
 from pmle.optimize.progress import Progress
-from pmle.verdict.findings import STATUSES
+from pmle.verdict.findings import CONVERGED, STATUSES
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,10 @@ def _climb_from(pilot: Solution, z: np.ndarray, problem: Problem, options: Optio
     one_climb = dataclasses.replace(REFIT, max_steps=options.max_steps)
     solution = solve(problem, z, np.ones(len(z), bool), one_climb)
     known = {found.kind for found in solution.verdict.findings}.union(STATUSES)
-    remarks = (found for found in verdict.findings if found.kind not in known)
+    remarks = [found for found in verdict.findings if found.kind not in known]
+    smoothed = solution.objective.restricted
+    if isinstance(smoothed, Smoothed) and solution.verdict.status in CONVERGED:
+        remarks += smoothed.doubts(solution.verdict.z)
     return dataclasses.replace(
         pilot,
         objective=solution.objective,

@@ -175,6 +175,13 @@ def test_a_straight_smooth_is_a_boundary_and_gives_least_squares():
     assert_allclose([*start.value, *start.stderr], [line.intercept, line.intercept_stderr], 1e-6)
 
 
+def test_a_curve_that_separates_the_outcomes_gets_a_remark():
+    model, x = pmle.regression(dist.Bernoulli, "y", prob="~ s(x, k=5)"), np.linspace(-1, 1, 200)
+    noise = np.random.default_rng(0).logistic(size=200)
+    assert named(pmle.fit(model, {"x": x, "y": abs(x) < 0.4}), "quadrature") == {"prob.sd(s(x))"}
+    assert not pmle.fit(model, {"x": x, "y": noise < 2 * np.cos(3 * x)}).findings
+
+
 def test_units_streaming_and_groups_leave_a_smooth_as_it_is():
     rows = mcycle()
     scaled = rows.assign(times=1e9 * (rows["times"] + 1000), y=1e-7 * rows["y"])

@@ -217,7 +217,11 @@ class ModelObjective(Objective):
         return functools.partial(self._compiled(function, *static), self._whole)
 
     def _compiled(self, function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
-        return self.problem.program.compiled(_with_loss, function, static)
+        program = self.problem.program
+        # Every step of a fit with smooths runs the code of their inner problem dozens of times.
+        is_inner = (self.layout.in_curve & self.layout.free).any()
+        compiled = program.compiled_for_many if is_inner else program.compiled
+        return compiled(_with_loss, function, static)
 
     def _of_rows(self, kernel: Kernel, *arguments: EitherArray | None) -> list[np.ndarray]:
         """Results that add up to the kernel's on the rows that are in memory."""

@@ -153,6 +153,13 @@ class Restricted:
         """The mode of b for the θ in z, found from the b in z. Raises `NoMode` if there is none."""
         return self._mode(self._local(z, self._root))
 
+    def departures(self, mode: Mode, scores: np.ndarray) -> np.ndarray:
+        """How far g is above its quadratic, at moves in b whose standard scores are these rows."""
+        moves = np.zeros((len(scores), len(mode.local.z)))
+        moves[:, self._b] = scores @ mode.root.T
+        values = np.array([self._local(mode.local.z + move, mode.root).value for move in moves])
+        return values - mode.local.value - (scores**2).sum(axis=1) / 2
+
     def conditional(self, verdict: Verdict) -> Conditional:
         """What errors and tests need at the estimates. It is NaN if those do not determine it."""
         assert verdict.root is not None

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from pmle import dist
+from pmle.errors import listing
 from pmle.fitting.evaluate.conditional import Conditional, Curves
 from pmle.fitting.evaluate.integrated import integrated_scalars
 from pmle.fitting.evaluate.restricted import Mode, NoMode, Restricted
@@ -22,10 +23,13 @@ from pmle.models.problem import Problem
 from pmle.models.tracing.traced import trace
 from pmle.numerics.arrays import EitherArray, Params
 from pmle.params.layout import leaves
-from pmle.verdict.findings import Verdict
+from pmle.verdict.findings import Finding, Verdict
 
 _MOST_RESCALINGS, _LEAST_INFORMATION = 12, 1e-8
 """An sd's start is rescaled up to this many times, each time as if the rows gave at least this."""
+_DRAWS, _MOST_DEPARTURE = 9, 1.0
+"""The normal approximation is poor if, at most of so many draws from it, the log-density departs
+from it by more than this many nats."""
 
 
 def sd_coordinates(problem: Problem) -> np.ndarray:
@@ -125,6 +129,23 @@ class Smoothed:
             # The rows say nothing of some curve at any sd, as in a level that has none of them.
             z[moving] *= np.abs(middling) > _LEAST_INFORMATION
         return z
+
+    def doubts(self, z: np.ndarray) -> list[Finding]:
+        """A remark if the curves' posterior at z is too far from normal to rely on."""
+        smooths = self._problem.model.smooths
+        scores = np.random.default_rng(0).standard_normal((_DRAWS, len(self._sd_of_u)))
+        with np.errstate(all="ignore"), contextlib.suppress(NoMode, np.linalg.LinAlgError):
+            gaps = self._curves.departures(self._mode(z), np.vstack([scores, -scores]))
+            # Opposite draws cancel the skewness, which does not change the integral at first order.
+            if np.median(np.abs(gaps[:_DRAWS] + gaps[_DRAWS:])) / 2 > _MOST_DEPARTURE:
+                message = (
+                    "Laplace's approximation is poor for the curves of "
+                    f"{listing(smooth.latent for smooth in smooths)}, so their smoothness and "
+                    "their bands may be far off. That is common where the outcomes of a whole "
+                    "stretch are all 0 or all 1. Give a smaller k, or fix the sd."
+                )
+                return [Finding("quadrature", tuple(one.parameter for one in smooths), message)]
+        return []
 
     def conditional(self, verdict: Verdict) -> Conditional:
         """What errors and tests need at the estimates. It is NaN if those do not determine it."""
