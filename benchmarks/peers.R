@@ -45,6 +45,7 @@ fits <- list(
   orthodont = function() {
     with_errors(nlme::lme(distance ~ age * Sex, d, ~ 1 | Subject, nlme::corAR1()))
   },
+  mcycle = function() -mgcv::gam(accel ~ s(times, k = 20), data = d, method = "REML")$gcv.ubre[[1]],
   mixed = function() {
     fitter <- if (package == "lme4") lme4::glmer else glmmTMB::glmmTMB
     with_errors(fitter(y ~ x1 + x2 + x3 + (1 | group), d, family = binomial))
