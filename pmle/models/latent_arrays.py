@@ -128,6 +128,7 @@ class LatentArrays(Marginal):
             raise ModelError(
                 f"{self._listed} cannot be integrated out, as no smooth peak was found. The "
                 "function must return a log-density, not its negative, that includes the latents' "
-                "own. It must be twice differentiable in them, and read all their entries."
+                "own. It must be twice differentiable in them, and read all their entries. If it "
+                "is all that, give init values nearer the answer."
             )
         return peaks[0]

@@ -501,6 +501,11 @@ class WholeData(RowSource):
         except (DataError, ModelError, TypeError, ValueError):
             return problem  # The function holds arrays of its own that have the whole length.
 
+    def check_early(self, params: Params) -> None:
+        # A search for a mode that fails is slow, so other starts are not tried for one.
+        if self.integral is not None and np.isfinite(self.joint_terms(params)).all():
+            self.integral.peak(params)
+
     def columns(self) -> list[Column]:
         return [self.data[name] for name in self.program.columns_read.forms]
 

@@ -105,14 +105,15 @@ def test_products_give_the_links_and_the_entries_of_any_matrix(size, density, de
 
 
 def test_what_cannot_be_done_is_refused_by_name(monkeypatch):
-    def fit(function, **options):
+    def fit(function, sign=-1, **options):
         model = pmle.log_joint({"sd": pmle.positive(), "u": pmle.latent(200)}, **options)
-        return pmle.fit(model(lambda p, y: -(function(p["u"]) ** 2).sum() / p["sd"]), [0.0])
+        return pmle.fit(model(lambda p, y: sign * (function(p["u"]) ** 2).sum() / p["sd"]), [0.0])
 
     monkeypatch.setattr(sparsity, "MOST_ENTRIES", 1000)
     refused = {
         r"u \(200\) cannot be integrated out: .* cumsum": lambda: fit(jnp.cumsum),
         "no smooth peak": lambda: fit(lambda u: u[1:]),
+        "not its negative": lambda: fit(jnp.diff, sign=1),
         "log_prior reads the latent u": lambda: fit(jnp.abs, log_prior=lambda p: p["u"]),
         "row.latent": lambda: pmle.story({"u": pmle.latent()})(lambda p, row: None),
         "cannot be fixed": lambda: nile().model.fix({"level": 0.0}),
