@@ -12,8 +12,10 @@ from scipy.sparse import csr_array
 
 MOST_NUMBERS = 120_000_000
 """The most numbers in a factor and its plan. A fit holds about 25 bytes for each."""
-_MOST_LINKS = 20_000_000
-"""A round may add this many links to the graph. More would take too long to work out."""
+_MOST_LINKS = 10_000_000
+"""The graph may grow by this many links outside a likely tail. More would take too long."""
+_CROWDED = 1000
+"""A variable with more links than this is likely to end in the tail."""
 _SMALL_TAIL = 150
 """LAPACK factorises this many variables in less time than one more round takes."""
 _DENSE_SPEED = 100
@@ -62,11 +64,18 @@ def _relabelled(matrix: csr_array, labels: np.ndarray, size: int) -> csr_array:
     return csr_array((matrix.data, labels[matrix.indices], matrix.indptr), (matrix.shape[0], size))
 
 
+def _links(graph: csr_array) -> int:
+    """How many links there are, apart from those of a likely tail that would fit in memory."""
+    counts = np.diff(graph.indptr)
+    crowded = counts[counts > _CROWDED]
+    return graph.nnz - int(crowded.sum()) * (len(crowded) ** 2 < MOST_NUMBERS)
+
+
 def eliminate(graph: csr_array) -> tuple[list[Round], np.ndarray]:
     """The rounds and the tail for a symmetric boolean matrix whose diagonal is true."""
-    size, numbers, room = graph.shape[0], 0, graph.nnz + _MOST_LINKS
+    size, numbers, room = graph.shape[0], 0, 2 * graph.nnz + _MOST_LINKS
     rounds, left = [], np.arange(size)
-    while len(left) > _SMALL_TAIL and numbers < MOST_NUMBERS and graph.nnz <= room:
+    while len(left) > _SMALL_TAIL and numbers < MOST_NUMBERS and _links(graph) <= room:
         first, of_variable, sizes = _supernodes(graph)
         degrees = np.diff(graph.indptr)[first] - sizes
         is_sparse = _DENSE_SPEED * degrees**2.0 < sizes * float(len(left)) ** 2
