@@ -94,6 +94,9 @@ class _Evaluated(NamedTuple):
 
     found: Derivatives
 
+    def rounding(self) -> float:
+        return 0.0
+
     def derivatives(self, z: EitherArray, basis: EitherArray | None = None) -> Derivatives:
         return self.found
 

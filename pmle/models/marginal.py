@@ -117,6 +117,10 @@ class Marginal(ABC):
         parts = zip(self.laplaces, peaks, shares, strict=True)
         return value, np.sum([each.gradient(peak, w) for each, peak, w in parts], axis=0)
 
+    def rounding(self) -> float:
+        """About the most error that an ill-conditioned H left in the last log-likelihood."""
+        return sum(laplace.rounding() for laplace in self.laplaces)
+
     def _shortfall(self, theta: np.ndarray, inexact: list[int]) -> float:
         """About what the log-likelihood lacks, in these of the `laplaces`."""
         if (peaks := self.peaks(theta)) is None:

@@ -34,6 +34,9 @@ class Loss(Protocol):
     def as_function(self) -> Function:
         """The loss as a function that JAX can differentiate once, for an optax line search."""
 
+    def rounding(self) -> float:
+        """Any error of the last loss that is known. It is not traced."""
+
 
 class Objective(ABC):
     """A `Loss` that is called from Python with NumPy vectors, and that knows what it costs."""
@@ -55,6 +58,10 @@ class Objective(ABC):
     def make_exact(self) -> None:
         """Give exact Hessians from now on."""
         return None
+
+    def rounding(self) -> float:
+        """Any error of the last loss that is known, and that nearby points would not show."""
+        return 0.0
 
     @abstractmethod
     def derivatives(self, z: EitherArray, basis: EitherArray | None = None) -> Derivatives:
@@ -119,6 +126,9 @@ class _DividedLoss:
     def derivatives(self, z: EitherArray, basis: EitherArray | None = None) -> Derivatives:
         with np.errstate(over="ignore"):
             return tuple(part / self.unit for part in self._base.derivatives(z, basis))
+
+    def rounding(self) -> float:
+        return self._base.rounding()
 
     def as_function(self) -> Function:
         function = self._base.as_function()

@@ -21,6 +21,8 @@ NEWTON_DISTANCE = 1e-7
 """In standard errors. Newton's method stops when its next step would be shorter than this."""
 _BFGS_GAIN = 2e-8
 """In nats. BFGS stops sooner, since the verdict's Hessian then gives the last step for free."""
+_NOISE_SHARE = 0.1
+"""A predicted gain below this share of the loss's known error comes from the gradient's error."""
 _ROUNDING = 4e-16
 """The relative difference within which two losses count as equal."""
 
@@ -112,7 +114,8 @@ class Newton(Stepper[Region]):
             frame.basis.T @ products + root.T @ root,
             frame.limits,
         )
-        return state, state.value, ~(state.predicted > self.least_gain)
+        noise = min(_NOISE_SHARE * loss.rounding(), _BFGS_GAIN)
+        return state, state.value, ~(state.predicted > max(self.least_gain, noise))
 
 
 @dataclass(frozen=True)

@@ -154,7 +154,7 @@ def _improves(objective: Objective, point: Point, z: np.ndarray) -> bool:
     """Whether z is better than the point by more than rounding error."""
     value = objective.value(z)
     gain = point.value - value - LEAST_GAIN - LOSS_ROUNDING * abs(point.value)
-    return gain > 0 and gain > _NOISE_MARGIN * _noise(objective, z, value)
+    return gain > 0 and gain > _NOISE_MARGIN * _noise(objective, z, value) + objective.rounding()
 
 
 def _climb_preconditioned(driver: Driver, point: Point) -> np.ndarray | None:

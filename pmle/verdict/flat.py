@@ -26,6 +26,8 @@ _NEWTON_STEPS = 300
 
 _RIDGE_PENALTIES = (1e-1, 1e-3, 1e-5)
 """In nats, twice the penalty at the point. Each is 100 times less, as `_UNSHRUNK` assumes."""
+_QUIET, _MOST_FACTOR = 3e-8, 30.0
+"""If the loss has a larger known error, the penalties grow with it, up to this factor."""
 _SHORTEST_DISTANCE = 0.1
 """In widths. A point nearer to the origin counts as this far away, to keep the penalty finite."""
 _UNSHRUNK = 0.4
@@ -84,6 +86,7 @@ class WeakDirections:
         self.reaches = reaches
         self.driver, self.layout, self.basis = driver, driver.layout, basis
         self.point = driver.evaluate(z, basis)
+        self._rounding = driver.objective.rounding()
         self.best, self._best_value = self.point.z, self.point.value
         self.quadratic, self.weak = self._split()
 
@@ -192,8 +195,9 @@ class WeakDirections:
         """Refit under a shrinking ridge penalty towards the origin, and see what keeps moving."""
         layout, z, path = self.layout, self.point.z, []
         distance = max(self._distance(z), _SHORTEST_DISTANCE)
+        factor = np.clip(self._rounding / _QUIET, 1.0, _MOST_FACTOR)
         for penalty in _RIDGE_PENALTIES:
-            path.append(z := self._refit(z, np.zeros_like(z), penalty / distance**2))
+            path.append(z := self._refit(z, np.zeros_like(z), factor * penalty / distance**2))
         outward = self._distance(path[2]) > self._distance(path[1]) + _LEAST_MOVE
         drifting = outward & _persists(*(self._in_basis(path[k + 1] - path[k]) for k in (0, 1)))
         identity = np.eye(len(drifting))

@@ -79,6 +79,16 @@ def test_the_verdicts_of_a_walk(nile):
     assert_allclose(constant.params["noise"], flow.std(ddof=1), rtol=1e-6)
 
 
+def test_counts_that_are_all_zero_leave_a_walk_without_a_level():
+    @pmle.story({"step": pmle.positive()})
+    def counts(p, row):
+        level = row.latent("level", dist.RandomWalk(p["step"]), along="day", per="trap")
+        row.draw("count", dist.Poisson(log_rate=level))
+
+    with pytest.raises(pmle.ModelError, match="counts that are all 0"):
+        pmle.fit(counts, {"trap": [1, 1, 2, 2], "day": [1, 2, 1, 2], "count": [3, 9, 0, 0]})
+
+
 def test_a_walk_of_order_two_interpolates_and_forecasts():
     """Dates count in days, and may be repeated, unsorted or absent."""
     rng, days = np.random.default_rng(0), np.array([9, 3, 4, 4, 7, 12, 13, 10])
@@ -119,6 +129,9 @@ def test_autoregressive_errors_beside_a_random_intercept():
     assert_allclose(fit.log_likelihood, -216.854056, rtol=0, atol=1e-5)
     assert_allclose([fit.params["rho"], fit.params["sd"]], [-0.0375331, 1.3731], atol=1e-4)
     assert_allclose(fit.stderr["mu"]["coef"][2:], [1.514928, 0.1190527], rtol=1e-4)
+    rng, child = np.random.default_rng(0), np.arange(108) // 4
+    smooth = 3 * rng.normal(size=27)[child] + np.convolve(rng.normal(size=109), [1, 1], "valid")
+    assert named(pmle.fit(growth, data.assign(distance=smooth)), "boundary") == {"noise"}
     with pytest.raises(pmle.ModelError, match="make it about 1e-4"):
         pmle.fit(growth.fix({"noise": 1e-6}), data)
 

@@ -127,6 +127,10 @@ class ModelLoss:
 
         return self._total(rows)
 
+    def rounding(self) -> float:
+        """Compiled code knows of no error in its loss."""
+        return 0.0
+
     def as_function(self) -> Function:
         """The loss as a function that a line search can differentiate."""
         if all(part.chunks is None for part in self.summands.parts):

@@ -328,6 +328,10 @@ class ModelObjective(Objective):
             return integral.modes(self.layout.tree(values))
         return values
 
+    def rounding(self) -> float:
+        integral = self.problem.rows.integral
+        return integral.rounding() if isinstance(integral, Marginal) else 0.0
+
     def log_prior(self, z: np.ndarray) -> float:
         """The prior's share of the log-joint."""
         program = self.problem.program

@@ -37,6 +37,8 @@ _SAME_ENTRY = 1e-14
 """Entries of H that differ by less than this share are equal but for rounding."""
 _SAMPLED = 101
 """One in so many entries is compared first, which usually settles it."""
+_RUNAWAY = 2e-3
+"""A step that gains nothing, yet is this share of the latents, leads to a mode at infinity."""
 _SINGULAR = 1e-13
 """A pivot that is a smaller share of its diagonal entry is rounding error."""
 
@@ -128,11 +130,6 @@ class Peak(NamedTuple):
     integrals: np.ndarray
     """Each block's log-integral. It is -inf or NaN if the density was so at the start."""
 
-    @property
-    def rounding(self) -> float:
-        """About the rounding error of the integrals, from the digits that the pivots have lost."""
-        return float(np.finfo(float).eps * (1 / self.factor.shares).sum())
-
 
 class Laplace:
     """The integrals of one density. Each search for the mode begins where the last one ended.
@@ -200,7 +197,8 @@ class Laplace:
             has_stalled = is_current and decrement > previous / _LEAST_SHRINKAGE
             is_small = decrement < _NOISE + _NOISE_RELATIVE * abs(value)
             if (is_current and decrement < _CONVERGED) or (has_stalled and is_small):
-                return self._peak(theta, u, local, factor, moving)
+                runs_off = np.abs(step).max() > _RUNAWAY * max(1.0, np.abs(u).max())
+                return None if runs_off else self._peak(theta, u, local, factor, moving)
             if has_stalled and np.abs(step).max() < _LAST_DIGITS * np.abs(u).max():
                 return None  # The peak is narrower than floating point can resolve.
             if not decrement >= _CONVERGED:
@@ -239,12 +237,23 @@ class Laplace:
         integrals = local.values + block_sums(self.pattern.blocks, volumes, len(local.values))
         return Peak(theta, u, local, factor, moving, integrals)
 
+    def _inverse_at(self, peak: Peak) -> np.ndarray:
+        if (known := self._inverse) is None or known[0] is not peak.factor:
+            known = self._inverse = peak.factor, self.pattern.inverse(peak.factor)
+        return known[1]
+
+    def rounding(self) -> float:
+        """About the most that the last digits of H's diagonal move the last mode's integrals by."""
+        if (peak := self.last) is None:
+            return 0.0
+        diagonal = self.pattern.rows == self.pattern.columns
+        products = peak.local.entries[diagonal] * self._inverse_at(peak)[diagonal]
+        return float(np.finfo(float).eps / 2 * np.abs(np.nan_to_num(products)).sum())
+
     def gradient(self, peak: Peak, weights: np.ndarray) -> np.ndarray:
         """The gradient in θ of the blocks' log-integrals, weighted and added up."""
         pattern, zeros = self.pattern, Local(*(np.broadcast_to(0.0, x.shape) for x in peak.local))
-        if (inverse := self._inverse) is None or inverse[0] is not peak.factor:
-            inverse = self._inverse = peak.factor, pattern.inverse(peak.factor)
-        entries = inverse[1] * (weights[pattern.blocks] / -2)[pattern.rows]
+        entries = self._inverse_at(peak) * (weights[pattern.blocks] / -2)[pattern.rows]
         pullback = functools.partial(self.density.pullback, peak.theta, peak.u)
         direct, pull = pullback(Local(weights, zeros.gradient, entries))
         pull = np.where(peak.moving, pull, 0.0)

@@ -214,8 +214,9 @@ class LatentPosterior:
         for k, laplace in enumerate(self._laplaces[: self.shape[0]]):
             peak, pattern = laplace.peak(theta), laplace.pattern
             if peak is None or np.isnan(peak.integrals).any():
-                block = 0 if peak is None else np.isnan(peak.integrals).argmax()
-                raise units.failure(firsts(self.groups[self.design.block])[block], impossible=False)
+                rows = firsts(self.groups[self.design.block])
+                row = None if peak is None else rows[np.isnan(peak.integrals).argmax()]
+                raise units.failure(row, impossible=False)
             possible = np.isfinite(peak.integrals)[pattern.blocks]
             entries = np.where(possible[pattern.rows], peak.local.entries, 0.0)
             self._precisions[k] = pattern.matrix(entries) + sparse.diags_array(1.0 - possible)

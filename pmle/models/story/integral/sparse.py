@@ -145,14 +145,16 @@ class SparseIntegral(Marginal):
         return cells
 
     def check_start(self, params: Params) -> None:
-        """Raise if a tiny noise stands in for none, and would leave too few digits."""
+        """Raise if the rows leave a walk's level open, or a tiny noise leaves too few digits."""
         if not self.units.inputs.times:
             return
-        peak = self.laplaces[0].peak(self.scalars(params))
-        if peak is not None and peak.rounding > _MOST_ROUNDING:
+        has_peak = self.laplaces[0].peak(self.scalars(params)) is not None
+        if not has_peak and self.has_flat_prior and self.program(1).is_linear():
+            raise self.units.failure(None, impossible=False)
+        if (rounding := self.rounding()) > _MOST_ROUNDING:
             raise ModelError(
                 f"the rows fix a sum of the latents {listing(self.units.terms.vector.places)} so "
-                f"tightly that rounding would put the log-likelihood off by {peak.rounding:.1g}. "
+                f"tightly that rounding would put the log-likelihood off by {rounding:.1g}. "
                 "If a small scale stands for no noise, make it about 1e-4 of the latents' scale."
             )
 
@@ -168,4 +170,5 @@ class SparseIntegral(Marginal):
                 )
         terms = self.unit_terms(theta)
         for unit in np.flatnonzero(~np.isfinite(terms))[:1]:
-            raise units.failure(units.first_rows[unit], impossible=terms[unit] < 0)
+            row = None if len(terms) > 1 and np.isnan(terms).all() else units.first_rows[unit]
+            raise units.failure(row, impossible=terms[unit] < 0)

@@ -23,7 +23,7 @@ from pmle.models.story.variables import grouping_of, key
 
 _HINTS = {
     "RandomWalk": "A random walk starts from a flat prior, so each of its series needs data that "
-    "fix its level, and two walks cannot be added.",
+    "fix its level (counts that are all 0 do not), and two walks cannot be added.",
     "AR1": "An AR1 needs rho between -1 and 1, and not below 0 if a gap in time is not whole.",
 }
 """Other reasons why the latents of some families may have no peak."""
@@ -143,16 +143,20 @@ class PackedUnits:
         )
         return PackedRows(inputs, self.rows.weights)
 
-    def failure(self, row: int, *, impossible: bool) -> ValueError:
-        """The error for a unit that is impossible, or in which no mode was found."""
-        names, where = listing(map(repr, self.inputs.plan.integrated)), self.describe(row)
+    def failure(self, row: int | None, *, impossible: bool) -> ValueError:
+        """The error for a unit that is impossible, or in which no mode was found.
+
+        `row` is one of its rows, or None if the unit is not known.
+        """
+        names = listing(map(repr, self.inputs.plan.integrated))
+        where = "" if row is None else f" ({self.describe(row)})"
         if impossible:
-            return DataError(f"no value of {names} makes all the rows of a unit possible ({where})")
+            return DataError(f"no value of {names} makes all the rows of a unit possible{where}")
         variables = self.inputs.trace.variables
         families = {variables[name].family for name in self.inputs.plan.integrated}
         hints = "".join(f" {hint}" for family, hint in _HINTS.items() if family in families)
         return ModelError(
-            f"{names} cannot be integrated out, as no smooth peak was found ({where}). The story "
+            f"{names} cannot be integrated out, as no smooth peak was found{where}. The story "
             "must be twice differentiable in its continuous latents, and valid at all their values."
             f"{hints}"
         )
