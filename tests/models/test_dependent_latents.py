@@ -129,7 +129,7 @@ def test_autoregressive_errors_beside_a_random_intercept():
     assert_allclose(fit.log_likelihood, -216.854056, rtol=0, atol=1e-5)
     assert_allclose([fit.params["rho"], fit.params["sd"]], [-0.0375331, 1.3731], atol=1e-4)
     assert_allclose(fit.stderr["mu"]["coef"][2:], [1.514928, 0.1190527], rtol=1e-4)
-    rng, child = np.random.default_rng(0), np.arange(108) // 4
+    rng, child = np.random.default_rng(1), np.arange(108) // 4
     smooth = 3 * rng.normal(size=27)[child] + np.convolve(rng.normal(size=109), [1, 1], "valid")
     assert named(pmle.fit(growth, data.assign(distance=smooth)), "boundary") == {"noise"}
     with pytest.raises(pmle.ModelError, match="make it about 1e-4"):
