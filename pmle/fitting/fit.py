@@ -116,7 +116,8 @@ def fit(
             recorder.write()
         estimation_of(result).model.freeze()
         if hosts.several:
-            estimation_of(result).effects()  # This takes all the processes, so it cannot wait.
+            # This takes all the processes, so it cannot wait until one of them saves the fit.
+            estimation_of(result).effects(slopes=True)
     if not result.converged:
         failures = set(STATUSES) - set(CONVERGED)
         reasons = " ".join(found.message for found in result.findings if found.kind in failures)

@@ -26,6 +26,8 @@ _MOST_RESTARTS = 25
 """A point that is still improving after this many diagnoses is reported as unfinished."""
 _NEWTON_STEPS = 200
 """The budget for each climb from a better point."""
+_PATIENT_STEPS = 800
+"""The further steps for a climb that is still going, where no valley can be followed."""
 _NOISE_MOVE, _NOISE_SAMPLES = 1e-11, 3
 """Over moves of this relative size, a second difference of the loss is all rounding error."""
 _LARGEST_NOISE = 1e-3
@@ -71,7 +73,7 @@ def _verdict_or_better_point(driver: Driver, point: Point) -> Verdict | np.ndarr
     if isinstance(along, Verdict) or (along is not None and is_better(along)):
         return along
     if not point.stopped:
-        return point.z
+        return driver.newton(point.z, _PATIENT_STEPS).z
     scales = CoordinateScales(objective, point)
     widths = scales.widths
     if (verdict := _collapse_verdict(driver, point, widths, last_resort=False)) is not None:

@@ -75,7 +75,10 @@ class Multistart:
         if (count := self.options.starts) is not None:
             return self._choose([End(first), *self._exactly(count - 1, z, first)], StartNote.ASKED)
         ends = [End(first), *self._mixture_ends(first)]
-        if self.problem.program.is_linear() and (len(ends) > 1 or not self._is_mixture()):
+        # A climb that is still going began far off the data's scales, where others will not.
+        is_slow = self.climber.unrestricted and not first.stopped
+        is_plain = self.problem.program.is_linear() and not is_slow
+        if is_plain and (len(ends) > 1 or not self._is_mixture()):
             return self._rescued(ends, z, _LINEAR_ENDS, StartNote.LINEAR)
         if given.all() and not self._is_mixture():
             return self._rescued(ends, z, ("regular",), StartNote.GIVEN)
