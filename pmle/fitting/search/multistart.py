@@ -85,6 +85,8 @@ class Multistart:
         if not self.climber.unrestricted and self.judge.verdict(first).status not in CONVERGED:
             return self._choose(ends)  # The user must see where their optimiser or budget led.
         if self._sketch() is None:
+            if self.problem.program.mixes and len(ends) == 1:
+                ends += self._exactly(round(_MIXTURE_STARTS * _LEAST_SHARE_OF_STARTS) - 1, z, first)
             return self._choose(ends, StartNote.LARGE)
         held = given & ~given.all()
         ends += self._scattered_ends(z, held, first)

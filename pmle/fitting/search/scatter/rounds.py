@@ -114,9 +114,10 @@ class Scatter:
                 return []
             centre = self._with_spread_fitted(centre, self._learn_roles(probes, centre))
             ends = self._ends(self._thinned(*self._fresh(z, kinds, centre)))
-            if self._held.any() and not self._population.nonlinear.any():
+            if self._held.any() and not (self._population.nonlinear & ~self._unused(ends)).any():
                 # The user gave all that matters, so every draw has been the same start.
-                return [Candidate(z, 0, 0) for z in self._retuned(ends).z[:1]]
+                best = np.where(self._unused(ends), self._origin, self._retuned(ends).z[:1])
+                return [Candidate(z, 0, 0) for z in best]
             if is_periodic(self._objective.problem) or not self._agree(ends):
                 ends = self._more_rounds(ends + centre)
             ends = self._retuned(ends)
