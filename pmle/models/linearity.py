@@ -151,6 +151,8 @@ def _flags(name: str, equation: JaxprEqn, given: list[Is]) -> Is:
         return _EXPONENTIAL
     if name == "log" and Is.LOG_LINEAR in first:
         return _PREDICTOR
+    if name == "pow" and Is.LOG_LINEAR in first and Is.SHARED in last:
+        return _EXPONENTIAL  # This is the same model in other terms, as for proportional hazards.
     is_square = name == "square" or (name == "integer_pow" and equation.params["y"] == 2)
     return Is.TERM if (is_square or name == "abs") and Is.SCALED in first else _NOTHING
 

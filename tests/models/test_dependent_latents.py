@@ -291,3 +291,17 @@ def test_what_is_refused(prior, along, time, message):
 
     with pytest.raises((pmle.ModelError, pmle.DataError), match=message):
         pmle.fit(model, {"time": time, "y": [0.3, 0.1]})
+
+
+def test_the_unit_of_time_only_rescales_a_correlation():
+    @pmle.story({"rho": pmle.interval(-1, 1), "sd": pmle.positive()})
+    def series(p, row):
+        row.draw("y", dist.Normal(row.latent("u", dist.AR1(p["rho"], p["sd"]), along="t"), 0.5))
+
+    t = np.arange(40)
+    y = np.sin(t / 3) + np.random.default_rng(0).normal(0, 0.5, 40)
+    days, seconds = (pmle.fit(series, {"t": unit * t, "y": y}) for unit in (1, 86400))
+    assert seconds.params["rho"] > 0 and abs(seconds.log_likelihood - days.log_likelihood) < 1e-6
+    assert abs(seconds.params["rho"] ** 86400 - days.params["rho"]) < 1e-5
+    with pytest.raises(pmle.ModelError, match="in a smaller unit"):
+        pmle.fit(series, {"t": t / 1440, "y": y})

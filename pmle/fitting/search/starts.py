@@ -73,7 +73,7 @@ def rescaled(objective: ModelObjective, z: np.ndarray, given: np.ndarray) -> np.
     direction = 1.0 * (is_positive & layout.is_log_scale & ~given)
     value, grad = objective.value_and_grad(z)
     # Where scales are too small, the loss falls about as exp(-2 z) does. Elsewhere it falls slower.
-    while -grad @ direction > _STEEP_SHARE * abs(value):
+    while value < np.inf and -grad @ direction > _STEEP_SHARE * abs(value):
         trial = objective.value_and_grad(z + direction)
         if not trial[0] < value:
             break

@@ -1,7 +1,7 @@
 """Models that are written as a generative story for one row of the data.
 
 - `story`, `iid`, `regression` and `row` are what the user calls, and `definition` does their work.
-  `first_guesses` gives `iid` its start values.
+  `first_guesses` gives `iid` its start values, and `correlations` gives an `AR1` its own.
 - `recording` traces the user's function into a graph, and `trace` finds what depends on what.
   `variables` holds the records that describe variables and columns.
 - `inputs` turns columns into each row's cells, and plans which variables to marginalise.

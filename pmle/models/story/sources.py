@@ -19,6 +19,7 @@ from pmle.models.definition import Labels
 from pmle.models.pieces import bucket
 from pmle.models.problem import LEAST_SAVING, Part, Parts, Problem, RowSource, Units
 from pmle.models.story import faults, packing
+from pmle.models.story.correlations import first_correlations
 from pmle.models.story.inputs import RowInputs, row_count
 from pmle.models.story.integral.accuracy import Quadrature
 from pmle.models.story.integral.chunks import Chunks
@@ -220,6 +221,9 @@ class GroupedRows(StoryRows):
 
     def subsample(self, count: int, rng: np.random.Generator) -> None:
         return None
+
+    def start_values(self) -> dict[str, np.ndarray]:
+        return super().start_values() | first_correlations(self.integral.units.inputs)
 
     def sketch(self, problem: Problem, count: int, seed: int, at: Params | None) -> Problem:
         if not self.integral.units.design.dimensions:
