@@ -194,7 +194,10 @@ def anova(
         for design in designs
         for term, test in (
             *(_term_tests(estimation, design, covariance) if design.labels else ()),
-            *((one.label, _smooth_test(estimation, one.latent)) for one in design.smooths),
+            *(
+                (one.label, _smooth_test(estimation, one.latent, fit.n_obs))
+                for one in design.smooths
+            ),
         )
     }
     notes = list(covariance.notes)
@@ -251,13 +254,14 @@ def _with_aliasing_in(
     return coef - moves @ coef[list(found)], list(found)
 
 
-def _smooth_test(estimation: Estimation, name: str) -> WaldTest:
+def _smooth_test(estimation: Estimation, name: str, n_obs: float) -> WaldTest:
     """The test that a smooth is 0 everywhere, after Wood (2013).
 
     It takes the directions in which the fitted values vary most, as many as the smooth has degrees
     of freedom. The penalty holds the others near 0, where they would only dilute the test.
     """
-    smooth, is_f = smoothness(estimation)[name], bool(estimation.integrated.any())
+    smooths = smoothness(estimation)
+    smooth, is_f = smooths[name], bool(estimation.integrated.any())
     if np.isnan(smooth.root).any() or not (smooth.information @ smooth.root).any():
         return WaldTest(math.nan, 0, math.nan if is_f else math.inf, math.nan, _is_f=is_f)
     sizes, axes = np.linalg.eigh(smooth.information)
@@ -266,7 +270,10 @@ def _smooth_test(estimation: Estimation, name: str) -> WaldTest:
     rank = min(max(smooth.reference_df, 1.0), float(np.sum(errors > _RANK_TOLERANCE * errors[0])))
     shares = np.minimum(rank - np.arange(count := math.ceil(rank)), 1.0)
     chi_squared = float(shares @ ((to_fitted @ smooth.values @ axes)[:count] / errors[:count]) ** 2)
-    df = _pooled(estimation.df(directions[:count]))
+    if math.isfinite(df := _pooled(estimation.df(directions[:count]))):
+        # Satterthwaite's rule takes the smooths' sds as known, so it can exceed the residual df.
+        edf = np.sum(estimation.integrated) + sum(one.curved for one in smooths.values())
+        df = min(df, max(float(n_obs - edf), 1.0))
     p_value = float(joint_p_value(chi_squared, rank, df))
     return WaldTest(chi_squared / rank if is_f else chi_squared, rank, df, p_value, _is_f=is_f)
 

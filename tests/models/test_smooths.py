@@ -108,6 +108,7 @@ def test_maximum_likelihood_and_the_test_of_a_smooth_agree_with_mgcv():
     table = pmle.anova(crash())
     assert table["term"] == ["s(times)"]
     assert_allclose([*table["df"], *table["statistic"]], [14.592252, 32.30242], rtol=1e-3)
+    assert_allclose(table["denominator_df"], crash().n_obs - 1 - crash().edf["loc.s(times)"])
 
 
 def test_a_smooth_for_the_scale_agrees_with_mgcvs_gaulss():
