@@ -180,8 +180,8 @@ class Quantity:
         """Refuse a quantity that is not a function of the parameters alone."""
         if self.effects_spread is not None:
             raise ModelError(
-                f"{what} leaves out the uncertainty of a named group's effects, which this "
-                "prediction depends on: use pmle.wald, or leave the grouping out of the rows"
+                f"{what} leaves out the uncertainty of the latents that this prediction reads, "
+                "which are a named group's effects or those of a time or a place: use pmle.wald"
             )
 
     def flat(self, values: EitherArray) -> EitherArray:

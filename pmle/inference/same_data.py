@@ -10,6 +10,7 @@ from pmle.data import digest
 from pmle.errors import DataError, FitWarning, ModelError, listing
 from pmle.fitting.estimation import Estimation
 from pmle.fitting.record import Fit, estimation_of
+from pmle.models.marginal import Marginal
 from pmle.numerics.settings import pmle_settings
 
 _SAME_COUNT = 1e-9
@@ -58,7 +59,7 @@ def _digests(fit: Fit) -> dict[Hashable, list[float]]:
 
 
 def require_same_data(fits: Mapping[str, Fit]) -> None:
-    """Refuse fits that differ in their rows, outcomes or weights, or in what REML integrated."""
+    """Refuse fits that differ in their rows, outcomes or weights, or in what has a flat prior."""
     with pmle_settings():
         digests = {name: _digests(fit) for name, fit in fits.items()}
     every_column = [column for of_fit in digests.values() for column in of_fit.values()]
@@ -90,7 +91,25 @@ def require_same_data(fits: Mapping[str, Fit]) -> None:
                 FitWarning,
                 stacklevel=3,
             )
+        _require_same_walks({first: fit, name: other})
         _require_same_restriction({first: fit, name: other}, [one, another])
+
+
+def _require_same_walks(pair: Mapping[str, Fit]) -> None:
+    """Refuse two likelihoods whose random walks differ in what has a flat prior."""
+
+    def walks(fit: Fit) -> str:
+        integral = estimation_of(fit).joined().rows.integral
+        found = integral.walks if isinstance(integral, Marginal) else []
+        return " and ".join(f"order {order} in {count} series" for order, count in found) or "none"
+
+    (first, second), (ours, theirs) = pair, map(walks, pair.values())
+    if ours != theirs:
+        raise ModelError(
+            f"{first} and {second} differ in their random walks ({ours}, against {theirs}). A walk "
+            "starts from a flat prior, so their likelihoods cannot be compared: the outcome's "
+            "units would choose the winner. Compare their forecasts of rows that were held out."
+        )
 
 
 def _require_same_restriction(pair: Mapping[str, Fit], reads: Sequence[_Read]) -> None:

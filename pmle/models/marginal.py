@@ -71,9 +71,14 @@ class Marginal(ABC):
         return integrals[0], self.weights[None]
 
     @property
+    def walks(self) -> list[tuple[int, int]]:
+        """The order and the number of series of each random walk, sorted."""
+        return []
+
+    @property
     def has_flat_prior(self) -> bool:
         """Whether some latent is known to have one, as the start of a random walk does."""
-        return False
+        return bool(self.walks)
 
     def has_constant_outcomes(self) -> bool:
         return False

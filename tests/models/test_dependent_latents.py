@@ -72,6 +72,11 @@ def test_the_verdicts_of_a_walk(nile):
     beside_intercept = quiet_fit(walk(1), nile)
     assert named(beside_intercept, "unidentified") == {"shift"}
     assert_allclose(beside_intercept.stderr["noise"], 12.79968, rtol=1e-5)
+    no_walk = pmle.fit(pmle.iid(dist.Normal), nile["flow"].to_numpy())
+    with pytest.raises(pmle.ModelError, match=r"random walks \(none, against order 1 in 1 series"):
+        pmle.lr_test(no_walk, beside_intercept)
+    with pytest.raises(pmle.ModelError, match="differ in their random walks"):
+        pmle.compare({"constant": no_walk, "walk": beside_intercept})
 
     flow = 900 + 100 * np.cos(2.0 * np.arange(100))
     constant = pmle.fit(LOCAL_LEVEL, nile.assign(flow=flow))
@@ -106,6 +111,8 @@ def test_a_walk_of_order_two_interpolates_and_forecasts():
     posterior = fit.posterior("level", {"year": start + pd.to_timedelta(asked, "D")})
     assert_allclose(posterior.mean, mode[asked])
     assert_allclose(posterior.sd**2, cov.diagonal()[asked])
+    with pytest.raises(pmle.DataError, match="is text, but it held dates in the fit"):
+        fit.posterior("level", {"year": ["2024-03-01"]})
 
 
 def test_autoregressive_errors_beside_a_random_intercept():

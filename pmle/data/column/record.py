@@ -15,6 +15,7 @@ import scipy.sparse
 from pmle.data.labels import lookup_key, positions
 from pmle.errors import DataError, listing
 
+_WRITTEN_AS_DATE = re.compile(r"\d{4}-\d\d-\d\d\b")
 _WRITTEN_AS_NUMBER = re.compile(r"[\s$€£<>+-]*[.,]?\d")
 _UNKNOWN = -2
 """The code of a label that is not among the levels. A missing cell has -1."""
@@ -119,10 +120,12 @@ class Column:
         return f"column {self.name!r}{row}{element} {held}"
 
     def why_text(self) -> str:
-        """If this looks like numbers that were read as text, a sentence on the cause."""
+        """If this looks like numbers or dates that were read as text, a sentence on the cause."""
         labels = self.labels or ()
         if not (self.text and labels and isinstance(labels[0], str)):
             return ""
+        if all(map(_WRITTEN_AS_DATE.match, labels)):
+            return " Its cells are dates written as text: convert the column to dates."
         like_numbers = np.array([bool(_WRITTEN_AS_NUMBER.match(label)) for label in labels])
         if 2 * like_numbers[self.values[self.values >= 0]].sum() < (self.values >= 0).sum():
             return ""

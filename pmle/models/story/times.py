@@ -36,6 +36,11 @@ def with_levels(
                 then = "numbers" if column.text else "dates or text"
                 raise DataError(f"{column.describe((0,))}, but it held {then} in the fit")
             if _counts_levels(variable, column):
+                if fitted and fitted.kind == "U" and column.name not in model.levels:
+                    raise DataError(
+                        f"column {column.name!r} is text, but it held dates in the fit: convert "
+                        "it to dates, as pandas.to_datetime does"
+                    )
                 yield variable.along
 
 

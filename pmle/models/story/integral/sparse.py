@@ -73,8 +73,9 @@ class SparseIntegral(Marginal):
         return True
 
     @property
-    def has_flat_prior(self) -> bool:
-        return any(variable.is_walk for variable in self.units.inputs.trace.variables.values())
+    def walks(self) -> list[tuple[int, int]]:
+        walks = (one for one in self.units.terms.vector.series.values() if one.variable.is_walk)
+        return sorted((walk.process.order, int(walk.series[-1]) + 1) for walk in walks)
 
     @functools.cached_property
     def laplaces(self) -> list[Laplace]:

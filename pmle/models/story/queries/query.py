@@ -55,6 +55,22 @@ class QueryRow(TypedDict):
     """The arguments of a cdf or a quantile function along axis 0. A table has None."""
 
 
+def _require_anchored_walks(inputs: RowInputs, fitted: Mapping[str, np.ndarray]) -> None:
+    """Refuse a series of a random walk that no fit has seen, if none of its rows has an outcome."""
+    for walk in (inputs.trace.variables[name] for name in inputs.plan.integrated):
+        if not (walk.is_walk and walk.per):
+            continue
+        series = inputs.groups[grouping := grouping_of_series(walk)]
+        is_empty = np.bincount(series, np.broadcast_to(inputs.informative, inputs.count)) == 0
+        is_new = fitted[grouping] < 0 if grouping in fitted else True
+        for row in np.flatnonzero((is_empty & is_new)[series])[:1]:
+            raise DataError(
+                f"{inputs.data[walk.per].describe((int(row),))}, which is a new group with no "
+                f"outcomes to go on. {walk.name!r} is a random walk, whose level only a group's "
+                "own outcomes can fix: give some, or ask about a fitted group."
+            )
+
+
 class Query:
     """Some rows, conditioned on what they show.
 
@@ -110,6 +126,7 @@ class Query:
         if hidden in trace.present and trace.variables[hidden].role == "draw" and inputs.groups:
             copy = functools.partial(make, wanted=wanted)
             inputs, fitted = self._leave_one_out(inputs, known, fitted, hidden, copy)
+        _require_anchored_walks(inputs, fitted)
         self.rows = PackedRows(inputs)
         self.latent_posterior: LatentPosterior | None = None
         self.shape = (1, 1, 1)
