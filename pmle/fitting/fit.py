@@ -1,5 +1,6 @@
 """`pmle.fit`."""
 
+import dataclasses
 import inspect
 import os
 import warnings
@@ -164,6 +165,9 @@ def fit_problem(
 ) -> Fit:
     """Solve the problem that a model and data make, and record it with the remarks `noted`."""
     layout = problem.layout
+    if not problem.program.traceable:
+        # Sparse latents are integrated out over all the rows at once, which make the only batch.
+        options = dataclasses.replace(options, batch_size=None)
     if options.stepper is not None and layout.size:
         traced_step(options.stepper, layout.size)  # which refuses an unsuitable optimiser at once
     (start,), (given,) = first_points(layout, init, problem.rows.start_values())

@@ -118,3 +118,15 @@ def test_minibatches_are_judged_on_all_the_data():
     assert_allclose(fit.log_likelihood, fit.log_prob(data).sum())
     with pytest.raises(pmle.ModelError, match="batch_size does not apply"):
         pmle.fit(pmle.log_joint({})(lambda p, x: x), [1.0], batch_size=2)
+
+
+def test_a_crossed_design_is_one_batch():
+    rng, (a, b) = np.random.default_rng(0), np.divmod(np.arange(48), 6)
+    data = {
+        "a": a,
+        "b": b,
+        "y": rng.normal(size=8)[a] + rng.normal(size=6)[b] + rng.normal(size=48),
+    }
+    model = pmle.regression(pmle.dist.Normal, "y", loc="~ (1 | a) + (1 | b)")
+    batched = pmle.fit(model, data, batch_size=4, optimizer=optax.adam(0.1))
+    assert_allclose(batched.log_likelihood, pmle.fit(model, data).log_likelihood, atol=1e-6)

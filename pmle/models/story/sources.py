@@ -261,11 +261,6 @@ class GroupedRows(StoryRows):
 
     def minibatches(self, size: int, rng: np.random.Generator) -> Iterator[tuple[Part, float]]:
         units, count = self.unfolded, self.rows.count
-        if units.design.crossed:
-            raise ModelError(
-                "crossed latents, and latents along a column, are integrated out over all the "
-                "rows at once, so batch_size does not apply"
-            )
         shuffle = rng.permutation(len(units.weights))
         chunks = Chunks(units.design, units.groups, size * count // len(shuffle), shuffle)
         for part in chunks.parts(units.inputs.arrays, units.weights):
