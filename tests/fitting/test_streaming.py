@@ -128,5 +128,5 @@ def test_a_crossed_design_is_one_batch():
         "y": rng.normal(size=8)[a] + rng.normal(size=6)[b] + rng.normal(size=48),
     }
     model = pmle.regression(pmle.dist.Normal, "y", loc="~ (1 | a) + (1 | b)")
-    batched = pmle.fit(model, data, batch_size=4, optimizer=optax.adam(0.1))
+    batched = pmle.fit(model, data, batch_size=4)
     assert_allclose(batched.log_likelihood, pmle.fit(model, data).log_likelihood, atol=1e-6)
