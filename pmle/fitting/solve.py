@@ -1,20 +1,25 @@
 """Solve one problem: a fit, a fold, a profile point, or a group or replicate that `batch` left."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from pmle.fitting.estimation import NEAR_EDGE
 from pmle.fitting.evaluate.objective import ModelObjective
-from pmle.fitting.search.options import REFIT, Options
+from pmle.fitting.search.options import LARGEST_DENSE, REFIT, Options
 from pmle.fitting.search.search import Search
 from pmle.models.problem import Problem, Review
 from pmle.optimize.driver import Recorder
 from pmle.optimize.progress import Progress
 from pmle.verdict.findings import CONVERGED, STATUSES, Finding, Verdict
+
+_THREADED_SIZE = 100
+"""From about this many coordinates, BLAS shares an eigendecomposition among threads."""
 
 ObjectiveOf = Callable[[Problem], ModelObjective]
 """The way to evaluate a problem: alone, or `together` with others."""
@@ -37,6 +42,13 @@ class Solution:
     """Lines for the summary that say how any latents were integrated out."""
 
 
+def _blas_threads(size: int) -> contextlib.AbstractContextManager[object]:
+    """One BLAS thread for a Hessian of middling size, on which more spend their time waiting."""
+    if _THREADED_SIZE <= size <= LARGEST_DENSE:
+        return threadpool_limits(1, user_api="blas")
+    return contextlib.nullcontext()
+
+
 def solve(
     problem: Problem,
     z: np.ndarray,
@@ -57,7 +69,8 @@ def solve(
         problem = problem.with_points(integral.first_points(problem.params(z)))
     while True:
         objective = objective_of(problem)
-        outcomes.append(Search(objective, options, progress, checkpoint).run(z, has_start))
+        with _blas_threads(objective.size):
+            outcomes.append(Search(objective, options, progress, checkpoint).run(z, has_start))
         verdict = outcomes[-1].verdict
         converged = verdict.status in CONVERGED
         if integral is None or (options.refit and converged):

@@ -199,6 +199,10 @@ def forms(jaxpr: graph.Graph, inputs: Sequence[Form]) -> list[Form]:
         if equation.params.get("name") in _FAMILY_METHODS:
             plain = all(form.predictor or Is.FIXED in form.flags for form in given)
             results = [Form(Is.TERM if plain else _NOTHING)] * len(equation.outvars)
+        elif equation.params.get("name") == "ndtr" and Is.FIXED not in given[0].flags:
+            # The probit's link, which newer versions of JAX build from bit operations.
+            predictor = given[0].predictor
+            results = [Form(_NOTHING if predictor is None else Is.TERM, predictor)]
         elif (inner := graph.called(equation)) is not None:
             results = forms(inner, given)
         else:
