@@ -24,6 +24,10 @@ from pmle.numerics.logspace import log_sum_exp
 
 START = 1e-3
 """Where each coordinate starts. At exactly 0, symmetry may make the gradient vanish."""
+FAR_STARTS = (-2.5, 2.5)
+"""Values of the coordinates from which the search for the mode is repeated, to find other modes."""
+OTHER_MODE = 1e-4
+"""In nats. An integral that moves this much with the start of that search has several modes."""
 _MOST_STEPS = 150
 """After this many Newton steps, accepted or not, the search has failed."""
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pmle.latents.joint import FAR_STARTS, OTHER_MODE
 from pmle.latents.sparse import expansion
 from pmle.latents.sparse.laplace import Laplace, Peak
 from pmle.models.problem import Review
@@ -21,10 +22,6 @@ _SHIFT_STEP = 0.05
 """In standard errors. The slope of the approximation's error is a difference over this."""
 _MOST_CHECKED = 8
 """The shift is found for this many parameters, those of the latents first."""
-_FAR_STARTS = (-2.5, 2.5)
-"""Values of the latents from which the search for the mode is repeated, to find other modes."""
-_OTHER_MODE = 1e-4
-"""In nats. An integral that moves this much with the start of that search has several modes."""
 
 
 class Marginal(ABC):
@@ -181,7 +178,7 @@ class Marginal(ABC):
 
 
 def _has_other_mode(laplace: Laplace, peak: Peak) -> bool:
-    others = (laplace.search(peak.theta, np.full(len(peak.u), start)) for start in _FAR_STARTS)
+    others = (laplace.search(peak.theta, np.full(len(peak.u), start)) for start in FAR_STARTS)
     with np.errstate(invalid="ignore"):
         gaps = [np.abs(other.integrals - peak.integrals) for other in others if other is not None]
-    return any((np.nan_to_num(gap, posinf=0.0) > _OTHER_MODE).any() for gap in gaps)
+    return any((np.nan_to_num(gap, posinf=0.0) > OTHER_MODE).any() for gap in gaps)

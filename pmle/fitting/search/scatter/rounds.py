@@ -114,10 +114,12 @@ class Scatter:
                 return []
             centre = self._with_spread_fitted(centre, self._learn_roles(probes, centre))
             ends = self._ends(self._thinned(*self._fresh(z, kinds, centre)))
-            if self._held.any() and not (self._population.nonlinear & ~self._unused(ends)).any():
-                # The user gave all that matters, so every draw has been the same start.
-                best = np.where(self._unused(ends), self._origin, self._retuned(ends).z[:1])
-                return [Candidate(z, 0, 0) for z in best]
+            if self._held.any():
+                unused = self._unused(ends)
+                if not (self._population.nonlinear & ~unused).any():
+                    # The user gave all that matters, so every draw has been the same start.
+                    best = np.where(unused, self._origin, self._retuned(ends).z[:1])
+                    return [Candidate(z, 0, 0) for z in best]
             if is_periodic(self._objective.problem) or not self._agree(ends):
                 ends = self._more_rounds(ends + centre)
             ends = self._retuned(ends)

@@ -15,7 +15,7 @@ import numpy as np
 from pmle.errors import ModelError, listing
 from pmle.latents.design import LatentGroup, latents_in_blocks
 from pmle.latents.groups import ROW, firsts
-from pmle.latents.joint import START
+from pmle.latents.joint import FAR_STARTS, OTHER_MODE, START
 from pmle.latents.rules import LADDERS, MOST_NODES, hermite
 from pmle.models.pieces import gather
 from pmle.models.problem import Review
@@ -38,10 +38,6 @@ _CHECK_WORK = 5e7
 """That check is skipped if it would take more than this many evaluations of a row."""
 _SPARE_WORK = 20_000
 """The first rule may have more points than the fewest, up to this many evaluations of a row."""
-_FAR_STARTS = (-2.5, 2.5)
-"""Values of the coordinates from which the search for the mode is repeated, to find other modes."""
-_OTHER_MODE = 1e-4
-"""In nats. A unit whose term moves this much with the start of that search has several modes."""
 
 
 class _Evaluation(NamedTuple):
@@ -218,8 +214,8 @@ class Quadrature:
             )
         # A second mode holds mass that a rule around the first may never reach. A rule that is
         # rough in any case can move with the start for that reason alone.
-        moves = [evaluate(points, start).terms - evaluate(points).terms for start in _FAR_STARTS]
-        multimodal = np.flatnonzero((np.abs(moves) > _OTHER_MODE).any(axis=0))
+        moves = [evaluate(points, start).terms - evaluate(points).terms for start in FAR_STARTS]
+        multimodal = np.flatnonzero((np.abs(moves) > OTHER_MODE).any(axis=0))
         if len(multimodal) and not rough:
             doubts.append(
                 "The latents of some units have more than one peak, and the integral may miss one "
