@@ -21,7 +21,7 @@ from pmle.inference.profile import profile
 from pmle.inference.validation import cross_validate
 from pmle.inference.wald import wald
 from pmle.models.formula.linear import linear
-from pmle.models.log_joint import log_joint
+from pmle.models.log_joint.decorator import log_joint
 from pmle.models.model import Model
 from pmle.models.story.iid import iid
 from pmle.models.story.queries.posterior import Posterior

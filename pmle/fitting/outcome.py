@@ -20,7 +20,7 @@ from pmle.errors import ModelError, listing
 from pmle.fitting.estimation import Estimation
 from pmle.models import explain
 from pmle.models.definition import Labels
-from pmle.models.log_joint import WholeData
+from pmle.models.log_joint.rows import WholeData
 from pmle.models.story.integral.effects import Effects
 from pmle.models.story.packing import PackedRows
 from pmle.models.story.queries import posterior, sampling

@@ -19,7 +19,7 @@ from pmle.fitting.report import Report, Reported, fixed
 from pmle.fitting.smoothness import smoothness
 from pmle.inference.replicates import Simulation, fit_replicates, replicate_rows
 from pmle.inference.requirements import require_likelihood, require_maximum
-from pmle.models.log_joint import WholeData
+from pmle.models.log_joint.rows import WholeData
 from pmle.models.problem import RowSource
 from pmle.models.story.inputs import RowInputs, row_count
 from pmle.models.story.integral.sparse import integral_of

@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset
 from pmle.models.definition import Definition
-from pmle.models.log_joint import LogJoint
+from pmle.models.log_joint.definition import LogJoint
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.variables import key
 from pmle.numerics.arrays import Params

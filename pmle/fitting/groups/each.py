@@ -31,7 +31,7 @@ from pmle.fitting.storage.checkpoint import Checkpoint
 from pmle.fitting.storage.subject import open_checkpoint
 from pmle.models.definition import Definition
 from pmle.models.hosts import Hosts
-from pmle.models.log_joint import LogJoint
+from pmle.models.log_joint.definition import LogJoint
 from pmle.models.model import Model, definition_of, redefined
 from pmle.models.problem import Problem
 from pmle.models.story.binding import learnt_trace, require_columns
