@@ -39,6 +39,7 @@ _MODEL_OPTIONS = {
     "quadrature": "@pmle.story(params, quadrature=9)",
     "levels": '@pmle.story(params, levels={"size": ["small", "large"]})',
     "log_prior": "@pmle.story(params, log_prior=f)",
+    "expected_rows": '@pmle.story(params, expected_rows=lambda p: p["yield"])',
     "fix": 'pmle.fit(model.fix({"slope": 0.0}), data)',
 }
 """Options that belong to the model, each with an example."""

@@ -128,8 +128,8 @@ class Fit(Reported):
 
     @property
     def bic(self) -> float:
-        """n_params log(n_obs) - 2 log_likelihood; NaN under sampling weights."""
-        if self._estimation.binding.sampling:
+        """n_params log(n_obs) - 2 log_likelihood; NaN under sampling weights, or with no rows."""
+        if self._estimation.binding.sampling or not self.n_obs:
             return math.nan
         return self.n_params * math.log(self.n_obs) - 2 * self.log_likelihood
 
@@ -143,7 +143,7 @@ class Fit(Reported):
             raise ModelError(f"{method} needs a story; {model.name} is a log_joint")
         return model
 
-    def sample(self, n_or_covariates: object, *, seed: int = 0) -> dict[str, Any]:
+    def sample(self, n_or_covariates: object = None, *, seed: int = 0) -> dict[str, Any]:
         """Simulated data, as `Story.sample` gives them at the estimates."""
         return self._story("sample").sample(self.params, n_or_covariates, seed)
 

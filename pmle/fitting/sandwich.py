@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from pmle.data.labels import describe_lookalikes
-from pmle.errors import DataError
+from pmle.errors import DataError, ModelError
 from pmle.models.pieces import gather
 from pmle.models.problem import Part, Problem
 from pmle.models.program import Program
@@ -35,6 +35,7 @@ def sandwich_factor(
 ) -> Sandwich:
     """The sandwich, given columns `root` that have the inverse Hessian as their outer product."""
     if cluster is not None:
+        refuse_clusters_if_extended(problem)
         problem.rows.require_in_memory()
     root = np.hstack([np.nan_to_num(root), np.zeros((len(root), 1))])
     local = []
@@ -46,6 +47,15 @@ def sandwich_factor(
         raise DataError("robust errors need at least two independent units or clusters")
     factor = np.transpose(np.linalg.qr(np.vstack(factors), mode="r"))
     return Sandwich(factor, sum(counts), sum(squares) ** 0.5)
+
+
+def refuse_clusters_if_extended(problem: Problem) -> None:
+    """Raise for an extended likelihood, whose errors would depend on how the clusters arose."""
+    if problem.program.is_extended:
+        raise ModelError(
+            "expected_rows counts independent rows, so cluster= does not apply. For robust errors "
+            "use robust=True."
+        )
 
 
 def cluster_notes(problem: Problem, cluster: object) -> list[str]:
@@ -61,12 +71,14 @@ def _scores(program: Program, z: Array, directions: Array, part: Part) -> Array:
     """Each unit's slope along each direction."""
 
     def chunk(arrays: PyTree) -> Array:
-        def along(direction: Array) -> Array:
-            return jax.jvp(
-                lambda z: program.terms(program.constrain(z), arrays), (z,), (direction,)
-            )[1]
+        def terms(z: Array) -> Array:
+            params = program.constrain(z)
+            # A sum over a Poisson number of rows varies by the mean square of its terms, which
+            # are therefore not centred: the -expected_rows of the log-likelihood is not random.
+            count = jnp.log(program.expected_rows(params)) if program.is_extended else 0.0
+            return program.terms(params, arrays) + count
 
-        return jax.vmap(along, 1, 1)(directions)
+        return jax.vmap(lambda direction: jax.jvp(terms, (z,), (direction,))[1], 1, 1)(directions)
 
     if part.chunks is None:
         return chunk(part.arrays)

@@ -52,6 +52,7 @@ def describe(fit: "Fit", estimation: Estimation) -> Report:
     if estimation.verdict.root is None:
         lines.append("Standard errors of a large model are computed on demand: fit.stderr.")
     kind = "maximum a posteriori" if fit.log_prior else "maximum likelihood"
+    kind = kind if estimation.model.expected_rows is None else f"extended {kind}"
     title = f"{fit.model.name}: {'restricted ' if estimation.integrated.any() else ''}{kind} fit"
     headers, rows = sections[0] if sections else Section([], [])
     return Report(title, headers, rows, [*lines, *_lines(fit, estimation)], sections[1:])

@@ -59,7 +59,8 @@ def bootstrap(
 
     Each replicate starts at the fit, and a mixture's components are matched to the fit's.
     Replicates that do not converge are counted and warned of. The errors leave them out. So do the
-    intervals, except for those that diverged, which lie beyond one end.
+    intervals, except for those that diverged, which lie beyond one end. With `expected_rows`,
+    each replicate has a Poisson number of rows.
 
     Args:
         fit: the result of `pmle.fit`.

@@ -9,6 +9,7 @@ from pmle.errors import DataError, ModelError
 from pmle.fitting import batch, together
 from pmle.fitting.estimation import Estimation
 from pmle.fitting.evaluate.objective import ModelObjective
+from pmle.fitting.sandwich import refuse_clusters_if_extended
 from pmle.fitting.search.options import NEWTON_STEPS
 from pmle.fitting.solve import ObjectiveOf, refit
 from pmle.models.hosts import Hosts
@@ -45,7 +46,10 @@ class Scheme(Protocol):
 
 
 class Resampling:
-    """Draws units or whole clusters with replacement, which gives each unit a new weight."""
+    """Draws units or whole clusters with replacement, which gives each unit a new weight.
+
+    In an extended likelihood the number of draws is Poisson, and so is each row's share of them.
+    """
 
     weights_only = True
 
@@ -57,17 +61,25 @@ class Resampling:
             )
         self._rows, self._units = problem.rows, problem.rows.units().trimmed()
         weights, self._clusters = self._units.weights, None
+        self._is_extended = problem.program.is_extended
         if cluster is not None:
+            refuse_clusters_if_extended(problem)
             labels = self._units.labels(cluster, "cluster")
             self._clusters = np.unique(labels, return_inverse=True)[1]
         elif problem.binding.sampling:  # Each unit is drawn whole, with its weight.
             self._clusters = np.cumsum(weights != 0).clip(1) - 1
-        if (weights.sum() if self._clusters is None else self._clusters.max() + 1) < 2:
+        if self._is_extended and not len(weights):
+            raise DataError("there are no rows to resample: use parametric=True")
+        units = weights.sum() if self._clusters is None else self._clusters.max() + 1
+        if units < 2 and not self._is_extended:
             raise DataError("resampling needs at least two independent units or clusters")
         self.terms = len(weights)
 
     def _weights(self, rng: np.random.Generator, count: int) -> np.ndarray:
         weights, clusters = self._units.weights, self._clusters
+        if self._is_extended:
+            means, factors = (weights, 1.0) if clusters is None else (1.0, weights)
+            return factors * rng.poisson(means, (count, len(weights)))
         if clusters is None and (weights != 1).any():
             total = round(weights.sum())
             return rng.multinomial(total, weights / weights.sum(), count) * (weights.sum() / total)
@@ -91,7 +103,7 @@ class Simulation:
     weights_only = False
 
     def __init__(self, rows: StoryRows, params: Params, n_obs: float) -> None:
-        self._simulate, self.terms = rows.simulator(params), round(n_obs)
+        self._simulate, self.terms = rows.simulator(params), max(round(n_obs), 1)
 
     def draw(self, rng: np.random.Generator, count: int) -> Drawn:
         members = self._simulate(rng.integers(2**62, size=count))
@@ -121,7 +133,7 @@ def fit_replicates(
     count, batched = batch.block_size(scheme.terms, 2, n), len(start) and not problem.is_restricted
     batched = batched and problem.program.traceable
 
-    z, status = np.tile(start, (n, 1)), np.full(n, "regular", "U16")
+    z, status = np.repeat([start], n, axis=0), np.full(n, "regular", "U16")
     latent, waiting = problem.layout.latent, dict[int, Problem]()
     modes = np.zeros((n, np.count_nonzero(latent)))
 

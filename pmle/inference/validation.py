@@ -14,6 +14,7 @@ from pmle.fitting.report import Report, Reported, number
 from pmle.fitting.search.first_point import first_points
 from pmle.fitting.search.options import Options
 from pmle.models.model import definition_of
+from pmle.models.program import Program
 from pmle.models.story.story import Story
 from pmle.numerics.settings import pmle_settings
 from pmle.verdict.findings import CONVERGED
@@ -64,6 +65,8 @@ class CrossValidation(Reported):
 def cross_validate(story: Story, data: object, *, folds: int = 5, seed: int = 0) -> CrossValidation:
     """The log-likelihood of each unit under a fit to the other folds.
 
+    With `expected_rows`, each row also gets an equal share of the Poisson term for the count.
+
     Args:
         story: made by `story` or `iid`.
         data: anything that `pmle.fit` takes.
@@ -91,11 +94,16 @@ def cross_validate(story: Story, data: object, *, folds: int = 5, seed: int = 0)
         held_out, status = np.zeros(len(fold)), []
         for k in range(folds):
             weights = units.weights * (fold != k)
+            if whole.program.is_extended:  # These rows must stand for the whole count.
+                weights *= units.weights.sum() / weights.sum()
             rows = whole.rows.with_parts(units.reweighted(weights), weights)
             solution = solve_in_stages(whole.replace(rows=rows), start, given, Options(seed=seed))
             solved = solution.objective.problem
             params = solved.layout.tree(solution.objective.values(solution.verdict.z))
             held_out[fold == k] = solved.terms(params)[fold == k]
+            if whole.program.is_extended:
+                expected = float(whole.program.compiled(Program.expected_rows)(params))
+                held_out[fold == k] += np.log(expected) - expected / len(fold)
             status.append(solution.verdict.status)
     if failed := [name for name in status if name not in CONVERGED]:
         warnings.warn(

@@ -1,7 +1,7 @@
 """From a user's function and a table to a `Problem` that `pmle.fitting` can solve.
 
 - `model` is what the user holds, and `definition` is what lies behind it. There are two kinds:
-  the folders `log_joint` and `story`. Either may have `priors`.
+  the folders `log_joint` and `story`. Either may have `priors`, and a story a `row_count`.
 - `formula` has the linear predictors that either kind may declare.
 - `tracing` runs the function to get a `Reading`: a JAX graph (`Traced`), and notes on the columns
   that it read. `traces` caches those, and `program` compiles them.

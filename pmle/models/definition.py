@@ -25,6 +25,7 @@ from pmle.models.formula.linear import Linear
 from pmle.models.priors import LogPrior, parameters_of, trace_prior
 from pmle.models.problem import Problem
 from pmle.models.program import Graphs
+from pmle.models.row_count import ExpectedRows, trace_expected_rows
 from pmle.models.traces import Reference, Traces
 from pmle.models.tracing.reading import Input, Inputs, Notes, Reader, Reading
 from pmle.models.tracing.traced import Memo, Traced, trace
@@ -73,6 +74,8 @@ class Definition(ABC):
     fixed: tuple[Mapping[str, object], ...] = ()
     modes: np.ndarray | None = None
     """In a fit's model, the values of the declarations that were integrated out, end to end."""
+    expected_rows: ExpectedRows | None = None
+    """In an extended likelihood, the mean number of rows as a function of the parameters."""
     recent: Recent = field(default_factory=Recent)
     traces: Traces = field(default_factory=Traces)
     kind: ClassVar[str]
@@ -226,13 +229,23 @@ class Definition(ABC):
             priors[layout] = prior
         return priors[layout]
 
+    def traced_expected_rows(self) -> Traced | None:
+        """The graph of `expected_rows`, if the likelihood is extended."""
+        if self.expected_rows is None:
+            return None
+        layout, known = self.layout(), self.traces.expected_rows
+        if layout not in known:
+            self.require_unchanged()
+            known[layout] = trace_expected_rows(layout, self.expected_rows)
+        return known[layout]
+
     def graphs(self, function: Traced) -> Graphs:
         """A trace of the function, with those of the parameters' constraints and priors."""
         layout = self.layout()
         constrain = self.recent.constrain.get(
             layout, lambda: trace(layout.constrain, np.zeros(layout.size))
         )
-        return Graphs(constrain, self.prior(), function)
+        return Graphs(constrain, self.prior(), function, self.traced_expected_rows())
 
     def start_values(
         self, data: Dataset, rows: np.ndarray | None, weights: np.ndarray | None

@@ -18,6 +18,9 @@ from pmle.models.formula.linear import Linear
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.variables import Form
 
+_UNUSED = {"use of expected_rows": False}
+"""What the outline says of the options that older files do not mention."""
+
 
 def _outline(model: Definition) -> dict[str, object]:
     """The facts that two models must share in order to be the same."""
@@ -39,6 +42,7 @@ def _outline(model: Definition) -> dict[str, object]:
         },
         "hidden draws": sorted(story.hidden) if story else [],
         "quadrature": story.quadrature if story else None,
+        "use of expected_rows": model.expected_rows is not None,
     }
 
 
@@ -123,7 +127,7 @@ def restore(model: Definition, saved: dict[str, Any], probe: probing.Probe) -> D
     for name in set(model.axes) - {*model.levels, *model.elements}:
         raise ModelError(f"the saved one has no axis {name!r}")
     for what, found in _outline(model).items():
-        expected = saved["outline"][what]
+        expected = (_UNUSED | saved["outline"])[what]
         reordered = isinstance(found, dict) and what == "parameters" and [*expected] != [*found]
         if expected != found or reordered:
             raise ModelError(f"its {what} must be {expected}, not {found}")

@@ -110,7 +110,7 @@ def _repeated(rows: np.ndarray, length: int | None) -> np.ndarray:
 
 
 def _response(model: Definition, probe: Probe) -> np.ndarray:
-    """At each of the probe's points: the terms for its rows, and the log-prior."""
+    """At each of the probe's points: the rows' terms, any `expected_rows`, and the log-prior."""
     layout, lengths = model.layout(), probe.get("lengths", {})
     columns = probe["columns"].items()
     data = Dataset({name: _repeated(rows, lengths.get(name)) for name, rows in columns})
@@ -125,6 +125,8 @@ def _response(model: Definition, probe: Probe) -> np.ndarray:
         assert isinstance(model, LogJoint)
         terms = [np.ravel(model.terms(params, data, joint=True)) for params in points]
         terms = [t[:: 1 + len(t) // _MOST_TERMS] for t in terms] if lengths else terms
+    if expected := model.traced_expected_rows():
+        terms = [np.append(t, expected(p)) for t, p in zip(terms, points, strict=True)]
     return np.concatenate([np.append(t, log_prior(p)) for t, p in zip(terms, points, strict=True)])
 
 

@@ -270,7 +270,7 @@ class Problem:
 
     def blocks(self) -> Iterable["Problem"]:
         """This process's rows, as problems that are each in memory."""
-        blocks, (constrain, prior, _) = self.rows.blocks(self), self.program.graphs
+        blocks, (constrain, prior, *_) = self.rows.blocks(self), self.program.graphs
         if not (self.rows.streamed and self.model.smooths):
             return blocks
         return (

@@ -33,18 +33,18 @@ def shared(key: Hashable) -> Memo:
 
 
 class Graphs(NamedTuple):
-    """A model's three traced functions. As a pytree, its leaves are the model's constants."""
+    """A model's traced functions. As a pytree, its leaves are the model's constants."""
 
     constrain: Traced
     """From the free coordinates to the parameters. Fixed values are its constants."""
     log_prior: Traced | None
     function: Traced
+    expected_rows: Traced | None = None
+    """In an extended likelihood, the mean of the Poisson number of rows."""
 
     def fingerprints(self) -> list[Fingerprint]:
-        """What tells the user's own two functions from any others."""
-        return [
-            traced.fingerprint for traced in (self.log_prior, self.function) if traced is not None
-        ]
+        """What tells the user's own functions from any others."""
+        return [traced.fingerprint for traced in self[1:] if traced is not None]
 
 
 class Program(ABC):
@@ -81,6 +81,16 @@ class Program(ABC):
         """Whether the model has a prior of any kind."""
         return self.graphs.log_prior is not None
 
+    @property
+    def is_extended(self) -> bool:
+        """Whether the number of rows is Poisson, and so a part of the likelihood."""
+        return self.graphs.expected_rows is not None
+
+    def expected_rows(self, params: Params) -> jax.Array:
+        """The mean number of rows, in an extended likelihood."""
+        assert self.graphs.expected_rows is not None
+        return self.graphs.expected_rows(params)
+
     def constrain(self, z: jax.Array) -> Params:
         """The named parameters at the free coordinates z."""
         return self.graphs.constrain(z)
@@ -113,7 +123,8 @@ class Program(ABC):
     def laid_out(self, layout: Layout, constrain: Traced, log_prior: Traced | None) -> Self:
         """The same terms, with other scalars free or with other values for those that are not."""
         other = copy.copy(self)
-        other.layout, other.graphs = layout, Graphs(constrain, log_prior, self.graphs.function)
+        other.layout = layout
+        other.graphs = self.graphs._replace(constrain=constrain, log_prior=log_prior)
         return other
 
     def for_gradient(self) -> Self:

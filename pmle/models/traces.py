@@ -35,6 +35,7 @@ class Traces:
     def __init__(self) -> None:
         self.readings: list[Reading[Any]] = []
         self.priors: dict[Layout, Traced | None] = {}
+        self.expected_rows: dict[Layout, Traced] = {}
         self.reference: Reference | None = None
 
     def find(self, suits: Callable[[Reading[Any]], bool]) -> Reading[Any] | None:

@@ -19,7 +19,10 @@ Operator = Callable[[Function], PyTree]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Summands:
-    """What one evaluation adds up. Where the rows are shared out, the prior counts only once."""
+    """What one evaluation adds up. Where the rows are shared out, the prior counts only once.
+
+    So does the expected number of rows, in an extended likelihood.
+    """
 
     parts: Parts
     with_prior: bool = field(default=True, metadata={"static": True})
@@ -43,6 +46,8 @@ class ModelLoss:
                 terms = program.terms(params, part.arrays)
             else:
                 terms = program.joint_terms(params, program.constrain(self.centre), part.arrays)
+            if program.is_extended:
+                terms += jnp.log(program.expected_rows(params))
             if part.weights is not None:
                 terms = part.weights * jnp.where(part.weights != 0, terms, 0.0)
             return -terms.sum()
@@ -55,6 +60,8 @@ class ModelLoss:
         losses = [self._of_part(part) for part in parts if part.chunks is None]
         if program.has_prior and self.summands.with_prior:
             losses.append(lambda z: -program.log_prior(program.constrain(z)))
+        if program.is_extended and self.summands.with_prior:
+            losses.append(lambda z: program.expected_rows(program.constrain(z)))
         results = [operator(lambda z: sum(loss(z) for loss in losses))] if losses else []  # type: ignore[arg-type, return-value]
         results += [self._over_chunks(part, operator) for part in parts if part.chunks is not None]
         return jax.tree.map(lambda first, *rest: sum(rest, first), *results)

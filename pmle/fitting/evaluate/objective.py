@@ -245,7 +245,7 @@ class ModelObjective(Objective):
         problem = self.problem
         with np.errstate(all="ignore"), jax.disable_jit(False):
             results = self._of_rows(kernel, z, columns)
-            if problem.program.has_prior:
+            if problem.program.has_prior or problem.program.is_extended:
                 results.append(np.asarray(compiled(Summands(()), z, columns)))
             if problem.rows.streamed:
                 local = np.zeros(shape)

@@ -10,7 +10,7 @@ import numpy as np
 from pmle.data.binding import Binding
 from pmle.data.dataset import Dataset, absent_error
 from pmle.data.folding import fold
-from pmle.errors import DataError, EmptyError
+from pmle.errors import DataError, EmptyError, ModelError
 from pmle.models.hosts import Hosts
 from pmle.models.problem import Problem
 from pmle.models.program import Program
@@ -43,6 +43,10 @@ def bind(story: "StoryDefinition", given: Dataset, binding: Binding) -> Problem:
     """Check the data, leave out the rows that do not count, and pack the others."""
     trace, data = story.read(given)
     require_columns(trace, data)
+    if story.expected_rows is not None:
+        require_independent_rows(trace)
+        if _is_empty(trace, data, given, binding):
+            return _without_rows(trace, data, given, binding)
     whole = data
     count = given_rows = row_count(data, trace.present)
     weights, drop = binding.read_weights(given, count, "row"), binding.missing == "drop"
@@ -77,6 +81,8 @@ def bind(story: "StoryDefinition", given: Dataset, binding: Binding) -> Problem:
         integral = integral_of(units, story.quadrature, notes, for_reml=restricted)
         program = integral.program(story.quadrature or (story.points if integral.choices else 1))
         parts, make_source = units.parts, functools.partial(GroupedRows, integral=integral)
+    elif program.is_extended:
+        parts = tuple(part for _, part in rows.pieces)
     else:
         summary = sufficient.summary(rows.inputs, counts) or pooling.pooled(rows, counts)
         parts = tuple(part for _, part in rows.pieces) if summary is None else (summary,)
@@ -90,6 +96,47 @@ def bind(story: "StoryDefinition", given: Dataset, binding: Binding) -> Problem:
         packed_rows=rows,
     )
     return Problem(trace.model, program, source, n_obs, binding, binding.is_doubtful(weights))
+
+
+def require_independent_rows(trace: StoryTrace) -> None:
+    """Raise if the rows of an extended likelihood depend on one another."""
+    for variable in (variable for variable in trace.variables.values() if variable.shared):
+        raise ModelError(
+            f"expected_rows counts independent rows, but these share the latent {variable.name!r}. "
+            "Make it a parameter with a prior."
+        )
+
+
+def _is_empty(trace: StoryTrace, data: Dataset, given: Dataset, binding: Binding) -> bool:
+    """Whether there are no rows, or none with a weight."""
+    if not any(data[name].values.shape[0] for name in trace.present):
+        return True
+    try:
+        binding.read_weights(given, row_count(data, trace.present), "row")
+    except EmptyError:
+        return True
+    return False
+
+
+def _without_rows(trace: StoryTrace, data: Dataset, given: Dataset, binding: Binding) -> Problem:
+    """The problem of an extended likelihood that has seen no row, which is a result too."""
+    if trace.model.needs_rows:
+        raise EmptyError("the data are empty, and a formula needs rows to learn from")
+    data = data.take(trace.present, np.arange(0))
+    # With no rows there is nothing to integrate, so any continuous latents are held.
+    latents = (v.name for v in trace.variables.values() if v.role == "latent" and not v.discrete)
+    rows = PackedRows(RowInputs(trace, data, 0, held=dict.fromkeys(latents)))
+    parts = tuple(part for _, part in rows.pieces)
+    source = StoryRows(
+        data=data,
+        given=given,
+        parts=parts,
+        trace=trace,
+        weights=None,
+        given_rows=0,
+        packed_rows=rows,
+    )
+    return Problem(trace.model, rows.program, source, 0.0, binding, False)
 
 
 def learnt_trace(

@@ -16,6 +16,8 @@ from pmle.errors import DataError, FitWarning, ModelError, listing, suggestion
 from pmle.models.definition import Definition, Recent
 from pmle.models.formula.learning import Rows
 from pmle.models.problem import Problem
+from pmle.models.program import Program
+from pmle.models.row_count import draw_counts
 from pmle.models.story import recording
 from pmle.models.story.binding import bind, require_columns
 from pmle.models.story.inputs import RowInputs, row_count
@@ -68,6 +70,8 @@ class StoryDefinition(Definition):
     def sample(
         self, params: Mapping[str, object], n_or_covariates: object, seed: int
     ) -> dict[str, np.ndarray]:
+        if n_or_covariates is None:
+            return self._sample_with_count(params, seed)
         n = int(n_or_covariates) if isinstance(n_or_covariates, int | np.integer) else None
         if n is not None and n < 1:
             raise ModelError(f"cannot sample {n_or_covariates} rows")
@@ -75,6 +79,21 @@ class StoryDefinition(Definition):
             data = Dataset(n_or_covariates if n is None else {})
             trace, data, values = self._prepare(params, data, methods=recording.SAMPLING)
             return sampling.sample(trace, values, data, n or _length(trace, data), seed)
+
+    def _sample_with_count(self, params: Mapping[str, object], seed: int) -> dict[str, np.ndarray]:
+        """A Poisson number of rows, which may be none."""
+        if self.expected_rows is None:
+            raise ModelError(
+                "sample needs a number of rows or a table of covariates, unless the story has "
+                "expected_rows"
+            )
+        with pmle_settings():
+            trace, data, values = self._prepare(params, Dataset({}), methods=recording.SAMPLING)
+            rows = sampling.covariate_rows(trace, data, 1)
+            expected = float(rows.program.compiled(Program.expected_rows)(values))
+            count = int(draw_counts(expected, np.random.default_rng(seed % 2**64), 1)[0])
+            table = sampling.sample(trace, values, data, max(count, 1), seed)
+        return {name: column[:count] for name, column in table.items()}
 
     def posterior(
         self, params: Mapping[str, object], name: str, data: object, known: Effects | None

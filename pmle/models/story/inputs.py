@@ -6,6 +6,7 @@ needed but missing is summed over if it is finite, and integrated out if it has 
 Anything else is an error. One pass from the last variable to the first settles all of this.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -111,8 +112,8 @@ class RowInputs:
         self.trace, self.data, self.count = trace, data, count
         self.arrays: dict[str, RowArray] = {}
         self.dropped: np.ndarray | None = None
-        self.informative: Mask = np.False_
-        """Which rows have anything seen."""
+        self.informative: Mask = np.bool_(trace.graphs.expected_rows is not None)
+        """Which rows have anything seen. In an extended likelihood, a row itself is seen."""
         self.active: dict[str, Mask] = {}
         """For each variable, the rows in which it is needed."""
         self.groups: dict[str, np.ndarray] = {}
@@ -144,6 +145,13 @@ class RowInputs:
                 self._check_shared(variable)
         terms = self._treated("seen", "summed", "integrated")
         self.plan = Plan(terms, self._treated("summed"), tuple(sorted(self.arrays)), integrated)
+
+    def take(self, rows: np.ndarray) -> "RowInputs":
+        """The cells of some independent rows, under the same plan."""
+        other = copy.copy(self)
+        other.arrays = {cell: array[rows] for cell, array in self.arrays.items()}
+        other.count = len(rows)
+        return other
 
     def _treated(self, *treatments: Treatment) -> tuple[str, ...]:
         """The variables that have one of these treatments, in the story's order."""

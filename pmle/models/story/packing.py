@@ -32,6 +32,9 @@ PIECE_CHUNKS = 64
 """The most chunks in a piece. More rows than that make several pieces of the same shape."""
 _CHUNK_COUNTS = (4, 16, PIECE_CHUNKS)
 """The numbers of chunks to which a piece is padded. Each is compiled separately."""
+_TOY_SHAPE = (24, 256)
+"""The chunks, and the rows in each, of an extended likelihood's data that are no larger. Simulated
+data sets differ in length, and compiled code loops over as many chunks as are in use."""
 _LEAST_WIDTH, _WIDTH_RATIO = 16, 4
 """A sparse row is padded to at least this many entries, and to a power of this ratio."""
 _LOG_SLACK = 1e-9
@@ -55,7 +58,8 @@ class PackedRows:
     @functools.cached_property
     def pieces(self) -> list[Piece]:
         """The padded pieces, each with the rows that it holds."""
-        return pack(self.inputs.arrays, self.weights, self.count, self.program.cost)
+        program, arrays = self.program, self.inputs.arrays
+        return pack(arrays, self.weights, self.count, program.cost, one_shape=program.is_extended)
 
     def _check_indices(self) -> None:
         program, arrays = self.program, self.inputs.arrays
@@ -117,13 +121,22 @@ def _by_width(arrays: PyTree, count: int) -> Iterator[tuple[range | np.ndarray, 
         yield np.flatnonzero(widths == width), int(width)
 
 
-def pack(arrays: PyTree, weights: np.ndarray | None, count: int, cost: int) -> list[Piece]:
-    """Cut a pytree of `RowArray`s into pieces. `cost` is as for `chunk_rows`."""
+def pack(
+    arrays: PyTree, weights: np.ndarray | None, count: int, cost: int, *, one_shape: bool = False
+) -> list[Piece]:
+    """Cut a pytree of `RowArray`s into pieces. `cost` is as for `chunk_rows`.
+
+    With `one_shape`, all data from none to some thousands of rows get the same shape.
+    """
     pieces = []
     for rows, width in _by_width(arrays, count):
         chunk = chunk_rows(cost * width)
+        shape: tuple[int, ...] = _TOY_SHAPE[0], min(_TOY_SHAPE[1], chunk)
+        if one_shape and len(rows) <= math.prod(shape):
+            pieces.append((rows, _part(arrays, weights, rows, shape, width)))
+            continue
         if len(rows) <= chunk:
-            shape: tuple[int, ...] = (min(bucket(len(rows), _FEWEST_ROWS), chunk),)
+            shape = (min(bucket(len(rows), _FEWEST_ROWS), chunk),)
         else:
             shape = (
                 next((n for n in _CHUNK_COUNTS if n * chunk >= len(rows)), PIECE_CHUNKS),
@@ -150,8 +163,10 @@ def _part(
 
     def padded(array: np.ndarray, filler: float | None = None) -> np.ndarray:
         if len(array) < size:
-            whole = np.empty((size, *array.shape[1:]), array.dtype)
-            whole[: len(array)], whole[len(array) :] = array, array[0] if filler is None else filler
+            whole = np.zeros((size, *array.shape[1:]), array.dtype)
+            if len(array):
+                whole[: len(array)] = array
+                whole[len(array) :] = array[0] if filler is None else filler
             array = whole
         return array.reshape(shape + array.shape[1:])
 

@@ -74,6 +74,8 @@ class RowProgram(Program):
         return other
 
     def is_linear(self) -> bool:
+        if self.is_extended:
+            return False
         return self.shared.get(("linear", self.has_prior), self._has_glm_draws)
 
     def _has_glm_draws(self) -> bool:

@@ -18,6 +18,8 @@ from pmle.models import explain
 from pmle.models.definition import Labels
 from pmle.models.pieces import bucket
 from pmle.models.problem import LEAST_SAVING, Part, Parts, Problem, RowSource, Units
+from pmle.models.program import Program
+from pmle.models.row_count import draw_counts, require_positive
 from pmle.models.story import faults, packing
 from pmle.models.story.correlations import first_correlations
 from pmle.models.story.inputs import RowInputs, row_count
@@ -36,7 +38,21 @@ from pmle.numerics.arrays import Params
 _SHUFFLED_ROWS = 2**16
 """About this many rows are copied into minibatches at a time, which bounds the extra memory."""
 
-_Packer = Callable[[dict[str, RowArray]], "StoryRows"]
+_SPARE_SDS = 6
+"""Toys are padded to this many standard deviations above the expected count, to share a shape."""
+
+_Packer = Callable[[dict[str, RowArray], np.ndarray | None], "StoryRows"]
+
+
+def _with_values(
+    arrays: dict[str, RowArray], draws: dict[str, np.ndarray], k: int
+) -> dict[str, RowArray]:
+    """Some rows' cells, with the values of replicate k of the results of `sampling.draw`."""
+    arrays = dict(arrays)
+    for name, values in draws.items():
+        if (old := arrays.get(cell := key(name, "value"))) is not None:
+            arrays[cell] = values[:, k] if isinstance(old, np.ndarray) else csr_array(values[:, k])
+    return arrays
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -145,6 +161,8 @@ class StoryRows(RowSource):
                     f"{variable.name!r} is censored, and the story does not say how "
                     "censoring comes about, so it cannot be simulated: use parametric=False"
                 )
+        if self.rows.program.is_extended:
+            return functools.partial(self._toys, params)
         if self.weights is not None:
             if (self.weights % 1).any():
                 raise DataError("simulating needs weights that are whole numbers of rows")
@@ -155,13 +173,9 @@ class StoryRows(RowSource):
         pack, trends = self._packer(inputs), self._trends(params)
 
         def replicate(draws: dict[str, np.ndarray], k: int) -> StoryRows:
-            arrays = dict(inputs.arrays)
-            for name, values in draws.items():
-                if (old := arrays.get(cell := key(name, "value"))) is not None:
-                    dense = isinstance(old, np.ndarray)
-                    arrays[cell] = values[:, k] if dense else csr_array(values[:, k])
+            arrays = _with_values(inputs.arrays, draws, k)
             table = functools.partial(sampling.with_draws, trace, data, draws, k)
-            return dataclasses.replace(pack(arrays), simulated=table)
+            return dataclasses.replace(pack(arrays, None), simulated=table)
 
         def simulate(seeds: np.ndarray) -> list[StoryRows]:
             draws = sampling.draw(covariates, params, seeds, trends)
@@ -169,13 +183,60 @@ class StoryRows(RowSource):
 
         return simulate
 
+    def _toys(self, params: Params, seeds: np.ndarray) -> list["StoryRows"]:
+        """Data sets with a Poisson number of rows, each of which copies a random row's covariates.
+
+        It copies that row's missing cells too. All are padded to one length with weights of 0.
+        """
+        trace, inputs, rng = self.trace, self.rows.inputs, np.random.default_rng(seeds)
+        expected = float(self.rows.program.compiled(Program.expected_rows)(params))
+        counts, shares = draw_counts(expected, rng, len(seeds)), self.row_weights()
+        if not inputs.count:
+            inputs, shares = self._made_up_row(params), np.ones(1)
+        width = max(int(counts.max()), math.ceil(expected + _SPARE_SDS * (expected**0.5 + 1)))
+        copied = rng.choice(inputs.count, (len(seeds), width), p=shares / shares.sum())
+        data = inputs.data.take(trace.present, copied.ravel())
+        covariates = sampling.covariate_rows(trace.model.trace(data, SAMPLING), data, copied.size)
+        draws = {
+            name: values.reshape(*copied.shape, *values.shape[1:])
+            for name, values in sampling.draw(covariates, params, seeds[:1]).items()
+        }
+        pack = self._packer(inputs.take(copied[0]))
+
+        def toy(k: int) -> StoryRows:
+            own = {name: values[k] for name, values in draws.items()}
+
+            def table() -> Dataset:
+                rows = inputs.data.take(trace.present, copied[k])
+                whole = sampling.with_draws(trace, rows, own, 0)
+                return whole.take(trace.present, np.arange(counts[k]))
+
+            arrays = _with_values(inputs.take(copied[k]).arrays, own, 0)
+            rows = pack(arrays, 1.0 * (np.arange(width) < counts[k]))
+            return dataclasses.replace(rows, simulated=table)
+
+        return [toy(k) for k in range(len(seeds))]
+
+    def _made_up_row(self, params: Params) -> RowInputs:
+        """A row for toys to copy, where the data have none."""
+        trace, nothing = self.trace, Dataset({})
+        if not trace.covariates:
+            row = sampling.sample(trace.model.trace(nothing, SAMPLING), params, nothing, 1, 0)
+            inputs = RowInputs(trace, trace.model.conformed(Dataset(row)), 1)
+            if inputs.plan == self.rows.inputs.plan:
+                return inputs
+        raise DataError(
+            "a story with covariates or continuous latents needs some rows to simulate others "
+            "from: fit the results of sample instead"
+        )
+
     def _trends(self, params: Params) -> dict[str, np.ndarray]:
         """For each random walk, the rows' coordinates that have a flat prior, at their mode."""
         return {}
 
     def _packer(self, inputs: RowInputs) -> _Packer:
-        """A function from other values of these cells to the rows that hold them."""
-        return lambda arrays: self._with_arrays(arrays, None, inputs.count)
+        """A function from other values of these cells, and any weights, to such rows."""
+        return lambda arrays, weights: self._with_arrays(arrays, weights, inputs.count)
 
     def columns(self) -> list[Column]:
         return [self.data[name] for name in self.trace.present]
@@ -189,6 +250,8 @@ class StoryRows(RowSource):
     def _explain_rows(self, rows: PackedRows, params: Params, edges_only: bool) -> None:
         faults.explain_rows(rows, params, edges_only=edges_only)
         if not edges_only:
+            if rows.program.is_extended:
+                require_positive(float(rows.program.compiled(Program.expected_rows)(params)))
             read = [self.data[name] for name in self.trace.covariates if name in self.data]
             complete = [column for column in read if column.missing is None]
             explain.blame_cells(complete, np.array(False))
@@ -280,8 +343,10 @@ class GroupedRows(StoryRows):
         if self.weights is not None and inputs.groups:
             raise DataError("weighted units cannot be simulated: repeat them under new labels")
         units = PackedUnits(PackedRows(inputs))
-        return lambda arrays: self._with_units(
-            units, units.chunks.parts(arrays, None), units.weights
+        return lambda arrays, weights: self._with_units(
+            units,
+            units.chunks.parts(arrays, weights),
+            units.weights if weights is None else weights,
         )
 
     def terms(self, params: Params, points: int) -> np.ndarray:

@@ -13,6 +13,7 @@ from pmle.latents.rules import MOST_POINTS
 from pmle.models.definition import Levels
 from pmle.models.model import Model
 from pmle.models.priors import LogPrior
+from pmle.models.row_count import ExpectedRows
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.queries import diagram
 from pmle.models.story.queries.posterior import Posterior, prediction
@@ -27,6 +28,7 @@ def story(
     log_prior: LogPrior | None = None,
     levels: Levels | None = None,
     quadrature: int | None = None,
+    expected_rows: ExpectedRows | None = None,
 ) -> Callable[[Callable[[Params, Row], object]], "Story"]:
     """Make a model of a function `f(p, row)` that tells how one row of the data came about.
 
@@ -40,6 +42,8 @@ def story(
             latents, where 1 is Laplace's approximation. By default, if a unit has at most two such
             dimensions, points are added until the answer stops changing. With more dimensions, the
             default is Laplace's approximation.
+        expected_rows: a function of `p`, for an extended likelihood. The number of rows is then
+            Poisson with this mean, and the log-likelihood gains n log(mean) - mean.
 
     Returns:
         A decorator that turns the function into a `Story`.
@@ -53,9 +57,13 @@ def story(
     """
     if callable(params):
         raise ModelError('story needs the parameters: @pmle.story({"mu": pmle.real()})')
+    if not (expected_rows is None or callable(expected_rows)):
+        raise ModelError('expected_rows must be a function of p, such as lambda p: p["yield"]')
     points = checked_quadrature(quadrature)
     return lambda function: Story(
-        StoryDefinition.of(function, params, log_prior, levels).replace(quadrature=points)
+        StoryDefinition.of(function, params, log_prior, levels).replace(
+            quadrature=points, expected_rows=expected_rows
+        )
     )
 
 
@@ -111,13 +119,14 @@ class Story(Model):
         return type(self)(story.replace(hidden=story.hidden | set(names)))
 
     def sample(
-        self, params: Mapping[str, object], n_or_covariates: object, *, seed: int = 0
+        self, params: Mapping[str, object], n_or_covariates: object = None, *, seed: int = 0
     ) -> dict[str, np.ndarray]:
         """Draw new rows, in a form that `pmle.fit` takes.
 
         Args:
             params: a value for each parameter that is not fixed.
             n_or_covariates: the number of rows or, if the story has covariates, a table of them.
+                If it is left out, a story with `expected_rows` draws the number.
             seed: the same seed gives the same rows.
 
         Returns:

@@ -206,7 +206,10 @@ def bind_streamed(blocks: Blocks) -> Problem:
     for per, listed in all_labels.items():
         for label in (label for label, times in collections.Counter(listed).items() if times > 1):
             raise unsorted_error(per, f"that of {label!r}")
-    if (preview := blocks.bind(story, merged(previews))) is None:
+    some = merged(previews)
+    if story.expected_rows is not None:  # The preview must suggest the number of rows too.
+        some = some.scaled(total / some.count)
+    if (preview := blocks.bind(story, some)) is None:
         raise EmptyError(f"the data are empty, or nearly: {story.name} finds no row that counts")
     sample = None
     if total >= LEAST_SAVING * _SAMPLE_ROWS and not blocks.group_columns:
