@@ -498,14 +498,20 @@ WORKLOADS = {
         {"pmle": ours(mixture_pmle, starts=1), "scikit-learn": mixture_sklearn},
         3,
     ),
+    "mixture-search": Workload(
+        "the same with the default search", mixture_data, {"pmle": ours(mixture_pmle)}
+    ),
     "markov": Workload(
         "3-state HMM, 100k steps",
         markov_data,
         {"pmle": ours(markov_pmle, starts=1), "hmmlearn": markov_hmmlearn},
         1,
     ),
+    "markov-search": Workload(
+        "the same with the default search", markov_data, {"pmle": ours(markov_pmle)}
+    ),
     "cycle": Workload(
-        "the same with structural zeros",
+        "3-state HMM with structural zeros",
         cycle_data,
         {"pmle": ours(cycle_pmle, starts=1), "hmmlearn": cycle_hmmlearn},
         1,

@@ -7,11 +7,26 @@ import warnings
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import pandas as pd
 import pytest
 
 import pmle
+from pmle import dist
 from pmle.fitting.record import estimation_of
+
+
+class Rayleigh(dist.Distribution):
+    """A family as a user would write it."""
+
+    ranges = {"scale": dist.Support(0, open=True)}
+    support = dist.Support(0, open=True)
+
+    def log_prob(self, x):
+        return jnp.log(x / self.scale**2) + self.log_sf(x)
+
+    def log_sf(self, x):
+        return -((x / self.scale) ** 2) / 2
 
 
 def quiet_fit(*arguments, **options):

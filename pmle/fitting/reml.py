@@ -1,4 +1,4 @@
-"""A fit by REML or with smooths: the usual search, and one climb from where it ends.
+"""A fit by REML or with smooths: the usual search, and a climb from each maximum that it finds.
 
 That search is for the maximum likelihood, with every smooth held straight.
 """
@@ -90,9 +90,11 @@ def _climb_from(pilot: Solution, z: np.ndarray, problem: Problem, options: Optio
             f"{what} needs a smooth peak in {listing(names)} to integrate over, and there is none. "
             f"Without {what} the fit is {verdict.status}. {reasons}".strip()
         )
-    one_climb = dataclasses.replace(REFIT, max_steps=options.max_steps)
-    solution = solve(problem, z, np.ones(len(z), bool), one_climb)
-    known = {found.kind for found in solution.verdict.findings}.union(STATUSES)
+    # The pilot held the smooths' sds at 0, so its rivals take them from z.
+    rivals = tuple(np.where(sd_coordinates(problem), z, rival) for rival in verdict.rivals)
+    climbs = dataclasses.replace(REFIT, max_steps=options.max_steps, rivals=rivals)
+    solution = solve(problem, z, np.ones(len(z), bool), climbs)
+    known = {found.kind for found in solution.verdict.findings}.union(STATUSES, ["multimodal"])
     remarks = [found for found in verdict.findings if found.kind not in known]
     smoothed = solution.objective.restricted
     if isinstance(smoothed, Smoothed) and solution.verdict.status in CONVERGED:

@@ -16,7 +16,7 @@ from pmle.fitting.search.search import Search
 from pmle.models.problem import Problem, Review
 from pmle.optimize.driver import Recorder
 from pmle.optimize.progress import Progress
-from pmle.verdict.findings import CONVERGED, STATUSES, Finding, Verdict
+from pmle.verdict.findings import CONVERGED, Finding, Verdict
 
 _THREADED_SIZE = 100
 """From about this many coordinates, BLAS shares an eigendecomposition among threads."""
@@ -64,7 +64,7 @@ def solve(
     more points. A refit begins with its fit's points, and adds to them if they are far too few.
     """
     integral, outcomes, review = problem.rows.integral, [], Review()
-    remarks: list[Finding] = []  # These are on other maxima, which only the first search sees.
+    remarks: list[Finding] = []  # These are on collapses, which only the first search sees.
     if integral is not None and not options.refit:
         problem = problem.with_points(integral.first_points(problem.params(z)))
     while True:
@@ -85,8 +85,8 @@ def solve(
         problem = problem.with_points(review.points)
         if converged:
             z, has_start = problem.layout.from_edge(verdict.z, NEAR_EDGE), np.ones(len(z), bool)
-            options = dataclasses.replace(options, starts=1)
-            remarks += [found for found in verdict.findings if found.kind not in STATUSES]
+            options = dataclasses.replace(options, starts=1, rivals=verdict.rivals)
+            remarks += [found for found in verdict.findings if found.kind == "collapse"]
     blocks = [problem.layout.blocks[name] for name in review.parameters]
     names = tuple(name for block in blocks for name in block.names())
     remarks += [Finding("quadrature", names, doubt) for doubt in review.doubts]

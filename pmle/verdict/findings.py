@@ -146,7 +146,7 @@ class Verdict:
     equivalents: tuple[np.ndarray, ...] = ()
     """Other points that fit equally well, a short way off in random ones of those directions."""
     rivals: tuple[np.ndarray, ...] = ()
-    """The other maxima that the search found within a few nats. A file does not keep them."""
+    """The other maxima that the search found within a few nats."""
 
     @property
     def status(self) -> str:

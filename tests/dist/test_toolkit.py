@@ -12,6 +12,7 @@ from scipy import stats
 
 import pmle
 from pmle import dist
+from tests.helpers import Rayleigh
 
 COV = np.array([[2.0, 0.6], [0.6, 1.0]])
 
@@ -188,16 +189,6 @@ def test_vector_hessians():
 
 
 def test_a_users_family_gets_the_rest():
-    class Rayleigh(dist.Distribution):
-        ranges = {"scale": dist.Support(0, open=True)}
-        support = dist.Support(0, open=True)
-
-        def log_prob(self, x):
-            return jnp.log(x / self.scale**2) + self.log_sf(x)
-
-        def log_sf(self, x):
-            return -((x / self.scale) ** 2) / 2
-
     custom, peer = Rayleigh(2.0), stats.rayleigh(scale=2)
     got = [custom.quantile(0.3), custom.log_cdf(1), custom.mean(), custom.log_prob(-1)]
     assert_allclose(got, [peer.ppf(0.3), peer.logcdf(1), peer.mean(), -np.inf])

@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 import pytest
@@ -14,17 +13,7 @@ from scipy.special import log_softmax
 import pmle
 from pmle import dist
 from tests.dist.test_harness import exact_derivatives
-
-
-class Rayleigh(dist.Distribution):
-    ranges = {"scale": dist.Support(0, open=True)}
-    support = dist.Support(0, open=True)
-
-    def log_prob(self, x):
-        return jnp.log(x / self.scale**2) + self.log_sf(x)
-
-    def log_sf(self, x):
-        return -((x / self.scale) ** 2) / 2
+from tests.helpers import Rayleigh
 
 
 class Halving(dist.Distribution):

@@ -9,6 +9,7 @@ from scipy import stats
 
 import pmle
 from pmle import dist
+from tests.helpers import Rayleigh
 
 RNG = np.random.default_rng(0)
 X = np.linspace(0, 2, 30)
@@ -69,16 +70,6 @@ def test_censored_and_clipped_values_are_drawn_within_their_range():
 
 
 def test_text_vectors_and_a_family_of_the_users():
-    class Rayleigh(dist.Distribution):
-        ranges = {"scale": dist.Support(0, open=True)}
-        support = dist.Support(0, open=True)
-
-        def log_prob(self, x):
-            return jnp.log(x / self.scale**2) - (x / self.scale) ** 2 / 2
-
-        def log_sf(self, x):
-            return -((x / self.scale) ** 2) / 2
-
     params = {"scale": pmle.positive(), "prob": pmle.unit_interval(), "loc": pmle.real(2)}
 
     @pmle.story(params, levels={"answer": ["no", "yes"]})

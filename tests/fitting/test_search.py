@@ -83,6 +83,16 @@ def test_a_profile_spans_a_rival_that_is_inside_it():
         assert_allclose(drop, fit.log_likelihood - best, atol=1e-5)
 
 
+def test_a_rival_outlasts_reml_and_saving(tmp_path):
+    data = {"x": GRID, "y": TWO_PEAKS - 0.04 * bell(GRID, 0.25, 0.03)}
+    fit, other = (pmle.fit(peak, data, reml="b", init=init) for init in (None, {"m": 0.25}))
+    (remark,) = fit.findings
+    assert f"{fit.log_likelihood - other.log_likelihood:.4g} lower" in remark.message
+    fit.save(tmp_path / "fit")
+    interval = pmle.profile(pmle.load(tmp_path / "fit", peak, data), "m")
+    assert interval.lower < 0.25 < 0.7 < interval.upper
+
+
 def test_a_prior_that_conflicts_with_the_data():
     @pmle.story({"mean": pmle.real(prior=dist.Normal(0, 1)), "sd": POSITIVE})
     def story(p, row):

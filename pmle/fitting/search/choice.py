@@ -19,15 +19,15 @@ from pmle.verdict.regular import NEGLIGIBLE, regular_verdict
 
 _EXTRA_STEP_GAIN = 1e-9
 """In nats. If judging a point gains more than this, that counts as one more step."""
-_RIVAL_GAP, _RIVAL_SHARE = 1e-2, 0.003
-"""A rival's gap from the best exceeds this many nats, and is under this share of the loss."""
+_RUNNER_UP_GAP, _RUNNER_UP_SHARE = 1e-2, 0.003
+"""A runner-up's gap from the best exceeds this many nats, and is under this share of the loss."""
 _MOST_DIAGNOSES = 12
 """Beyond this many ends, only regular ones are judged, since a diagnosis takes many climbs."""
-_MOST_RIVALS = 2
-"""Each rival that a subsample finds costs a climb on all the rows."""
+_MOST_RUNNERS_UP = 2
+"""Each runner-up that a subsample finds costs a climb on all the rows."""
 _RETREAT_PENALTIES, _RETREAT_STEPS = 4.0 ** np.arange(8), 20
 """In nats at the point. Each penalty is tried in turn, for this many steps."""
-_POINT_DECIMALS, _VERDICT_DECIMALS, _RIVAL_DECIMALS = 5, 4, 3
+_POINT_DECIMALS, _VERDICT_DECIMALS, _RUNNER_UP_DECIMALS = 5, 4, 3
 """Losses are compared to this many decimals of a nat, so that rounding does not break ties."""
 
 
@@ -42,10 +42,9 @@ class StartNote(enum.StrEnum):
 
 
 class End(NamedTuple):
-    """Where a climb ended. It may stand for many starts, of which `agreed` ended as high."""
+    """Where a climb ended. It stands for `agreed` starts that ended as high."""
 
     point: Point
-    starts: int = 1
     agreed: int = 1
 
 
@@ -57,8 +56,8 @@ class Outcome:
     trace: tuple[float, ...]
     tried: int = 1
     agreed: int = 1
-    rivals: tuple[np.ndarray, ...] = ()
-    """The next best maxima, if they are so close that more rows could put them first."""
+    runners_up: tuple[np.ndarray, ...] = ()
+    """The next best ends, if they are so close that more rows could put them first."""
     end: Point | None = None
     """Where the best climb ended, before any steps that the verdict took."""
     start_note: StartNote | None = None
@@ -80,6 +79,17 @@ def _is_stationary(point: Point) -> bool:
     """Whether the gradient has vanished, in units of each coordinate's own curvature."""
     scale = np.sqrt(np.abs(point.hessian.diagonal()))
     return bool(np.all(np.abs(point.grad) <= NEGLIGIBLE * scale))
+
+
+def _runners_up(ranked: list[Point], best: Verdict) -> tuple[np.ndarray, ...]:
+    """One end of each height that is close to the best, or else the verdict's rivals."""
+    by_loss = {round(other.value, _RUNNER_UP_DECIMALS): other.z for other in ranked[::-1]}
+    close = tuple(
+        by_loss[value]
+        for value in sorted(by_loss)
+        if _RUNNER_UP_GAP < value - best.value < _RUNNER_UP_SHARE * abs(best.value)
+    )
+    return (close or best.rivals)[:_MOST_RUNNERS_UP]
 
 
 class Judge:
@@ -165,15 +175,8 @@ class Judge:
         agreed = sum(end.agreed for end in ends if abs(end.point.value - point.value) < CLOSE_LOSS)
         improved = verdict.value < point.value - _EXTRA_STEP_GAIN
         trace = (*point.trace, verdict.value) if improved else point.trace
-        by_loss = {round(other.value, _RIVAL_DECIMALS): other.z for other in ranked[::-1]}
-        close = [
-            by_loss[value]
-            for value in sorted(by_loss)
-            if _RIVAL_GAP < value - verdict.value < _RIVAL_SHARE * abs(verdict.value)
-        ]
-        return Outcome(
-            verdict, trace, len(points), max(agreed, 1), tuple(close[:_MOST_RIVALS]), point
-        )
+        runners_up = _runners_up(ranked, verdict)
+        return Outcome(verdict, trace, len(points), max(agreed, 1), runners_up, point)
 
     def _beside_spike(self, best: Verdict, ranked: list[Point]) -> _Judged | None:
         """The highest regular maximum, if the best end is above it only by fitting one row."""

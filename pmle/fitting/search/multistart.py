@@ -17,7 +17,7 @@ from pmle.fitting.search.choice import End, Judge, Outcome, StartNote
 from pmle.fitting.search.climbing import Climber
 from pmle.fitting.search.rivals import EQUAL_LOSS
 from pmle.fitting.search.scatter.draws import Draws
-from pmle.fitting.search.scatter.rounds import Candidate, Scatter, is_affordable
+from pmle.fitting.search.scatter.rounds import Scatter, Scattered, is_affordable
 from pmle.models.problem import Problem
 from pmle.numerics.arrays import Params
 from pmle.optimize.driver import Point
@@ -60,6 +60,8 @@ class Multistart:
         self.objective, self.problem, self._whole = objective, objective.problem, whole
         self.climber, self.judge = climber, judge
         self.driver, self.options = judge.driver, judge.options
+        self._unclimbed = 0
+        """How many random starts ran to an end on a sketch, but not on the problem itself."""
         # Before Python 3.12 a cached_property holds one lock for all instances, so searches that
         # run in lockstep would wait for each other for ever.
         self._components = functools.cache(lambda: mixtures.components(self.driver, self.problem))
@@ -73,7 +75,9 @@ class Multistart:
             while first.value == np.inf:
                 first = self.climber.climb(z := next(finite))
         if (count := self.options.starts) is not None:
-            return self._choose([End(first), *self._exactly(count - 1, z, first)], StartNote.ASKED)
+            rivals = [End(self.climber.climb(rival)) for rival in self.options.rivals]
+            others = self._exactly(count - 1, z, first)
+            return self._choose([End(first), *others, *rivals], StartNote.ASKED)
         ends = [End(first), *self._mixture_ends(first)]
         # A climb that is still going began far off the data's scales, where others will not.
         is_slow = self.climber.unrestricted and not first.stopped
@@ -114,7 +118,7 @@ class Multistart:
         finite = [end for end in ends if end.point.value < np.inf]
         kept = [end for end in finite if not self._is_spurious(end.point, ends[0].point)]
         outcome = self.judge.choose(kept, len(ends) > 1 and self._is_mixture())
-        tried = sum(end.starts for end in ends)
+        tried = len(ends) + self._unclimbed
         if tried > 1:
             reason = StartNote.HELD if reason is StartNote.GIVEN else None
         return dataclasses.replace(outcome, tried=tried, start_note=reason)
@@ -155,50 +159,49 @@ class Multistart:
                 break
         return [End(point) for point in points]
 
-    def _candidates(
+    def _scatter(
         self, sketch: ModelObjective | None, z: np.ndarray, held: np.ndarray, near: np.ndarray
-    ) -> tuple[list[Candidate], bool]:
-        """The most promising of many random starts, the best first; and whether those disagreed."""
+    ) -> Scattered:
+        """What comes of many random starts on a sketch."""
         if sketch is None:
-            return [], False
+            return Scattered([])
         draws = Draws(self._whole, self._rng())
-        scatter = Scatter(sketch, self.driver.objective.unit, z, held, draws)
-        found = scatter.candidates(near)
-        if sketch is not self.objective and len(found) > _MOST_CLIMBS:
+        scattered = Scatter(sketch, self.driver.objective.unit, z, held, draws).run(near)
+        if sketch is not self.objective and len(found := scattered.candidates) > _MOST_CLIMBS:
             # A sketch can rank chance above a weak signal, which one look at all the rows corrects.
             found[1:] = sorted(found[1:], key=lambda each: self.objective.value(each.z))
-        return found, scatter.was_hard
+        return scattered
 
     def _scattered_ends(self, z: np.ndarray, held: np.ndarray, first: Point) -> list[End]:
         """The ends of the most promising of many random starts."""
-        found, was_hard = self._candidates(self._sketch(), z, held, first.z)
-        ends = self._climbed(found)
-        integral = self.problem.rows.integral
-        if was_hard and integral and integral.has_effects and self._sketch() is not self.objective:
+        scattered = self._scatter(self._sketch(), z, held, first.z)
+        ends, integral = self._climbed(scattered), self.problem.rows.integral
+        hides_effects = integral and integral.has_effects and self._sketch() is not self.objective
+        if scattered.was_hard and hides_effects:
             # Large effects that are held at 0 act as noise, and can hide all the rest.
             best = min([first, *(end.point for end in ends)], key=lambda point: point.value)
             sketch = self._make_sketch(self.problem.params(best.z))
-            ends += self._climbed(self._candidates(sketch, z, held, best.z)[0])
+            ends += self._climbed(self._scatter(sketch, z, held, best.z))
         return ends
 
-    def _climbed(self, found: list[Candidate]) -> list[End]:
-        """The ends of the first few candidates. The last also stands for those left out."""
+    def _climbed(self, scattered: Scattered) -> list[End]:
+        """The ends of the first few candidates."""
         ends, ceiling = [], np.inf
-        for z, *counts in found[:_MOST_CLIMBS]:
+        for z, agreed in scattered.candidates[:_MOST_CLIMBS]:
             if ceiling < np.inf and self.objective.value(z) > ceiling * self.driver.objective.unit:
                 continue
-            ends.append(End(point := self.climber.climb(z), *counts))
+            ends.append(End(point := self.climber.climb(z), agreed))
             if point.value < ceiling and regular_verdict(self.driver, point):
                 gain = point.trace[0] - point.value
                 ceiling = min(ceiling, point.value + _HOPELESS + _GAIN_MARGIN * gain)
-        left_out = sum(each.starts for each in found) - sum(end.starts for end in ends)
-        return [*ends[:-1], *(end._replace(starts=end.starts + left_out) for end in ends[-1:])]
+        self._unclimbed += scattered.starts - len(ends)
+        return ends
 
     def _exactly(self, count: int, z: np.ndarray, first: Point) -> list[End]:
         """The ends of this many other starts: the most promising, and then any near z."""
         others = list(itertools.islice(self._mixture_starts(), count))
         if len(others) < count:
-            found = self._candidates(self._sketch(), z, np.zeros(len(z), bool), first.z)[0]
+            found = self._scatter(self._sketch(), z, np.zeros(len(z), bool), first.z).candidates
             others = [each.z for each in found[:count]]
         additive = self.driver.layout.is_log_scale | (z == 0)
         for noise in self._rng().standard_normal((count - len(others), len(z))):

@@ -1,7 +1,8 @@
 """The options of a search, and its default budgets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import optax
 
 from pmle.fitting.search.minibatch import Minibatch
@@ -33,6 +34,8 @@ class Options:
     batch_size: int | None = None
     refit: bool = False
     """Whether the start is a fit to nearly the same problem, so that no subsample is tried."""
+    rivals: tuple[np.ndarray, ...] = field(default=(), compare=False)
+    """The rival maxima of an earlier stage of the fit, which are climbed beside the `starts`."""
 
     @property
     def stepper(self) -> OptaxStepper | None:

@@ -158,7 +158,7 @@ class Search:
         if verdict.status == "regular" and verdict.root is not None:
             start, trace = driver.bfgs(verdict.z, verdict.root)
             # Other maxima that the subsample found need all the data to rank them.
-            if not pilot.rivals and (final := regular_verdict(driver, driver.evaluate(start))):
+            if not pilot.runners_up and (final := regular_verdict(driver, driver.evaluate(start))):
                 prefix = "On a subsample of the rows: "
                 final = final.with_findings(
                     dataclasses.replace(found, message=prefix + found.message)
@@ -171,7 +171,7 @@ class Search:
                 layout.scalar_of
             ]
             start = np.where(lost & (verdict.status != "nonsmooth"), z, verdict.z)
-        points = map(self.climber.climb, [start, *pilot.rivals])
+        points = map(self.climber.climb, [start, *pilot.runners_up])
         if not (ends := [End(point) for point in points if point.value < np.inf]):
             return self._run_starts(z, given)
         outcome = self.judge.choose(ends, self.problem.program.mixes)

@@ -79,7 +79,8 @@ def _from_format_1(kind: str, content: Record) -> Record:
     """The same content in format 2, with blanks for what that added, such as REML."""
     record = content[kind]
     for fit in [record] if kind == "fit" else record["others"].values():
-        fit.update(score_root=None, equivalents=(), conditional=None, group_counts={})
+        fit.update(score_root=None, equivalents=(), rivals=(), conditional=None, group_counts={})
+        fit.update(start_note="", curves=None)
         if fit["effects"]:
             fit["effects"].update(slopes=None, precisions=[], nodes={})
     record["remarks"], content["weighting"], content["reml"] = [], None, ()
@@ -133,11 +134,12 @@ def _fit(record: Record, model: Model, data: object, binding: Binding, saved: Sa
             record["root"],
             record["flat"],
             record["equivalents"],
+            record["rivals"],
         ),
         Computed(effects, sandwich_factor=record["score_root"], conditional=conditional),
         record["notes"],
         has_effects=effects is not None,
-        start_note=record.get("start_note", ""),  # Format 1 lacks it.
+        start_note=record["start_note"],
         saved=saved,
         group_counts=record["group_counts"],
     )

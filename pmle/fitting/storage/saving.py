@@ -108,6 +108,7 @@ def fit_record(fit: "Fit") -> Record:
         "score_root": estimation.sandwich_factor() if has_root else None,
         "flat": verdict.flat,
         "equivalents": verdict.equivalents,
+        "rivals": verdict.rivals,
         "conditional": conditional and {"root": conditional.root, "changes": conditional.changes},
         "curves": curves and {"slopes": curves.slopes, "information": curves.information},
         "group_counts": estimation.group_counts,

@@ -55,13 +55,21 @@ _WEAKEST = 1e-11
 
 
 class Candidate(NamedTuple):
-    """A point to climb from. Together, the candidates stand for all starts that ran to an end."""
+    """A point to climb from, which stands for `agreed` starts that ended as high."""
 
     z: np.ndarray
-    starts: int
-    """How many starts it stands for."""
     agreed: int
-    """How many of those ended as high as it did."""
+
+
+class Scattered(NamedTuple):
+    """What came of many random starts."""
+
+    candidates: list[Candidate]
+    """The few best ends, in order."""
+    starts: int = 0
+    """How many starts ran to an end."""
+    was_hard: bool = False
+    """Whether the first of them disagreed."""
 
 
 def _work(objective: ModelObjective) -> float:
@@ -89,7 +97,7 @@ class Scatter:
         self._rng, self._draws = draws.rng, draws
         self._population = Population(self._evaluate, objective.layout)
         self._budget = _EVALUATIONS * (_SMALL_WORK / _work(objective)) ** _BUDGET_POWER
-        self.was_hard = False
+        self._was_hard = False
         """Whether the first round did not settle the search."""
         self._spread = np.zeros(len(held), bool)
 
@@ -97,21 +105,21 @@ class Scatter:
         self, z: np.ndarray, rows: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         self._budget -= len(z) * (1 + rows.sum()) / (1 + len(rows))
-        value, grad, hessian = self._objective.at_each(z, rows, many=self.was_hard)
+        value, grad, hessian = self._objective.at_each(z, rows, many=self._was_hard)
         return value / self._unit, grad / self._unit, hessian / self._unit
 
     def _count(self, most: int) -> int:
         """How many draws a round can afford."""
         return int(np.clip(self._budget / _EVALUATIONS_PER_DRAW / 3, _FEWEST_DRAWS, most))
 
-    def candidates(self, first_end: np.ndarray) -> list[Candidate]:
-        """The few best ends, given where an ordinary climb from the origin has ended."""
+    def run(self, first_end: np.ndarray) -> Scattered:
+        """Draw and climb the starts, given where an ordinary climb from the origin has ended."""
         with np.errstate(all="ignore"):
             z, kinds = self._draws(self._count(_FIRST_DRAWS))
             z[:2] = self._origin, first_end
             probes = self._population.at(np.where(self._held, self._origin, z), kinds)
             if not len(centre := probes.best(1)):
-                return []
+                return Scattered([])
             centre = self._with_spread_fitted(centre, self._learn_roles(probes, centre))
             ends = self._ends(self._thinned(*self._fresh(z, kinds, centre)))
             if self._held.any():
@@ -119,13 +127,13 @@ class Scatter:
                 if not (self._population.nonlinear & ~unused).any():
                     # The user gave all that matters, so every draw has been the same start.
                     best = np.where(unused, self._origin, self._retuned(ends).z[:1])
-                    return [Candidate(z, 0, 0) for z in best]
+                    return Scattered([Candidate(z, 0) for z in best])
             if is_periodic(self._objective.problem) or not self._agree(ends):
                 ends = self._more_rounds(ends + centre)
             ends = self._retuned(ends)
             # What has no effect here may have one in the whole problem, so it starts afresh.
             ends.z = np.where(self._unused(ends), self._origin, ends.z)
-            return self._chosen(ends)
+            return Scattered(self._chosen(ends), len(ends), self._was_hard)
 
     def _unused(self, ends: Points) -> np.ndarray:
         """The coordinates that make no difference to the best end, however far they move."""
@@ -209,7 +217,7 @@ class Scatter:
         return self._population.climb(points, _FINAL_STEPS).best(len(points))
 
     def _more_rounds(self, ends: Points) -> Points:
-        idle, self.was_hard, confirmed = 0, True, 0
+        idle, self._was_hard, confirmed = 0, True, 0
         for _ in range(_MOST_ROUNDS - 1):
             ends = self._retuned(ends)
             if (
@@ -255,9 +263,8 @@ class Scatter:
             tied = self._simplest_first(ends[first : lasts[first]])
             places = _different_places(tied)[: _MOST_TIES if first == 0 and first in maxima else 1]
             counts = [len(tied) - len(places) + 1] + [1] * len(places)
-            found += [Candidate(tied.z[k], n, n) for k, n in zip(places, counts, strict=False)]
-        left_out = len(ends) - sum(each.starts for each in found)
-        return [*found[:-1], *(c._replace(starts=c.starts + left_out) for c in found[-1:])]
+            found += [Candidate(tied.z[k], n) for k, n in zip(places, counts, strict=False)]
+        return found
 
     def _simplest_first(self, tied: Points) -> Points:
         """Equally high ends, with an alias, a phase plus 2π or a needless minus sign put last."""
