@@ -11,6 +11,7 @@ import numpy as np
 from pmle.data import pairing
 from pmle.data.column import LARGEST_COPY, Column, to_column
 from pmle.data.crossing import crossed
+from pmle.data.nesting import flattened, keys_within, path_of
 from pmle.data.stream import is_arrow_dataset
 from pmle.errors import DataError, listing, nearest
 
@@ -47,7 +48,7 @@ class Dataset:
             self._read = table.__getitem__
         else:
             self.bare = not (data is None or isinstance(data, Mapping))
-            given = {BARE: data} if self.bare else data or {}
+            given = {BARE: data} if self.bare else flattened(data or {})
             columns = {name: _snapshot(given[name]) for name in given}
             self._names, self.sources = tuple(columns), list(columns.values())
             self._read = columns.__getitem__
@@ -71,10 +72,12 @@ class Dataset:
             raise absent_error(name, self.names)
         if self.names.count(name) > 1:
             raise DataError(f"the table's column names repeat: it has several named {name!r}")
+        name = self.names[self.names.index(name)]  # which may know its place in nested dicts
         source = self._read(name)
         if len(self.sources) > 1 and (index := pairing.index_of(source)) is not None:
             for other, known in self._indexes.items():
-                pairing.require_same_order(repr(other), known, repr(name), index)
+                if path_of(other)[:-1] == path_of(name)[:-1]:
+                    pairing.require_same_order(repr(other), known, repr(name), index)
             self._indexes[name] = index
         return to_column(name, source)
 
@@ -259,4 +262,10 @@ def describe_columns(wanted: object, names: Collection[Hashable]) -> str:
 
 def absent_error(name: object, names: Collection[Hashable]) -> DataError:
     """The error for a column that is needed and that the data lack."""
+    if keys := keys_within(names, (name,)):
+        return DataError(
+            f"{name!r} is a dict with the keys {listing(map(repr, keys))}, and not a column. Only "
+            "a log_joint reads nested dicts: for a story, stack them in one table, with a column "
+            "that says which each row came from."
+        )
     return DataError(f"the data have no column {name!r}. {describe_columns(name, names)}")

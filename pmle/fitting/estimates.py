@@ -12,7 +12,8 @@ import scipy.sparse
 
 from pmle.fitting.report import MOST_ROWS, Report, Reported, estimate_table, left_out
 from pmle.numerics.arrays import PyTree
-from pmle.params.declarations import map_named
+from pmle.params.modules import restored
+from pmle.params.trees import map_named
 
 Root: TypeAlias = np.ndarray | scipy.sparse.csr_array
 """A row for each entry of a quantity. Its outer product is one part of their covariance."""
@@ -65,7 +66,7 @@ class Estimates(Reported):
     def _shaped(self, flat: float | np.ndarray) -> PyTree:
         if np.ndim(flat) == 0:
             flat = np.full(self._flat["value"].shape, flat)
-        return map_named(lambda _, places: np.asarray(flat)[..., places][()], self._places)
+        return restored(map_named(lambda _, at: np.asarray(flat)[..., at][()], self._places))
 
     @property
     def value(self) -> PyTree:

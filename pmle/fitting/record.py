@@ -24,6 +24,7 @@ from pmle.models.story.queries.posterior import Posterior, prediction
 from pmle.models.table import Table
 from pmle.numerics.arrays import Params
 from pmle.numerics.settings import pmle_settings
+from pmle.params.modules import restored
 from pmle.verdict.findings import CONVERGED, Finding
 
 
@@ -71,12 +72,12 @@ class Fit(Reported):
     @property
     def params(self) -> Params:
         """The estimates, nested and shaped like the declarations."""
-        return self._estimation.layout.shown(self._estimation.values.copy())
+        return restored(self._estimation.layout.shown(self._estimation.values.copy()))
 
     @property
     def stderr(self) -> Params:
         """Standard errors, shaped like `params`: 0 if fixed, NaN if a status finding names it."""
-        return self._estimation.layout.shown(self._estimation.errors.copy())
+        return restored(self._estimation.layout.shown(self._estimation.errors.copy()))
 
     @property
     def names(self) -> list[str]:

@@ -13,8 +13,8 @@ from pmle.inference.requirements import require_likelihood
 from pmle.models.tracing import graph
 from pmle.numerics.arrays import Params
 from pmle.numerics.settings import pmle_settings
-from pmle.params.declarations import map_named
 from pmle.params.layout import Block
+from pmle.params.trees import map_named
 
 
 def log_evidence(fit: Fit) -> float:

@@ -24,8 +24,9 @@ from pmle.models.tracing.operators import careful_operators
 from pmle.models.tracing.traced import Memo, Traced, trace
 from pmle.numerics.arrays import EitherArray, Params, PyTree
 from pmle.numerics.compiling import jit
-from pmle.params.declarations import map_named
 from pmle.params.layout import Layout, leaves
+from pmle.params.modules import restored
+from pmle.params.trees import map_named
 from pmle.verdict.findings import STATUSES
 
 Of = str | Callable[[Params], PyTree] | Derivable | None
@@ -136,7 +137,7 @@ class Quantity:
     def _derive(self, of: Callable[[Params], PyTree], *, labelled: bool = True) -> None:
         def derived(params: Params) -> PyTree:
             with careful_operators():
-                result = of(params)
+                result = of(restored(params))
             return map_named(lambda _, leaf: jnp.asarray(leaf, float), result)
 
         layout, called = self.layout, getattr(of, "__name__", "<lambda>")

@@ -30,8 +30,10 @@ from pmle.models.traces import Reference, Traces
 from pmle.models.tracing.reading import Input, Inputs, Notes, Reader, Reading
 from pmle.models.tracing.traced import Memo, Traced, trace
 from pmle.numerics.arrays import Params, PyTree
-from pmle.params.declarations import Latent, declare, map_named
+from pmle.params.declarations import Latent, declare
 from pmle.params.layout import Layout, leaves
+from pmle.params.modules import set_aside
+from pmle.params.trees import map_named
 
 _MOST_LAYOUTS = 16
 """For how many sets of levels a model remembers the layout of its parameters."""
@@ -92,7 +94,7 @@ class Definition(ABC):
         """A definition from the user's arguments, which are checked."""
         if not callable(function) or not (log_prior is None or callable(log_prior)):
             raise ModelError("a model and its log_prior must be functions")
-        declarations = declare(params)
+        declarations = declare(set_aside(params))
         axes = (axis for one in leaves(declarations).values() for axis in one.shape)
         named_axes = tuple(dict.fromkeys(axis for axis in axes if isinstance(axis, str)))
         checked = {name: checked_levels(name, given) for name, given in (levels or {}).items()}

@@ -21,7 +21,7 @@ from pmle.models.problem import Review
 from pmle.models.program import Program
 from pmle.models.story.integral.effects import Effects
 from pmle.numerics.arrays import Params, PyTree
-from pmle.params.declarations import map_named
+from pmle.params.trees import map_named
 
 
 def _run(

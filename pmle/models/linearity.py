@@ -19,8 +19,9 @@ from pmle import dist
 from pmle.dist import support
 from pmle.dist.processes import Element
 from pmle.models.tracing import graph
-from pmle.params.declarations import Declaration, Latent, map_named
+from pmle.params.declarations import Declaration, Latent
 from pmle.params.layout import Layout
+from pmle.params.trees import map_named
 
 
 class Is(enum.Flag):

@@ -14,8 +14,9 @@ from pmle.models.tracing import checks, graph
 from pmle.models.tracing.operators import careful_operators
 from pmle.models.tracing.traced import Traced, trace
 from pmle.numerics.arrays import Params
-from pmle.params.declarations import map_named
 from pmle.params.layout import Layout, leaves
+from pmle.params.modules import restored
+from pmle.params.trees import map_named
 
 LogPrior = Callable[[Params], ArrayLike]
 
@@ -30,7 +31,7 @@ def trace_prior(layout: Layout, joint: LogPrior | None) -> Traced | None:
         if joint is None:
             return total
         with careful_operators():
-            if (terms := joint(params)) is None:
+            if (terms := joint(restored(params))) is None:
                 raise ModelError("log_prior returned None: it must return a log-density")
         return total + jnp.sum(terms)
 

@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset
+from pmle.data.nesting import flattened, nested
 from pmle.models.definition import Definition
 from pmle.models.log_joint.definition import LogJoint
 from pmle.models.story.definition import StoryDefinition
@@ -112,7 +113,7 @@ def _repeated(rows: np.ndarray, length: int | None) -> np.ndarray:
 def _response(model: Definition, probe: Probe) -> np.ndarray:
     """At each of the probe's points: the rows' terms, any `expected_rows`, and the log-prior."""
     layout, lengths = model.layout(), probe.get("lengths", {})
-    columns = probe["columns"].items()
+    columns = flattened(probe["columns"]).items()
     data = Dataset({name: _repeated(rows, lengths.get(name)) for name, rows in columns})
     data.bare = probe["bare"]
     points = [layout.tree(values) for values in np.atleast_2d(probe["values"])]
@@ -140,7 +141,7 @@ def make_probe(model: Definition, z: np.ndarray, columns: Sequence[Column], *, b
     width = sum(math.prod(column.values.shape[1:]) for column in columns)
     count = int(np.clip(_MOST_CELLS // max(width, 1), _LEAST_ROWS, _MOST_ROWS))
     rows = {column.name: _made_up(model, column, count, rng) for column in columns}
-    probe: Probe = {"values": values, "columns": rows, "bare": bare}
+    probe: Probe = {"values": values, "columns": nested(rows), "bare": bare}
 
     # A log_joint may run only on data of its own lengths. The rows are then repeated to those.
     lengths = {column.name: column.values.shape[0] for column in columns if column.values.ndim}

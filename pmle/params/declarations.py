@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,7 +11,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from pmle.errors import ModelError
-from pmle.numerics.arrays import Params, PyTree
+from pmle.numerics.arrays import Params
+from pmle.params.trees import has_base, map_named
 
 Axis = int | str
 Axes = Axis | Sequence[Axis]
@@ -267,34 +268,6 @@ def correlation(
     return Declaration("correlation", _axes(shape) + _axes((dim, dim)), init, prior)
 
 
-def map_named(function: Callable[[str, Any], object], tree: PyTree, name: str = "") -> PyTree:
-    """Apply `function(dotted name, leaf)` over nested parameters, keeping their order."""
-
-    def inside(key: object) -> str:
-        return f"{name}.{key}" if name else str(key)
-
-    if isinstance(tree, Mapping):
-        return {key: map_named(function, value, inside(key)) for key, value in tree.items()}
-    if _is_array(tree) or jax.tree_util.all_leaves([tree]):
-        return function(name, tree)
-    return jax.tree_util.tree_map_with_path(
-        lambda path, child: map_named(
-            function, child, inside(jax.tree_util.keystr(path, simple=True))
-        ),
-        tree,
-        is_leaf=lambda child: child is not tree,
-    )
-
-
-def _is_array(value: object) -> bool:
-    """Whether this is a (nested) list of plain numbers, as opposed to a list of parameters."""
-    return (
-        (type(value) is list or type(value) is tuple)
-        and len(value) > 0
-        and all(isinstance(item, int | float) or _is_array(item) for item in value)
-    )
-
-
 def declare(params: object) -> Params:
     """Return the user's parameters with every plain array replaced by a `real` declaration."""
     if not isinstance(params, Mapping):
@@ -311,9 +284,18 @@ def declare(params: object) -> Params:
         if isinstance(leaf, Declaration):
             return leaf
         start = np.array(leaf)
-        if start.dtype.kind not in "iuf":
-            hint = f"; call it: pmle.{leaf.__name__}()" if hasattr(leaf, "__name__") else ""
-            raise ModelError(f"parameter {name!r} is neither a declaration nor an array{hint}")
+        if not (start.dtype.kind in "iuf" or jax.dtypes.issubdtype(start.dtype, np.floating)):
+            raise ModelError(
+                f"parameter {name!r} is neither a declaration nor an array{_remedy(leaf)}"
+            )
         return real(start.shape, init=start.astype(float))
 
     return map_named(declare_leaf, params)
+
+
+def _remedy(leaf: object) -> str:
+    """The end of the message on something that cannot be a parameter."""
+    if has_base(leaf, "flax", "Module"):
+        return "; declare the dict from its init(key, x), and call its apply in the model"
+    is_ours = str(getattr(leaf, "__module__", "")).startswith("pmle.")
+    return f"; call it: pmle.{leaf.__name__}()" if is_ours and hasattr(leaf, "__name__") else ""

@@ -18,8 +18,10 @@ import numpy as np
 
 from pmle.errors import ModelError, listing, suggestion
 from pmle.numerics.arrays import ArrayT, EitherArray, Params, PyTree
-from pmle.params.declarations import CurveLatent, Declaration, Latent, map_named
+from pmle.params.declarations import CurveLatent, Declaration, Latent
+from pmle.params.modules import set_aside
 from pmle.params.transforms import TRANSFORMS, Transform, link
+from pmle.params.trees import is_dict, map_named
 
 # A value given for a fixed parameter may differ from it by this relative amount, for rounding.
 _FIXED_TOLERANCE = 1e-9
@@ -137,18 +139,18 @@ class Layout:
         """The layout of the same scalars in which the smooths' curves have coordinates too."""
         return Layout(*self._arguments, free_curves=True)
 
-    def shown(self, values: np.ndarray) -> Params:
+    def shown(self, values: EitherArray) -> Params:
         """A `tree` without the latents. In a list, None keeps the place of each."""
 
         def pruned(tree: PyTree) -> PyTree:
-            if not isinstance(tree, Mapping):
+            if not is_dict(tree):
                 return tree
             return {key: pruned(inner) for key, inner in tree.items() if inner is not None}
 
-        def blanked(name: str, value: np.ndarray) -> np.ndarray | None:
-            return None if isinstance(self.blocks[name].declaration, Latent) else value
+        def blanked(name: str, declaration: Declaration) -> EitherArray | None:
+            return None if isinstance(declaration, Latent) else self._shaped(values, name)
 
-        return pruned(map_named(blanked, self.tree(values)))
+        return pruned(map_named(blanked, self.declarations))
 
     @functools.cached_property
     def shown_names(self) -> tuple[str, ...]:
@@ -213,7 +215,7 @@ class Layout:
         def put(name: str, value: object) -> None:
             nested = any(other.startswith(f"{name}.") for other in self.blocks)
             if isinstance(value, Mapping) or nested:
-                for inner, leaf in leaves({name: value}).items():
+                for inner, leaf in leaves(set_aside({name: value})).items():
                     place(inner, leaf)
             else:
                 place(name, value)
@@ -324,13 +326,12 @@ class Layout:
 
     def tree(self, values: EitherArray) -> Params:
         """Nest and shape flat scalars like the declarations, keeping any leading axes."""
+        return map_named(lambda name, _: self._shaped(values, name), self.declarations)
 
-        def shaped(name: str, _: Declaration) -> EitherArray:
-            block = self.blocks[name]
-            value = values[..., block.scalars].reshape(values.shape[:-1] + block.shape)
-            return value[()] if isinstance(value, np.ndarray) else value
-
-        return map_named(shaped, self.declarations)
+    def _shaped(self, values: EitherArray, name: str) -> EitherArray:
+        block = self.blocks[name]
+        value = values[..., block.scalars].reshape(values.shape[:-1] + block.shape)
+        return value[()] if isinstance(value, np.ndarray) else value
 
     def flat(self, params: Params) -> np.ndarray:
         """Return the scalars of named values. This is the inverse of `tree`."""

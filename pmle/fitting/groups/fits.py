@@ -19,6 +19,7 @@ from pmle.fitting.storage import saving
 from pmle.models.model import Model
 from pmle.models.story.queries.posterior import Posterior, in_order, interleaved
 from pmle.numerics.arrays import Params
+from pmle.params.modules import restored
 from pmle.verdict.findings import CONVERGED
 
 _SHOWN_GROUPS = 20
@@ -85,12 +86,12 @@ class Fits(Reported, Mapping[Any, Fit]):
     @property
     def params(self) -> Params:
         """The estimates, shaped like the declarations with the groups on a first axis."""
-        return self._results.layout.shown(self._values.copy())
+        return restored(self._results.layout.shown(self._values.copy()))
 
     @property
     def stderr(self) -> Params:
         """The standard errors, shaped like `params`."""
-        return self._results.layout.shown(self._errors.copy())
+        return restored(self._results.layout.shown(self._errors.copy()))
 
     @functools.cached_property
     def log_likelihood(self) -> np.ndarray:

@@ -10,12 +10,14 @@ from jax.experimental import sparse
 
 from pmle.data.column import Column
 from pmle.data.dataset import BARE, Dataset
+from pmle.data.nesting import Path, keys_within, name_at
 from pmle.data.text import Text
 from pmle.errors import ModelError
 from pmle.models.formula.design import find_design
 from pmle.models.tracing.overflow import Span, span_of
 from pmle.models.tracing.reading import Input
 from pmle.numerics.arrays import Params
+from pmle.params.modules import restored
 
 if TYPE_CHECKING:
     from pmle.models.log_joint.definition import LogJoint
@@ -25,39 +27,56 @@ ColumnArray = np.ndarray | jax.Array | sparse.BCOO
 
 
 class DataView:
-    """The data as a log_joint sees them."""
+    """The data as a log_joint sees them, or the dict within them that `path` leads to."""
 
     def __init__(
         self,
         names: Names,
         read: Callable[[Hashable, bool], Any],
         linear: Callable[["DataView", str], jax.Array],
+        path: Path = (),
     ) -> None:
-        self._names, self._read, self._linear = names, read, linear
+        self._names, self._read, self._linear, self._path = names, read, linear, path
 
     def __getitem__(self, name: Hashable | list[Hashable]) -> Any:
         if isinstance(name, list):
             return jnp.stack([self[one] for one in name], axis=-1)
-        return self._read(name, False)
+        path = (*self._path, name)
+        if name_at(path) not in self._names and keys_within(self._names, path):
+            return DataView(self._names, self._read, self._linear, path)
+        return self._read(name_at(path), False)
 
     def code(self, name: Hashable) -> jax.Array:
         """The position of each of a column's values among its levels, for indexing."""
-        return self._read(name, True)
+        return self._read(name_at((*self._path, name)), True)
 
     def linear(self, name: str) -> jax.Array:
         """The vector of a linear predictor that is declared with `pmle.linear`."""
+        if self._path:
+            raise ModelError(
+                f"a formula reads the whole data, so call data.linear({name!r}), and name its "
+                f"columns in full, as in `{name_at((*self._path, self.keys()[0]))}`"
+            )
         return self._linear(self, name)
 
     def get(self, name: Hashable, default: object = None) -> Any:
         """A column, or `default` if the data lack it."""
-        return self[name] if name in self._names else default
+        return self[name] if name in keys_within(self._names, self._path) else default
 
     def keys(self) -> Names:
-        """The names of the columns."""
-        return self._names
+        """The names of the columns, and of any dicts among them."""
+        return keys_within(self._names, self._path)
+
+    def values(self) -> list[Any]:
+        """What each of the `keys` holds."""
+        return [self[name] for name in self]
+
+    def items(self) -> list[tuple[Hashable, Any]]:
+        """The `keys`, each with what it holds."""
+        return [(name, self[name]) for name in self]
 
     def __iter__(self) -> Iterator[Hashable]:
-        return iter(self._names)
+        return iter(self.keys())
 
     def __len__(self) -> NoReturn:
         raise ModelError('len(data) could mean rows or columns: use len(data["a column"])')
@@ -110,10 +129,12 @@ class ColumnsRead:
             return value if value.ndim else jnp.broadcast_to(value, self._row_count(data))
 
         view = read(BARE, False) if self.bare else DataView(self.names, read, linear)
-        result = self.model.function(params, view)
+        result = self.model.function(restored(params), view)
         if not isinstance(result, jax.Array | np.ndarray | int | float):
+            hint = ": join them with jnp.concatenate" * isinstance(result, list | tuple | dict)
             raise ModelError(
                 f"{self.model.name} must return log-density terms, not {type(result).__name__}"
+                + hint
             )
         return jnp.asarray(result, float)
 

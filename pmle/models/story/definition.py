@@ -36,7 +36,7 @@ from pmle.models.tracing.reading import Names
 from pmle.models.tracing.traced import Traced
 from pmle.numerics.arrays import Params
 from pmle.numerics.settings import pmle_settings
-from pmle.params.declarations import map_named
+from pmle.params.trees import map_named
 
 _Settings = tuple[dict[str, Form], tuple[str, ...], Names]
 """A trace's known forms, its recorded methods, and the integer columns that it took as floats."""

@@ -28,6 +28,7 @@ from pmle.models.tracing import checks
 from pmle.models.tracing.overflow import Span, span_of
 from pmle.models.tracing.reading import Input, Inputs, Reader, Reading
 from pmle.numerics.arrays import Params
+from pmle.params.modules import restored
 
 if TYPE_CHECKING:
     from pmle.models.story.definition import StoryDefinition
@@ -325,7 +326,7 @@ def reader(
         recorder = _Recorder(notes, data, as_text, params, inputs)
         try:
             with checks.tracing(model.name):
-                model.function(params, Row(recorder))
+                model.function(restored(params), Row(recorder))
         except ModelError as error:
             # The guessed form of an absent covariate may be what made the user's code fail.
             absent = [name for name, _ in notes.reads if notes.known_forms[name] is None]

@@ -27,8 +27,8 @@ from pmle.models.story.replay import Replay
 from pmle.models.story.variables import Cells, Form, column_of, key
 from pmle.models.tracing import graph
 from pmle.numerics.arrays import Params
-from pmle.params.declarations import map_named
 from pmle.params.layout import leaves
+from pmle.params.trees import map_named
 
 if TYPE_CHECKING:
     from pmle.models.story.definition import StoryDefinition

@@ -40,6 +40,8 @@ def tracing(name: str) -> Iterator[None]:
         hint = ""
         if any(sign in str(error) for sign in ("Text", "__jax_array__", "must have integer")):
             hint = " To use a column's levels as numbers or indices, read it with .code(name)."
+        elif "string indexing" in str(error):
+            hint = " A table within the data is one matrix: to name its columns, give dict(table)."
         elif "left_censored" in str(error):
             hint = " For left censoring, leave the cell missing and put the limit in upper=."
         raise ModelError(f"{name} failed with {type(error).__name__}: {error}{hint}") from error
