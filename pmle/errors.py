@@ -1,7 +1,11 @@
 """The errors and warnings of pmle, and helpers that word their messages."""
 
 import difflib
+import textwrap
 from collections.abc import Iterable
+
+_MOST_CHARACTERS = 300
+"""How much of another library's message is quoted."""
 
 
 class DataError(ValueError):
@@ -74,3 +78,9 @@ def suggestion(wrong: object, known: Iterable[object]) -> str:
     if near is not None and str(near) != str(wrong):
         return f"Did you mean {near!r}?"
     return f"Choose from {listing(map(repr, names))}." if names else "There are none."
+
+
+def described(error: Exception) -> str:
+    """An exception's type, and the start of its message on one line."""
+    message = textwrap.shorten(str(error), _MOST_CHARACTERS, placeholder=" ...").rstrip(".")
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -12,7 +12,7 @@
   freedom.
 - `outcome` holds a draw against its fitted distribution in each row, for `residuals` and plots.
 - `remarks` and `summary` put a fit into words, `report` lays out any table, and `storage` writes a
-  fit to a file.
+  fit to a file. `roughness` adds what noise in a user's solver or integral means for the verdict.
 
 A *root* of a covariance C is a matrix R for which R R' = C. The `spread` is such a root on the
 scale of the user's parameters.

@@ -27,6 +27,8 @@ NEAR_EDGE = 16.0
 """A log or logit this far out is at its edge for all purposes, yet still has a slope."""
 _SAME_OBJECTIVE, _SAME_SHARE = 1e-5, 1e-10
 """In nats, and as a share. Rows whose objective is within their sum of the fit's are the fit's."""
+_NOISE_MARGIN = 30.0
+"""So are rows whose objective is within this many times its noise."""
 _INSIDE_COST = 0.01
 """In nats. The most that it may cost to bring estimates back from an edge."""
 
@@ -96,7 +98,9 @@ class Estimation:
             )
         with pmle_settings():
             try:
-                problem = bind(self.model, self.data, self.binding, Hosts())
+                problem = bind(
+                    self.model.starting_from(self.params), self.data, self.binding, Hosts()
+                )
             except DataError as error:
                 raise DataError(f"these are not the data of {self.source}: {error}") from error
         self._require_same_objective(problem)
@@ -106,7 +110,8 @@ class Estimation:
     def problem(self) -> Problem:
         """The same for work on the rows, which are refused if they have been edited since."""
         problem = self.joined()
-        if problem.rows.streamed and not problem.hosts.several:
+        # Neither files nor a function that is called from Python can be frozen as they were.
+        if (problem.rows.streamed and not problem.hosts.several) or problem.model.is_numeric:
             self._require_same_objective(problem)
         if problem.checksums is not None:
             problem.checksums.require_unchanged()
@@ -114,8 +119,9 @@ class Estimation:
 
     def _require_same_objective(self, problem: Problem) -> None:
         with pmle_settings():
-            value, expected = ModelObjective(problem).value(self.verdict.z), self.verdict.value
-        differs = abs(value - expected) > _SAME_OBJECTIVE + _SAME_SHARE * abs(expected)
+            objective, z, expected = ModelObjective(problem), self.verdict.z, self.verdict.value
+            gap = abs((value := objective.value(z)) - expected) - _SAME_SHARE * abs(expected)
+            differs = gap > _SAME_OBJECTIVE and gap > _NOISE_MARGIN * objective.noise(z)
         if differs and self.verdict.status != "unbounded":
             raise DataError(
                 f"these are not the data of {self.source}: they give the objective {-value:.6f} "

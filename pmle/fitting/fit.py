@@ -13,12 +13,13 @@ import optax
 
 from pmle.data.binding import Binding, reml_names
 from pmle.errors import FitWarning, MisplacedOption, ModelError, suggestion
-from pmle.fitting import remarks
+from pmle.fitting import remarks, roughness
 from pmle.fitting.estimation import Computed, Estimation, frozen
+from pmle.fitting.evaluate.lacking import require_derivatives
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.record import Fit, estimation_of
 from pmle.fitting.reml import solve_in_stages
-from pmle.fitting.search.first_point import Init, first_points
+from pmle.fitting.search.first_point import Init, first_points, given_values
 from pmle.fitting.search.options import Options
 from pmle.fitting.solve import ObjectiveOf
 from pmle.fitting.storage.checkpoint import Checkpoint
@@ -40,6 +41,7 @@ _MODEL_OPTIONS = {
     "levels": '@pmle.story(params, levels={"size": ["small", "large"]})',
     "log_prior": "@pmle.story(params, log_prior=f)",
     "expected_rows": '@pmle.story(params, expected_rows=lambda p: p["yield"])',
+    "derivatives": '@pmle.log_joint(params, derivatives="numeric")',
     "fix": 'pmle.fit(model.fix({"slope": 0.0}), data)',
 }
 """Options that belong to the model, each with an example."""
@@ -105,7 +107,8 @@ def fit(
     if batch_size and hosts.several:
         raise ModelError("batch_size works within one process: leave it out across several")
     with pmle_settings(), Progress(progress) as bar:
-        problem = bind(definition_of(model).for_new_fit(), data, binding, hosts)
+        definition = definition_of(model).for_new_fit().starting_from(given_values(init))
+        require_derivatives(problem := bind(definition, data, binding, hosts))
         columns, recorder = problem.rows.columns(), None
         if checkpoint is not None:
             recorder = open_checkpoint(checkpoint, problem, options, columns)
@@ -181,6 +184,7 @@ def fit_problem(
         # Latents have no mode under the wrong sign, so that has been refused already.
         if problem.program.by_hand and not problem.model.latents and options.is_dense(layout.size):
             verdict = sign.checked(objective, start, verdict)
+    verdict = roughness.reviewed(objective, verdict)
     verdict = verdict.with_findings([*noted, *remarks.about_constants(problem, verdict)])
     restricted = objective.restricted
     if layout.latent.any():

@@ -1,6 +1,8 @@
 """The middle of the sandwich covariance: the spread of the units' or the clusters' scores."""
 
+import functools
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,8 +17,8 @@ from pmle.models.problem import Part, Problem
 from pmle.models.program import Program
 from pmle.numerics.arrays import PyTree
 
-_STEP = 1e-3
-"""In standard errors. Scores that JAX cannot trace are central differences over this."""
+_STEP = 5e-3
+"""In standard errors. Scores that JAX cannot give are central differences over this."""
 
 
 class Sandwich(NamedTuple):
@@ -67,22 +69,49 @@ def cluster_notes(problem: Problem, cluster: object) -> list[str]:
     return [note] if note else []
 
 
+def _terms(program: Program, z: Array, arrays: PyTree) -> Array:
+    params = program.constrain(z)
+    # A sum over a Poisson number of rows varies by the mean square of its terms, which are
+    # therefore not centred: the -expected_rows of the log-likelihood is not random.
+    count = jnp.log(program.expected_rows(params)) if program.is_extended else 0.0
+    return program.terms(params, arrays) + count
+
+
+def _by_chunk(function: Callable[[PyTree], Array], part: Part) -> Array:
+    if part.chunks is None:
+        return function(part.arrays)
+    return jnp.concatenate(jax.lax.map(function, part.arrays))
+
+
+def _terms_of_part(program: Program, z: Array, part: Part) -> Array:
+    return _by_chunk(functools.partial(_terms, program, z), part)
+
+
 def _scores(program: Program, z: Array, directions: Array, part: Part) -> Array:
     """Each unit's slope along each direction."""
 
     def chunk(arrays: PyTree) -> Array:
-        def terms(z: Array) -> Array:
-            params = program.constrain(z)
-            # A sum over a Poisson number of rows varies by the mean square of its terms, which
-            # are therefore not centred: the -expected_rows of the log-likelihood is not random.
-            count = jnp.log(program.expected_rows(params)) if program.is_extended else 0.0
-            return program.terms(params, arrays) + count
+        def along(direction: Array) -> Array:
+            return jax.jvp(lambda z: _terms(program, z, arrays), (z,), (direction,))[1]
 
-        return jax.vmap(lambda direction: jax.jvp(terms, (z,), (direction,))[1], 1, 1)(directions)
+        return jax.vmap(along, 1, 1)(directions)
 
-    if part.chunks is None:
-        return chunk(part.arrays)
-    return jnp.concatenate(jax.lax.map(chunk, part.arrays))
+    return _by_chunk(chunk, part)
+
+
+def _differenced_scores(problem: Problem, z: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    """What `_scores` gives, for terms that have no forward mode."""
+    program = problem.program
+
+    def terms(z: np.ndarray) -> np.ndarray:
+        if not program.traceable:
+            return problem.terms(problem.params(z))
+        compiled = program.compiled(_terms_of_part)
+        return gather(problem.rows.units().pieces, lambda part: compiled(z, part))
+
+    with np.errstate(invalid="ignore"):
+        changes = [terms(z + move) - terms(z - move) for move in _STEP * directions.T]
+    return np.transpose(changes) / (2 * _STEP)
 
 
 def _score_sums(
@@ -91,12 +120,10 @@ def _score_sums(
     """Each unit's or cluster's score, whose outer products add up, and the units' total square."""
     units, compiled = problem.rows.units(), problem.program.compiled(_scores)
     weights, counted = units.weights[:, None], units.weights != 0
-    if problem.program.traceable:
+    if problem.program.traceable and problem.program.modes().forward:
         scores = gather(units.pieces, lambda part: compiled(z, root, part))
     else:
-        moves = _STEP * np.vstack([root.T, -root.T])
-        ahead, behind = np.split(np.array([problem.terms(problem.params(z + m)) for m in moves]), 2)
-        scores = (ahead - behind).T / (2 * _STEP)
+        scores = _differenced_scores(problem, z, root)
     scores = np.where(weights != 0, scores, 0.0)
     # A frequency of 3 is three independent rows. A sampling weight of 3 is one row, tripled.
     of_units = (weights if problem.binding.sampling else np.sqrt(weights)) * scores

@@ -10,7 +10,7 @@ import numpy as np
 
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.models.problem import Problem
-from pmle.optimize.differences import Differenced
+from pmle.optimize.differences.shortcut import Differenced
 from pmle.optimize.driver import MAX_LOG_STEP, Driver
 from pmle.optimize.objective import Objective
 from pmle.optimize.steps import Newton

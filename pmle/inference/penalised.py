@@ -25,9 +25,10 @@ from pmle.inference.quantity import Quantity, compiled
 from pmle.models.tracing.traced import Traced, trace
 from pmle.numerics.arrays import EitherArray
 from pmle.numerics.logspace import to_line
+from pmle.optimize.differences.gradients import GradientDifferences
 from pmle.optimize.driver import MAX_LOG_STEP
 from pmle.params.layout import leaves
-from pmle.params.transforms import link
+from pmle.params.transforms import link, link_slope
 
 _ON_EDGE = 300.0
 """A log or logit beyond this was moved exactly onto its edge, and has no slope to start from."""
@@ -72,7 +73,37 @@ class _OnFunction(NamedTuple):
             return packed + np.asarray(own)
 
 
-def _height(penalty: _OnCoordinates | _OnFunction, links: np.ndarray) -> float:
+class _ByDifferences:
+    """What `_OnFunction` is, for a quantity of which JAX has no second derivatives."""
+
+    def __init__(
+        self, quantity: Quantity, entries: list[int], target: np.ndarray, width: np.ndarray
+    ) -> None:
+        self._quantity, self._entries, self.target, self.width = quantity, entries, target, width
+        self._differences = GradientDifferences(self._first_order, quantity.layout.is_log_scale)
+
+    def _first_order(self, z: np.ndarray) -> np.ndarray:
+        quantity, entries, layout = self._quantity, self._entries, self._quantity.layout
+        values, ends = layout.values(z), (quantity.low[entries], quantity.high[entries])
+        chosen = quantity.at(values[None])[0, entries]
+        residuals = (link(chosen, *ends) - self.target) / self.width
+        pulls = residuals / self.width * link_slope(chosen, *ends)
+        slopes = np.where(layout.free, quantity.slopes_at(values)[entries], 0.0)
+        grad = pulls @ slopes @ layout.derivatives(z, np.eye(len(z)))
+        return np.append(residuals @ residuals / 2, grad)
+
+    def added_to(
+        self, packed: np.ndarray, z: np.ndarray, columns: EitherArray | None
+    ) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            own = self._differences.derivatives(z, None if columns is None else np.asarray(columns))
+            return packed + np.concatenate(own, axis=None)
+
+
+_Pull = _OnCoordinates | _OnFunction | _ByDifferences
+
+
+def _height(penalty: _Pull, links: np.ndarray) -> float:
     """The penalty's value, where its entries have these logs or logits."""
     residuals = (links - penalty.target) / penalty.width
     return residuals @ residuals / 2
@@ -180,8 +211,11 @@ class Profiler:
         quantity, layout = self.quantity, self.estimation.layout
         target, width = np.array(target, float), np.array(width, float)
         coordinates = self._coordinates[entries]
-        penalty: _OnCoordinates | _OnFunction = _OnCoordinates(coordinates, target, width)
-        if derived := coordinates.min() < 0:
+        penalty: _Pull = _OnCoordinates(coordinates, target, width)
+        derived, function = coordinates.min() < 0, quantity.function
+        if function is not None and function.differentiability().order < 2:
+            penalty = _ByDifferences(quantity, entries, target, width)
+        elif derived:
             ends = quantity.low[entries], quantity.high[entries]
             penalty = _OnFunction(self._traced, np.array(entries), target, width, *ends)
         try:
@@ -202,7 +236,7 @@ class Profiler:
         onward = layout.from_edge(z, NEAR_EDGE) if on_edge.any() else z
         return ProfilePoint(onward, links, drop, trusted)
 
-    def _maximum(self, start: ProfilePoint, penalty: _OnCoordinates | _OnFunction) -> Maximum:
+    def _maximum(self, start: ProfilePoint, penalty: _Pull) -> Maximum:
         """Predict the penalised maximum and correct that, or else climb and judge in full."""
         problem = self._problem.replace(penalty=penalty)
         quick = start.root is not None or self._accuracy.height_only
@@ -213,9 +247,9 @@ class Profiler:
         trusted = verdict.status not in ("unfinished", "unbounded")
         return Maximum(verdict.z, verdict.value, root, trusted)
 
-    def _predicted(self, start: ProfilePoint, penalty: _OnCoordinates | _OnFunction) -> Prediction:
+    def _predicted(self, start: ProfilePoint, penalty: _Pull) -> Prediction:
         """The point along the profile's tangent at which the penalty should hold its entries."""
-        if start.root is None or start.slopes is None or isinstance(penalty, _OnFunction):
+        if start.root is None or start.slopes is None or not isinstance(penalty, _OnCoordinates):
             return Prediction(start.z)
         # The tangent is the regression of all the coordinates on those that are pulled. The
         # profile's slope holds those short of their target.

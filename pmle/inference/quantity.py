@@ -22,6 +22,7 @@ from pmle.models.tracing import graph
 from pmle.models.tracing.checks import tracing
 from pmle.models.tracing.operators import careful_operators
 from pmle.models.tracing.traced import Memo, Traced, trace
+from pmle.numerics import callbacks
 from pmle.numerics.arrays import EitherArray, Params, PyTree
 from pmle.numerics.compiling import jit
 from pmle.params.layout import Layout, leaves
@@ -40,6 +41,8 @@ _ROUNDING = 1e-12
 """A quantity that changes by less than this share of its value is constant."""
 _UNMOVED = 1e-6
 """In standard errors. A quantity that moves less than this along a flat ridge is determined."""
+_STEP = 2e-3
+"""In standard errors. Slopes that JAX cannot give are central differences over this."""
 _FEW_ROWS = 500
 """Up to this many rows are evaluated one by one, which is quicker than compiling a batch."""
 _MOST_COMPILED = 128
@@ -64,8 +67,19 @@ def _for_rows(traced: Traced, rows: Array) -> Array:
 
 def _jacobian(traced: Traced, values: Array) -> Array:
     outputs = sum(graph.array_type(atom).size for atom in traced.structure.jaxpr.outvars)
-    differentiate = jax.jacfwd if outputs >= len(values) else jax.jacrev
-    return differentiate(functools.partial(_flattened, traced))(values)
+    forward = outputs >= len(values) and traced.differentiability().forward
+    return (jax.jacfwd if forward else jax.jacrev)(functools.partial(_flattened, traced))(values)
+
+
+def _from_numpy(of: Callable[[Params], PyTree], estimates: Params) -> Callable[[Params], PyTree]:
+    """A NumPy function of the parameters, as one that JAX can trace."""
+
+    def arrays(params: Params) -> PyTree:
+        return map_named(lambda _, leaf: np.asarray(leaf, float), of(params))
+
+    with tracing(f"the quantity {getattr(of, '__name__', '<lambda>')}"):
+        like = arrays(restored(estimates))
+    return functools.update_wrapper(functools.partial(callbacks.on_host, arrays, like), of)
 
 
 def _labels(layout: Layout, function: Callable[[Params], PyTree]) -> list[Axes]:
@@ -101,7 +115,12 @@ class Quantity:
         if isinstance(of, Derivable):
             self._adopt(of.derived(estimation))
         elif callable(of):
-            self._derive(of)
+            try:
+                self._derive(of)
+            except ModelError:
+                if not estimation.model.is_numeric:
+                    raise
+                self._derive(_from_numpy(of, estimation.params))
         else:
             self._select(of)
         if self.layout.latent.any():
@@ -223,8 +242,21 @@ class Quantity:
     @functools.cached_property
     def slopes(self) -> np.ndarray:
         """A function's derivatives in all the flat scalars, fixed ones too."""
+        return self.slopes_at(self.estimation.values)
+
+    def slopes_at(self, values: np.ndarray) -> np.ndarray:
+        """The same at other values. Differences serve if JAX has no mode that is affordable."""
         assert self.function is not None
-        return np.asarray(compiled(_jacobian, self.function)(self.estimation.values))
+        modes, layout = self.function.differentiability(), self.layout
+        if modes.forward or (modes.order and len(self.index) <= 2 * len(values)):
+            return np.asarray(compiled(_jacobian, self.function)(values))
+        errors = np.linalg.norm(self.estimation.curvature_spread, axis=1)
+        scales = np.where(errors > 0, errors, _STEP * (np.abs(values) + (values == 0)))
+        room = np.minimum(values - layout.low, layout.high - values)
+        steps = _STEP * np.where(room > 0, np.minimum(scales, room), scales)
+        ahead, behind = values + np.diag(steps), values - np.diag(steps)
+        with np.errstate(invalid="ignore"):
+            return (self.at(ahead) - self.at(behind)).T / (ahead - behind).diagonal()
 
     def depends_on(self, scalars: np.ndarray) -> np.ndarray:
         """Which entries move with any of the marked scalars."""

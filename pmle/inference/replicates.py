@@ -131,7 +131,7 @@ def fit_replicates(
     problem, start = estimation.problem().replace(hosts=Hosts()), estimation.inner_point
     root = estimation.root() if estimation.verdict.status == "regular" else None
     count, batched = batch.block_size(scheme.terms, 2, n), len(start) and not problem.is_restricted
-    batched = batched and problem.program.traceable
+    batched = batched and problem.program.has_hessian
 
     z, status = np.repeat([start], n, axis=0), np.full(n, "regular", "U16")
     latent, waiting = problem.layout.latent, dict[int, Problem]()

@@ -80,6 +80,8 @@ class Definition(ABC):
     """In an extended likelihood, the mean number of rows as a function of the parameters."""
     recent: Recent = field(default_factory=Recent)
     traces: Traces = field(default_factory=Traces)
+    is_numeric: ClassVar[bool] = False
+    """Whether the user's functions may be NumPy code, which cannot be traced."""
     kind: ClassVar[str]
     """What the model's repr calls it."""
 
@@ -166,6 +168,10 @@ class Definition(ABC):
         """The model for one fit. It keeps levels and knots, but not which columns are aliased."""
         designs = {name: design.without_rows() for name, design in self.designs.items()}
         return self.afresh().replace(designs=designs, modes=None)
+
+    def starting_from(self, values: Mapping[str, object] | None) -> Self:
+        """The model, told of values at which it runs, in case binding it has to call it."""
+        return self
 
     def for_some_rows(self) -> Self:
         """The model for a part of its rows. It learns again only which columns are aliased."""

@@ -7,7 +7,6 @@ the terms that are not finite.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike
@@ -17,6 +16,7 @@ from pmle.dist import Distribution, traits
 from pmle.dist.base import check_arguments
 from pmle.dist.guards import recording_uses
 from pmle.errors import DataError, ModelError
+from pmle.numerics.compiling import jit_for_few_runs
 
 PARAMETER = object()
 """The tag of whatever depends on the parameters."""
@@ -44,7 +44,7 @@ def with_uses(
 
 def replay(function: Callable[..., object], *arguments: object) -> list[Use]:
     """Run the function and return its outermost calls of `log_prob`."""
-    uses = jax.jit(lambda *arguments: with_uses(function, *arguments)[1])(*arguments)
+    uses = jit_for_few_runs(lambda *arguments: with_uses(function, *arguments)[1])(*arguments)
     return [Use(family, np.asarray(x)) for family, x in uses]
 
 

@@ -117,7 +117,7 @@ def _response(model: Definition, probe: Probe) -> np.ndarray:
     data = Dataset({name: _repeated(rows, lengths.get(name)) for name, rows in columns})
     data.bare = probe["bare"]
     points = [layout.tree(values) for values in np.atleast_2d(probe["values"])]
-    log_prior = jax.jit(prior.__call__) if (prior := model.prior()) else lambda _: 0.0
+    log_prior = jit(prior.__call__) if (prior := model.prior()) else lambda _: 0.0
     if probe.get("refused"):
         terms = [np.zeros(0) for _ in points]
     elif isinstance(model, StoryDefinition):

@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from pmle.models.tracing.modes import Modes
 from pmle.models.tracing.traced import Fingerprint, Memo, Traced
 from pmle.numerics.arrays import Params, PyTree
 from pmle.numerics.compiling import jit, jit_for_few_runs, jit_for_many_runs
@@ -68,7 +69,7 @@ class Program(ABC):
     wide: bool = False
     """Whether a derivative takes so much memory that they should be taken one at a time."""
     traceable: bool = True
-    """Whether `terms` is JAX code. If not, the rows' integral is a `Marginal` that gives them."""
+    """Whether `terms` is JAX code. If not, the rows give them: a `Marginal` does, or NumPy."""
     highest_derivative: int = 2
     """How many times `terms` may be differentiated."""
 
@@ -113,6 +114,24 @@ class Program(ABC):
     @abstractmethod
     def is_linear(self) -> bool:
         """Whether its graph shows a generalised linear or mixed model, or a mixture of those."""
+
+    @abstractmethod
+    def modes_of_terms(self) -> Modes:
+        """The derivatives that the user's function has, in parameters and continuous latents."""
+
+    def modes(self) -> Modes:
+        """The derivatives that JAX can take of the whole log-joint."""
+
+        def find() -> Modes:
+            others = filter(None, (self.graphs.log_prior, self.graphs.expected_rows))
+            return self.modes_of_terms().combined(*(each.differentiability() for each in others))
+
+        return self.shared.get("modes", find)
+
+    @property
+    def has_hessian(self) -> bool:
+        """Whether compiled code can differentiate it twice, as a batch of fits must."""
+        return self.traceable and self.modes().order == 2
 
     def using(self, graphs: Graphs) -> Self:
         """The same program with other constants, and with nothing that holds on to the model."""

@@ -5,5 +5,6 @@
 - `chains` and `blocked_chains` hold the forward algorithm for hidden Markov chains.
 - `partials` gives such functions closed-form derivatives.
 - `arrays`, `forward`, `compiling` and `settings` adapt JAX's arrays, derivatives and compiler.
-- `lapack` works around a deadlock in older versions of JAX.
+- `rewriting` edits a graph before it is compiled: `callbacks` keeps host callbacks in float64, and
+  `lapack` works around a deadlock in older versions of JAX.
 """

@@ -10,10 +10,11 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import jax
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from pmle.numerics import lapack
+from pmle.numerics import callbacks, lapack
 from pmle.numerics.arrays import PyTree
+from pmle.numerics.rewriting import rewritten
 
 # jax 0.10's fusion emitters triple the time to compile. Later versions drop the option.
 _OPTIMISED = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
@@ -47,12 +48,9 @@ def jit(function: Callable[..., PyTree], runs: int = _USUAL_RUNS) -> Callable[..
     inner = jax.jit(function)
 
     def guarded(*arguments: PyTree) -> PyTree:
-        if not (lapack.DEADLOCKS and on_cpu()):
-            return inner(*arguments)
         closed, shapes = jax.make_jaxpr(inner, return_shape=True)(*arguments)
-        leaves = jax.core.eval_jaxpr(
-            lapack.in_small_batches(closed.jaxpr), closed.consts, *jax.tree.leaves(arguments)
-        )
+        jaxpr = rewritten(closed.jaxpr, _guarded)
+        leaves = jax.core.eval_jaxpr(jaxpr, closed.consts, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
     guarded.__name__ = function.__name__
@@ -69,6 +67,13 @@ def jit(function: Callable[..., PyTree], runs: int = _USUAL_RUNS) -> Callable[..
         return (quick if is_short[key] else optimised)(*arguments)
 
     return run
+
+
+def _guarded(equation: JaxprEqn) -> JaxprEqn:
+    """The equation, or a safer form of it."""
+    if lapack.DEADLOCKS and on_cpu():
+        equation = lapack.in_small_batches(equation)
+    return callbacks.made_safe(equation)
 
 
 def jit_for_many_runs(function: Callable[..., PyTree]) -> Callable[..., PyTree]:

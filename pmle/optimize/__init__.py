@@ -4,8 +4,7 @@ The *loss* is minus the log-joint, in nats, as a function of the free coordinate
 one run of an optimiser from one start: it lowers the loss, and so raises the likelihood.
 
 - `objective` is the interface to the loss and its derivatives.
-- `differences` gives Hessians from finite differences, where exact ones are slow to compile.
-  `gradients` does so where there are no exact ones.
+- `differences` stands in for the derivatives that a loss lacks, or that are slow to compile.
 - `driver` is the one loop that takes steps, and `steps` has the kinds of step that it can take.
 - `trust_region` and `secant` hold the formulas for Newton and BFGS steps.
 - `rounds` decides when a user's optax optimiser has finished.

@@ -90,6 +90,10 @@ class Cause(Enum):
         "{names} cannot be trusted. Replace abs, maximum or a Laplace draw around the latent with "
         "something smooth, such as softplus or StudentT.",
     )
+    NOISE = (
+        "unfinished",
+        "The function is too noisy for its derivatives to locate a maximum in {names}.",
+    )
     NO_PROGRESS = (
         "unfinished",
         "Progress stalled short of a maximum in {names}. Check the objective for jumps or lost "

@@ -11,7 +11,7 @@ from jax import Array
 
 from pmle.models.marginal import Marginal
 from pmle.models.program import Program
-from pmle.optimize.gradients import GradientDifferences
+from pmle.optimize.differences.gradients import GradientDifferences
 from pmle.params.layout import leaves
 
 
@@ -36,9 +36,7 @@ class MarginalLoss:
     def __init__(self, marginal: Marginal, program: Program) -> None:
         self._marginal, self._program, self._layout = marginal, program, program.layout
         self._axes = np.eye(self._layout.size)
-        self._differences = GradientDifferences(
-            lambda z: self._first_order(z)[1:], self._layout.is_log_scale
-        )
+        self._differences = GradientDifferences(self._first_order, self._layout.is_log_scale)
         self._gradient: tuple[np.ndarray, np.ndarray] | None = None
         self._slopes: tuple[np.ndarray, np.ndarray] | None = None
         """Each of these two is a point, and the last result for it."""
@@ -62,21 +60,20 @@ class MarginalLoss:
     def packed(self, z: np.ndarray, basis: np.ndarray | None) -> np.ndarray:
         """The loss, its gradient, and its Hessian times any basis."""
         first = self._first_order(z)
-        if basis is None or not (basis.size and np.isfinite(first).all()):
-            return np.append(first, np.full(0 if basis is None else basis.size, np.nan))
-        gradient, hessian = self._differences.at(z, first[1:])
+        if basis is None:
+            return first
+        value, gradient, hessian = self._differences.derivatives(z, self._axes)
         self._gradient = z.copy(), first
-        if self._may_absorb:
+        if self._may_absorb and np.isfinite(first).all():
             is_flat = ~(hessian.any(axis=0) | self._layout.is_log_scale)
             self._may_absorb, self._absorbed = False, np.where(is_flat, z, np.nan)
-        return np.concatenate([first[:1], gradient, hessian @ basis], axis=None)
+        return np.concatenate([value, gradient, hessian @ basis], axis=None)
 
     def products(self, z: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """The Hessian times some columns."""
         if directions.shape[1] >= len(z):
             return self.packed(z, directions)[1 + len(z) :].reshape(directions.shape)
-        along = self._differences.along
-        return np.transpose([along(z, each)[0] if each.any() else each for each in directions.T])
+        return self._differences.hessian_times(z, directions)
 
     def joint(self, z: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """What `restricted.Joint` gives. `columns` stacks the offsets and the directions.

@@ -1,6 +1,7 @@
 """Evaluate a problem's loss from the host, be its rows in memory, on devices, or streamed."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -10,20 +11,21 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from pmle.fitting.evaluate import sharding
+from pmle.fitting.evaluate import lacking, sharding
 from pmle.fitting.evaluate.integrated import integrated_scalars
 from pmle.fitting.evaluate.losses import ModelLoss, Summands
 from pmle.fitting.evaluate.marginal import MarginalLoss
 from pmle.fitting.evaluate.restricted import Restricted
 from pmle.fitting.evaluate.smoothed import Smoothed
 from pmle.models.latent_arrays import LatentArrays
+from pmle.models.log_joint.numeric import NumericProgram
 from pmle.models.marginal import Marginal
 from pmle.models.problem import Part, Parts, Problem
 from pmle.models.program import Program
 from pmle.numerics.arrays import EitherArray, PyTree
 from pmle.numerics.compiling import on_cpu, work_of
 from pmle.numerics.settings import in_threads
-from pmle.optimize.gradients import STEP
+from pmle.optimize.differences.gradients import STEP
 from pmle.optimize.objective import Objective
 
 _RESIDENT_BYTES = 192 * 2**20
@@ -81,10 +83,6 @@ _ON_HOST: dict[Kernel, Callable[..., np.ndarray]] = {
 """What takes each kernel's place if the program is not traceable."""
 
 
-def _log_prior(program: Program, z: Array) -> Array:
-    return program.log_prior(program.constrain(z))
-
-
 def _with_loss(
     program: Program,
     function: Callable[..., PyTree],
@@ -136,27 +134,30 @@ class ModelObjective(Objective):
     On a CPU, data in several parts are evaluated in threads, straight from the user's arrays.
     Otherwise the data move to the device, or are dealt out to the devices, once. Streamed rows add
     up their blocks, and then the other processes' sums. A penalty is added on the host, so that it
-    leaves the model's compiled code as it is. REML's loss is put together on the host too.
+    leaves the model's compiled code as it is. REML's loss is put together on the host too, and so
+    are any finite differences.
     """
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.layout = problem, problem.layout
         program, rows, devices = problem.program, problem.rows, problem.hosts.devices
         self.cost, self._local = rows.count_cells(), not (devices or rows.streamed)
-        if not program.traceable:
-            self.cost, self._local = max(self.cost, _HOST_CELLS), False
-        self._marginal = None
+        lacking.require_derivatives(problem)
+        self._differences = lacking.differences_for(problem, self._first_order)
+        self.exact, self._marginal = self._differences is None, None
         if isinstance(rows.integral, Marginal):
+            self.cost, self._local = max(self.cost, _HOST_CELLS), False
             self._marginal = MarginalLoss(rows.integral, program)
         self.restricted: Restricted | Smoothed | None = None
         if problem.is_smoothed:
             self.restricted = Smoothed(problem, _restricted_of)
         elif problem.binding.reml:
             self.restricted = self._restricted()
-        self.traceable = self._local and problem.penalty is None and self.restricted is None
+        is_plain = self.exact and self.restricted is None
+        self.traceable = self._local and problem.penalty is None and is_plain
         self.on_host = on_cpu() or not self.traceable
         work = (self.cost + self.size) * self.size
-        has_choice = on_cpu() and self.size > 0 and self.restricted is None and program.traceable
+        has_choice = on_cpu() and self.size > 0 and is_plain and program.traceable
         dwarfed = program.slow_to_compile and work * program.effort < _CHEAP_BESIDE_COMPILING
         # A mixture is recognised from exact curvatures, and its many starts repay compiling them.
         one_short_climb = self.cost < _DIFFERENCED_CELLS and not (program.mixes or program.may_mix)
@@ -181,7 +182,7 @@ class ModelObjective(Objective):
             return packed[0], packed[1 : size + 1], packed[size + 1 :].reshape(size, size)
 
         def marginal(z: np.ndarray) -> tuple[float, np.ndarray]:
-            packed = self._evaluate(_packed, (1 + size,), z, None)
+            packed = self._first_order(z)
             return packed[0], packed[1:]
 
         integrated = integrated_scalars(layout, self.problem.binding.reml)[layout.scalar_of]
@@ -256,13 +257,33 @@ class ModelObjective(Objective):
                 results.append(problem.hosts.add(local, np.asarray(z)))
             return np.sum(results, axis=0)
 
+    def _first_order(self, z: np.ndarray) -> np.ndarray:
+        return self._evaluate(_packed, (1 + len(z),), z, None)
+
+    def value(self, z: np.ndarray) -> float:
+        if self._differences is None:
+            return super().value(z)
+        packed = np.append(self._differences.value(z), np.zeros(len(z)))
+        if self.problem.penalty is not None:
+            packed = self.problem.penalty.added_to(packed, z, None)
+        return float(packed[0]) if math.isfinite(packed[0]) else np.inf
+
     def derivatives(
         self, z: EitherArray, basis: EitherArray | None = None
+    ) -> tuple[np.ndarray, ...]:
+        return self._derivatives(z, basis, rough=False)
+
+    def _derivatives(
+        self, z: EitherArray, basis: EitherArray | None, *, rough: bool
     ) -> tuple[np.ndarray, ...]:
         size = len(z)
         columns = self._identity if basis is None else basis
         length = 1 + size + (0 if columns is None else size**2)
-        if self.restricted is None:
+        if self._differences is not None:
+            given = None if basis is None else np.asarray(basis)
+            parts = self._differences.derivatives(np.asarray(z), given, rough=rough)
+            packed = np.concatenate(parts, axis=None)
+        elif self.restricted is None:
             packed = self._evaluate(_packed, (length,), z, columns)
         else:
             packed = np.concatenate(self.restricted.derivatives(z, columns), axis=None)
@@ -273,8 +294,12 @@ class ModelObjective(Objective):
 
     @functools.cached_property
     def operations(self) -> float:
-        """About how many operations one value of the loss takes, by the count of its graph."""
+        """About how many operations one gradient takes, by the count of the loss's graph."""
         program, params = self.problem.program, self.problem.params(np.zeros(self.size))
+        if isinstance(program, NumericProgram):
+            return program.operations * self.size
+        if not program.traceable:
+            return np.inf
 
         def of_part(part: Part) -> float:
             arrays = (
@@ -304,12 +329,16 @@ class ModelObjective(Objective):
                 packed[start : start + len(some)] = results[: len(some)]
         else:
             axes = np.eye(size)
+            rough = functools.partial(self._derivatives, rough=True)
+            derivatives = self.derivatives if self.exact else rough
             for k, z in enumerate(points):
-                packed[k] = np.concatenate(self.derivatives(z, axes), axis=None)
+                packed[k] = np.concatenate(derivatives(z, axes), axis=None)
         return packed[:, 0], packed[:, 1 : 1 + size], packed[:, 1 + size :].reshape(-1, size, size)
 
     def hessian_times(self, z: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        if self.restricted is None:
+        if self._differences is not None:
+            products = self._differences.hessian_times(z, directions)
+        elif self.restricted is None:
             products = self._evaluate(_products, directions.shape, z, directions)
         else:
             products = self.restricted.derivatives(z, directions)[2]
@@ -329,10 +358,19 @@ class ModelObjective(Objective):
         return values
 
     def rounding(self) -> float:
+        if self._differences is not None:
+            return self._differences.rounding()
         integral = self.problem.rows.integral
         return integral.rounding() if isinstance(integral, Marginal) else 0.0
+
+    def noise(self, z: np.ndarray) -> float:
+        """The scatter of the loss about a smooth curve near z, if differences have to know it."""
+        if not self.problem.model.is_numeric:
+            return 0.0
+        self.derivatives(z, np.eye(len(z)))
+        return self.rounding()
 
     def log_prior(self, z: np.ndarray) -> float:
         """The prior's share of the log-joint."""
         program = self.problem.program
-        return float(program.compiled(_log_prior)(z)) if program.has_prior else 0.0
+        return float(program.compiled(lacking.prior_at)(z)) if program.has_prior else 0.0

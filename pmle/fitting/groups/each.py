@@ -17,13 +17,14 @@ from pmle.data.dataset import Dataset
 from pmle.errors import DataError, FitWarning, ModelError, listing
 from pmle.fitting import batch, remarks, together
 from pmle.fitting.evaluate.integrated import integrated_scalars
+from pmle.fitting.evaluate.lacking import require_derivatives
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.fit import check_options, fit_problem
 from pmle.fitting.groups import grouping
 from pmle.fitting.groups.fits import Fits
 from pmle.fitting.groups.grouping import Grouping, Stack, Subset
 from pmle.fitting.groups.results import Results
-from pmle.fitting.search.first_point import Init, first_points
+from pmle.fitting.search.first_point import Init, first_points, given_values
 from pmle.fitting.search.mixtures import is_mixture
 from pmle.fitting.search.options import LARGEST_DENSE, NEWTON_STEPS, Options
 from pmle.fitting.solve import ObjectiveOf
@@ -91,7 +92,7 @@ def fit_each(
     check_options(model, options, misplaced)
     binding, definition = (
         Binding(weights, weighting, missing, reml_names(reml)),
-        definition_of(model).for_new_fit(),
+        definition_of(model).for_new_fit().starting_from(given_values(init)),
     )
     with pmle_settings(), Progress(progress, "groups") as bar:
         with hosts.together():
@@ -113,11 +114,14 @@ def fit_each(
             None if checkpoint is None else _open(checkpoint, results, table, groups, options)
         )
         first_points(results.layout, init, {})  # which refuses a bad init once, not for each group
+        with contextlib.suppress(DataError):
+            require_derivatives(results.problem(0))
         restricted = integrated_scalars(results.layout, binding.reml) | results.layout.latent
 
         plain = optimizer is None and (starts or 1) == 1 and not (batch_size or binding.sampling)
         if plain and not restricted.any() and 0 < results.layout.size <= LARGEST_DENSE:
-            batched = list(stacks) if starts else _with_one_start(list(stacks), results, init)
+            batched = [stack for stack in stacks if stack.program.has_hessian]
+            batched = batched if starts else _with_one_start(batched, results, init)
             _solve_stacks(batched, init, max_steps, results, bar, hosts.devices)
         results.remarks = (*noted, *remarks.about_formulas(definition))
         for group in np.flatnonzero(results.regular)[:1].tolist():

@@ -14,6 +14,11 @@ from pmle.params.transforms import link
 Init = Mapping[str, object] | Fit | None
 
 
+def given_values(init: Init) -> Mapping[str, object] | None:
+    """The option `init` as values by name."""
+    return init.params if isinstance(init, Fit) else init
+
+
 def first_points(
     layout: Layout, init: Init, suggested: Mapping[str, np.ndarray], count: int = 1
 ) -> tuple[np.ndarray, np.ndarray]:

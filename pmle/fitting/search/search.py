@@ -17,7 +17,7 @@ from pmle.fitting.search.multistart import Multistart
 from pmle.fitting.search.options import Options
 from pmle.fitting.search.rivals import EQUAL_LOSS
 from pmle.models.problem import Problem
-from pmle.optimize.differences import Differenced
+from pmle.optimize.differences.shortcut import Differenced
 from pmle.optimize.driver import Driver, Recorder
 from pmle.optimize.objective import Divided, Objective
 from pmle.optimize.progress import Progress

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from pmle.dist import Distribution, traits
-from pmle.errors import ModelError
+from pmle.errors import ModelError, described
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.search.scatter.draws import Draws
+from pmle.numerics import callbacks
 from pmle.params.layout import Layout
 
 _TRIES_WORK, _FEWEST_TRIES, _MOST_TRIES = 2e8, 20, 400
@@ -50,6 +51,14 @@ def finite_starts(
         redrawn = [np.full(span.stop - span.start, rng.random() < share) for span in layout.spans]
         if objective.is_finite(trial := np.where(np.concatenate(redrawn), drawn, z)):
             yield trial
+    if not problem.model.is_numeric:
+        with callbacks.failures() as errors:
+            objective.value(nearby)
+        for error in errors[:1]:
+            raise ModelError(
+                f"{problem.model.name} is not finite at any start tried, and a callback in it "
+                f"raised {described(error)}. Correct that, or give an init at which it runs."
+            ) from error
     problem.rows.explain(problem.params(nearby))
     if not np.isfinite(objective.log_prior(nearby)):
         raise ModelError("the prior is not finite at any start tried: give an init where it is")

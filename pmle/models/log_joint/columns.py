@@ -1,6 +1,7 @@
 """The data as a log-joint sees them, and notes on the columns that it reads."""
 
 from collections.abc import Callable, Hashable, Iterator
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
 
 import jax
@@ -35,15 +36,17 @@ class DataView:
         read: Callable[[Hashable, bool], Any],
         linear: Callable[["DataView", str], jax.Array],
         path: Path = (),
+        xp: ModuleType = jnp,
     ) -> None:
         self._names, self._read, self._linear, self._path = names, read, linear, path
+        self._xp = xp
 
     def __getitem__(self, name: Hashable | list[Hashable]) -> Any:
         if isinstance(name, list):
-            return jnp.stack([self[one] for one in name], axis=-1)
+            return self._xp.stack([self[one] for one in name], axis=-1)
         path = (*self._path, name)
         if name_at(path) not in self._names and keys_within(self._names, path):
-            return DataView(self._names, self._read, self._linear, path)
+            return DataView(self._names, self._read, self._linear, path, self._xp)
         return self._read(name_at(path), False)
 
     def code(self, name: Hashable) -> jax.Array:

@@ -116,18 +116,23 @@ class LogJoint(Definition):
         if program.model.needs_rows:
             rows = _rows_that_count(data, None if weights is None else binding.repeats(weights))
             program = program.model.learnt_from(rows)._program(data)
+        whole = self._rows(program, data, given, weights)
+        return Problem(program.model, program, whole, n_obs, binding, binding.is_doubtful(weights))
+
+    def _rows(
+        self, program: WholeProgram, data: Dataset, given: Dataset, weights: np.ndarray | None
+    ) -> WholeData:
         arrays = [program.model.array(data[read.column], read) for read in program.inputs]
         if program.index_sources:
             sites = program.compiled(WholeProgram.indices)(arrays)
             checks.check_indices(sites, program.index_sources)
-        whole = WholeData(
+        return WholeData(
             data=data,
             given=given,
             parts=(Part(arrays, weights),),
             integral=LatentArrays(program, arrays) if self.latents else None,
             program=program,
         )
-        return Problem(program.model, program, whole, n_obs, binding, binding.is_doubtful(weights))
 
     def resolved(
         self, data: Dataset, some: Dataset, weights: np.ndarray | None, binding: Binding

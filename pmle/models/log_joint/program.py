@@ -13,6 +13,7 @@ from pmle.models import explain, linearity
 from pmle.models.log_joint.columns import ColumnArray, ColumnsRead
 from pmle.models.program import Graphs, Program
 from pmle.models.tracing import checks, graph
+from pmle.models.tracing.modes import Modes
 from pmle.models.tracing.operators import careful_operators
 from pmle.models.tracing.reading import Input, Reading
 from pmle.models.tracing.traced import trace
@@ -20,6 +21,19 @@ from pmle.numerics.arrays import Params, PyTree
 
 if TYPE_CHECKING:
     from pmle.models.log_joint.definition import LogJoint
+
+
+def checked_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The flat shape of a function's terms, which must be a scalar or a vector."""
+    if math.prod(shape) == 0:
+        raise DataError(f"the data are empty: {name} returns no terms")
+    if sum(size > 1 for size in shape) > 1:
+        raise ModelError(
+            f"{name} returns terms of shape {shape}, not a scalar or a vector. If "
+            "a row has several, add them up with .sum(axis=-1); if not, an array of shape "
+            "(n, 1) has met one of shape (n,)."
+        )
+    return (math.prod(shape),) if shape else ()
 
 
 class WholeProgram(Program):
@@ -59,7 +73,7 @@ class WholeProgram(Program):
         if graph.has_index_sites(jaxpr):
             jax.eval_shape(lambda traced: sources.extend(self._indices(traced)[1]), arrays)
         return (
-            self._checked_shape(jaxpr.outvars[0].aval.shape),
+            checked_shape(self.model.name, jaxpr.outvars[0].aval.shape),
             graph.adds_densities(jaxpr),
             sources,
         )
@@ -75,6 +89,9 @@ class WholeProgram(Program):
         self.model.require_unchanged()
         with careful_operators():
             return self.columns_read.call(params, array, None)
+
+    def modes_of_terms(self) -> Modes:
+        return self.graphs.function.differentiability(len(self.layout.blocks))
 
     def is_linear(self) -> bool:
         return self.shared.get("linear", self._has_glm_terms)
@@ -92,17 +109,6 @@ class WholeProgram(Program):
             and not linearity.may_conflict(family, has_prior=self.has_prior)
             for family, x in uses
         )
-
-    def _checked_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        if math.prod(shape) == 0:
-            raise DataError(f"the data are empty: {self.model.name} returns no terms")
-        if sum(size > 1 for size in shape) > 1:
-            raise ModelError(
-                f"{self.model.name} returns terms of shape {shape}, not a scalar or a vector. If "
-                "a row has several, add them up with .sum(axis=-1); if not, an array of shape "
-                "(n, 1) has met one of shape (n,)."
-            )
-        return (math.prod(shape),) if shape else ()
 
     def terms(self, params: Params, arrays: PyTree) -> jax.Array:
         return self.traced_once(WholeProgram._terms)(params, arrays)

@@ -27,7 +27,7 @@ from pmle.models.story.inputs import Plan
 from pmle.models.story.replay import Replay
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import Cells, column_of, key
-from pmle.models.tracing import graph
+from pmle.models.tracing import graph, modes
 from pmle.numerics.arrays import Params, PyTree
 
 Result = TypeVar("Result")
@@ -72,6 +72,9 @@ class RowProgram(Program):
         other = super().using(graphs)
         other.trace = self.trace.using(graphs)
         return other
+
+    def modes_of_terms(self) -> modes.Modes:
+        return modes.of_graph(self.trace.jaxpr, self.trace.moving(self._continuous))
 
     def is_linear(self) -> bool:
         if self.is_extended:

@@ -5,7 +5,7 @@ column or parameter, and the tags that reach a variable's term are that variable
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -113,6 +113,13 @@ class StoryTrace:
         """The covariates that are read, but that no term or flag depends on."""
         used = {parent for name in self.variables for parent in self.all_parents(name)}
         return [name for name in self.covariates if name not in used]
+
+    def moving(self, latents: Collection[str]) -> tuple[bool, ...]:
+        """Which inputs of `jaxpr` are parameters, or belong to these latents."""
+        return tuple(
+            any(isinstance(tag, _ParameterTag) or tag in latents for tag in tags)
+            for tags in self.tags
+        )
 
     def blank_cells(self) -> dict[str, np.ndarray]:
         """One row's cells as dense zeros of the right shapes and types."""

@@ -7,5 +7,6 @@ Once it is traced, later changes to the function or to its globals cannot affect
 - `reading` finds which columns the function reads, and in which types it should get them.
 - `operators` and `overflow` keep boolean and integer columns from giving wrong answers silently.
 - `graph` finds which outputs depend on which inputs, and where the function indexes an array.
+- `modes` finds which derivatives JAX can take of a graph, and supplies those of a `while_loop`.
 - `checks` turns mistakes into errors that name a remedy.
 """

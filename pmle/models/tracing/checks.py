@@ -10,10 +10,18 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from pmle.errors import DataError, ModelError, listing
 from pmle.models.tracing import graph
 
+_NUMERIC = (
+    " To keep plain Python, NumPy or SciPy code as it is, write the model as "
+    '@pmle.log_joint(params, derivatives="numeric").'
+)
+_SIGNS_OF_NUMPY = ("Tracer", "immutable", "setting an array element", "JAX array")
+"""These appear in the other errors that come from treating a traced value as a NumPy array."""
+
 
 @contextlib.contextmanager
-def tracing(name: str) -> Iterator[None]:
+def tracing(name: str, *, is_model: bool = False) -> Iterator[None]:
     """Turn what goes wrong while tracing the user's function into a `ModelError`."""
+    other_way = _NUMERIC if is_model else ""
     try:
         yield
     except (DataError, ModelError):
@@ -22,17 +30,18 @@ def tracing(name: str) -> Iterator[None]:
         raise ModelError(
             f"{name} uses a Python `if`, `and`, `or`, `min` or `max` on a parameter or on data, "
             "whose values are not known when it is compiled. Use jnp.where(condition, a, b), "
-            "& and |, jnp.minimum and jnp.maximum."
+            "& and |, jnp.minimum and jnp.maximum." + other_way
         ) from error
     except jax.errors.NonConcreteBooleanIndexError as error:
         raise ModelError(
             f"{name} selects with a boolean mask, x[mask], whose length cannot be compiled. "
-            "Use jnp.where(mask, x, 0.0), or select the rows before fitting."
+            "Use jnp.where(mask, x, 0.0), or select the rows before fitting." + other_way
         ) from error
     except jax.errors.JAXTypeError as error:
         raise ModelError(
             f"{name} hands a parameter or data to Python, math, NumPy or SciPy, which cannot be "
             "compiled. Use jax.numpy; to index a constant table, wrap it in jnp.asarray."
+            + other_way
         ) from error
     except KeyError as error:
         raise ModelError(f"{name} reads {error}, which is not among its parameters") from error
@@ -44,6 +53,8 @@ def tracing(name: str) -> Iterator[None]:
             hint = " A table within the data is one matrix: to name its columns, give dict(table)."
         elif "left_censored" in str(error):
             hint = " For left censoring, leave the cell missing and put the limit in upper=."
+        elif any(sign in str(error) for sign in _SIGNS_OF_NUMPY):
+            hint = other_way
         raise ModelError(f"{name} failed with {type(error).__name__}: {error}{hint}") from error
 
 

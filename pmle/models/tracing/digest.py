@@ -60,7 +60,8 @@ def _described(aval: jax.core.AbstractValue) -> str:
     return aval.str_short()
 
 
-def _by_user(graph: Graph) -> bool:
+def by_user(graph: Graph) -> bool:
+    """Whether the graph comes from a function outside JAX and pmle."""
     place = opened(graph).debug_info.func_filename
     return not (place or "").startswith(_LIBRARIES)
 
@@ -109,7 +110,7 @@ class _Writer:
         The rule is a new Python object in each trace, so a user's rule is identified by its graph.
         """
         params = {"function": equation.params["call_jaxpr"]}
-        if not (self.with_rules and _by_user(params["function"])):
+        if not (self.with_rules and by_user(params["function"])):
             return params
         try:
             rule = _Writer(with_rules=False).digest(_derivative(equation))
@@ -137,7 +138,7 @@ class _Writer:
             known = _Writer(with_rules=self.with_rules).digest(graph)
             known = known._replace(
                 objects=tuple(dict.fromkeys(known.objects)),
-                nests_user_code=known.nests_user_code or _by_user(graph),
+                nests_user_code=known.nests_user_code or by_user(graph),
             )
             if self.with_rules:
                 _of_inner_graphs[graph] = known

@@ -87,6 +87,18 @@ def pruned(jaxpr: Jaxpr, outputs: Sequence[Atom], *, keep_effects: bool = False)
     return jaxpr.replace(eqns=kept[::-1], outvars=list(outputs))
 
 
+def read_by(jaxpr: Jaxpr, variables: Sequence[Var]) -> list[Var]:
+    """Those of the variables that the graph reads or returns."""
+    atoms = (*(atom for equation in jaxpr.eqns for atom in equation.invars), *jaxpr.outvars)
+    used = set(map(id, atoms))
+    return [variable for variable in variables if id(variable) in used]
+
+
+def with_inputs(jaxpr: Jaxpr, inputs: Sequence[Var]) -> Jaxpr:
+    """The same equations as a function of other variables."""
+    return jaxpr.replace(invars=list(inputs), debug_info=jaxpr.debug_info.with_unknown_names())
+
+
 def output(closed: ClosedJaxpr, k: int) -> Callable[..., Array]:
     """A function of all the inputs that computes output k alone."""
     sliced = pruned(opened(closed), [opened(closed).outvars[k]])

@@ -150,7 +150,7 @@ class Reader(Generic[Notes]):
             runs.append((inputs.asked, notes))
             return results
 
-        with checks.tracing(self._name):
+        with checks.tracing(self._name, is_model=True):
             traced = trace(run, self._params, list(self._expected.values()))
         return Reading(traced, runs[-1][0], floats, runs[-1][1])
 

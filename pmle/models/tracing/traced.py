@@ -21,7 +21,7 @@ from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
 from pmle.errors import ModelError
-from pmle.models.tracing import graph
+from pmle.models.tracing import graph, modes
 from pmle.models.tracing.digest import Digest, as_numpy, digest
 
 Value = TypeVar("Value")
@@ -108,7 +108,7 @@ class Traced:
     constants: Constants
 
     def __call__(self, *arguments: object) -> Any:
-        results = jax.core.eval_jaxpr(self.structure.jaxpr, (), *self.inputs(*arguments))
+        results = modes.evaluator(self.structure.jaxpr)(*self.inputs(*arguments))
         return jax.tree.unflatten(self.structure.results, results)
 
     def inputs(self, *arguments: object) -> list[ArrayLike]:
@@ -129,6 +129,12 @@ class Traced:
             jaxpr = graph.pruned(whole.jaxpr, [whole.jaxpr.outvars[k] for k in places])
             whole.parts[path] = Structure(jaxpr, results, whole.digest)
         return dataclasses.replace(self, structure=whole.parts[path])
+
+    def differentiability(self, count: int | None = None) -> modes.Modes:
+        """The derivatives that it has in the first so many leaves of its arguments, or in all."""
+        jaxpr, first = self.structure.jaxpr, len(self.constants)
+        moving = range(first, len(jaxpr.invars))[:count]
+        return modes.of_graph(jaxpr, tuple(k in moving for k in range(len(jaxpr.invars))))
 
     def tags(self, of_arguments: list[graph.Tags]) -> list[graph.Tags]:
         """A tag for each input of the graph, given those of the arguments."""

@@ -79,7 +79,7 @@ def _work(objective: ModelObjective) -> float:
 
 def is_affordable(objective: ModelObjective) -> bool:
     """Whether a search of this loss would take a few seconds at most."""
-    return objective.problem.program.traceable and _work(objective) < _MOST_WORK
+    return _work(objective) < _MOST_WORK
 
 
 class Scatter:

@@ -26,6 +26,7 @@ from pmle.models.program import Graphs, Program
 from pmle.models.story.integral.chunks import Chunk
 from pmle.models.story.program import Result, RowProgram
 from pmle.models.story.variables import Cells, key
+from pmle.models.tracing.modes import Modes
 from pmle.numerics.arrays import ArrayT, Params
 
 _MODE_SEARCH_EFFORT = 10
@@ -50,6 +51,9 @@ class UnitProgram(Program):
         self.effort = design.values * (_MODE_SEARCH_EFFORT + nodes if design.dimensions else 1)
         self.slow_to_compile = design.dimensions > 0 or design.values > 1
         self.wide, self.traceable = nodes > MOST_POINTS, not design.crossed
+
+    def modes_of_terms(self) -> Modes:
+        return self.row.modes_of_terms()
 
     def is_linear(self) -> bool:
         return self.row.is_linear()

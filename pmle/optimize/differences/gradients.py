@@ -1,6 +1,6 @@
 """Hessians of a loss that has only a gradient, at any point, flat or on a plateau too.
 
-`differences` gives up on such points, and asks for the exact Hessian. Here there is none, so each
+`shortcut` gives up on such points, and asks for the exact Hessian. Here there is none, so each
 difference is checked against the curvature that it shows, and rounding error is told from a slight
 curvature by a second, longer step.
 """
@@ -8,6 +8,8 @@ curvature by a second, longer step.
 from collections.abc import Callable
 
 import numpy as np
+
+from pmle.optimize.differences.base import Differences
 
 STEP = 2e-3
 """In widths. A direction's width is its standard error given the others, but at most the *size* of
@@ -26,20 +28,46 @@ _WEAK = 1e-3
 """A combination of coordinates with a smaller scaled curvature gets a difference of its own."""
 
 
-class GradientDifferences:
+class GradientDifferences(Differences):
     """The Hessians of one loss.
 
     Args:
-        gradient: the loss's gradient.
+        first_order: a function that gives the loss and its gradient, end to end.
         is_log_scale: which coordinates are logs or logits.
     """
 
     def __init__(
-        self, gradient: Callable[[np.ndarray], np.ndarray], is_log_scale: np.ndarray
+        self, first_order: Callable[[np.ndarray], np.ndarray], is_log_scale: np.ndarray
     ) -> None:
-        self._gradient, self._is_log_scale = gradient, is_log_scale
+        self._first_order, self._is_log_scale = first_order, is_log_scale
         self._axes, self._widths = np.eye(len(is_log_scale)), np.full(len(is_log_scale), np.inf)
         self._last: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+
+    def value(self, z: np.ndarray) -> float:
+        return float(self._first_order(z)[0])
+
+    def derivatives(
+        self, z: np.ndarray, basis: np.ndarray | None = None, *, rough: bool = False
+    ) -> tuple[np.ndarray, ...]:
+        value, grad = (first := self._first_order(z))[0], first[1:]
+        if basis is None:
+            return value, grad
+        if not (basis.size and np.isfinite(first).all()):
+            return value, grad, np.full(basis.shape, np.nan)
+        with np.errstate(all="ignore"):
+            grad, hessian = self._second_order(z, grad)
+            return value, grad, hessian @ basis
+
+    def hessian_times(self, z: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        if directions.shape[1] >= len(z):
+            return self.derivatives(z, directions)[2]
+        with np.errstate(all="ignore"):
+            return np.transpose([self._along(z, d)[0] if d.any() else d for d in directions.T])
+
+    def _gradient(self, z: np.ndarray) -> np.ndarray:
+        # A solver that fails may give a loss that is not finite, with a gradient that is.
+        first = self._first_order(z)
+        return first[1:] if np.isfinite(first[0]) else np.full(len(z), np.nan)
 
     def _sizes(self, z: np.ndarray) -> np.ndarray:
         return np.where(self._is_log_scale, 1.0, np.maximum(np.abs(z), 1.0))
@@ -48,7 +76,7 @@ class GradientDifferences:
         ahead, behind = (self._gradient(z + move * direction) for move in (step, -step))
         return (ahead - behind) / (2 * step)
 
-    def along(
+    def _along(
         self, z: np.ndarray, direction: np.ndarray, width: float = np.inf
     ) -> tuple[np.ndarray, float]:
         """The Hessian times a direction, and the width that was used, given a guess at that."""
@@ -65,7 +93,7 @@ class GradientDifferences:
         return product, used
 
     def _one_sided(self, z: np.ndarray, grad: np.ndarray) -> list[tuple[np.ndarray, float]] | None:
-        """The results of `along` for each axis from half the gradients, if z is far enough out."""
+        """The results of `_along` for each axis from half the gradients, if z is far enough out."""
         guesses = np.fmin(self._widths, self._sizes(z))
         if not np.abs(grad * guesses).max() > _FAR:
             return None
@@ -73,7 +101,7 @@ class GradientDifferences:
         for axis, width in zip(self._axes, guesses, strict=True):
             product = (self._gradient(z + STEP * width * axis) - grad) / (STEP * width)
             is_short = STEP * width * np.sqrt(abs(axis @ product)) < _FAR
-            found.append((product, width) if is_short else self.along(z, axis, STEP * width))
+            found.append((product, width) if is_short else self._along(z, axis, STEP * width))
         self._widths = np.abs([product[k] for k, (product, _) in enumerate(found)]) ** -0.5
         return found if np.abs(grad * np.fmin(self._widths, self._sizes(z))).max() > _FAR else None
 
@@ -87,19 +115,19 @@ class GradientDifferences:
         directions, rotated = self._axes[:, used] @ (axes / scale[:, None]), np.diag(curvatures)
         weak = [k for k in np.argsort(-np.abs(curvatures)) if abs(curvatures[k]) < _WEAK]
         for k in weak:
-            product = self.along(z, directions[:, k], abs(curvatures[k]) ** -0.5)[0]
+            product = self._along(z, directions[:, k], abs(curvatures[k]) ** -0.5)[0]
             if np.isfinite(product).all():
                 rotated[k] = rotated[:, k] = product @ directions
         if weak:
             hessian[block] = scale[:, None] * (axes @ rotated @ axes.T) * scale
         return hessian
 
-    def at(self, z: np.ndarray, grad: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _second_order(self, z: np.ndarray, grad: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The gradient and the Hessian, with zeros where they are only rounding error."""
         if self._last is not None and np.array_equal(z, self._last[0]):
             return self._last[1:]
         rough = self._one_sided(z, grad)
-        found = rough or [self.along(z, *x) for x in zip(self._axes, self._widths, strict=True)]
+        found = rough or [self._along(z, *x) for x in zip(self._axes, self._widths, strict=True)]
         products, widths = map(np.array, zip(*found, strict=True))
         sizes, is_noise = self._sizes(z), np.zeros(len(z), bool)
         for k in np.flatnonzero(np.abs(products.diagonal()) * sizes**2 < _SLIGHT):
