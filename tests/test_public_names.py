@@ -20,8 +20,8 @@ RELEASED = {
     "dist": "AR1 Bernoulli Beta BetaBinomial Binomial Categorical Cauchy Clipped Dirichlet "
     "Distribution Exponential GEV Gamma GeneralizedPareto Geometric Gumbel HiddenMarkov "
     "InverseGamma Laplace LogNormal Logistic MarkovField Mixture Multinomial MultivariateNormal "
-    "NegativeBinomial Normal OrderedLogistic Pareto Poisson RandomWalk StudentT Support Truncated "
-    "Uniform Weibull ZeroInflated kl",
+    "NegativeBinomial Normal Normalized OrderedLogistic Pareto Poisson RandomWalk StudentT "
+    "Support Truncated Uniform Weibull ZeroInflated kl",
 }
 
 

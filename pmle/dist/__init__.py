@@ -5,6 +5,7 @@
 - `location_scale`, `positive`, `bounded`, `extremes` and `multivariate` hold continuous families.
 - `trials`, `counts` and `categorical` hold discrete families.
 - `mixtures`, `restricted` and `hidden_markov` build families from other families.
+- `normalized` makes a family of a density that is known up to its constant.
 - `processes` holds the priors of latents that lie along time or space.
 - `far_tails` computes the tail probabilities that `Truncated` needs, and `divergence` holds `kl`.
 - `observed` gives the likelihood of a censored, partly missing or sparse value.
@@ -21,6 +22,7 @@ from pmle.dist.hidden_markov import HiddenMarkov
 from pmle.dist.location_scale import Cauchy, Laplace, Logistic, Normal, StudentT
 from pmle.dist.mixtures import Mixture, ZeroInflated
 from pmle.dist.multivariate import Dirichlet, MultivariateNormal
+from pmle.dist.normalized import Normalized
 from pmle.dist.positive import Exponential, Gamma, InverseGamma, LogNormal, Pareto, Weibull
 from pmle.dist.processes import AR1, MarkovField, RandomWalk
 from pmle.dist.restricted import Clipped, Truncated
@@ -32,6 +34,6 @@ __all__ = [
     "Clipped", "Dirichlet", "Distribution", "Exponential", "Gamma", "GeneralizedPareto",
     "Geometric", "Gumbel", "HiddenMarkov", "InverseGamma", "Laplace", "LogNormal", "Logistic",
     "MarkovField", "Mixture", "Multinomial", "MultivariateNormal", "NegativeBinomial", "Normal",
-    "OrderedLogistic", "Pareto", "Poisson", "RandomWalk", "StudentT", "Support", "Truncated",
-    "Uniform", "Weibull", "ZeroInflated", "kl",
+    "Normalized", "OrderedLogistic", "Pareto", "Poisson", "RandomWalk", "StudentT", "Support",
+    "Truncated", "Uniform", "Weibull", "ZeroInflated", "kl",
 ]  # fmt: skip

@@ -146,9 +146,26 @@ class Distribution:
     @property
     def _builtin(self) -> bool:
         """Whether this family and all its components are pmle's own."""
-        values = [value for name, value in vars(self).items() if self.ranges[name] is None]
-        parts = [p for v in values for p in (v if isinstance(v, list | tuple) else [v])]
-        return type(self).__module__.startswith("pmle.") and all(part._builtin for part in parts)
+        is_own = type(self).__module__.startswith("pmle.")
+        return is_own and all(part._builtin for part in self._components())
+
+    def _components(self) -> list["Distribution"]:
+        """The arguments that are distributions."""
+        values = [vars(self).get(name) for name, allowed in self.ranges.items() if allowed is None]
+        listed = (value if isinstance(value, list | tuple) else [value] for value in values)
+        return [part for parts in listed for part in parts if part is not None]
+
+    @property
+    def _holds_function(self) -> bool:
+        """Whether a user's function is among its arguments, so that its batch cannot be sliced."""
+        return any(part._holds_function for part in self._components())
+
+    def _without_functions(self) -> Self:
+        """A copy with arrays for arguments, and only what an error message needs of a function."""
+        return self._mapped(lambda value, _: as_float(value), lambda p: p._without_functions())
+
+    def _check(self) -> None:
+        """Raise for any fault of plain arguments, other than one of their ranges."""
 
     def _inner_batch(self, shape: Shape) -> Shape:
         """Return the batch shape of the components when this family's is `shape`."""

@@ -118,21 +118,21 @@ def quantile(family: Distribution, q: Array) -> Array:
     x = _search(family, log_p, upper)
     if family.discrete:
         return x
-    return _at_tail(family, log_p, upper, x)
+    return at_tail(family, log_p, upper, x)
 
 
 @jax.custom_jvp
-def _at_tail(family: Distribution, log_p: Array, upper: Array, x: Array) -> Array:
+def at_tail(family: Distribution, log_p: Array, upper: Array, x: Array) -> Array:
     """x, with the derivatives that it has as the point where a tail equals exp(log_p)."""
     return x
 
 
-@_at_tail.defjvp
+@at_tail.defjvp
 def _(
     primals: tuple[Distribution, Array, Array, Array], tangents: tuple[PyTree, ...]
 ) -> tuple[Array, Array]:
     family, log_p, upper, _ = primals
-    x = _at_tail(*primals)
+    x = at_tail(*primals)
     _, shift = jax.jvp(
         lambda moved: jnp.where(upper, *moved._log_tails(x)[::-1]), (family,), (tangents[0],)
     )

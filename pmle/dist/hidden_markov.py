@@ -10,7 +10,7 @@ from jax.lax import scan, stop_gradient
 
 from pmle.dist.base import Distribution, Shape, Value, shape_of
 from pmle.dist.guards import as_float
-from pmle.dist.mixtures import require_family
+from pmle.dist.mixtures import require_family, require_sliceable
 from pmle.dist.support import SIMPLEX, Mask, Support, Vectors
 from pmle.errors import ModelError
 from pmle.numerics import chains
@@ -56,6 +56,7 @@ class HiddenMarkov(Distribution):
 
     def __init__(self, initial: Value, transition: Value, emission: Distribution) -> None:
         require_family("HiddenMarkov's emission", emission)
+        require_sliceable("HiddenMarkov's emission", emission, "write a subclass of Distribution")
         super().__init__(initial=initial, transition=transition, emission=emission)
         first, moves, batch = shape_of(initial), shape_of(transition), emission.batch_shape
         if len(first) != 1 or len(moves) > 3 or moves[-2:] != first * 2:

@@ -25,6 +25,12 @@ def require_family(what: str, value: object, *, scalar: bool = False) -> None:
         raise ModelError(f"{what} must be a distribution of single numbers")
 
 
+def require_sliceable(what: str, family: Distribution, remedy: str) -> None:
+    """Raise a `ModelError` unless the members of a family's batch can be taken one by one."""
+    if family._holds_function:
+        raise ModelError(f"{what} cannot be a batch of Normalized distributions: {remedy}")
+
+
 class Mixture(Distribution):
     """A draw from one of several components, which is picked at random.
 
@@ -49,6 +55,8 @@ class Mixture(Distribution):
         parts = list(components) if isinstance(components, Sequence) else [components]
         for part in parts:
             require_family("a Mixture's component", part)
+        if not listed:
+            require_sliceable("a Mixture's components", parts[0], "give a list of them")
         if len({(part.discrete, part.event_shape) for part in parts}) != 1:
             raise ModelError(
                 "a Mixture's components must have one shape, and be all discrete or all continuous"

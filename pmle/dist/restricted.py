@@ -22,6 +22,7 @@ from pmle.dist.bounded import check_ends
 from pmle.dist.far_tails import Tail, epsilon, keeps_digits, tail_type
 from pmle.dist.guards import as_float, guarded, nan_unless
 from pmle.dist.mixtures import Mixture, ZeroInflated, require_family
+from pmle.dist.normalized import Normalized
 from pmle.dist.support import Extended, Mask, Support, greater, lesser
 from pmle.dist.trials import Bernoulli
 from pmle.numerics.logspace import from_smaller, log_mix, safe_log
@@ -352,7 +353,15 @@ class Truncated(_Restricted):
     def log_prob_between(self, a: Value, b: Value) -> Array:
         return _between(self, generic.stacked(self, as_float(a), as_float(b)))
 
+    def expect(self, f: Callable[[Array], Array]) -> Array:
+        family = self._as_arrays()
+        if isinstance(family.base, Normalized):
+            return family.base._conditioned(*family._ends).expect(f)
+        return super().expect(f)
+
     def quantile(self, q: Value) -> Array:
+        if isinstance(self.base, Normalized):
+            return self.base._conditioned(*self._ends).quantile(q)
         return nan_unless(self._window().accurate, generic.quantile(self, q))
 
     def _if_resolved(self, centre: Array, value: Array) -> Array:

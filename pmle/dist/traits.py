@@ -149,8 +149,23 @@ def guards_itself(family: Distribution) -> bool:
 
 
 def with_array_arguments(family: FamilyT) -> FamilyT:
-    """The family as a pytree whose leaves are all arrays, so that traced code can return it."""
+    """The family as a pytree whose leaves are all arrays."""
     return family._as_arrays()
+
+
+def as_result(family: FamilyT) -> FamilyT:
+    """The family as traced code can return it: of arrays, and without a user's function."""
+    return family._without_functions()
+
+
+def components(family: Distribution) -> list[Distribution]:
+    """The distributions among its arguments."""
+    return family._components()
+
+
+def check(family: Distribution) -> None:
+    """Raise for any fault of its arguments, other than one of their ranges."""
+    family._check()
 
 
 def _attribute(family: object, name: str) -> Callable[..., Array] | Array:

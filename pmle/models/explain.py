@@ -39,7 +39,7 @@ def with_uses(
     # A call inside the user's own scan or vmap has values that cannot leave it.
     here = get_opaque_trace_state()
     outermost = [(family, x) for family, x, trace in uses if trace == here]
-    return result, [(traits.with_array_arguments(family), x) for family, x in outermost]
+    return result, [(traits.as_result(family), x) for family, x in outermost]
 
 
 def replay(function: Callable[..., object], *arguments: object) -> list[Use]:
@@ -92,8 +92,11 @@ def argument_error(family: Distribution) -> ModelError | None:
             f"{error}. Declare the parameters so that they cannot leave that range "
             "(pmle.positive, pmle.unit_interval, pmle.simplex), or give an init inside it."
         )
-    parts = [part for part in vars(family).values() if isinstance(part, Distribution)]
-    return next(filter(None, map(argument_error, parts)), None)
+    try:
+        traits.check(family)
+    except ModelError as error:
+        return ModelError(f"{error}. If that is so only at the start, give the parameters an init.")
+    return next(filter(None, map(argument_error, traits.components(family))), None)
 
 
 def blame_arguments(uses: Sequence[Use]) -> None:

@@ -18,6 +18,7 @@ from pmle.models.tracing.operators import careful_operators
 from pmle.models.tracing.traced import Traced, trace
 from pmle.numerics.arrays import Params
 from pmle.params.layout import Layout
+from pmle.params.modules import restored
 
 ExpectedRows = Callable[[Params], ArrayLike]
 
@@ -30,7 +31,7 @@ def trace_expected_rows(layout: Layout, function: ExpectedRows) -> Traced:
 
     def expected_rows(params: Params) -> Array:
         with careful_operators():
-            result = function(params)
+            result = function(restored(params))
         if result is None or jnp.size(jnp.asarray(result)) != 1:
             found = "None" if result is None else f"shape {jnp.shape(jnp.asarray(result))}"
             raise ModelError(f"expected_rows must return one number, the total, not {found}")

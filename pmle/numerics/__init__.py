@@ -1,7 +1,8 @@
 """Numerical building blocks. Nothing in this package knows about models or data.
 
 - `logspace`, `special`, `masses` and `tails` hold log-scale arithmetic and special functions.
-- `quadrature` and `inversion` hold integration and bisection.
+- `quadrature` and `inversion` hold integration and bisection. The folder `normalizing` integrates
+  a user's density, and `jaxprs` reads graphs. `hoisting` moves work out of loops.
 - `chains` and `blocked_chains` hold the forward algorithm for hidden Markov chains.
 - `partials` gives such functions closed-form derivatives.
 - `arrays`, `forward`, `compiling` and `settings` adapt JAX's arrays, derivatives and compiler.

@@ -5,6 +5,7 @@ optimisation it compiles about three times as fast, and runs two or three times 
 round differently, so the choice rests on the graph alone, and never on a clock.
 """
 
+import functools
 import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -84,6 +85,23 @@ def jit_for_many_runs(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
 def jit_for_few_runs(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Like `jit`, for code that passes over the rows only once."""
     return jit(function, _FEW_RUNS)
+
+
+def jit_anywhere(
+    function: Callable[..., PyTree], static: tuple[int, ...] = ()
+) -> Callable[..., PyTree]:
+    """`jax.jit` for a large graph that a user may call directly, and then mostly only once."""
+    inner = jax.jit(function, static_argnums=static)
+    quick = jax.jit(function, static_argnums=static, compiler_options=_QUICK)
+
+    @functools.wraps(function)
+    def run(*arguments: PyTree) -> PyTree:
+        # Within other compiled code, even an operation on a constant gives a tracer.
+        leaves = jax.tree.leaves((arguments, jax.numpy.negative(0.0)))
+        is_nested = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+        return (inner if is_nested or not on_cpu() else quick)(*arguments)
+
+    return run
 
 
 def _runs_briefly(jaxpr: Jaxpr, runs: int) -> bool:

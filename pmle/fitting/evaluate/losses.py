@@ -10,6 +10,7 @@ from jax import Array
 from pmle.models.problem import Part, Parts
 from pmle.models.program import Program
 from pmle.numerics.arrays import EitherArray, PyTree
+from pmle.numerics.hoisting import hoisted
 from pmle.optimize.objective import Function, with_gradient
 
 Operator = Callable[[Function], PyTree]
@@ -75,8 +76,10 @@ class ModelLoss:
             stacked = Part(part.arrays, part.weights)
             return jax.tree.map(lambda array: jnp.asarray(array)[index], stacked)
 
+        of_each = hoisted(of_chunk, chunk(0))
+
         def add(index: Array, sums: PyTree) -> PyTree:
-            return jax.tree.map(jnp.add, sums, of_chunk(chunk(index)))
+            return jax.tree.map(jnp.add, sums, of_each(chunk(index)))
 
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_chunk, chunk(0)))
         return jax.lax.fori_loop(0, part.chunks, add, zeros)

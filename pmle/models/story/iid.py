@@ -94,6 +94,10 @@ def require_family(family: object, caller: str) -> None:
         raise ModelError(
             f"{caller} takes a family such as dist.Gamma, without arguments, not {family!r}"
         )
+    if family is dist.Normalized:
+        raise ModelError(
+            f"{caller} cannot know the parameters of Normalized's log_f: write a story"
+        )
 
 
 def constant(

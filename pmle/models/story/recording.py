@@ -210,7 +210,7 @@ class _Recorder:
         variable = notes.variables[name] = self._variable(declared)
         notes.mixes |= traits.is_mixture(family)
         self.outcomes[name] = self._input(name, "value", variable.shape)
-        pytree = traits.with_array_arguments(family) if isinstance(family, Distribution) else None
+        pytree = traits.as_result(family) if isinstance(family, Distribution) else None
         self.results[name] = {"declared": (pytree, declared.flag)}
         if not variable.builtin:
             self.results[name] |= self._methods(variable, family)

@@ -25,6 +25,7 @@ from jax.typing import ArrayLike
 from pmle.models.tracing import graph
 from pmle.models.tracing.digest import by_user
 from pmle.numerics import callbacks
+from pmle.numerics.normalizing import is_normalizing
 
 _DOUBTFUL = callbacks.NAMES | {
     *("while", "custom_vjp_call", "custom_jvp_call", "ffi_call", "eig", "schur", "nextafter"),
@@ -74,6 +75,8 @@ def _is_float(atom: graph.Atom) -> bool:
 def _doubts(equation: JaxprEqn) -> Iterator[str]:
     """The primitives within an equation that may lack a derivative, outermost first."""
     name = equation.primitive.name
+    if (call := graph.called(equation)) is not None and is_normalizing(call):
+        return  # Its loops need no derivative, and its integrand is met outside it too.
     if name == "custom_jvp_call" and not by_user(equation.params["call_jaxpr"]):
         # The rules of JAX and pmle have all modes, apart from what they take over from the user.
         if graph.opened(equation.params["call_jaxpr"]).debug_info.func_filename != __file__:
