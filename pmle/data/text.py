@@ -90,6 +90,18 @@ class Text:
     __bool__ = __int__ = __float__ = __index__ = __array__ = __jax_array__ = astype = _refuse
 
 
+class UnknownText(Text):
+    """The stand-in for a text column whose levels are not known."""
+
+    def __eq__(self, other: object) -> Array:  # type: ignore[override]
+        return self._codes == 0
+
+
+def text_parts(text: Text) -> tuple[Array | np.ndarray, tuple[Hashable, ...]]:
+    """The codes of some text, and the levels that they count."""
+    return text._codes, text._levels
+
+
 def _why_text(column: Column | None) -> str:
     return "" if column is None else column.why_text()
 

@@ -26,6 +26,7 @@ from pmle.models.story.packing import PackedRows
 from pmle.models.story.queries import posterior, sampling
 from pmle.models.story.queries.query import Query
 from pmle.models.story.recording import SUMMARIES
+from pmle.models.story.sequence import history
 from pmle.models.story.sources import StoryRows
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import key
@@ -148,19 +149,17 @@ def of_story(rows: PackedRows, params: Params, name: str, known: Effects | None)
         low, high = (np.where(missing, np.nan, end) for end in (low, high))
         seen = np.flatnonzero(~missing.reshape(rows.count, -1).all(axis=1))
 
-    unseen = {variable.upper, *order[order.index(name) :]}
-    data = data.take([column for column in trace.present if column not in unseen], seen)
+    unseen, count, among = order[order.index(name) :], rows.count, None
+    if trace.sequencing:
+        # Later rows need all that a row shows, so it is hidden only from the row itself.
+        seen = among = seen[~np.broadcast_to(rows.inputs.given, count)[seen]]
+    else:
+        kept = [column for column in trace.present if column not in (variable.upper, *unseen)]
+        data, count, unseen = data.take(kept, seen), len(seen), []
     asked = trace.model.trace(data, SUMMARIES)
-    held = _modes(asked, params, data, len(seen), known)
-    query = Query(
-        asked,
-        params,
-        data,
-        len(seen),
-        None if held else known,
-        wanted=[name],
-        held=held,
-    )
+    held = _modes(asked, params, data, count, known)
+    ask = functools.partial(history.ask, asked, params, data, count, None if held else known)
+    query = ask(wanted=[name], hidden=unseen, among=among, held=held)
     fitted = posterior.posterior(query, name)
     labels = trace.labels(name) if variable.levelled else None
     log_odds, moment = (

@@ -21,6 +21,7 @@ from pmle.fitting.summary import describe
 from pmle.models.model import Model
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.queries.posterior import Posterior, prediction
+from pmle.models.story.sources import StoryRows
 from pmle.models.table import Table
 from pmle.numerics.arrays import Params
 from pmle.numerics.settings import pmle_settings
@@ -167,6 +168,37 @@ class Fit(Reported):
         return self._story("joint").joint(
             self.params, names, dict(given or {}), self._estimation.effects()
         )
+
+    def forecast(
+        self, name: str, steps_or_covariates: object, *, n: int = 2000, seed: int = 0
+    ) -> Posterior:
+        """Continue each fitted sequence along simulated paths, at the estimates.
+
+        Args:
+            name: a draw or a latent.
+            steps_or_covariates: how many steps to add or, if the story has covariates, a table of
+                the future rows. A table without the column of sequences continues each of them.
+            n: how many paths to simulate.
+            seed: the same seed gives the same paths.
+
+        Returns:
+            A `Posterior` with an entry for each sequence and step, a sequence's steps together. If
+            the table names the sequences, the entries follow its rows.
+
+        >>> import pmle
+        >>> @pmle.story({"drift": pmle.real()}, condition_on=1)
+        ... def walk(p, row):
+        ...     row.draw("y", pmle.dist.Normal(row.previous("y", 0.0) + p["drift"], 0.1))
+        >>> pmle.fit(walk, {"y": [0.0, 1.0, 2.0]}).forecast("y", 3).mean.round(1)
+        array([3., 4., 5.])
+        """
+        story, estimation = self._story("forecast"), self._estimation
+        with pmle_settings():
+            source = estimation.problem().rows
+            source.require_in_memory()
+            assert isinstance(source, StoryRows)
+            fitted = source.rows, estimation.params, estimation.effects()
+            return story.forecast(*fitted, name, steps_or_covariates, n, seed)
 
     def effects(self, name: str) -> Estimates:
         """A continuous latent in each group, given the training rows, at the estimates.

@@ -13,7 +13,7 @@ from jax import Array
 from pmle.data.labels import describe_lookalikes
 from pmle.errors import DataError, ModelError
 from pmle.models.pieces import gather
-from pmle.models.problem import Part, Problem
+from pmle.models.problem import Part, Problem, by_unit
 from pmle.models.program import Program
 from pmle.numerics.arrays import PyTree
 
@@ -121,7 +121,8 @@ def _score_sums(
     units, compiled = problem.rows.units(), problem.program.compiled(_scores)
     weights, counted = units.weights[:, None], units.weights != 0
     if problem.program.traceable and problem.program.modes().forward:
-        scores = gather(units.pieces, lambda part: compiled(z, root, part))
+        of_terms = gather(units.pieces, lambda part: compiled(z, root, part))
+        scores = by_unit(of_terms, units.of_terms)
     else:
         scores = _differenced_scores(problem, z, root)
     scores = np.where(weights != 0, scores, 0.0)

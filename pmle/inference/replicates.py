@@ -60,6 +60,7 @@ class Resampling:
                 "group of each term, such as np.arange(n) if each stands alone"
             )
         self._rows, self._units = problem.rows, problem.rows.units().trimmed()
+        self._units.require_independent("resampling")
         weights, self._clusters = self._units.weights, None
         self._is_extended = problem.program.is_extended
         if cluster is not None:
@@ -73,7 +74,7 @@ class Resampling:
         units = weights.sum() if self._clusters is None else self._clusters.max() + 1
         if units < 2 and not self._is_extended:
             raise DataError("resampling needs at least two independent units or clusters")
-        self.terms = len(weights)
+        self.terms = len(weights if self._units.of_terms is None else self._units.of_terms)
 
     def _weights(self, rng: np.random.Generator, count: int) -> np.ndarray:
         weights, clusters = self._units.weights, self._clusters

@@ -88,6 +88,7 @@ def cross_validate(story: Story, data: object, *, folds: int = 5, seed: int = 0)
     with pmle_settings():
         whole = definition_of(story).for_new_fit().bind(as_dataset(data), Binding())
         units = whole.rows.units()
+        units.require_independent("cross-validation")
         fold = _assign(len(units.weights), folds, seed)
         (start,), (given,) = first_points(whole.layout, None, whole.rows.start_values())
         whole.rows.check_early(whole.params(start))

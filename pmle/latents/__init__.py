@@ -13,7 +13,7 @@ the negative Hessian of f in u. This package needs only f, and not the story beh
   It is *inside* if that sum comes before the integral over the continuous latents, and *outside* if
   it comes after, because its groups contain theirs.
 - An *atom* is a smallest set of rows that is independent of the others given the continuous
-  latents. It is one row, unless several rows share a finite latent.
+  latents. It is one row, unless several rows share a finite latent or pass values on in time.
 - A *block* is the set of rows under one integral: a group of the coarsest level in a nested
   design, and a connected set of groups in a crossed one.
 - A *unit* is a set of rows that gives one independent term of the log-likelihood. It is one

@@ -43,6 +43,8 @@ class Design:
     """The other continuous levels, starting with the largest. If there are any, H is sparse."""
     outside: tuple[LatentGroup, ...]
     """The finite levels that are summed out after the integral. Each contains all earlier ones."""
+    linked: str = ROW
+    """The key of a grouping within which the latents act on rows through earlier rows."""
 
     @property
     def continuous(self) -> tuple[LatentGroup, ...]:
@@ -62,7 +64,7 @@ class Design:
     @property
     def atom(self) -> str:
         """The key of the grouping into atoms, which are independent given continuous latents."""
-        return self.inside[-1].key if self.inside else ROW
+        return self.inside[-1].key if self.inside else self.linked
 
     @property
     def block(self) -> str:

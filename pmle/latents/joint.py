@@ -153,6 +153,8 @@ class Joint:
     def summed(self, point: Array) -> tuple[Array, list[Array]]:
         """Each atom's log-density, and the inside latents' conditional log-probabilities."""
         table = self.of_rows(self.params, self.tree.down(point, self.design.atom, ROW))
+        if not self.design.inside and self.design.atom != ROW:
+            return self.tree.up(table, ROW, self.design.atom), []
         return sum_out(self.tree, table, ROW, self.design.inside)
 
     def value(self, point: Array) -> Array:

@@ -30,7 +30,7 @@ class Tree:
 
     def first(self, values: Array, key: str) -> Array:
         """From one value for each row, the value at each group's first row."""
-        return values if key == ROW else _take(values, self._first[key])
+        return values if key == ROW else take(values, self._first[key])
 
     def masked(self, values: Array, key: str, other: ArrayLike = 0.0) -> Array:
         """The values, with `other` in place of those of the padding."""
@@ -46,10 +46,11 @@ class Tree:
 
     def down(self, values: Array, coarser: str, finer: str) -> Array:
         """Each group's value, for each group of the finer grouping within it."""
-        return values if finer == coarser else _take(values, self.parents(finer, coarser))
+        return values if finer == coarser else take(values, self.parents(finer, coarser))
 
 
-def _take(values: Array, index: Array) -> Array:
+def take(values: Array, index: Array) -> Array:
+    """`values[index]`, for an index that is known to be in range."""
     return jnp.asarray(values).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

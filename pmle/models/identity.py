@@ -18,7 +18,8 @@ from pmle.models.formula.linear import Linear
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.variables import Form
 
-_UNUSED = {"use of expected_rows": False}
+_SEQUENCING = "sequence, order and condition_on"
+_UNUSED = {"use of expected_rows": False, _SEQUENCING: (None, None, 0)}
 """What the outline says of the options that older files do not mention."""
 
 
@@ -43,6 +44,7 @@ def _outline(model: Definition) -> dict[str, object]:
         "hidden draws": sorted(story.hidden) if story else [],
         "quadrature": story.quadrature if story else None,
         "use of expected_rows": model.expected_rows is not None,
+        _SEQUENCING: dataclasses.astuple(story.sequencing) if story else _UNUSED[_SEQUENCING],
     }
 
 

@@ -1,5 +1,6 @@
 """Standard sizes for padded pieces of data, and the way back from pieces to one array."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -8,10 +9,32 @@ import numpy as np
 from pmle.models.problem import Part, Piece
 from pmle.numerics.arrays import PyTree
 
+_LEAST_SIZE = 8
+"""A chunk has room for at least this many groups of each grouping."""
+_SIZE_STEPS = 16
+"""A larger size is rounded up to a multiple of the next power of two, divided by this."""
+
 
 def bucket(count: int, least: int = 1) -> int:
     """The next power of two."""
     return max(least, 1 << max(int(count) - 1, 0).bit_length())
+
+
+def padded_size(count: int, small: int = 1024) -> int:
+    """The next standard size: a power of two up to `small`, and beyond that at most 1/8 more."""
+    step = bucket(count, _LEAST_SIZE) // (1 if count <= small else _SIZE_STEPS)
+    return math.ceil(count / step) * step
+
+
+def next_fit(sizes: np.ndarray, most_rows: int) -> np.ndarray:
+    """Each unit's chunk, by next-fit bin packing: a chunk ends when the next unit does not fit.
+
+    `sizes` gives each unit's rows. The limit is raised if the largest unit needs that.
+    """
+    total, room, ends = np.append(0, np.cumsum(sizes)), max(most_rows, sizes.max()), [0]
+    while ends[-1] < len(sizes):
+        ends.append(int(total.searchsorted(total[ends[-1]] + room, "right")) - 1)
+    return np.repeat(np.arange(len(ends) - 1), np.diff(ends))
 
 
 def over_chunks(function: Callable[[PyTree], PyTree], part: Part) -> PyTree:

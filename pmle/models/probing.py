@@ -21,7 +21,7 @@ from pmle.data.nesting import flattened, nested
 from pmle.models.definition import Definition
 from pmle.models.log_joint.definition import LogJoint
 from pmle.models.story.definition import StoryDefinition
-from pmle.models.story.variables import key
+from pmle.models.story.variables import FIRST, key
 from pmle.numerics.arrays import Params
 from pmle.numerics.compiling import jit
 
@@ -86,6 +86,11 @@ def _story_terms(model: StoryDefinition, points: list[Params], data: Dataset) ->
     for name, variable in trace.variables.items():
         if variable.role == "latent":
             cells[key(name, "value")] += 1 if variable.discrete else 0.3
+    for number, name in enumerate([FIRST, *trace.carries]):
+        if (cell := cells.get(key(name, "value"))) is not None:
+            # Each differs from the others, and whole ones are 0 or 1 so that they can be indices.
+            made_up = np.cos((1 + number) * np.arange(cell.size)).reshape(cell.shape) ** 2
+            cell[:] = 0.1 + made_up if cell.dtype == float else made_up > 0.6
     for name in trace.present:
         column = data[name]
         codes = column.codes(model.levels[name]) if name in model.levels else None

@@ -18,6 +18,7 @@ from pmle.data.binding import Binding
 from pmle.data.checksums import Checksums
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset
+from pmle.errors import DataError
 from pmle.models.hosts import Hosts
 from pmle.models.program import Program
 from pmle.models.tracing.traced import trace
@@ -48,12 +49,25 @@ Piece = tuple[range | np.ndarray, Part]
 
 @dataclass(frozen=True, eq=False)
 class Units:
-    """The data with one term for each independent unit: a row, or rows that share latents."""
+    """The data by independent units: rows, sequences, or rows that share latents."""
 
     pieces: list[Piece]
     weights: np.ndarray
     labels: Callable[[object, str], np.ndarray]
     """Given a column's name or an array, and what it is for: each unit's group, counted from 0."""
+    of_terms: np.ndarray | None = None
+    """The unit of each term in `pieces`, if a unit has several, as a sequence does."""
+    in_order: bool = False
+    """Whether they are the steps of one sequence, whose terms are only uncorrelated."""
+
+    def require_independent(self, what: str) -> None:
+        """Raise if the units cannot be drawn or left out one by one."""
+        if self.in_order:
+            raise DataError(
+                f"{what} takes whole sequences, and these data are only one. For errors, use "
+                "robust=True or a bootstrap with parametric=True; for scores, fit the early rows "
+                "and take log_prob of them all."
+            )
 
     def trimmed(self) -> "Units":
         """The same without padding in parts that are not chunked, for repeated work."""
@@ -67,13 +81,22 @@ class Units:
 
     def reweighted(self, weights: np.ndarray) -> Parts:
         """The parts under other weights, which may have leading axes."""
-        parts = []
+        parts, weights = [], weights if self.of_terms is None else weights[..., self.of_terms]
         for units, part in self.pieces:
             shape = (len(units),) if part.weights is None else part.weights.shape
             flat = np.zeros((*weights.shape[:-1], math.prod(shape)))
             flat[..., : len(units)] = weights[..., np.asarray(units)] * (np.asarray(units) >= 0)
             parts.append(part._replace(weights=flat.reshape(weights.shape[:-1] + shape)))
         return tuple(parts)
+
+
+def by_unit(values: np.ndarray, of_terms: np.ndarray | None) -> np.ndarray:
+    """Values for the terms on axis 0, summed within the units that `Units.of_terms` gives."""
+    if of_terms is None:
+        return values
+    sums = np.zeros((of_terms.max() + 1, *values.shape[1:]))
+    np.add.at(sums, of_terms, values)
+    return sums
 
 
 class Review(NamedTuple):

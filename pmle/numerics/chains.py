@@ -37,23 +37,45 @@ def stepwise(initial: Array, transition: Array, evidence: Array) -> Array:
     return _in_logs(safe_log(initial) + evidence[:, 0], transition, evidence[:, 1:])
 
 
+def filtered(moves: Array, restarts: Array) -> tuple[Array, Array]:
+    """Return log p(state | x up to t) and log p(x[t] | earlier x), for sequences end to end.
+
+    `moves` has log p(state, x[t] | previous state), of shape (T, K, K). Where a sequence
+    `restarts`, all the previous states must give the same.
+    """
+    fresh = jnp.where(jnp.arange(moves.shape[1]) == 0, 0.0, -jnp.inf)
+
+    def advance(belief: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        belief = jnp.where(inputs[1], fresh, belief)
+        # The moves from a state that is ruled out need not be valid.
+        belief, step = _advance(belief, jnp.where(belief[:, None] > -jnp.inf, inputs[0], 0.0), 0.0)
+        return belief, (belief, step)
+
+    return scan(advance, fresh, (moves, restarts))[1]
+
+
+def _normalised(joint: Array) -> tuple[Array, Array]:
+    step = log_sum_exp(joint)
+    return joint - jnp.where(jnp.isfinite(step), step, 0.0), step
+
+
+def _advance(belief: Array, log_move: Array, log_emission: Array | float) -> tuple[Array, Array]:
+    """The log-probabilities of the next state, and the log-likelihood of that step."""
+    return _normalised(log_sum_exp(belief[:, None] + log_move, 0) + log_emission)
+
+
 def _in_logs(first: Array, transition: Array, later: Array, *, lean: bool = False) -> Array:
     """The recursion in logs, where no state can underflow and so fail to recover.
 
     If `lean`, derivatives compute each step again, which keeps K numbers a step and not K^2.
     """
 
-    def normalised(joint: Array) -> tuple[Array, Array]:
-        step = log_sum_exp(joint)
-        return joint - jnp.where(jnp.isfinite(step), step, 0.0), step
-
     def advance(belief: Array, inputs: tuple[Array, Array | None]) -> tuple[Array, Array]:
         log_emission, move = inputs
-        move = log_transition if move is None else move
-        return normalised(log_sum_exp(belief[:, None] + move, 0) + log_emission)
+        return _advance(belief, log_transition if move is None else move, log_emission)
 
     log_transition = safe_log(transition)
-    belief, start = normalised(first)
+    belief, start = _normalised(first)
     timed = log_transition if log_transition.ndim == 3 else None
     body = jax.checkpoint(advance, prevent_cse=False) if lean else advance
     return start + scan(body, belief, (later.T, timed))[1].sum()

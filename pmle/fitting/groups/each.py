@@ -35,7 +35,7 @@ from pmle.models.hosts import Hosts
 from pmle.models.log_joint.definition import LogJoint
 from pmle.models.model import Model, definition_of, redefined
 from pmle.models.problem import Problem
-from pmle.models.story.binding import learnt_trace, require_columns
+from pmle.models.story.binding import learnt_trace, require_columns, require_whole_sequences
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.stream.blocks import Blocks
 from pmle.numerics.settings import in_threads, pmle_settings
@@ -203,6 +203,8 @@ def _read(
     assert isinstance(model, StoryDefinition)
     trace, table = model.read(table)
     require_columns(trace, table)
+    if trace.sequencing:
+        require_whole_sequences(binding)
     for name in trace.present:
         Subset(table, groups.order[:1], count)[name]  # which refuses a column of another length
     trace = learnt_trace(trace, table, weights, binding)

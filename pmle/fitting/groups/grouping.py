@@ -20,6 +20,8 @@ from pmle.models.problem import Part, Parts, Problem
 from pmle.models.program import Program
 from pmle.models.story.inputs import RowInputs
 from pmle.models.story.packing import PackedRows
+from pmle.models.story.sequence.links import Context
+from pmle.models.story.sequence.ordering import read_sequences, require_one_weight
 from pmle.models.story.trace import StoryTrace
 
 if TYPE_CHECKING:
@@ -134,7 +136,12 @@ def story_stacks(
         np.arange(sizes.sum()) + np.repeat(grouping.starts[groups] - firsts, sizes)
     ]
     try:
-        cells = RowInputs(trace, Subset(data, rows, len(weights)), len(rows), drop=drop)
+        subset, context = Subset(data, rows, len(weights)), None
+        if trace.sequencing:
+            within = np.repeat(np.arange(len(groups)), sizes)
+            context = Context.of(read_sequences(trace.model, subset, len(rows), within))
+            require_one_weight(context.sequences, weights[rows], trace.model, subset)
+        cells = RowInputs(trace, subset, len(rows), drop=drop, context=context)
         program = PackedRows(cells).program
     except DataError:
         for half in np.array_split(groups, 2) if len(groups) > 1 else ():
@@ -161,8 +168,11 @@ def story_stacks(
             filled = block[np.minimum(np.arange(count), len(block) - 1)]
             used = np.arange(width) < sizes[filled, None]
             index = firsts[filled, None] + np.arange(width) * used
+            index = index if context is None else context.sequences.in_order[index]
+            # Linked rows are in lanes, and each group has one.
+            lanes = index[..., None] if cells.plan.links else index
             part = Part(
-                {cell: array[index] for cell, array in cells.arrays.items()}, counted[index] * used
+                {cell: array[lanes] for cell, array in cells.arrays.items()}, counted[index] * used
             )
             suggested = trace.model.start_values(cells.data, index, part.weights)
             yield Stack(program, groups[block], (part,), count, n_obs[block], suggested)

@@ -9,9 +9,10 @@
 - `program` computes one row's log-likelihood. It runs the graph with `replay`, sums over finite
   variables with `elimination`, and places continuous latents with `coordinates`.
 - `binding` joins a story to data, and `sources` presents the result to the fitting code. `packing`
-  cuts rows into padded pieces, `sufficient` and `pooling` shorten them, and `faults` explains bad
-  ones. `counting` finds the rows from which a formula learns.
+  holds rows in the padded pieces that `chunking` cuts, `sufficient` and `pooling` shorten them, and
+  `faults` explains bad ones. `counting` finds the rows from which a formula learns.
 
-The folder `integral` handles continuous and shared latents, `stream` handles rows that are not all
-in memory, and `queries` handles sampling and posteriors.
+The folder `integral` handles continuous and shared latents, `sequence` handles rows that follow
+one another, `stream` handles rows that are not all in memory, and `queries` handles sampling and
+posteriors.
 """

@@ -20,6 +20,7 @@ from pmle.models.story.inputs import RowInputs, row_count
 from pmle.models.story.integral.sparse import integral_of
 from pmle.models.story.integral.units import PackedUnits
 from pmle.models.story.packing import PackedRows
+from pmle.models.story.sequence.ordering import read_sequences, require_one_weight
 from pmle.models.story.sources import GroupedRows, StoryRows
 from pmle.models.story.trace import StoryTrace
 
@@ -50,10 +51,14 @@ def bind(story: "StoryDefinition", given: Dataset, binding: Binding) -> Problem:
     whole = data
     count = given_rows = row_count(data, trace.present)
     weights, drop = binding.read_weights(given, count, "row"), binding.missing == "drop"
+    if trace.sequencing:
+        require_whole_sequences(binding)
+        require_one_weight(read_sequences(trace.model, data, count), weights, trace.model, data)
     if weights is not None and not weights.all():
         data, weights = data.take(trace.present, np.flatnonzero(weights)), weights[weights != 0]
         count = len(weights)
-    if (drop or trace.group_columns) and len(kept := _kept_rows(trace, data, count, drop)) < count:
+    may_drop = (drop or trace.group_columns) and not trace.sequencing
+    if may_drop and len(kept := _kept_rows(trace, data, count, drop)) < count:
         columns = {name: data[name].take(kept) for name in trace.present}
         data = Dataset({name: col.compact() if drop else col for name, col in columns.items()})
         # The rows that are left may have fewer levels, so the story is traced for them again.
@@ -64,7 +69,8 @@ def bind(story: "StoryDefinition", given: Dataset, binding: Binding) -> Problem:
         weights = None if weights is None else weights[kept]
     trace = learnt_trace(trace, data, weights, binding)
 
-    folded = None if trace.group_columns or binding.sampling else _folded(trace, data, weights)
+    is_grouped = trace.group_columns or trace.sequencing
+    folded = None if is_grouped or binding.sampling else _folded(trace, data, weights)
     rows = folded or PackedRows(RowInputs(trace, data, count), weights)
     seen, counts = np.broadcast_to(rows.inputs.informative, rows.count), rows.weights
     if not seen.any():
@@ -81,7 +87,7 @@ def bind(story: "StoryDefinition", given: Dataset, binding: Binding) -> Problem:
         integral = integral_of(units, story.quadrature, notes, for_reml=restricted)
         program = integral.program(story.quadrature or (story.points if integral.choices else 1))
         parts, make_source = units.parts, functools.partial(GroupedRows, integral=integral)
-    elif program.is_extended:
+    elif program.is_extended or trace.sequencing:
         parts = tuple(part for _, part in rows.pieces)
     else:
         summary = sufficient.summary(rows.inputs, counts) or pooling.pooled(rows, counts)
@@ -100,10 +106,21 @@ def bind(story: "StoryDefinition", given: Dataset, binding: Binding) -> Problem:
 
 def require_independent_rows(trace: StoryTrace) -> None:
     """Raise if the rows of an extended likelihood depend on one another."""
+    if trace.sequencing:
+        raise ModelError("expected_rows counts independent rows, but these follow one another")
     for variable in (variable for variable in trace.variables.values() if variable.shared):
         raise ModelError(
             f"expected_rows counts independent rows, but these share the latent {variable.name!r}. "
             "Make it a parameter with a prior."
+        )
+
+
+def require_whole_sequences(binding: Binding) -> None:
+    """Raise for an option that would take rows out of sequences."""
+    if binding.missing == "drop":
+        raise ModelError(
+            'missing="drop" would join the rows on either side of a gap in a sequence. If that is '
+            "what you mean, take those rows out of the table."
         )
 
 

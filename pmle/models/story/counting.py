@@ -35,7 +35,7 @@ def rows_that_count(
 def _uses(trace: StoryTrace, data: Dataset, design: Design) -> np.ndarray:
     """1 for each row whose log-likelihood depends on the design's coefficients, and 0 elsewhere."""
     count = row_count(data, trace.present)
-    if all(data[name].missing is None for name in trace.present):
+    if not trace.sequencing and all(data[name].missing is None for name in trace.present):
         return np.ones(count)
     inputs = RowInputs(trace, data, count, drop=True)
     users = [rows for name, rows in inputs.active.items() if design.coef in trace.parameters[name]]

@@ -15,7 +15,7 @@ from pmle.data.dataset import Dataset, Unnamed, as_dataset
 from pmle.errors import DataError, FitWarning, ModelError, listing, suggestion
 from pmle.models.definition import Definition, Recent
 from pmle.models.formula.learning import Rows
-from pmle.models.problem import Problem
+from pmle.models.problem import Problem, by_unit
 from pmle.models.program import Program
 from pmle.models.row_count import draw_counts
 from pmle.models.story import recording
@@ -27,8 +27,10 @@ from pmle.models.story.integral.units import PackedUnits
 from pmle.models.story.packing import PackedRows
 from pmle.models.story.queries import means, posterior, sampling
 from pmle.models.story.queries.posterior import Posterior
-from pmle.models.story.queries.query import Query
 from pmle.models.story.recording import Recording
+from pmle.models.story.sequence import forecast, history
+from pmle.models.story.sequence.ordering import Sequencing
+from pmle.models.story.sources import units_of_terms
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import Form, Variable, grouping_of_series
 from pmle.models.table import Table
@@ -57,6 +59,7 @@ class StoryDefinition(Definition):
     """The number of quadrature points that the user asked for."""
     points: int = 1
     """The number that its fit settled on, if the user did not ask for one."""
+    sequencing: Sequencing = field(default_factory=Sequencing)
     kind = "Story"
 
     def _checked(self) -> Self:
@@ -76,7 +79,7 @@ class StoryDefinition(Definition):
         if n is not None and n < 1:
             raise ModelError(f"cannot sample {n_or_covariates} rows")
         with pmle_settings():
-            data = Dataset(n_or_covariates if n is None else {})
+            data = Dataset(n_or_covariates if n is None else self.sequencing.of_one_sequence(n))
             trace, data, values = self._prepare(params, data, methods=recording.SAMPLING)
             return sampling.sample(trace, values, data, n or _length(trace, data), seed)
 
@@ -102,7 +105,7 @@ class StoryDefinition(Definition):
             trace, data, count = self.asked_about(name, as_dataset(data))
             _require_variable(trace, name)
             values = trace.layout.tree(trace.layout.complete(params))
-            ask = functools.partial(Query, trace, values, data, count, known, hidden=name)
+            ask = functools.partial(history.ask, trace, values, data, count, known, hidden=[name])
             try:
                 query = ask(wanted=[name])
             except DataError as lack:
@@ -117,6 +120,30 @@ class StoryDefinition(Definition):
                 result = posterior.posterior(query, name)
             used = [other for other, rows in query.rows.inputs.active.items() if rows.any()]
             return posterior.unknown_in(result, _inestimable(trace, data, [name, *used]))
+
+    def forecast(
+        self,
+        fitted: PackedRows,
+        params: Params,
+        known: Effects | None,
+        name: str,
+        future: object,
+        paths: int,
+        seed: int,
+    ) -> Posterior:
+        """`Fit.forecast`, given the fit's rows."""
+        if not fitted.trace.sequencing:
+            raise ModelError(
+                f"forecast continues sequences, but the rows of {self.name} do not follow one "
+                "another: use fit.posterior on the new rows"
+            )
+        _require_variable(fitted.trace, name)
+        is_count = isinstance(future, int | float | np.number)
+        for what, count in {"steps": future if is_count else 1, "n": paths}.items():
+            if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 1:
+                raise ModelError(f"{what} must be a whole number from 1, not {count!r}")
+        rows = int(future) if isinstance(future, int | np.integer) else as_dataset(future)
+        return forecast.forecast(fitted, params, known, name, rows, paths, seed)
 
     def asked_about(self, name: str, data: Dataset) -> tuple[StoryTrace, Dataset, int]:
         """The results of `read` for rows in which `name` is to be inferred, and their number."""
@@ -138,7 +165,8 @@ class StoryDefinition(Definition):
         if not names or len(set(names)) < len(names) or given.keys() & set(names):
             raise ModelError("joint needs the names of distinct variables, none of them in given=")
         with pmle_settings():
-            one_row = Dataset({name: [value] for name, value in given.items()})
+            columns = {name: [value] for name, value in given.items()}
+            one_row = Dataset(self.sequencing.of_one_sequence(1) | columns)
             trace, data, values = self._prepare(params, one_row)
             for name in given.keys() - set(trace.looked_for):
                 _require_variable(trace, name)
@@ -153,7 +181,8 @@ class StoryDefinition(Definition):
                 for variable in trace.variables.values()
                 if variable.shared and variable.group_columns[0] not in data
             }
-            query = Query(trace, values, data, 1, known, wanted=names, shown=given, groups=groups)
+            ask = functools.partial(history.ask, trace, values, data, 1, known)
+            query = ask(wanted=names, shown=given, groups=groups)
             probs = posterior.table(query, names)
             return Table(probs[0], {name: trace.labels(name) for name in names})
 
@@ -163,9 +192,10 @@ class StoryDefinition(Definition):
             require_columns(trace, data)
         _refuse_misspelling(trace, data)
         rows = PackedRows(RowInputs(trace, data, _length(trace, data)))
-        if rows.inputs.plan.integrated:
-            return integral_of(PackedUnits(rows), self.quadrature).terms(values, self.points)
-        return rows.terms(values)
+        if not rows.inputs.plan.integrated:
+            return by_unit(rows.terms(values), units_of_terms(rows))
+        terms = integral_of(units := PackedUnits(rows), self.quadrature).terms(values, self.points)
+        return by_unit(terms, units_of_terms(rows, units))
 
     def bind(self, data: Dataset, binding: Binding) -> Problem:
         return bind(self, data, binding)

@@ -107,7 +107,13 @@ def explain_rows(rows: PackedRows, params: Params, *, edges_only: bool = False) 
 
 
 def _failing(rows: PackedRows, params: Params) -> np.ndarray:
-    return np.flatnonzero(~np.isfinite(rows.terms(params)))
+    """The rows whose terms are not finite, apart from those that follow another such."""
+    bad = ~np.isfinite(rows.terms(params))
+    if not rows.inputs.plan.links:
+        return np.flatnonzero(bad)
+    sequences = rows.inputs.sequences
+    in_order = sequences.in_order[bad[sequences.in_order]]
+    return in_order[np.unique(sequences.codes[in_order], return_index=True)[1]]
 
 
 def _inspect(
@@ -116,7 +122,7 @@ def _inspect(
     """One row's cells, the table of each of its factors, and its declarations."""
     cells = {
         cell: array[row] if isinstance(array, np.ndarray) else array[[row]].toarray()[0]
-        for cell, array in rows.inputs.arrays.items()
+        for cell, array in (rows.inputs.arrays | rows.pasts(params)).items()
     }
     tables, declarations = rows.program.compiled(_evaluate)(params, cells)
     return cells, dict(zip(rows.program.scopes, tables, strict=True)), declarations

@@ -3,11 +3,13 @@
 A variable is *needed* in a row if it is seen there, or if anything that depends on it is. One that
 is not needed (a barren node, in a Bayesian network) sums to 1, and is masked out. One that is
 needed but missing is summed over if it is finite, and integrated out if it has no column at all.
-Anything else is an error. One pass from the last variable to the first settles all of this.
+Anything else is an error. One pass from the last variable to the first settles all of this. In
+sequences it is repeated, since a row may need something of the row before.
 """
 
 import copy
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -21,10 +23,14 @@ from pmle.data.dataset import Dataset, absent_error
 from pmle.errors import DataError, ModelError
 from pmle.latents.groups import counted, firsts, strays
 from pmle.models.formula.design import Design
+from pmle.models.story.sequence import ordering
+from pmle.models.story.sequence.links import NO_LINKS, Context, Links, plan_links
 from pmle.models.story.times import times_of
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import (
+    FIRST,
     WHOLE,
+    Mask,
     RowArray,
     Variable,
     grouping_of,
@@ -35,8 +41,6 @@ from pmle.models.story.variables import (
 _MOST_CLASSES = 64
 """The most joint values of finite latents for which a row takes one integral for each value."""
 
-Mask = np.ndarray | np.bool_
-"""A boolean for each row, or a single one that holds for all rows."""
 Treatment = Literal["absent", "seen", "summed", "integrated", "held"]
 
 
@@ -52,6 +56,7 @@ class Plan:
     integrated: tuple[str, ...] = ()
     """The latents that are left to `integral`: the continuous ones, the shared ones, and finite
     ones that are summed outside a row's integral."""
+    links: Links = NO_LINKS
 
 
 def row_count(data: Dataset, names: Collection[str]) -> int:
@@ -92,6 +97,7 @@ class RowInputs:
         drop: whether a row that lacks something is marked in `dropped`, instead of raising.
         covariates_only: whether to read only covariates and groups, as sampling does.
         groups: each row's group, for groupings that are not to be read from the data.
+        context: the rows' places in sequences, if those are not to be read from the data.
     """
 
     def __init__(
@@ -108,6 +114,7 @@ class RowInputs:
         drop: bool = False,
         covariates_only: bool = False,
         groups: Mapping[str, np.ndarray] | None = None,
+        context: Context | None = None,
     ) -> None:
         self.trace, self.data, self.count = trace, data, count
         self.arrays: dict[str, RowArray] = {}
@@ -115,27 +122,46 @@ class RowInputs:
         self.informative: Mask = np.bool_(trace.graphs.expected_rows is not None)
         """Which rows have anything seen. In an extended likelihood, a row itself is seen."""
         self.active: dict[str, Mask] = {}
-        """For each variable, the rows in which it is needed."""
+        """For each variable and each carry, the rows in which it is needed."""
         self.groups: dict[str, np.ndarray] = {}
         """Each row's group, in each grouping that shares a latent."""
         self.times: dict[str, np.ndarray] = {}
         """Each row's time, for each latent along a column."""
         self._drop, self._given_groups, self._held = drop, groups or {}, held or {}
-        self._needed: dict[str, Mask] = dict.fromkeys(needs, np.True_)
+        self._context, self._asked = context, np.True_ if context is None else context.asked
+        self._needed: dict[str, Mask] = dict.fromkeys(needs, self._asked)
         """For each covariate and variable, the rows in which something needed depends on it."""
         self._treatments: dict[str, Treatment] = {}
-        for name, variable in reversed(trace.variables.items()):
-            if covariates_only:
-                self._need(trace.parents[name], np.True_)
-                if variable.shared:
-                    self._groups_of(variable)
-                continue
-            readable = (variable.role == "draw" or name in shown) and name not in ignored
-            self._treatments[name] = self._treat(
-                variable, readable=readable and name in data, wanted=name in wanted
-            )
+        for carry, rows in context.reads.items() if context else ():
+            self._need([carry], rows)
+        self.active |= dict.fromkeys(trace.carries, np.False_)
+        readable = {n for n, v in trace.variables.items() if v.role == "draw" or n in shown}
+        readable = {name for name in readable - set(ignored) if name in data}
+        for passes in itertools.count():
+            self.arrays.clear()
+            for name, variable in reversed(trace.variables.items()):
+                if covariates_only:
+                    kept = self._keep_given(variable) if name in readable else np.False_
+                    self._need(trace.parents[name], ~kept)
+                    if variable.shared:
+                        self._groups_of(variable)
+                    continue
+                self._treatments[name] = self._treat(
+                    variable, readable=name in readable, wanted=self._asked & (name in wanted)
+                )
+            if not self._need_earlier_rows(at_any_distance=passes > len(trace.carries)):
+                break
         for name, coded in trace.reads:
             self._read_covariate(name, coded=coded)
+        if self._needed.get(FIRST, np.False_).any():
+            self.arrays[key(FIRST, "value")] = self.context.steps == 0
+        links = NO_LINKS
+        if context and context.pasts is not None:
+            self.arrays |= context.pasts
+        elif trace.carries and not drop:
+            links = plan_links(self, self._treated("summed"), self._treated("integrated"))
+        if links:
+            self.arrays[key(FIRST, "value")] = self.context.steps == 0
         for design in trace.model.designs.values():
             self._mend_idle_rows(design)
         self._sum_classes_outside()
@@ -144,7 +170,52 @@ class RowInputs:
             if variable.shared and not drop and (covariates_only or name in integrated):
                 self._check_shared(variable)
         terms = self._treated("seen", "summed", "integrated")
-        self.plan = Plan(terms, self._treated("summed"), tuple(sorted(self.arrays)), integrated)
+        cells = tuple(sorted(self.arrays))
+        self.plan = Plan(terms, self._treated("summed"), cells, integrated, links)
+
+    @property
+    def context(self) -> Context:
+        """The rows' places in their sequences."""
+        if self._context is None:
+            model, drop = self.trace.model, self._drop
+            found = ordering.read_sequences(model, self.data, self.count, allow_ties=drop)
+            self._context = Context.of(found)
+        return self._context
+
+    @property
+    def sequences(self) -> ordering.Sequences:
+        """The rows' sequences."""
+        return self.context.sequences
+
+    @property
+    def given(self) -> Mask:
+        """The rows whose draws are taken as given."""
+        count = self.trace.sequencing.condition_on if self.trace.sequencing else 0
+        return self.context.steps < count if count else np.False_
+
+    def pasts_read(self) -> dict[str, Mask]:
+        """For each carry whose previous value is needed, the rows that need it."""
+        masks = ((carry, self._needed.get(carry, np.False_)) for carry in self.trace.carries)
+        return {carry: rows for carry, rows in masks if rows.any()}
+
+    def _need_earlier_rows(self, *, at_any_distance: bool) -> bool:
+        """Mark what the carries need in the rows that leave them, and say if any of that is new.
+
+        A carry that feeds itself would take a pass for each row, so that case is cut short.
+        """
+        reads, context, is_new = self.pasts_read(), self._context, False
+        if context and context.pasts is not None:
+            return False
+        continues = bool(context and context.continues)
+        for carry in self.trace.carries if continues else reads:
+            sequences = self.sequences
+            rows = sequences.just_before(np.broadcast_to(reads.get(carry, False), self.count))
+            rows[sequences.last_rows] = continues
+            if (rows & ~self.active[carry]).any() or not self.active[carry].ndim:
+                self.active[carry] = sequences.up_to(rows) if at_any_distance else rows
+                self._need(self.trace.parents[carry], self.active[carry])
+                is_new = True
+        return is_new
 
     def take(self, rows: np.ndarray) -> "RowInputs":
         """The cells of some independent rows, under the same plan."""
@@ -161,18 +232,21 @@ class RowInputs:
         for name in names:
             self._needed[name] = self._needed.get(name, np.False_) | rows
 
-    def _treat(self, variable: Variable, *, readable: bool, wanted: bool) -> Treatment:
+    def _treat(self, variable: Variable, *, readable: bool, wanted: Mask) -> Treatment:
         """Make a variable's cells, and mark the rows in which its parents are needed."""
         name, trace = variable.name, self.trace
+        given = self.given if readable or variable.role == "add" else np.False_
+        if given.ndim:
+            self.arrays[key(name, "given")] = np.asarray(given)
         if variable.role == "add":
-            self._need(trace.parents[name], np.True_)
-            self.informative = self.active[name] = np.True_
+            self._need(trace.parents[name], ~given)
+            self.informative, self.active[name] = self.informative | ~given, ~given
             return "seen"
         values, missing = self._read_draw(variable) if readable else (None, None)
         gaps = np.bool_(not readable) if missing is None else missing
-        any_seen, any_missing = ~_by_row(gaps, np.all), _by_row(gaps, np.any)
+        any_seen, any_missing = ~_by_row(gaps, np.all) & ~given, _by_row(gaps, np.any)
         has_dependant = self._needed.get(name, np.False_)
-        needed = self.active[name] = any_seen | has_dependant | wanted
+        needed = self.active[name] = any_seen | (has_dependant & ~given) | wanted
         self.informative = self.informative | any_seen
         finite = variable.outcomes is not None
         as_latent = variable.role == "latent" or (variable.coordinates > 0 and has_dependant.any())
@@ -182,6 +256,8 @@ class RowInputs:
         self._need(trace.flag_parents[name], any_seen)
 
         unknown = any_missing & has_dependant
+        if missing is not None and (unknown & given).any():
+            self._refuse(name, missing, unknown & given, "condition_on takes it as given")
         if not finite and unknown.any():
             why = "something that is seen depends on it. Only finite variables can be summed over"
             if missing is None:
@@ -190,7 +266,7 @@ class RowInputs:
         if values is not None:
             self.arrays[key(name, "value")] = values
         if finite and (
-            unknown.any() or (not variable.shape and (wanted or self._has_sparse_child(name)))
+            unknown.any() or (not variable.shape and (wanted.any() or self._has_sparse_child(name)))
         ):
             if missing is not None:
                 by_element = needed.reshape((-1,) + (1,) * len(variable.shape))
@@ -205,6 +281,15 @@ class RowInputs:
             masked = missing if partly.any() and variable.partial else any_missing
             self.arrays[key(name, "seen")] = ~masked
         return "seen" if readable else "absent"
+
+    def _keep_given(self, variable: Variable) -> Mask:
+        """Make the cells with which sampling keeps a draw's given values, and return their rows."""
+        if not (given := self.given).ndim:
+            return given
+        values, missing = self._read_draw(variable)
+        given = given if missing is None else given & ~_by_row(missing, np.any)
+        self.arrays |= {key(variable.name, "value"): values, key(variable.name, "given"): given}
+        return given
 
     def _has_sparse_child(self, name: str) -> bool:
         """Whether a sparse draw depends on this variable, which is then summed over even if seen.
@@ -314,6 +399,11 @@ class RowInputs:
         for name in self.trace.parents[variable.name]:
             if name in self._held:
                 continue
+            if name in self.trace.carries:
+                raise ModelError(
+                    f"{variable.name!r} is drawn once for many rows, so its distribution cannot "
+                    f"depend on {name}"
+                )
             parent = self.trace.variables.get(name)
             is_seen = parent is None or self._treatments.get(name) == "seen"
             if variable.along and not is_seen:
@@ -411,6 +501,12 @@ class RowInputs:
             return
         row = int(np.argmax(rows))
         cell = (row, *map(int, np.argwhere(missing[row])[0])) if missing.ndim > 1 else (row,)
+        if self.trace.sequencing:
+            where = ordering.describe(self.trace.model, self.data, row)
+            raise DataError(
+                f"{self.data[name].describe(cell)}{where}, and {why}. Fill it in, take that row "
+                "out, or begin another sequence after it."
+            )
         raise DataError(
             f"{self.data[name].describe(cell)}, and {why}. Fill it in, or leave such rows out "
             f'({np.count_nonzero(rows):,} here): fit does that with missing="drop".'

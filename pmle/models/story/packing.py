@@ -1,44 +1,21 @@
-"""Cut rows into padded pieces of a few standard shapes, so that new data rarely compile again.
+"""`PackedRows`: a story's rows in padded pieces, with the program that reads them."""
 
-A *piece* is the argument of one call of compiled code. A large piece stacks several *chunks*, which
-that code takes one after another, so that its intermediate arrays stay small.
-"""
-
+import dataclasses
 import functools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 
-import jax
 import numpy as np
-from scipy.sparse import csr_array
 
-from pmle.dist.observed import SparseRow
-from pmle.models.pieces import bucket, gather
-from pmle.models.problem import Part, Piece
+from pmle.models.pieces import gather
+from pmle.models.problem import Piece
+from pmle.models.story import chunking
 from pmle.models.story.inputs import RowInputs
 from pmle.models.story.program import RowProgram
-from pmle.models.story.variables import RowArray
+from pmle.models.story.sequence import lanes, recursion
+from pmle.models.story.sequence.links import NO_LINKS
+from pmle.models.story.variables import RowArray, key
 from pmle.models.tracing import checks
 from pmle.numerics.arrays import Params, PyTree
-from pmle.numerics.compiling import on_cpu
-
-_FEWEST_ROWS = 32
-"""A piece is padded to at least this many rows, so that all small data share one shape."""
-_CHUNK_ROWS, _CHUNK_CELLS = 1024, 2**20
-"""The most rows, and the most numbers, in a chunk. Its arrays then stay in a CPU's cache."""
-_DEVICE_ROWS, _DEVICE_CELLS = 2**18, 2**24
-"""The same limits on an accelerator, which needs large chunks to be kept busy."""
-PIECE_CHUNKS = 64
-"""The most chunks in a piece. More rows than that make several pieces of the same shape."""
-_CHUNK_COUNTS = (4, 16, PIECE_CHUNKS)
-"""The numbers of chunks to which a piece is padded. Each is compiled separately."""
-_TOY_SHAPE = (24, 256)
-"""The chunks, and the rows in each, of an extended likelihood's data that are no larger. Simulated
-data sets differ in length, and compiled code loops over as many chunks as are in use."""
-_LEAST_WIDTH, _WIDTH_RATIO = 16, 4
-"""A sparse row is padded to at least this many entries, and to a power of this ratio."""
-_LOG_SLACK = 1e-9
-"""This is taken from a logarithm before rounding it up, so that an exact power stays as it is."""
 
 
 class PackedRows:
@@ -54,127 +31,94 @@ class PackedRows:
         self.weights = weights
         if self.program.index_sources:
             self._check_indices()
+        if inputs.plan.links:
+            self._check_carried_indices()
 
     @functools.cached_property
     def pieces(self) -> list[Piece]:
-        """The padded pieces, each with the rows that it holds."""
-        program, arrays = self.program, self.inputs.arrays
-        return pack(arrays, self.weights, self.count, program.cost, one_shape=program.is_extended)
+        """The padded pieces for `RowProgram.terms`, each with the rows that it holds."""
+        return self.pack(self.inputs.arrays, self.weights, self.count)
+
+    def pack(
+        self, arrays: Mapping[str, RowArray], weights: np.ndarray | None, count: int
+    ) -> list[Piece]:
+        """Such pieces for other cells. If the rows are linked, the cells must be of these rows."""
+        program = self.program
+        if program.plan.links:
+            return lanes.pack(arrays, weights, self.inputs.sequences, program.cost)
+        return chunking.pack(arrays, weights, count, program.cost, one_shape=program.is_extended)
+
+    @functools.cached_property
+    def _row_pieces(self) -> list[Piece]:
+        """Pieces for functions of one row at a time."""
+        if not self.program.plan.links:
+            return self.pieces
+        return chunking.pack(self.inputs.arrays, None, self.count, self.program.cost)
 
     def _check_indices(self) -> None:
         program, arrays = self.program, self.inputs.arrays
         # No index is read from a sparse cell, and those are slow to pack.
         dense = {cell: array for cell, array in arrays.items() if isinstance(array, np.ndarray)}
         whole = len(dense) == len(arrays)
-        for rows, part in self.pieces if whole else pack(dense, None, self.count, program.cost):
+        pieces = self._row_pieces if whole else chunking.pack(dense, None, self.count, program.cost)
+        for rows, part in pieces:
             if not program.compiled(RowProgram.piece_in_range)(part):
                 sites = program.compiled(RowProgram.piece_indices)(part)
                 origins = [self.origin[row] for row in rows]
                 checks.check_indices(sites, program.index_sources, origins)
 
+    def _check_carried_indices(self) -> None:
+        """Check the indices that later rows take from carries which no parameter moves."""
+        inputs, trace, plan = self.inputs, self.trace, self.inputs.plan
+        carries = set(plan.links.carries) & trace.settled_carries()
+        cells = tuple(sorted(key(carry, "value") for carry in carries))
+        plan = dataclasses.replace(plan, cells=plan.cells + cells, links=NO_LINKS)
+        later = np.flatnonzero(inputs.sequences.steps > 0)
+        if not (len(later) and carries & set().union(*RowProgram(trace, plan).index_sources)):
+            return
+        left = self.along_sequences(recursion.left, trace.blank_params)
+        for state in {0, self.program.states - 1}:
+            alone = inputs.take(later)
+            alone.arrays |= {c: left[c][inputs.sequences.before[later], 0, state] for c in cells}
+            alone.plan, alone.data = plan, inputs.data.take(trace.present, later)
+            PackedRows(alone)
+
     def each(self, function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
         """Compile `function(program, *arguments, part)`, and gather its results for all rows."""
-        return gather(self.pieces, functools.partial(self.program.compiled(function), *arguments))
+        compiled = self.program.compiled(function)
+        return gather(self._row_pieces, functools.partial(compiled, *arguments))
+
+    def along_sequences(
+        self,
+        function: Callable[..., PyTree],
+        params: Params,
+        rows: np.ndarray | None = None,
+        points: Mapping[str, np.ndarray] | None = None,
+    ) -> PyTree:
+        """A function of `recursion`, with all rows or some whole sequences' `rows` on axis 0.
+
+        Axis 1 has the `points`, which are more cells of those rows, or else has length 1.
+        """
+        arrays, sequences = dict(self.inputs.arrays), self.inputs.sequences
+        if rows is not None:
+            arrays, sequences = self.inputs.take(rows).arrays, sequences.take(rows)
+        arrays |= {recursion.POINT + cell: values for cell, values in (points or {}).items()}
+        size = max((values.shape[1] for values in (points or {}).values()), default=1)
+        compiled = self.program.compiled_for_few(recursion.at_points, function)
+        pieces = lanes.pack(arrays, None, sequences, self.program.cost * size)
+        return gather(pieces, functools.partial(compiled, params))
+
+    def pasts(self, params: Params) -> dict[str, np.ndarray]:
+        """Each row's cells of previous values, given the likeliest previous state of any chain."""
+        if not (links := self.program.plan.links):
+            return {}
+        before, state = self.inputs.sequences.before, np.zeros(self.count, int)
+        if links.chain:
+            state = self.along_sequences(recursion.filtered, params)[before, 0].argmax(axis=1)
+        left = self.along_sequences(recursion.left, params)
+        return {cell: values[before, 0, state] for cell, values in left.items()}
 
     def terms(self, params: Params) -> np.ndarray:
-        """The log-likelihood of each row."""
-        return self.each(RowProgram.piece_terms, params)
-
-
-def chunk_rows(cost: int) -> int:
-    """How many rows a chunk should hold, if each row's computation holds `cost` numbers."""
-    rows, cells = (_CHUNK_ROWS, _CHUNK_CELLS) if on_cpu() else (_DEVICE_ROWS, _DEVICE_CELLS)
-    return int(np.clip(bucket(cells // cost) // 2, 1, rows))
-
-
-def take(array: RowArray, rows: np.ndarray) -> np.ndarray | SparseRow:
-    """One cell of these rows, with the axes of `rows` first."""
-    if isinstance(array, np.ndarray):
-        return array[rows]
-    flat = _sparse_rows(array[rows.ravel()], bucket(np.diff(array.indptr).max(), _LEAST_WIDTH))
-    return SparseRow(*(field.reshape((*rows.shape, -1)) for field in flat))
-
-
-def _sparse_rows(matrix: csr_array, width: int) -> SparseRow:
-    """Each row's non-zero entries and their positions, padded with zeros to this width."""
-    used = np.arange(width) < np.diff(matrix.indptr)[:, None]
-    positions, counts = np.zeros(used.shape, np.int32), np.zeros(used.shape)
-    positions[used], counts[used] = matrix.indices, matrix.data
-    return SparseRow(positions, counts)
-
-
-def _by_width(arrays: PyTree, count: int) -> Iterator[tuple[range | np.ndarray, int]]:
-    """Sets of rows that are packed together, each with the width of its sparse cells.
-
-    Rows of similar length go together, so that one long row does not pad all the others.
-    """
-    sparse = [array for array in jax.tree.leaves(arrays) if not isinstance(array, np.ndarray)]
-    if not sparse:
-        yield range(count), 1
-        return
-    lengths = np.max([np.diff(matrix.indptr) for matrix in sparse], axis=0)
-    powers = np.log(np.maximum(lengths, _LEAST_WIDTH)) / np.log(_WIDTH_RATIO)
-    widths = _WIDTH_RATIO ** np.ceil(powers - _LOG_SLACK).astype(int)
-    if len(lengths) * lengths.max() < _CHUNK_CELLS:  # Padding is then cheaper than compiling twice.
-        widths[:] = widths.max()
-    for width in np.unique(widths):
-        yield np.flatnonzero(widths == width), int(width)
-
-
-def pack(
-    arrays: PyTree, weights: np.ndarray | None, count: int, cost: int, *, one_shape: bool = False
-) -> list[Piece]:
-    """Cut a pytree of `RowArray`s into pieces. `cost` is as for `chunk_rows`.
-
-    With `one_shape`, all data from none to some thousands of rows get the same shape.
-    """
-    pieces = []
-    for rows, width in _by_width(arrays, count):
-        chunk = chunk_rows(cost * width)
-        shape: tuple[int, ...] = _TOY_SHAPE[0], min(_TOY_SHAPE[1], chunk)
-        if one_shape and len(rows) <= math.prod(shape):
-            pieces.append((rows, _part(arrays, weights, rows, shape, width)))
-            continue
-        if len(rows) <= chunk:
-            shape = (min(bucket(len(rows), _FEWEST_ROWS), chunk),)
-        else:
-            shape = (
-                next((n for n in _CHUNK_COUNTS if n * chunk >= len(rows)), PIECE_CHUNKS),
-                chunk,
-            )
-        size = math.prod(shape)
-        for start in range(0, len(rows), size):
-            chosen = rows[start : start + size]
-            pieces.append((chosen, _part(arrays, weights, chosen, shape, width)))
-    return pieces
-
-
-def _part(
-    arrays: PyTree,
-    weights: np.ndarray | None,
-    rows: range | np.ndarray,
-    shape: tuple[int, ...],
-    width: int,
-) -> Part:
-    """These rows in this shape. The padding repeats the first row, with weight 0."""
-    size = math.prod(shape)
-    # With a slice, a full piece of dense cells is a view of the data and not a copy.
-    index = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
-
-    def padded(array: np.ndarray, filler: float | None = None) -> np.ndarray:
-        if len(array) < size:
-            whole = np.zeros((size, *array.shape[1:]), array.dtype)
-            if len(array):
-                whole[: len(array)] = array
-                whole[len(array) :] = array[0] if filler is None else filler
-            array = whole
-        return array.reshape(shape + array.shape[1:])
-
-    def cell(array: RowArray) -> np.ndarray | SparseRow:
-        if isinstance(array, np.ndarray):
-            return padded(array[index])
-        return jax.tree.map(padded, _sparse_rows(array[index], width))
-
-    row_weights = np.broadcast_to(1.0, len(rows)) if weights is None else weights[index]
-    chunks = np.int64(math.ceil(len(rows) / shape[1])) if len(shape) > 1 else None
-    return Part(jax.tree.map(cell, arrays), padded(row_weights, 0.0), chunks)
+        """The log-likelihood of each row, given any that come before it in a sequence."""
+        compiled = self.program.compiled(RowProgram.piece_terms)
+        return gather(self.pieces, functools.partial(compiled, params))

@@ -25,6 +25,7 @@ from pmle.models.story import elimination
 from pmle.models.story.elimination import Factor, Scope
 from pmle.models.story.inputs import Plan
 from pmle.models.story.replay import Replay
+from pmle.models.story.sequence import recursion
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import Cells, column_of, key
 from pmle.models.tracing import graph, modes
@@ -51,6 +52,8 @@ class RowProgram(Program):
             name: self.summed_parents(name) + (name,) * (name in self.sizes) for name in plan.terms
         }
         self.order, work = elimination.schedule(list(self.scopes.values()), self.sizes)
+        self.states = math.prod(self.sizes[name] for name in plan.links.chain)
+        """How many states the hidden chain has."""
         self.cost = work + sum(
             math.prod(self.sizes[v] for v in scope)
             * (1 if variables[name].sparse else math.prod(variables[name].shape))
@@ -59,6 +62,9 @@ class RowProgram(Program):
         """About how many numbers one row's computation holds, which sets the size of a chunk."""
         read = [name for name in trace.covariates if name in trace.present]
         self.cost += sum(math.prod(trace.forms[name].shape) for name in read)
+        blanks = trace.blank_cells() if plan.links else {}
+        self.cost += sum(blanks[key(carry, "value")].size for carry in plan.links.carries)
+        self.cost, self.effort = self.cost * self.states, self.states
         never_seen = any(key(name, "value") not in plan.cells for name in plan.summed)
         self.mixes = trace.mixes or never_seen
         self.by_hand = any(variable.role == "add" for variable in variables.values())
@@ -83,6 +89,9 @@ class RowProgram(Program):
 
     def _has_glm_draws(self) -> bool:
         function, variables = self.graphs.function, self.trace.variables
+        links = self.plan.links
+        if links.chain or not set(links.carries) <= self.trace.settled_carries():
+            return False
         inputs = [linearity.CONSTANT] * len(function.constants)
         inputs += linearity.of_parameters(self.layout)
         for wanted, like in self.trace.graph_inputs.items():
@@ -90,6 +99,8 @@ class RowProgram(Program):
             inputs += [form] * len(jax.tree.leaves(like))
         outputs = linearity.forms(function.structure.jaxpr, inputs)
         for name, results in jax.tree.unflatten(function.structure.results, outputs).items():
+            if name not in variables:  # It is a carry, which is as good as a covariate.
+                continue
             if not variables[name].builtin:
                 if linearity.Is.TERM not in results.get("term", results.get("log_prob")).flags:
                     return False
@@ -152,7 +163,10 @@ class RowProgram(Program):
         jaxpr = jax.make_jaxpr(terms)(params, cells)
         factors = []
         for k, (name, scope) in enumerate(self.scopes.items()):
-            table = self.tabulate(scope, functools.partial(graph.output(jaxpr, k), params), cells)
+            term = graph.output(jaxpr, k)
+            if (given := cells.get(key(name, "given"))) is not None:
+                term = functools.partial(_unless, given, term)
+            table = self.tabulate(scope, functools.partial(term, params), cells)
             if name in self.sizes and key(name, "value") in self.plan.cells:
                 table = jnp.where(self._evidence(name, cells), table, -jnp.inf)
             elif name in self.sizes and (seen := cells.get(key(name, "seen"))) is not None:
@@ -180,11 +194,17 @@ class RowProgram(Program):
         return self.traced_once(RowProgram._row_terms)(params, arrays)
 
     def _row_terms(self, params: Params, arrays: Cells) -> Array:
+        if self.plan.links:
+            return recursion.terms(self, params, arrays).ravel()
         return jax.vmap(self.row_term, (None, 0))(params, arrays)
 
     def piece_terms(self, params: Params, part: Part) -> Array:
         """The log-likelihood of each row of a piece."""
-        return over_chunks(functools.partial(self.terms, params), part)
+        terms = functools.partial(self.terms, params)
+        if self.plan.links:
+            stacked = part.chunks is not None
+            return (jax.lax.map(terms, part.arrays) if stacked else terms(part.arrays)).ravel()
+        return over_chunks(terms, part)
 
     # JAX clamps an index that is out of range, which would give a wrong answer in silence. The
     # methods below compute the indices that come from the data, so that they can be checked first.
@@ -227,3 +247,13 @@ class RowProgram(Program):
         """Whether all the indices of a piece are in range."""
         sites = self.piece_indices(part)
         return jnp.array([((index >= 0) & (index < size)).all() for index, size in sites]).all()
+
+
+def _unless(given: Array, term: Callable[..., Array], *arguments: PyTree) -> Array:
+    """A term, or 0 if it is `given`. Such a term may be NaN, and so may its derivatives."""
+
+    def guarded(value: ArrayLike) -> ArrayLike:
+        moves = isinstance(value, jax.core.Tracer) and jnp.issubdtype(value.dtype, float)
+        return jnp.where(given, jax.lax.stop_gradient(value), value) if moves else value
+
+    return jnp.where(given, 0.0, term(*jax.tree.map(guarded, arguments)))

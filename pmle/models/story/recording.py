@@ -17,12 +17,14 @@ from jax.typing import DTypeLike
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset, absent_error
 from pmle.data.labels import Label, are_numbers
-from pmle.data.text import Text, check_outcomes
+from pmle.data.text import Text, UnknownText, check_outcomes
 from pmle.dist import Distribution, observed, traits
 from pmle.errors import DataError, ModelError
 from pmle.models.formula.design import Effect, find_design
 from pmle.models.story import coordinates
 from pmle.models.story.row import Declared, Family, Row
+from pmle.models.story.sequence.memory import Kinds, Memory
+from pmle.models.story.sequence.ordering import Sequencing
 from pmle.models.story.variables import Form, Variable
 from pmle.models.tracing import checks
 from pmle.models.tracing.overflow import Span, span_of
@@ -38,15 +40,10 @@ SAMPLING = ("sample",)
 SUMMARIES = ("bounds", "mean", "variance", "_log_tails")
 
 _DTYPES = {"b": np.bool_, "i": np.int64}
+_MOST_RUNS = 8
+"""How many times a story is run before the types of its carries must have settled."""
 
 Recording = Reading["Notes"]
-
-
-class _UnknownText(Text):
-    """The stand-in for a text column whose levels are not known."""
-
-    def __eq__(self, other: object) -> Array:  # type: ignore[override]
-        return self._codes == 0
 
 
 class Notes:
@@ -72,10 +69,14 @@ class Notes:
         """Whether any family is a mixture."""
         self.failures: dict[tuple[str, str], str] = {}
         """For a variable and a method of its family, why the method could not be recorded."""
+        self.carries: dict[str, str | None] = {}
+        """For each carry, the variable or covariate whose value it is, if it is one's."""
+        self.sequencing: Sequencing | None = None
+        """How the rows follow one another, unless they are independent."""
 
     def span(self, data: Dataset, wanted: Input) -> Span | None:
         """The range of an input's values in these data, for the check on integer overflow."""
-        name = str(wanted.column)
+        name = self.carries.get(wanted.column) or str(wanted.column)
         variable = self.variables.get(name)
         if variable is not None and variable.outcomes is not None:
             return variable.outcomes[0], variable.outcomes[-1]
@@ -97,9 +98,15 @@ class _Recorder:
     """The `Listener` behind the row in one run of the story."""
 
     def __init__(
-        self, notes: Notes, data: Dataset, as_text: frozenset[str], params: Params, inputs: Inputs
+        self,
+        notes: Notes,
+        data: Dataset,
+        as_text: frozenset[str],
+        params: Params,
+        inputs: Inputs,
+        kinds: Kinds,
     ) -> None:
-        self.params = params
+        self.params, self.memory = params, Memory(inputs, kinds)
         self.notes, self.data, self.as_text, self.inputs = notes, data, as_text, inputs
         self.outcomes: dict[str, Array] = {}
         """Each variable's value as its family counts it."""
@@ -138,7 +145,7 @@ class _Recorder:
     def _text(self, name: str, codes: Array) -> Text:
         model, column = self.notes.model, self._column(name)
         if name not in model.levels:
-            return _UnknownText(name, codes, (), True)
+            return UnknownText(name, codes, (), True)
         return Text(name, codes, model.levels[name], name not in model.unordered, column)
 
     def _read(self, name: str, *, coded: bool) -> Form:
@@ -191,6 +198,29 @@ class _Recorder:
 
         design = find_design(self.notes.model.designs, name)
         return design.value(self.params, design.traced_source(self.value, self.code, 0), draw)
+
+    def finish(self) -> Kinds:
+        """Record what the row leaves for the next one, and return the types of that."""
+        notes, memory, options = self.notes, self.memory, self.notes.model.sequencing
+
+        def is_known(name: str) -> bool:
+            declared = name in self.outcomes or name in notes.forms or name in notes.model.forms
+            return declared or name in self.data
+
+        values, kinds = memory.finish(is_known, self.value)
+        self.results |= {carry: {"left": value} for carry, value in values.items()}
+        for name, carries in memory.read.items():
+            notes.carries |= dict.fromkeys(carries, None if name in memory.carried else name)
+        if memory.is_used or options != Sequencing():
+            notes.sequencing = options
+            for name in options.columns:
+                if name in notes.variables:
+                    raise ModelError(
+                        f"{name!r} says which row follows which, so it cannot be drawn. For the "
+                        "times of events, draw the waits between them."
+                    )
+                self._look_for(name)
+        return kinds
 
     def _declared(self, name: str) -> Variable | None:
         """The draw or latent of this name. Any other name is taken to be a covariate's."""
@@ -321,9 +351,19 @@ def reader(
     An absent column is taken to hold numbers, unless it is named in `as_text`.
     """
 
+    kinds: Kinds = {}
+
     def run(params: Params, inputs: Inputs) -> tuple[object, Notes]:
+        for _ in range(_MOST_RUNS):
+            recorder = run_once(params, inputs)
+            kinds.update(found := recorder.finish())
+            if found == recorder.memory.kinds:
+                return recorder.results, recorder.notes
+        raise ModelError(f"the carries of {model.name} have other types each time that it runs")
+
+    def run_once(params: Params, inputs: Inputs) -> _Recorder:
         notes = Notes(model, methods)
-        recorder = _Recorder(notes, data, as_text, params, inputs)
+        recorder = _Recorder(notes, data, as_text, params, inputs, kinds)
         try:
             with checks.tracing(model.name):
                 model.function(restored(params), Row(recorder))
@@ -338,7 +378,7 @@ def reader(
             raise ModelError(f"the story {model.name} draws nothing: use row.draw, not return")
         if unknown := model.hidden - notes.variables.keys():
             raise ModelError(f"hide names {min(unknown)!r}, which the story does not draw")
-        return recorder.results, notes
+        return recorder
 
     return model.reader(run)
 

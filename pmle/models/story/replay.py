@@ -138,6 +138,10 @@ class Replay:
         self._terms[name] = jnp.where(cells.get(key(name, "seen"), True), term, 0.0)
         return value
 
+    def left(self, carry: str) -> Array:
+        """The value that the row leaves in a carry."""
+        return self._call(carry, "left")
+
     def term(self, name: str) -> Array:
         """A variable's term of the row's log-likelihood."""
         if name in self._terms:

@@ -10,7 +10,9 @@ from jax.typing import ArrayLike
 from pmle.data.text import Text
 from pmle.dist.processes import Process, Structure
 from pmle.errors import ModelError
+from pmle.models.story.sequence.memory import Memory
 from pmle.models.tracing.operators import as_flag
+from pmle.numerics.arrays import PyTree
 
 
 class Family(Protocol):
@@ -52,6 +54,10 @@ class Listener(Protocol):
 
     def add(self, term: Array) -> None:
         """Record a term of `row.add`."""
+
+    @property
+    def memory(self) -> Memory:
+        """What records the values that pass from row to row."""
 
 
 class Row:
@@ -209,10 +215,52 @@ class Row:
         """
         self._listener.add(jnp.sum(jnp.asarray(log_term, float)))
 
+    @property
+    def first(self) -> Array:
+        """Whether this row is the first of its sequence, for use in `jnp.where`."""
+        return self._listener.memory.first()
+
+    def previous(self, name: str, first: PyTree) -> Any:
+        """Read a value from the row before this one in its sequence.
+
+        Args:
+            name: a carry, a draw, a covariate or a finite latent, which then is a hidden Markov
+                chain. The story may set it further down.
+            first: the value in a sequence's first row. It may depend on `p` and on the row. For
+                text it is a label, or else a number, which gives codes as `code` does.
+
+        Returns:
+            The value that `name` had in the row before, or `first`.
+
+        >>> import pmle
+        >>> @pmle.story({"phi": pmle.real()})
+        ... def ar1(p, row):
+        ...     row.draw("y", pmle.dist.Normal(p["phi"] * row.previous("y", 0.0), 1.0))
+        >>> ar1.predict({"phi": 0.5}, "y", {"y": [4.0, 6.0, 1.0]}).round(6)
+        array([0., 2., 3.])
+        """
+        return self._listener.memory.previous(_checked_name(name), first)
+
+    def carry(self, name: str, value: PyTree) -> None:
+        """Leave a value for the next row of the sequence, which reads it with `previous`.
+
+        Args:
+            name: the name by which it is read.
+            value: a number or an array, or a tuple or dict of them, of one shape in all the rows.
+
+        >>> import pmle
+        >>> @pmle.story({"rate": pmle.unit_interval()})
+        ... def smoothing(p, row):
+        ...     level = row.previous("level", 0.0)
+        ...     y = row.draw("y", pmle.dist.Normal(level, 1.0))
+        ...     row.carry("level", level + p["rate"] * (y - level))
+        >>> smoothing.predict({"rate": 0.5}, "y", {"y": [4.0, 6.0, 1.0]}).round(6)
+        array([0., 2., 4.])
+        """
+        self._listener.memory.carry(_checked_name(name), value)
+
     def _declare(self, declared: Declared) -> Array | Text:
-        name = declared.name
-        if not isinstance(name, str):
-            raise ModelError(f"a variable's name must be text, not {name!r}")
+        name = _checked_name(declared.name)
         if isinstance(declared.family, Process):
             raise ModelError(
                 f"{declared.family.structure.kind} is the prior of a latent that lies along a "
@@ -222,3 +270,9 @@ class Row:
             raise ModelError(f"{name!r} must be drawn from a distribution, not {declared.family!r}")
         self._listener.declare(declared)
         return self[name]
+
+
+def _checked_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise ModelError(f"a variable's name must be text, not {name!r}")
+    return name

@@ -14,23 +14,25 @@ from scipy.sparse import csr_array
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset
 from pmle.errors import DataError, ModelError
+from pmle.latents.design import joined
+from pmle.latents.groups import firsts, strays
 from pmle.models import explain
 from pmle.models.definition import Labels
 from pmle.models.pieces import bucket
-from pmle.models.problem import LEAST_SAVING, Part, Parts, Problem, RowSource, Units
+from pmle.models.problem import LEAST_SAVING, Part, Parts, Piece, Problem, RowSource, Units, by_unit
 from pmle.models.program import Program
 from pmle.models.row_count import draw_counts, require_positive
-from pmle.models.story import faults, packing
+from pmle.models.story import chunking, faults
 from pmle.models.story.correlations import first_correlations
 from pmle.models.story.inputs import RowInputs, row_count
 from pmle.models.story.integral.accuracy import Quadrature
-from pmle.models.story.integral.chunks import Chunks
 from pmle.models.story.integral.posterior import LatentPosterior
 from pmle.models.story.integral.sparse import SparseIntegral, integral_of
 from pmle.models.story.integral.units import PackedUnits
 from pmle.models.story.packing import PackedRows
 from pmle.models.story.queries import sampling
 from pmle.models.story.recording import SAMPLING
+from pmle.models.story.sequence import lanes
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import RowArray, key
 from pmle.numerics.arrays import Params
@@ -38,6 +40,8 @@ from pmle.numerics.arrays import Params
 _SHUFFLED_ROWS = 2**16
 """About this many rows are copied into minibatches at a time, which bounds the extra memory."""
 
+_FEWEST_SEQUENCES = 30
+"""A subsample of fewer sequences than this says too little about the others."""
 _SPARE_SDS = 6
 """Toys are padded to this many standard deviations above the expected count, to share a shape."""
 
@@ -55,9 +59,30 @@ def _with_values(
     return arrays
 
 
+def _stacked(part: Part) -> Part:
+    """The part with an axis for its chunks, even if it has only one."""
+    if part.chunks is not None:
+        return part
+    return jax.tree.map(lambda array: array[None], part)._replace(chunks=np.int64(1))
+
+
+def units_of_terms(
+    rows: PackedRows, units: PackedUnits | None = None, *, is_block: bool = False
+) -> np.ndarray | None:
+    """The `Units.of_terms` of some rows, whose terms are those of `units` if they have latents.
+
+    The only sequence of a table keeps its terms apart, unless the table is a block of a larger one.
+    """
+    if not rows.trace.sequencing or (rows.inputs.sequences.count == 1 and not is_block):
+        return None
+    if units is None:
+        return rows.inputs.sequences.codes
+    return joined([rows.inputs.sequences.codes, units.groups[units.design.unit]])[units.first_rows]
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StoryRows(RowSource):
-    """The rows of a story that needs no integral, so that each row is an independent unit."""
+    """The rows of a story that needs no integral, so that a unit is a row or a sequence."""
 
     trace: StoryTrace
     weights: np.ndarray | None
@@ -69,6 +94,8 @@ class StoryRows(RowSource):
     """Whether `parts` hold a replicate, a fold or a subsample, and no longer match `data`."""
     simulated: Callable[[], Dataset] | None = None
     """For a simulated replicate, what makes a table of its rows."""
+    is_block: bool = False
+    """Whether they are one of several blocks of streamed rows."""
 
     @functools.cached_property
     def rows(self) -> PackedRows:
@@ -85,22 +112,40 @@ class StoryRows(RowSource):
         self, arrays: dict[str, RowArray], weights: np.ndarray | None, count: int
     ) -> Self:
         """A copy that holds these cells, for the same program."""
-        pieces = packing.pack(arrays, weights, count, self.rows.program.cost)
-        parts = tuple(part for _, part in pieces)
-        return self.with_parts(parts, np.ones(count) if weights is None else weights)
+        return self._with_pieces(self.rows.pack(arrays, weights, count))
+
+    def _with_pieces(self, pieces: list[Piece]) -> Self:
+        return dataclasses.replace(self, parts=tuple(part for _, part in pieces), is_copy=True)
 
     def subsample(self, count: int, rng: np.random.Generator) -> Self | None:
         packed = sum(part.weights.size for part in self.parts)
         if self.is_copy or packed < LEAST_SAVING * count or self.rows.count < LEAST_SAVING * count:
             return None
         rows = self.rows
+        if rows.inputs.plan.links:
+            is_enough = count * rows.inputs.sequences.count >= _FEWEST_SEQUENCES * rows.count
+            return self._some_sequences(count, rng) if is_enough else None
         chosen = np.sort(rng.choice(rows.count, count, replace=False, shuffle=False))
         arrays = {cell: array[chosen] for cell, array in rows.inputs.arrays.items()}
         weights = np.ones(count) if self.weights is None else self.weights[chosen]
         return self._with_arrays(arrays, rows.count / count * weights, count)
 
+    def _some_sequences(self, count: int, rng: np.random.Generator) -> Self:
+        """The first `count` rows of the sequences in a random order, weighted up to the whole."""
+        inputs, sequences = self.rows.inputs, self.rows.inputs.sequences
+        chosen = sequences.rows_of(rng.permutation(sequences.count))[:count]
+        weights = inputs.count / count * self.row_weights()[chosen]
+        arrays, cost = inputs.take(chosen).arrays, self.rows.program.cost
+        return self._with_pieces(lanes.pack(arrays, weights, sequences.take(chosen), cost))
+
+    def sketch(self, problem: Problem, count: int, seed: int, at: Params | None) -> Problem:
+        is_long = not self.is_copy and self.rows.count >= LEAST_SAVING * count
+        if is_long and self.rows.inputs.plan.links:
+            return problem.replace(rows=self._some_sequences(count, np.random.default_rng(seed)))
+        return super().sketch(problem, count, seed, at)
+
     def groupings(self) -> dict[str, Labels]:
-        group_columns = [name for name in self.trace.present if name in self.trace.group_columns]
+        group_columns = [name for name in self.trace.present if name in self.trace.unit_columns]
         return {per: self.data[per].labels or () for per in group_columns}
 
     def group_counts(self) -> dict[str, int]:
@@ -124,16 +169,54 @@ class StoryRows(RowSource):
 
     def minibatches(self, size: int, rng: np.random.Generator) -> Iterator[tuple[Part, float]]:
         rows, weights, size = self.rows, self.row_weights(), min(size, self.rows.count)
+        if rows.inputs.plan.links:
+            yield from self._batches_of_sequences(size, rng)
+            return
         order, batches = rng.permutation(rows.count), math.ceil(rows.count / size)
         chunks = min(bucket(batches), bucket(_SHUFFLED_ROWS // size))
         for start in range(0, batches, chunks):
             # The last minibatch is filled up with rows of the first, so that all have one shape.
             index = order[(start * size + np.arange(chunks * size).reshape(-1, size)) % rows.count]
-            cells = {cell: packing.take(array, index) for cell, array in rows.inputs.arrays.items()}
+            cells = {
+                cell: chunking.take(array, index) for cell, array in rows.inputs.arrays.items()
+            }
             yield Part(cells, weights[index], np.int64(min(chunks, batches - start))), size
 
+    def _batches_of_sequences(
+        self, size: int, rng: np.random.Generator
+    ) -> Iterator[tuple[Part, float]]:
+        inputs, sequences, cost = (
+            self.rows.inputs,
+            self.rows.inputs.sequences,
+            self.rows.program.cost,
+        )
+        order, wanted = rng.permutation(sequences.count), size * inputs.count // sequences.count
+        pieces = lanes.pack(inputs.arrays, self.weights, sequences, cost, order, wanted)
+        parts = [_stacked(part) for _, part in pieces]
+        rows = inputs.count / sum(int(part.chunks) for part in parts)
+        yield from ((part, rows) for part in parts)
+
     def units(self) -> Units:
-        return Units(self.rows.pieces, self.row_weights(), self._row_labels)
+        return self._joined(Units(self.rows.pieces, self.row_weights(), self._row_labels))
+
+    @property
+    def _of_terms(self) -> np.ndarray | None:
+        return units_of_terms(self.rows, is_block=self.is_block)
+
+    def _joined(self, terms: Units) -> Units:
+        """The units, given those that there would be if there were no sequences."""
+        if (of_terms := self._of_terms) is None:
+            return dataclasses.replace(terms, in_order=self.trace.sequencing is not None)
+        first = firsts(of_terms)
+
+        def labels(given: object, what: str) -> np.ndarray:
+            if strays(of_terms, found := terms.labels(given, what)).any():
+                raise DataError(
+                    f"{what} must not vary within a sequence: name a grouping that holds whole ones"
+                )
+            return found[first]
+
+        return Units(terms.pieces, terms.weights[first], labels, of_terms)
 
     def _row_labels(self, given: object, what: str) -> np.ndarray:
         """Each row's group in a column that the user gave for all rows, dropped ones included."""
@@ -164,6 +247,8 @@ class StoryRows(RowSource):
         if self.rows.program.is_extended:
             return functools.partial(self._toys, params)
         if self.weights is not None:
+            if trace.sequencing:
+                raise DataError("to simulate weighted sequences, repeat them under new labels")
             if (self.weights % 1).any():
                 raise DataError("simulating needs weights that are whole numbers of rows")
             repeated = np.repeat(np.arange(count), self.weights.astype(int))
@@ -242,7 +327,7 @@ class StoryRows(RowSource):
         return [self.data[name] for name in self.trace.present]
 
     def terms(self, params: Params, points: int) -> np.ndarray:
-        return self.rows.terms(params)
+        return by_unit(self.rows.terms(params), self._of_terms)
 
     def explain(self, params: Params, *, edges_only: bool = False) -> None:
         self._explain_rows(self.rows, params, edges_only)
@@ -276,7 +361,13 @@ class GroupedRows(StoryRows):
         return integral_of(self.unfolded, self.integral.asked)
 
     def with_parts(self, parts: Parts, weights: np.ndarray) -> Self:
+        of_terms = self._of_terms
+        weights = weights if of_terms is None else weights[of_terms]
         return self._with_units(self.unfolded, parts, weights)
+
+    @property
+    def _of_terms(self) -> np.ndarray | None:
+        return units_of_terms(self.rows, self.unfolded, is_block=self.is_block)
 
     def _with_units(self, units: PackedUnits, parts: Parts, weights: np.ndarray) -> Self:
         integral = dataclasses.replace(self.integral, units=units.with_parts(parts, weights))
@@ -289,7 +380,9 @@ class GroupedRows(StoryRows):
         return super().start_values() | first_correlations(self.integral.units.inputs)
 
     def sketch(self, problem: Problem, count: int, seed: int, at: Params | None) -> Problem:
-        if not self.integral.units.design.dimensions:
+        design, is_hidden = self.integral.units.design, self.rows.inputs.plan.links.are_hidden
+        # A sketch lets each row have its own class, which a sequence's rows cannot.
+        if not design.dimensions or (is_hidden and design.values > 1):
             return problem
         along = self.integral.held(at) if isinstance(self.integral, SparseIntegral) else {}
         rows = self.unfolded.rows_given(None if at is None else self.integral.effects(at), along)
@@ -312,7 +405,7 @@ class GroupedRows(StoryRows):
             units.require_constant(of_rows, what, "Name a grouping that holds whole units")
             return of_rows[units.first_rows]
 
-        return Units(units.pieces, units.weights, labels)
+        return self._joined(Units(units.pieces, units.weights, labels))
 
     def check_early(self, params: Params) -> None:
         super().check_early(params)
@@ -325,11 +418,9 @@ class GroupedRows(StoryRows):
     def minibatches(self, size: int, rng: np.random.Generator) -> Iterator[tuple[Part, float]]:
         units, count = self.unfolded, self.rows.count
         shuffle = rng.permutation(len(units.weights))
-        chunks = Chunks(units.design, units.groups, size * count // len(shuffle), shuffle)
+        chunks = units.in_chunks(size * count // len(shuffle), shuffle)
         for part in chunks.parts(units.inputs.arrays, units.weights):
-            if part.chunks is None:
-                part = jax.tree.map(lambda array: array[None], part)._replace(chunks=np.int64(1))
-            yield part, count / chunks.count
+            yield _stacked(part), count / chunks.count
 
     def _trends(self, params: Params) -> dict[str, np.ndarray]:
         if not (walks := [v.name for v in self.trace.variables.values() if v.is_walk]):
@@ -350,7 +441,7 @@ class GroupedRows(StoryRows):
         )
 
     def terms(self, params: Params, points: int) -> np.ndarray:
-        return self._whole_integral.terms(params, points)
+        return by_unit(self._whole_integral.terms(params, points), self._of_terms)
 
     def explain(self, params: Params, *, edges_only: bool = False) -> None:
         self._explain_rows(self.unfolded.independent_rows(), params, edges_only)

@@ -18,6 +18,7 @@ from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.queries import diagram
 from pmle.models.story.queries.posterior import Posterior, prediction
 from pmle.models.story.row import Row
+from pmle.models.story.sequence.ordering import Sequencing
 from pmle.models.table import Table
 from pmle.numerics.arrays import Params
 
@@ -29,6 +30,9 @@ def story(
     levels: Levels | None = None,
     quadrature: int | None = None,
     expected_rows: ExpectedRows | None = None,
+    sequence: str | None = None,
+    order: str | None = None,
+    condition_on: int = 0,
 ) -> Callable[[Callable[[Params, Row], object]], "Story"]:
     """Make a model of a function `f(p, row)` that tells how one row of the data came about.
 
@@ -44,6 +48,11 @@ def story(
             default is Laplace's approximation.
         expected_rows: a function of `p`, for an extended likelihood. The number of rows is then
             Poisson with this mean, and the log-likelihood gains n log(mean) - mean.
+        sequence: for a story that reads `row.previous`, the column that says which sequence a row
+            is in. By default the table is one sequence.
+        order: a column of numbers or dates that puts each sequence's rows in order, if the table
+            does not.
+        condition_on: the draws of each sequence's first so many rows are taken as given.
 
     Returns:
         A decorator that turns the function into a `Story`.
@@ -59,10 +68,10 @@ def story(
         raise ModelError('story needs the parameters: @pmle.story({"mu": pmle.real()})')
     if not (expected_rows is None or callable(expected_rows)):
         raise ModelError('expected_rows must be a function of p, such as lambda p: p["yield"]')
-    points = checked_quadrature(quadrature)
+    points, sequencing = checked_quadrature(quadrature), Sequencing(sequence, order, condition_on)
     return lambda function: Story(
         StoryDefinition.of(function, params, log_prior, levels).replace(
-            quadrature=points, expected_rows=expected_rows
+            quadrature=points, expected_rows=expected_rows, sequencing=sequencing
         )
     )
 
@@ -216,6 +225,6 @@ class Story(Model):
             return None
         try:
             dot = self.to_dot()
-        except DataError:  # The story cannot be traced without data.
+        except (DataError, ModelError):  # The story cannot be traced without data.
             return None
         return importlib.import_module("graphviz").Source(dot).pipe(format="svg", encoding="utf-8")

@@ -44,7 +44,8 @@ def with_levels(
                 yield variable.along
 
 
-def _days(labels: Sequence[Label]) -> np.ndarray:
+def days(labels: Sequence[Label]) -> np.ndarray:
+    """Dates as days since 1970."""
     moments = [cast(datetime.datetime, lookup_key(label)) for label in labels]
     return np.array(
         [(at - _EPOCH.replace(tzinfo=at.tzinfo and datetime.UTC)) / _DAY for at in moments]
@@ -72,7 +73,7 @@ def times_of(variable: Variable, column: Column, model: "StoryDefinition") -> np
                 f"in the story's levels={{{column.name!r}: [...]}}."
             )
         return column.codes(levels).astype(float)
-    times = _days(column.levels)[column.values] if column.text else column.values.astype(float)
+    times = days(column.levels)[column.values] if column.text else column.values.astype(float)
     for row in np.flatnonzero(~np.isfinite(times))[:1]:
         raise DataError(f"{column.describe((int(row),))}, but {name!r} needs finite times")
     for row in np.flatnonzero(times % 1)[: process.order == 2]:

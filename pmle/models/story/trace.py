@@ -24,7 +24,7 @@ from pmle.models.program import Graphs, shared
 from pmle.models.story import times
 from pmle.models.story.recording import Recording
 from pmle.models.story.replay import Replay
-from pmle.models.story.variables import Cells, Form, column_of, key
+from pmle.models.story.variables import FIRST, Cells, Form, column_of, key
 from pmle.models.tracing import graph
 from pmle.numerics.arrays import Params
 from pmle.params.layout import leaves
@@ -45,11 +45,15 @@ class _Dependencies(NamedTuple):
     """What each variable's distribution depends on."""
 
     jaxpr: ClosedJaxpr
-    """The graph from the constants, parameters and cells to each variable's term and flag."""
+    """The graph from the constants, parameters and cells to each variable's term and flag, and
+    then to what the row leaves in each carry."""
     tags: list[graph.Tags]
     """The parameter or column behind each input of `jaxpr`."""
     parents: dict[str, list[str]]
-    """The covariates and variables that each variable's term depends on."""
+    """The covariates and variables that each variable's term, or each carry, depends on.
+
+    `FIRST` and the previous values of carries count as covariates.
+    """
     flag_parents: dict[str, list[str]]
     """Those that its censoring flag depends on."""
     parameters: dict[str, list[str]]
@@ -70,6 +74,10 @@ class StoryTrace:
         columns = (name for variable in self.variables.values() for name in variable.group_columns)
         self.group_columns = list(dict.fromkeys(columns))
         """The columns whose groups share a latent."""
+        self.carries, self.sequencing = list(notes.carries), notes.sequencing
+        sequence = [self.sequencing.sequence] if self.sequencing else []
+        self.unit_columns = list(dict.fromkeys(filter(None, [*self.group_columns, *sequence])))
+        """Those, and any column of sequences."""
         self.present = {name: Form.of(data[name]) for name in self.looked_for if name in data}
         """The forms of those columns of the story that the data have."""
         self.forms = notes.forms | self.present
@@ -87,6 +95,7 @@ class StoryTrace:
             *map(tuple, (self.variables.values(), self.graph_inputs, self.reads, self.looked_for)),
             tuple(self.failures.items()),
             tuple(self.present),
+            self.sequencing,
         )
         """Everything that compiled code depends on. Traces with equal keys share that code."""
         found: _Dependencies = shared(self.key).get("dependence", self._dependencies)
@@ -111,7 +120,7 @@ class StoryTrace:
 
     def unused(self) -> list[str]:
         """The covariates that are read, but that no term or flag depends on."""
-        used = {parent for name in self.variables for parent in self.all_parents(name)}
+        used = {parent for name in self.parents for parent in self.all_parents(name)}
         return [name for name in self.covariates if name not in used]
 
     def moving(self, latents: Collection[str]) -> tuple[bool, ...]:
@@ -120,6 +129,14 @@ class StoryTrace:
             any(isinstance(tag, _ParameterTag) or tag in latents for tag in tags)
             for tags in self.tags
         )
+
+    def settled_carries(self) -> set[str]:
+        """The carries that depend on no parameter and no continuous latent, even through others."""
+        moved = {v.name for v in self.variables.values() if v.role == "latent" and not v.discrete}
+        moved.update(carry for carry in self.carries if self.parameters[carry])
+        for _ in self.carries:
+            moved.update([carry for carry in self.carries if moved & set(self.parents[carry])])
+        return set(self.carries) - moved
 
     def blank_cells(self) -> dict[str, np.ndarray]:
         """One row's cells as dense zeros of the right shapes and types."""
@@ -146,7 +163,7 @@ class StoryTrace:
                 else:
                     term = traits.log_prob(replay.families[name], replay.outcomes[name])
                     results += [term, 0 if (flag := replay.flags[name]) is None else flag]
-            return results
+            return results + [x for carry in self.carries for x in (replay.left(carry), 0)]
 
         cells = self.blank_cells()
         jaxpr = jax.make_jaxpr(terms_and_flags)(self.graphs, self.blank_params, cells)
@@ -155,16 +172,19 @@ class StoryTrace:
         tags += [frozenset({_ParameterTag(name)}) for name in leaf_names]
         tags += [frozenset({column_of(cell)}) for cell in sorted(cells)]
         output_tags = graph.propagate(jaxpr, tags)
-        order = {name: k for k, name in enumerate([*self.looked_for, *self.variables])}
+        names = [*self.looked_for, *self.variables, FIRST, *self.carries]
+        order = {name: k for k, name in enumerate(names)}
 
         def parents(reached: graph.Tags, child: str) -> list[str]:
-            return sorted((reached & order.keys()) - {child}, key=order.__getitem__)
+            itself = {child} & self.variables.keys()
+            return sorted((reached & order.keys()) - itself, key=order.__getitem__)
 
         found, parameters = _Dependencies(jaxpr, tags, {}, {}, {}), leaves(self.blank_params)
-        for k, (name, variable) in enumerate(self.variables.items()):
+        for k, name in enumerate([*self.variables, *self.carries]):
+            is_censored = name in self.variables and self.variables[name].censored
             of_term, of_flag = output_tags[2 * k : 2 * k + 2]
             found.parents[name] = parents(of_term, name)
-            found.flag_parents[name] = parents(of_flag, name) if variable.censored else []
+            found.flag_parents[name] = parents(of_flag, name) if is_censored else []
             found.parameters[name] = [p for p in parameters if _ParameterTag(p) in of_term]
             for parent in found.parents[name]:
                 if parent in self.variables and self.variables[parent].censored:

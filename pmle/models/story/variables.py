@@ -11,6 +11,8 @@ part is one of these:
   nothing in the row depends on it.
 - "coordinates": a continuous latent on its unconstrained scale.
 - "centre": its presence keeps a continuous latent at the centre of its prior.
+- "given": a mask that is true where a draw is taken as given, in the first rows of a sequence.
+- "resumed": in a forecast, whether the row is the first after those of the fit.
 - "unit": in sampling, the number of the row or group, from which its random key is made.
 """
 
@@ -33,6 +35,10 @@ WHOLE = "whole:"
 """The key of the grouping that has all the rows in one group."""
 RowArray = np.ndarray | csr_array
 """One cell of every row, with the rows on axis 0."""
+Mask = np.ndarray | np.bool_
+"""A boolean for each row, or a single one that holds for all rows."""
+FIRST = "row.first"
+"""The name of the covariate that marks the first row of each sequence."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,6 +17,8 @@ MOST_DIMENSIONS = 100
 """The most coordinates in one row. Each takes a Hessian-vector product in every Newton step."""
 MOST_VALUES = 4096
 """The most joint values of the finite levels. Every row is evaluated at each of them."""
+_SEQUENCE = "sequence"
+"""The key of the grouping into sequences."""
 
 
 def arrange(inputs: RowInputs, within: Relation) -> tuple[Design, dict[str, np.ndarray]]:
@@ -51,6 +54,8 @@ def arrange(inputs: RowInputs, within: Relation) -> tuple[Design, dict[str, np.n
         nested.append(crossed.pop(0))
     crossed.sort(key=lambda level: -level.size * (groups[level.key].max() + 1))
     design = Design(*map(tuple, (inside, nested, crossed, outside)))
+    if continuous and inputs.plan.links.are_hidden:
+        design, groups[_SEQUENCE] = replace(design, linked=_SEQUENCE), inputs.sequences.codes
     if crossed:
         groups[BLOCK] = joined([groups[level.series or level.key] for level in crossed])
     _check_limits(design)

@@ -10,28 +10,27 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from jax import Array
 
-from pmle.latents.design import Design
+from pmle.latents.design import Design, joined
 from pmle.latents.groups import ROW, firsts
-from pmle.models.pieces import bucket
+from pmle.models.pieces import bucket, next_fit, padded_size
 from pmle.models.problem import Part, Parts, Piece
-from pmle.models.story import packing
+from pmle.models.story import chunking
+from pmle.models.story.sequence.lanes import in_lanes
+from pmle.models.story.sequence.ordering import Sequences
 from pmle.models.story.variables import RowArray
 from pmle.numerics.arrays import PyTree
 
-_LEAST_SIZE = 8
-"""A chunk has room for at least this many groups of each grouping."""
 _SMALL, _SMALL_IF_CHEAP = 64, 1024
 """Up to this many groups, a chunk's size is rounded up to a power of two. The limit is higher for
 one chunk of cheap rows, where compiling again costs more than the padding does."""
 _FEW_VALUES = 10
 """A row is cheap with at most one continuous latent, and this many values of finite ones."""
-_SIZE_STEPS = 16
-"""A larger size is rounded up to a multiple of the next power of two, divided by this."""
 _FEW_CHUNKS = 4
 """More chunks than this are split into at least two pieces."""
 
 Chunk = dict[str, dict[str, Array]]
-"""The rows' "cells", and for each grouping the arrays that `Tree` reads."""
+"""The rows' "cells", and for each grouping the arrays that `Tree` reads. Linked rows also have
+"lanes": the "rows" at each step of each lane, and the flat "places" of the rows among those."""
 
 
 class Chunks:
@@ -42,6 +41,7 @@ class Chunks:
         groups: each row's group, in each grouping.
         most_rows: the most rows in a chunk, unless one unit has more.
         shuffle: each unit's position in the order of packing, if not its own number.
+        sequences: if the rows are linked, their sequences, none of which is then cut.
     """
 
     def __init__(
@@ -50,12 +50,16 @@ class Chunks:
         groups: Mapping[str, np.ndarray],
         most_rows: int,
         shuffle: np.ndarray | None = None,
+        sequences: Sequences | None = None,
     ) -> None:
         self.design, self.groups = design, groups
         self._first_rows = {grouping: firsts(codes) for grouping, codes in groups.items()}
-        unit_of_row = groups[design.unit] if shuffle is None else shuffle[groups[design.unit]]
+        unit_of_row = groups[design.unit]
+        if sequences is not None:
+            unit_of_row = joined([unit_of_row, sequences.codes])
+        unit_of_row = unit_of_row if shuffle is None else shuffle[unit_of_row]
         unit_of = {grouping: unit_of_row[rows] for grouping, rows in self._first_rows.items()}
-        chunk_of_unit = _next_fit(np.bincount(unit_of[ROW]), most_rows)
+        chunk_of_unit = next_fit(np.bincount(unit_of[ROW]), most_rows)
         self.count = int(chunk_of_unit[-1]) + 1
         cheap_padding = self.count == 1 and design.dimensions <= 1 and design.values <= _FEW_VALUES
         self._members: dict[str, np.ndarray] = {}
@@ -71,8 +75,23 @@ class Chunks:
             self._members[grouping] = np.full((self.count, padded_size(sizes.max(), small)), -1)
             self._members[grouping][chunk, position] = np.arange(len(units))
         fewest = 2 if self.count > _FEW_CHUNKS else 1
-        pieces = max(math.ceil(self.count / packing.PIECE_CHUNKS), fewest)
+        pieces = max(math.ceil(self.count / chunking.PIECE_CHUNKS), fewest)
         self._piece_chunks = np.array_split(np.arange(self.count), pieces)
+        self._lanes = sequences and self._in_lanes(sequences, chunk_of_unit[unit_of_row])
+
+    def _in_lanes(self, sequences: Sequences, chunk_of_row: np.ndarray) -> dict[str, np.ndarray]:
+        """The "lanes" of all the chunks."""
+        steps, chunks = padded_size(sequences.lengths.max()), chunk_of_row[sequences.first_rows]
+        members = np.split(np.argsort(chunks, kind="stable"), np.cumsum(np.bincount(chunks))[:-1])
+        tables = [in_lanes(sequences, chosen, steps) for chosen in members]
+        width, positions = max(table.shape[1] for table in tables), self._positions[ROW]
+        rows = np.empty((self.count, steps, width), np.int32)
+        places = np.zeros(self._members[ROW].shape, np.int32)
+        for k, table in enumerate(tables):
+            table = np.pad(table, [(0, 0), (0, width - table.shape[1])], constant_values=-1)
+            rows[k] = positions[np.where(table < 0, table[0, 0], table)]
+            places[k, rows[k][table >= 0]] = np.flatnonzero(table >= 0)
+        return {"rows": rows, "places": places}
 
     def members(self, grouping: str) -> np.ndarray:
         """The groups in the first chunk, padded with -1."""
@@ -103,7 +122,7 @@ class Chunks:
         shared = [grouping for grouping in members if grouping != ROW]
         positions, first_rows = self._positions, self._first_rows
         chunk = {
-            "cells": {cell: packing.take(array, rows) for cell, array in arrays.items()},
+            "cells": {cell: chunking.take(array, rows) for cell, array in arrays.items()},
             "used": used,
             "group": {name: positions[name][self.groups[name][rows]] for name in shared},
             "first": {
@@ -111,23 +130,8 @@ class Chunks:
                 for name in shared
             },
         }
+        if self._lanes:
+            chunk["lanes"] = {name: table[index] for name, table in self._lanes.items()}
         unit = self.design.unit
         unit_weights = used[unit] * (1.0 if weights is None else weights[members[unit]])
         return Part(chunk, unit_weights, np.int64(len(chunks)) if stacked else None)
-
-
-def padded_size(count: int, small: int = _SMALL_IF_CHEAP) -> int:
-    """The next standard size: a power of two up to `small`, and beyond that at most 1/8 more."""
-    step = bucket(count, _LEAST_SIZE) // (1 if count <= small else _SIZE_STEPS)
-    return math.ceil(count / step) * step
-
-
-def _next_fit(sizes: np.ndarray, most_rows: int) -> np.ndarray:
-    """Each unit's chunk, by next-fit bin packing: a chunk ends when the next unit does not fit.
-
-    `sizes` gives each unit's rows. The limit is raised if the largest unit needs that.
-    """
-    total, room, ends = np.append(0, np.cumsum(sizes)), max(most_rows, sizes.max()), [0]
-    while ends[-1] < len(sizes):
-        ends.append(int(total.searchsorted(total[ends[-1]] + room, "right")) - 1)
-    return np.repeat(np.arange(len(ends) - 1), np.diff(ends))

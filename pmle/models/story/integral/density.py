@@ -19,8 +19,9 @@ from pmle.latents.sparse.laplace import Laplace, Pattern
 from pmle.latents.sparse.ordering import TooDense
 from pmle.latents.sparse.terms import Kernel, Terms, TermSet, pattern_of
 from pmle.latents.tree import Tree
+from pmle.models.pieces import padded_size
 from pmle.models.story.integral import series
-from pmle.models.story.integral.chunks import Chunk, padded_size
+from pmle.models.story.integral.chunks import Chunk
 from pmle.models.story.integral.program import UnitProgram
 from pmle.models.story.integral.vector import LatentVector
 from pmle.models.story.variables import Cells, grouping_of_series

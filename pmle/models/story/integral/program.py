@@ -19,7 +19,7 @@ from pmle.latents.integrate import integrals
 from pmle.latents.joint import START, Joint, sum_out
 from pmle.latents.kinks import kinked
 from pmle.latents.rules import MOST_POINTS, Rule, hermite
-from pmle.latents.tree import Tree, select
+from pmle.latents.tree import Tree, select, take
 from pmle.models.pieces import over_chunks
 from pmle.models.problem import Part
 from pmle.models.program import Graphs, Program
@@ -93,6 +93,9 @@ class UnitProgram(Program):
             rows = chunk["cells"] | self.coordinate_cells(point)
 
             def given(inside: Cells) -> Array:
+                if self.row.plan.links:
+                    return self._linked_terms(params, rows, outside | inside, chunk)
+
                 def term(cells: Cells) -> Array:
                     return row_term(params, cells | outside | inside)
 
@@ -101,6 +104,15 @@ class UnitProgram(Program):
             return self.tabulate(self.design.inside, given)
 
         return Joint(self.design, tree, params, of_rows)
+
+    def _linked_terms(self, params: Params, rows: Cells, common: Cells, chunk: Chunk) -> Array:
+        """The terms of rows in sequences, given their own cells and some that all of them have."""
+        index = chunk["lanes"]["rows"]
+        cells = jax.tree.map(lambda array: take(array, index), rows)
+        cells |= {cell: jnp.broadcast_to(x, index.shape + x.shape) for cell, x in common.items()}
+        return Tree(chunk).masked(
+            take(self.row.terms(params, cells), chunk["lanes"]["places"]), ROW
+        )
 
     def _units(
         self, params: Params, chunk: Chunk, integrate: Callable[[Joint], tuple[Array, ...]]

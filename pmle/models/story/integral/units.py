@@ -13,12 +13,14 @@ from pmle.errors import DataError, ModelError, listing
 from pmle.latents.design import Relation, relation
 from pmle.latents.groups import firsts
 from pmle.models.problem import Parts, Piece
+from pmle.models.story.chunking import chunk_rows
 from pmle.models.story.integral.arranging import arrange
 from pmle.models.story.integral.chunks import Chunks
 from pmle.models.story.integral.density import StoryTerms
 from pmle.models.story.integral.effects import Effects
 from pmle.models.story.integral.vector import LatentVector
-from pmle.models.story.packing import PackedRows, chunk_rows
+from pmle.models.story.packing import PackedRows
+from pmle.models.story.sequence.lanes import ROOMIER
 from pmle.models.story.variables import grouping_of, key
 
 _HINTS = {
@@ -86,11 +88,16 @@ class PackedUnits:
         """Which units each chunk holds. A sparse H takes them all at once."""
         design = self.design
         if design.crossed:
-            return Chunks(design, self.groups, self.inputs.count)
+            return self.in_chunks(self.inputs.count)
         finite_values = math.prod(level.size for level in design.inside + design.outside)
         # A row is computed for each finite value, together with its gradient and Hessian.
         cost = self.rows.program.cost * finite_values * (1 + design.dimensions) ** 2
-        return Chunks(design, self.groups, chunk_rows(cost))
+        return self.in_chunks(chunk_rows(cost) * (ROOMIER if self.inputs.plan.links else 1))
+
+    def in_chunks(self, most_rows: int, shuffle: np.ndarray | None = None) -> Chunks:
+        """Another way to cut them into chunks. The arguments are those of `Chunks`."""
+        sequences = self.inputs.sequences if self.inputs.plan.links else None
+        return Chunks(self.design, self.groups, most_rows, shuffle, sequences)
 
     @functools.cached_property
     def parts(self) -> Parts:

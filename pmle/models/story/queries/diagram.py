@@ -1,6 +1,7 @@
 """A story's graphical model in plate notation, as text in Graphviz's DOT language."""
 
 from pmle.models.story.trace import StoryTrace
+from pmle.models.story.variables import FIRST
 
 _SHADED = 'style=filled, fillcolor="gray85"'
 _STYLES = {
@@ -20,7 +21,8 @@ def _quoted(text: object) -> str:
 def to_dot(trace: StoryTrace) -> str:
     """The graph, with one plate for the rows and one for each grouping."""
     parameters = dict.fromkeys(name for names in trace.parameters.values() for name in names)
-    covariates = dict.fromkeys(trace.covariates)
+    first = [FIRST] if any(FIRST in parents for parents in trace.parents.values()) else []
+    covariates = dict.fromkeys([*trace.covariates, *first, *trace.carries])
     column_ids = {name: f"v{k}" for k, name in enumerate([*covariates, *trace.variables])}
     parameter_ids = {name: f"p{k}" for k, name in enumerate(parameters)}
 
@@ -39,9 +41,11 @@ def to_dot(trace: StoryTrace) -> str:
         label = _quoted("each row" if per is None else f"each {per}")
         lines += [f"subgraph cluster_{k} {{", f"  label={label}; labelloc=b; labeljust=r;"]
         lines += [*(f"  {line}" for line in nodes), "}"]
-    for name in trace.variables:
+    for name in (*trace.variables, *trace.carries):
+        # An arrow into a carry comes from the row before, and so is dashed.
+        style = " [style=dashed]" * (name in trace.carries)
         sources = [parameter_ids[parameter] for parameter in trace.parameters[name]]
         sources += [column_ids[parent] for parent in dict.fromkeys(trace.all_parents(name))]
-        lines += [f"{source} -> {column_ids[name]};" for source in sources]
+        lines += [f"{source} -> {column_ids[name]}{style};" for source in sources]
     body = "".join(f"  {line}\n" for line in lines)
     return f"digraph {_quoted(trace.model.name)} {{\n{body}}}\n"

@@ -22,7 +22,7 @@ from pmle.models.story.queries.query import Query, QueryRow
 from pmle.models.story.queries.summaries import Mixture, average
 from pmle.models.story.replay import RecordedFamily, Replay
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import Cells, column_of, key
+from pmle.models.story.variables import FIRST, Cells, column_of, key
 from pmle.models.tracing import graph
 from pmle.numerics.arrays import Params
 from pmle.numerics.logspace import log_softmax
@@ -65,7 +65,8 @@ class Mean:
 
         read, low, high, of_slope = _sources(trace, outputs)
         covariates = dict.fromkeys(trace.covariates)
-        parents = tuple(n for n in (*covariates, *trace.variables) if n in read and n != self.name)
+        names = (*covariates, *trace.variables, FIRST, *trace.carries)
+        parents = tuple(n for n in names if n in read and n != self.name)
         known_ends = low <= covariates.keys(), high <= covariates.keys()
         return type(self)(self.name, self.kind, parents, known_ends, _COORDINATE not in of_slope)
 

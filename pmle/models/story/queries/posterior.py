@@ -14,6 +14,7 @@ from pmle.models.story.inputs import describe_row
 from pmle.models.story.queries import summaries
 from pmle.models.story.queries.query import Query
 from pmle.models.story.queries.summaries import Summary
+from pmle.models.story.trace import StoryTrace
 from pmle.numerics.settings import pmle_settings
 
 _LEVEL_SLACK = 1e-12
@@ -181,6 +182,26 @@ def mean_alone(name: str, mean: np.ndarray, lack: DataError) -> Posterior:
     return Posterior(name, None, None, summarise)
 
 
+def of_samples(trace: StoryTrace, name: str, draws: np.ndarray) -> Posterior:
+    """The distribution of a variable's outcomes, which have rows on axis 0 and paths on axis 1."""
+    if (outcomes := trace.variables[name].outcomes) is not None:
+        probs = np.stack([(draws == outcome).mean(axis=1) for outcome in outcomes], axis=-1)
+        return Posterior(name, trace.labels(name), probs)
+    ascending, count = np.sort(np.moveaxis(draws, 1, -1)), draws.shape[1]
+
+    def summarise(what: Summary, at: np.ndarray) -> np.ndarray:
+        if what in ("mean", "variance"):
+            return ascending.mean(axis=-1) if what == "mean" else ascending.var(axis=-1)
+        at = _broadcast(at, ascending.shape[:-1])[..., None]
+        if what == "cdf":
+            return np.where(np.isnan(at[..., 0]), np.nan, (ascending <= at).mean(axis=-1))
+        places = (np.ceil(at * count * (1 - _LEVEL_SLACK)) - 1).clip(0).astype(int)
+        every = np.broadcast_to(ascending, (*at.shape[:-1], count))
+        return np.take_along_axis(every, places, axis=-1)[..., 0]
+
+    return Posterior(name, None, None, summarise)
+
+
 def unknown_in(posterior: Posterior, rows: np.ndarray) -> Posterior:
     """The same posterior, but with NaN for all its results in the rows of this mask."""
     if not rows.any():
@@ -233,7 +254,7 @@ def interleaved(parts: list[tuple[np.ndarray, Posterior]]) -> Posterior:
 def table(query: Query, keep: Scope) -> np.ndarray:
     """Each row's joint probabilities of the finite variables `keep`. An impossible row raises."""
     probs = query.each(summaries.piece_table, keep)
-    for row in np.flatnonzero(np.isnan(probs).reshape(query.count, -1).any(axis=1))[:1]:
+    for row in query.asked[np.isnan(probs).reshape(query.count, -1).any(axis=1)][:1]:
         given = [name for name in query.trace.present if name not in keep]
         shown = describe_row(query.data, given, int(row))
         raise DataError(

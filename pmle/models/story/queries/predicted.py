@@ -28,8 +28,9 @@ from pmle.models.story.integral.effects import Effects
 from pmle.models.story.program import RowProgram
 from pmle.models.story.queries.means import Mean
 from pmle.models.story.queries.query import Query, QueryRow
+from pmle.models.story.sequence.links import Context
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import Cells, Variable, column_of, grouping_of_series, key
+from pmle.models.story.variables import FIRST, Cells, Variable, column_of, grouping_of_series, key
 from pmle.numerics.arrays import Params
 from pmle.params.layout import leaves
 
@@ -107,8 +108,14 @@ class Predictor:
         # A group's class has no centre, so it is always averaged over.
         held = dict.fromkeys(v.name for v in others if v.coordinates and not average)
         groups = {grouping_of_series(v): np.arange(count) for v in others if v.name not in held}
-        read = functools.partial(RowInputs, trace, data, count, ignored=[hidden] if hidden else [])
+        ignored, context = [hidden] if hidden else [], Context.apart(count)
+        read = functools.partial(RowInputs, trace, data, count, ignored=ignored, context=context)
         inputs = read(needs=needs, held=held, groups=groups)
+        if inputs.pasts_read() or key(FIRST, "value") in inputs.arrays:
+            raise ModelError(
+                f"{hidden!r} depends on the rows before it, which prediction does not follow: use "
+                "fit.predict or fit.forecast, or name a linear"
+            )
         for walk in (v for v in others if v.is_walk and inputs.active[v.name].any()):
             raise ModelError(
                 f"{walk.name!r} is a random walk, which has no typical value: give "
@@ -121,8 +128,8 @@ class Predictor:
                 f"{classes} is finite, so a prediction for a named group has no standard error: "
                 f"leave out {listing(map(repr, self.given))}, or use fit.posterior"
             )
-        ask = functools.partial(Query, trace, self.params, data, count, known, hidden=hidden)
-        return ask(needs=needs, held=held, groups=groups)
+        ask = functools.partial(Query, trace, self.params, data, count, known, hidden=ignored)
+        return ask(needs=needs, held=held, groups=groups, context=trace.sequencing and context)
 
     def _notes(self, query: Query) -> tuple[str, ...]:
         inputs, variables = query.rows.inputs, self.trace.variables

@@ -19,13 +19,14 @@ from pmle.latents.design import joined
 from pmle.latents.groups import firsts
 from pmle.models.pieces import bucket, gather
 from pmle.models.problem import Piece
-from pmle.models.story import packing
+from pmle.models.story import chunking
 from pmle.models.story.inputs import RowInputs
 from pmle.models.story.integral.effects import Effects
 from pmle.models.story.integral.posterior import NEGLIGIBLE, LatentPosterior
 from pmle.models.story.integral.series import Series
 from pmle.models.story.integral.units import PackedUnits
 from pmle.models.story.packing import PackedRows
+from pmle.models.story.sequence.links import Context
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import (
     WHOLE,
@@ -83,10 +84,14 @@ class Query:
         wanted: the variables that are asked about.
         needs: the covariates and variables that the answer reads, if it is not a `wanted` one's.
         held: latents that are not integrated over, as for `RowInputs`.
-        hidden: a variable whose value in a row is ignored in that row's answer.
+        hidden: variables whose values in a row are ignored in that row's answer.
         shown: latents whose values the data give.
         groups: each row's group, for groupings that the data do not give.
+        context: the rows' places in sequences. `sequence.history` makes such queries.
     """
+
+    row_cost = 1
+    """About how many rows' points are computed to answer one row."""
 
     def __init__(
         self,
@@ -99,16 +104,22 @@ class Query:
         wanted: Collection[str] = (),
         needs: Collection[str] = (),
         held: Mapping[str, np.ndarray | None] | None = None,
-        hidden: str | None = None,
+        hidden: Collection[str] = (),
         shown: Collection[str] = (),
         groups: Mapping[str, np.ndarray] | None = None,
+        context: Context | None = None,
     ) -> None:
-        self.trace, self.params, self.data, self.count = trace, params, data, count
-        self.asking = np.arange(count)
-        """For each row of the data, the row of `rows` that gives its answer."""
-        ignored = [] if hidden is None else [hidden]
+        self.trace, self.params, self.data = trace, params, data
+        self.asked = np.flatnonzero(np.broadcast_to(context.asked if context else True, count))
+        """The rows of the data that get an answer."""
+        self.asking, self.count = self.asked.copy(), len(self.asked)
+        """For each of those, the row of `rows` that gives its answer."""
+        # In whole sequences, a value that is hidden from its own row must still reach the next.
+        ignored = () if context and context.pasts is None else hidden
         make = functools.partial(RowInputs, trace, needs=needs, held=held)
-        read = functools.partial(make, data, count, ignored=ignored, shown=shown, groups=groups)
+        read = functools.partial(
+            make, data, count, ignored=ignored, shown=shown, groups=groups, context=context
+        )
         inputs = read(wanted=wanted)
         if not inputs.groups or (known is not None and set(shown) & set(known.integrated)):
             known = None
@@ -123,9 +134,11 @@ class Query:
         }
         if known is not None and WHOLE in inputs.groups and WHOLE not in (groups or {}):
             fitted[WHOLE] = np.zeros(1, int)
-        if hidden in trace.present and trace.variables[hidden].role == "draw" and inputs.groups:
+        draws = [v.name for v in trace.variables.values() if v.name in hidden and v.role == "draw"]
+        blanked = [name for name in draws if name in trace.present]
+        if inputs.groups and (blanked or (context and draws and inputs.informative.any())):
             copy = functools.partial(make, wanted=wanted)
-            inputs, fitted = self._leave_one_out(inputs, known, fitted, hidden, copy)
+            inputs, fitted = self._leave_one_out(inputs, known, fitted, blanked, copy)
         _require_anchored_walks(inputs, fitted)
         self.rows = PackedRows(inputs)
         self.latent_posterior: LatentPosterior | None = None
@@ -155,15 +168,17 @@ class Query:
         inputs: RowInputs,
         known: Effects | None,
         fitted: dict[str, np.ndarray],
-        name: str,
+        names: list[str],
         read: Callable[..., RowInputs],
     ) -> tuple[RowInputs, dict[str, np.ndarray]]:
-        """Condition each row of a new group on the other rows' values of `name`, but not its own.
+        """Condition each row of a new group on the other rows' values of `names`, not on its own.
 
         Each row that has a value gets a copy of its unit in which that one value is missing. The
-        other rows are answered in copy 0, which is the data as they are.
+        other rows are answered in copy 0, which is the data as they are. In sequences every row
+        gets a copy, which lacks the rows that follow it.
         """
-        column, count, trace = self.data[name], self.count, self.trace
+        count, trace = inputs.count, self.trace
+        context = inputs.context if trace.sequencing else None
         # A group or a time that the fit has seen learns nothing from these rows, so it does not
         # link them. New times link the rows of their series.
         linking = {
@@ -177,32 +192,42 @@ class Query:
             series = Series(variable, codes, times, known, seen)
             linking[grouping_of(variable)] = codes, series.known_places[series.of_rows] < 0
         links = [np.where(new, codes, count + np.arange(count)) for codes, new in linking.values()]
-        units = joined(links)
+        units, is_new = joined(links), any(np.any(new) for _, new in linking.values())
         sizes = np.bincount(units)
-        missing = np.zeros(count, bool) if column.missing is None else column.missing
-        has_value = ~missing.reshape(count, -1).all(axis=1)
-        if not (has_value & (sizes[units] > 1)).any():
+        left_out = self.asked
+        if context is None and (missing := self.data[names[0]].missing) is not None:
+            left_out = np.flatnonzero(~missing.reshape(count, -1).all(axis=1))
+        is_linked = inputs.plan.links.are_hidden
+        if not (sizes[units[left_out]] > (0 if is_linked and is_new else 1)).any():
             return inputs, fitted
-        left_out = np.flatnonzero(has_value)
+        if is_linked:
+            sizes = np.bincount(units := joined([units, inputs.sequences.codes]))
         lengths = sizes[units[left_out]]
-        if lengths.sum() > _MOST_COPIES or column.sparse:
+        if lengths.sum() > _MOST_COPIES or any(self.data[name].sparse for name in names):
+            remedy = "Leave empty the cells that you ask about, or leave the column out."
             raise DataError(
-                f"each row's {name!r} is ignored while the rest of its group counts, which would "
-                f"take {lengths.sum():,} copies of rows, and the limit is {_MOST_COPIES:,}. Leave "
-                "empty the cells that you ask about, or leave the column out."
+                f"each row's own value is ignored while the rest of its group counts, which would "
+                f"take {lengths.sum():,} copies of rows, and the limit is {_MOST_COPIES:,}. "
+                f"{'Ask about fewer groups at a time.' if context else remedy}"
             )
         # `rows` lists the original of each row in the copies, and `copy` says which copy it is in.
         order, starts = np.argsort(units, kind="stable"), np.cumsum(sizes) - sizes
         shift = np.repeat(starts[units[left_out]] - (np.cumsum(lengths) - lengths), lengths)
         rows = np.append(np.arange(count), order[np.arange(lengths.sum()) + shift])
         copy = np.append(np.zeros(count, int), np.repeat(1 + np.arange(len(left_out)), lengths))
-        self.asking[left_out] = np.flatnonzero(rows == np.append(-1, left_out)[copy])
+        own = np.append(-1, left_out)[copy]
+        if context is not None:
+            codes, steps = context.sequences.codes, context.steps
+            kept = (copy > 0) & ((codes[rows] != codes[own]) | (steps[rows] <= steps[own]))
+            rows, copy, own = rows[kept], copy[kept], own[kept]
+        answering = np.flatnonzero(rows == own)
+        self.asking[np.searchsorted(self.asked, left_out)] = answering
 
         columns = {present: self.data[present].take(rows) for present in trace.present}
-        for blanked in filter(None, (name, trace.variables[name].upper)):
+        for blanked in filter(None, [*names, *(trace.variables[name].upper for name in names)]):
             column = columns[blanked]
             values = column.values.astype(int if column.text else float)
-            values[self.asking[left_out]] = -1 if column.text else np.nan
+            values[answering] = -1 if column.text else np.nan
             columns[blanked] = dataclasses.replace(column, values=values)
         groups = {
             grouping: np.unique(copy * count + codes[rows], return_inverse=True)[1]
@@ -212,7 +237,8 @@ class Query:
             grouping: positions[inputs.groups[grouping][rows[firsts(groups[grouping])]]]
             for grouping, positions in fitted.items()
         }
-        return read(Dataset(columns), len(rows), groups=groups), fitted
+        context = context and context.take(rows, copy)
+        return read(Dataset(columns), len(rows), groups=groups, context=context), fitted
 
     def points(self, rows: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """The latents' cells at each point of these rows, and the points' log-weights."""
@@ -241,7 +267,7 @@ class Query:
         point_count = math.prod(self.shape)
         cost = self.rows.program.cost * (1 if affine else point_count)
         cost *= 1 if at is None else math.prod(at.shape[1:])
-        step = bucket(_BATCH_POINTS // point_count) // 2 or 1
+        step = bucket(_BATCH_POINTS // (point_count * self.row_cost)) // 2 or 1
         for start in range(0, self.count, step):
             rows = self.asking[start : start + step]
             points, logs = self._mean_points(rows) if affine else self.points(rows)
@@ -251,7 +277,7 @@ class Query:
                 "log_weights": logs,
                 "at": None if at is None else at[start : start + step],
             }
-            yield packing.pack(arrays, None, len(rows), cost)
+            yield chunking.pack(arrays, None, len(rows), cost)
 
     def each(
         self,

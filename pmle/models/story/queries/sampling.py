@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from pmle.dist import observed, traits
 from pmle.dist.processes import Element
 from pmle.errors import ModelError
 from pmle.latents.groups import ROW, firsts
-from pmle.models.pieces import over_chunks
+from pmle.models.pieces import gather, over_chunks
 from pmle.models.problem import Part
 from pmle.models.story import coordinates
 from pmle.models.story.inputs import RowInputs
@@ -24,11 +25,15 @@ from pmle.models.story.integral.series import Series
 from pmle.models.story.packing import PackedRows
 from pmle.models.story.program import RowProgram
 from pmle.models.story.replay import Replay
+from pmle.models.story.sequence import recursion
+from pmle.models.story.sequence.links import Context
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import Cells, Variable, grouping_of, grouping_of_series, key
+from pmle.models.story.variables import FIRST, Cells, Variable, grouping_of, grouping_of_series, key
 from pmle.models.tracing import checks, graph
 from pmle.numerics.arrays import Params
 
+PATH = "path:"
+"""The prefix of a cell that has a value for each seed."""
 _STATUS_CODES = (0, 1, 2)
 """The numbers that are tried in a censoring column. The usual codings are 0 and 1, or 1 and 2."""
 
@@ -58,6 +63,13 @@ class _Sampler(Replay):
         super().__init__(trace, params, cells)
 
     def outcome(self, variable: Variable) -> Array:
+        name, value = variable.name, self._draw(variable)
+        if (given := self.cells.get(key(name, "given"))) is None:
+            return value
+        self.valid[name] |= given
+        return jnp.where(given, super().outcome(variable), value)
+
+    def _draw(self, variable: Variable) -> Array:
         name, shape, family = variable.name, variable.shape, self.families[variable.name]
         if variable.along:
             value, density = coordinates.place(family, self.cells[key(name, "coordinates")], shape)
@@ -73,19 +85,41 @@ class _Sampler(Replay):
         return value
 
 
+def _draw_row(
+    program: RowProgram, params: Params, cells: Cells, pasts: Cells, seed: Array, number: Array
+) -> tuple[Cells, _Draws]:
+    """What a row leaves in the carries, given their `pasts`, and its draws for one of the seeds."""
+    trace, carries = program.trace, program.plan.links.carries
+    paths = (cell for cell in cells if cell.startswith(PATH))
+    cells = cells | {cell.removeprefix(PATH): cells[cell][number] for cell in paths}
+    if (resumed := cells.get(key(FIRST, "resumed"))) is not None:
+        pasts = {cell: jnp.where(resumed, cells[cell], value) for cell, value in pasts.items()}
+    cells |= pasts
+    sampler = _Sampler(trace, params, program.complete(cells), jax.random.key(seed))
+    drawn = {key(name, "value"): value for name, value in sampler.outcomes.items()}
+    sites, sources = program.indices(
+        cells | drawn, {*trace.present, *trace.variables, FIRST, *carries}
+    )
+    for k in (k for k, tags in enumerate(sources) if tags & set(carries)):
+        # A first value need not be a valid index, since `row.first` may mask its use.
+        sites[k] = jnp.where(cells[key(FIRST, "value")], 0, sites[k][0]), sites[k][1]
+    left = {key(carry, "value"): sampler.left(carry) for carry in carries}
+    return left, (sampler.outcomes, sampler.valid, sites, _Sources(tuple(sources)))
+
+
 def _draw_piece(program: RowProgram, params: Params, seeds: Array, part: Part) -> _Draws:
-    def draw_row(cells: Cells, seed: Array, number: Array) -> _Draws:
-        paths = (cell for cell in cells if cell.startswith("coordinates:"))
-        cells = cells | {cell: cells[cell][number] for cell in paths}
-        sampler = _Sampler(program.trace, params, program.complete(cells), jax.random.key(seed))
-        drawn = {key(name, "value"): value for name, value in sampler.outcomes.items()}
-        sites, sources = program.indices(cells | drawn, {*program.trace.present, *sampler.outcomes})
-        return sampler.outcomes, sampler.valid, sites, _Sources(tuple(sources))
+    def for_each_seed(pasts: Cells, cells: Cells) -> tuple[Cells, _Draws]:
+        draw_row = functools.partial(_draw_row, program, params, cells)
+        return jax.vmap(draw_row)(pasts, seeds, jnp.arange(len(seeds)))
 
-    def for_each_seed(cells: Cells) -> _Draws:
-        return jax.vmap(draw_row, (None, 0, 0))(cells, seeds, jnp.arange(len(seeds)))
+    def in_lanes(cells: Cells) -> _Draws:
+        shape = cells[key(FIRST, "value")].shape[1], len(seeds)
+        start = recursion.blank_pasts(program, program.plan.links.carries, shape)
+        return jax.lax.scan(jax.vmap(for_each_seed), start, cells)[1]
 
-    return over_chunks(jax.vmap(for_each_seed), part)
+    if program.plan.links:
+        return recursion.over_lanes(in_lanes, part)
+    return over_chunks(jax.vmap(lambda cells: for_each_seed({}, cells)[1]), part)
 
 
 def _dependence_piece(program: RowProgram, params: Params, part: Part) -> dict[str, Array]:
@@ -115,7 +149,7 @@ def _with_paths(
         streams = [np.random.default_rng([seed % 2**64, number]) for seed in seeds.tolist()]
         drawn = series.sample(dependence[name][firsts(groups)], streams)[series.of_rows, :, None]
         flat = trends.get(name, np.zeros((len(drawn), 0)))[:, None].repeat(len(seeds), axis=1)
-        inputs.arrays[key(name, "coordinates")] = np.concatenate([drawn, flat], axis=2)
+        inputs.arrays[PATH + key(name, "coordinates")] = np.concatenate([drawn, flat], axis=2)
     return PackedRows(inputs)
 
 
@@ -129,16 +163,22 @@ def _flag_piece(program: RowProgram, params: Params, part: Part) -> dict[str, Ar
 
 def flags(rows: PackedRows, params: Params) -> dict[str, np.ndarray]:
     """For each draw that may be right-censored, whether it is in each row."""
+    if set(rows.trace.carries) & set().union(*rows.trace.flag_parents.values()):
+        inputs = copy.copy(rows.inputs)
+        inputs.arrays = inputs.arrays | rows.pasts(params)
+        rows = PackedRows(inputs)
     return rows.each(_flag_piece, params)
 
 
-def covariate_rows(trace: StoryTrace, data: Dataset, count: int) -> PackedRows:
+def covariate_rows(
+    trace: StoryTrace, data: Dataset, count: int, context: Context | None = None
+) -> PackedRows:
     """The rows that `draw` takes, which hold the covariates and each row's groups."""
     if any(variable.role == "add" for variable in trace.variables.values()):
         raise ModelError(
             f"{trace.model.name} uses row.add, which gives a density but no way to draw from it"
         )
-    inputs = RowInputs(trace, data, count, covariates_only=True)
+    inputs = RowInputs(trace, data, count, covariates_only=True, context=context)
     for grouping, codes in (inputs.groups | {ROW: np.arange(count)}).items():
         inputs.arrays[key(grouping, "unit")] = codes
     return PackedRows(inputs)
@@ -155,7 +195,10 @@ def draw(
     `trends` gives each random walk the rows' coordinates that have a flat prior.
     """
     rows = _with_paths(rows, params, seeds, trends or {})
-    outcomes, valid, sites, sources = rows.each(_draw_piece, params, seeds)
+    compiled = rows.program.compiled(_draw_piece)
+    outcomes, valid, sites, sources = gather(
+        rows.pieces, functools.partial(compiled, params, seeds)
+    )
     checks.check_indices(sites, sources.tags)
     for name, variable in rows.trace.variables.items():
         for row in np.flatnonzero(~valid[name].all(axis=1))[:1]:
@@ -206,7 +249,7 @@ def _uncensored(
     """
     modelled = {*trace.variables, *itertools.chain(*trace.parents.values())}
     flag_parents = dict.fromkeys(itertools.chain(*trace.flag_parents.values()))
-    markers = [name for name in flag_parents if name not in modelled]
+    markers = [name for name in flag_parents if name not in modelled and name in trace.forms]
     if not markers:
         return {}
     levels, forms = trace.model.levels, trace.forms

@@ -21,6 +21,7 @@ from pmle.models.story.binding import require_columns
 from pmle.models.story.counting import Weighted, rows_that_count
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.inputs import row_count
+from pmle.models.story.sources import StoryRows
 
 _FEW_BLOCKS = 2
 """Data of up to this many blocks are loaded whole, since streaming would save little memory."""
@@ -92,7 +93,8 @@ class Blocks:
         require_columns(trace, heads)
         if self.source is None and weights is not None and not named:
             weights = self.whole.option(weights, "weights").values
-        self._trace, self.group_columns = trace, trace.group_columns
+        self._trace, self.group_columns = trace, trace.unit_columns
+        is_one_sequence = trace.sequencing is not None and story.sequencing.sequence is None
         self._names, self._weights = list(self._shapes), weights
         if self.source is None:
             self.count = row_count(self.whole, self._names)
@@ -101,8 +103,10 @@ class Blocks:
             self._block_rows = self.source.block_rows(self._names)
             few = self.count <= _FEW_BLOCKS * self._block_rows
             # Memory-mapped arrays can be read in any order, so their groups need not be sorted.
-            if few or (self.group_columns and isinstance(data, Mapping)):
+            if few or is_one_sequence or (self.group_columns and isinstance(data, Mapping)):
                 self.source = None
+        if is_one_sequence and hosts.several:
+            raise ModelError("processes share out whole sequences: name their column in sequence=")
         along = [variable for variable in trace.variables.values() if variable.along]
         if along and (self.source is not None or hosts.several):
             raise ModelError(
@@ -206,9 +210,19 @@ class Blocks:
         data = Dataset(block.columns)
         data.bare = self.whole.bare
         try:
-            return story.bind(data, dataclasses.replace(self.binding, weights=block.weights))
+            problem = story.bind(data, dataclasses.replace(self.binding, weights=block.weights))
         except EmptyError:
             return None
+        assert isinstance(problem.rows, StoryRows)
+        return problem.replace(rows=dataclasses.replace(problem.rows, is_block=True))
+
+    def some_rows(self, block: Block, chosen: np.ndarray) -> Block:
+        """These rows of a block, or about as many in whole sequences."""
+        if (name := self._trace.model.sequencing.sequence) is None or not len(chosen):
+            return block.take(chosen)
+        codes = _groups(block.columns[name])
+        count = np.searchsorted(np.cumsum(np.bincount(codes)), len(chosen))
+        return block.take(np.flatnonzero(codes <= count))
 
 
 def _groups(column: Column) -> np.ndarray:

@@ -188,7 +188,7 @@ def bind_streamed(blocks: Blocks) -> Problem:
         for block in blocks.read():
             end = start + block.count
             for picked, rows in zip((for_preview, for_sample), chosen, strict=True):
-                picked.append(block.take(rows[(rows >= start) & (rows < end)] - start))
+                picked.append(blocks.some_rows(block, rows[(rows >= start) & (rows < end)] - start))
             start = end
             if (problem := blocks.bind(story, block)) is not None:
                 n_obs, cells = n_obs + problem.n_obs, cells + problem.rows.count_cells()

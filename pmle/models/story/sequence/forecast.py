@@ -1,0 +1,156 @@
+"""Continue fitted sequences along simulated paths.
+
+Each path starts from one draw of all that is unseen at a sequence's end: its shared latents and the
+last state of its chain. The parameters are taken as known.
+"""
+
+import dataclasses
+
+import numpy as np
+from scipy.special import softmax
+
+from pmle.data.dataset import Dataset, absent_error
+from pmle.data.labels import lookup_key, positions
+from pmle.errors import DataError, ModelError
+from pmle.models.story.inputs import row_count
+from pmle.models.story.integral.effects import Effects
+from pmle.models.story.packing import PackedRows
+from pmle.models.story.queries import posterior, sampling
+from pmle.models.story.queries.posterior import Posterior
+from pmle.models.story.queries.query import Query
+from pmle.models.story.recording import SAMPLING
+from pmle.models.story.sequence import ordering, recursion
+from pmle.models.story.sequence.history import Points, along_points
+from pmle.models.story.sequence.links import Context
+from pmle.models.story.sequence.ordering import Sequences
+from pmle.models.story.variables import FIRST, key
+from pmle.numerics.arrays import Params
+
+_BATCH_SEQUENCES = 64
+"""The ends of this many sequences are found at a time, which bounds the memory."""
+
+
+def forecast(
+    fitted: PackedRows,
+    params: Params,
+    known: Effects | None,
+    name: str,
+    future: int | Dataset,
+    paths: int,
+    seed: int,
+) -> Posterior:
+    """A variable's distribution in some more steps of each sequence, or in a table of new rows."""
+    past, rng = fitted.inputs.sequences, np.random.default_rng(seed % 2**64)
+    _require_lasting_latents(fitted)
+    data, origins, sequences = _future_rows(fitted, future)
+    context = Context(sequences, past.lengths[origins] + sequences.steps)
+    trace = fitted.trace.model.trace(data, SAMPLING)
+    rows = sampling.covariate_rows(trace, data, len(origins), context)
+    starts = _starts(fitted, params, known, np.unique(origins), paths, rng)
+    cells = {key(FIRST, "resumed"): sequences.steps == 0}
+    cells |= {sampling.PATH + cell: values[sequences.codes] for cell, values in starts.items()}
+    for latent in (variable for variable in trace.variables.values() if variable.shared):
+        cells[key(latent.name, "given")] = np.ones(len(origins), bool)
+    rows.inputs.arrays |= cells
+    draws = sampling.draw(PackedRows(rows.inputs), params, rng.integers(2**62, size=paths))
+    return posterior.of_samples(trace, name, draws[name])
+
+
+def _require_lasting_latents(fitted: PackedRows) -> None:
+    """Raise for a shared latent whose value in a sequence's next row may be a new one."""
+    inputs = fitted.inputs
+    for latent in (variable for variable in fitted.trace.variables.values() if variable.shared):
+        groups = inputs.groups.get(key(latent.per or "", "group"))
+        if latent.along or (
+            groups is not None and (groups != groups[inputs.sequences.before]).any()
+        ):
+            raise ModelError(
+                f"forecast keeps each sequence's effects, but {latent.name!r} varies within one: "
+                "use fit.posterior on the new rows"
+            )
+
+
+def _future_rows(
+    fitted: PackedRows, future: int | Dataset
+) -> tuple[Dataset, np.ndarray, Sequences]:
+    """The new rows, the fitted sequence that each continues, and their own sequences.
+
+    Rows that name no sequence continue every one. They all stay in their sequences' groups.
+    """
+    trace, data, past = fitted.trace, fitted.inputs.data, fitted.inputs.sequences
+    model, (sequence, order) = trace.model, dataclasses.astuple(trace.model.sequencing)[:2]
+    table = model.conformed(Dataset({}) if isinstance(future, int) else future)
+    names = [name for name in trace.present if name in table and name not in trace.variables]
+    count = future if isinstance(future, int) else row_count(table, names or table.names[:1])
+    if sequence is not None and sequence in table:
+        rows, origins = np.arange(count), _continued(data, past, table, sequence)
+    else:
+        rows, origins = np.tile(np.arange(count), past.count), np.arange(past.count).repeat(count)
+    columns = {name: table[name].take(rows) for name in names}
+    for name in trace.unit_columns:
+        last = data[name].take(past.last_rows[origins])
+        if name in columns and (columns[name].as_given() != last.as_given()).any():
+            raise DataError(f"each sequence must stay in its group of {name!r} in a forecast")
+        columns[name] = last
+    for name in (name for name in trace.covariates if name not in columns):
+        raise DataError(
+            f"{absent_error(name, table.names)} The story reads it, so forecast needs a table of "
+            "the future rows in place of a number of steps."
+        )
+    rows_data, codes = Dataset(columns), np.unique(origins, return_inverse=True)[1]
+    if order is None or order not in table:
+        return rows_data, origins, Sequences(codes)
+    sequences = ordering.read_sequences(model, rows_data, len(rows))
+    assert sequences.times is not None and past.times is not None
+    for row in np.flatnonzero(sequences.times <= past.times[past.last_rows[origins]])[:1]:
+        raise DataError(
+            f"{rows_data[order].describe((int(row),))}, which is not after the last fitted row"
+            f"{ordering.describe(model, rows_data, row)}"
+        )
+    return rows_data, origins, sequences
+
+
+def _continued(data: Dataset, past: Sequences, table: Dataset, sequence: str) -> np.ndarray:
+    """The fitted sequence that each row of a table names."""
+    column, known = table[sequence], positions(data[sequence].take(past.first_rows).as_given())
+    found = np.array([known.get(lookup_key(label), -1) for label in column.levels])[column.groups()]
+    for row in np.flatnonzero(found < 0)[:1]:
+        raise DataError(
+            f"{column.describe((int(row),))}, which is not a fitted sequence. To begin a new one, "
+            "use sample."
+        )
+    return found
+
+
+def _starts(
+    fitted: PackedRows,
+    params: Params,
+    known: Effects | None,
+    chosen: np.ndarray,
+    paths: int,
+    rng: np.random.Generator,
+) -> Points:
+    """For these sequences and each path: what the last row leaves, and the shared latents."""
+    trace, past = fitted.trace, fitted.inputs.sequences
+    shared = [variable.name for variable in trace.variables.values() if variable.shared]
+    context = Context(past, past.steps, continues=True)
+    query = Query(
+        trace, params, fitted.inputs.data, fitted.count, known, wanted=shared, context=context
+    )
+    links, batches = query.rows.inputs.plan.links, []
+    functions = [recursion.left, recursion.filtered][: bool(links) + bool(links.chain)]
+    for start in range(0, len(chosen), _BATCH_SEQUENCES):
+        last = past.last_rows[chosen[start : start + _BATCH_SEQUENCES]]
+        points, logs, *results = along_points(query, last, *functions)
+        logs = logs[..., None]
+        if links.chain:
+            logs = np.where(logs > -np.inf, logs + results[1], logs)
+        shares = softmax(logs.reshape(len(last), -1), axis=1)
+        picks = np.array([rng.choice(len(each), paths, p=each) for each in shares])
+        row, (point, state) = np.arange(len(last))[:, None], np.divmod(picks, logs.shape[2])
+        cells = [key(name, part) for name in shared for part in ("value", "coordinates")]
+        drawn = {cell: points[cell][row, point] for cell in cells if cell in points}
+        for cell, values in results[0].items() if links else ():
+            drawn[cell] = values[row, point % values.shape[1], state]
+        batches.append(drawn)
+    return {cell: np.concatenate([batch[cell] for batch in batches]) for cell in batches[0]}

@@ -1,0 +1,148 @@
+"""Compute the carries and sum over the chain, in JAX. All cells and results here are in lanes.
+
+Only the carries that feed back into themselves need a loop over the steps, and that loop runs only
+their part of the story's graph. Everything else is computed for all the rows at once.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pmle.models.problem import Part
+from pmle.models.story.replay import Replay
+from pmle.models.story.variables import FIRST, Cells, key
+from pmle.models.tracing import graph
+from pmle.numerics import chains
+from pmle.numerics.arrays import Params, PyTree
+
+if TYPE_CHECKING:
+    from pmle.models.story.program import RowProgram
+
+POINT = "point:"
+"""The prefix of a cell that has a value for each point of a posterior, on an axis of its own."""
+
+
+def _each_row(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    return jax.vmap(jax.vmap(function))
+
+
+def _left(program: "RowProgram", carries: Sequence[str], params: Params, cells: Cells) -> Cells:
+    """What one row leaves in these carries, as cells of the next."""
+
+    def whole(params: Params, cells: Cells) -> list[Array]:
+        return list(map(Replay(program.trace, params, cells).left, carries))
+
+    cells = program.complete(cells)
+    closed = jax.make_jaxpr(whole)(params, cells)
+    needed = graph.pruned(graph.opened(closed), graph.opened(closed).outvars)
+    values = jax.core.eval_jaxpr(needed, closed.consts, *jax.tree.leaves((params, cells)))
+    return {key(carry, "value"): value for carry, value in zip(carries, values, strict=True)}
+
+
+def _left_by_state(
+    program: "RowProgram", carries: Sequence[str], params: Params, cells: Cells
+) -> Cells:
+    """The same, with the states of the chain on axis 0."""
+    chain = program.plan.links.chain
+    tables = program.tabulate(chain, functools.partial(_left, program, carries, params), cells)
+    return {cell: x.reshape(-1, *x.shape[len(chain) :]) for cell, x in tables.items()}
+
+
+def _shifted(left: Cells) -> Cells:
+    """What each step reads, given what each leaves. Step 0 has first rows, which read nothing."""
+    return {cell: jnp.concatenate([x[:1], x[:-1]]) for cell, x in left.items()}
+
+
+def _with_pasts(program: "RowProgram", params: Params, cells: Cells) -> Cells:
+    """The cells, with the previous values of the carries that do not depend on the chain."""
+    links, parents = program.plan.links, program.trace.parents
+    waiting = [carry for carry in links.carries if carry not in links.by_state]
+    while ready := [carry for carry in waiting if not set(parents[carry]) & set(waiting)]:
+        cells = cells | _shifted(_each_row(functools.partial(_left, program, ready, params))(cells))
+        waiting = [carry for carry in waiting if carry not in ready]
+    if not waiting:
+        return cells
+
+    def step(pasts: Cells, row: Cells) -> tuple[Cells, Cells]:
+        return jax.vmap(functools.partial(_left, program, waiting, params))(row | pasts), pasts
+
+    start = blank_pasts(program, waiting, cells[key(FIRST, "value")].shape[1:])
+    return cells | jax.lax.scan(step, start, cells)[1]
+
+
+def blank_pasts(program: "RowProgram", carries: Sequence[str], shape: tuple[int, ...]) -> Cells:
+    """Zeros for the previous values of these carries, with leading axes of this shape."""
+    blanks, cells = program.trace.blank_cells(), [key(carry, "value") for carry in carries]
+    return {cell: jnp.zeros(shape + blanks[cell].shape, blanks[cell].dtype) for cell in cells}
+
+
+def _moves(program: "RowProgram", params: Params, cells: Cells) -> Array:
+    """log p(state, what the row shows | previous state), with the previous state's axis first."""
+    links, cells = program.plan.links, _with_pasts(program, params, cells)
+    left = _each_row(functools.partial(_left_by_state, program, links.by_state, params))(cells)
+
+    def of_row(cells: Cells, pasts: Cells) -> Array:
+        tables = jax.vmap(lambda past: program.row_table(params, cells | past, links.chain))(pasts)
+        return tables.reshape(len(tables), -1)
+
+    return _each_row(of_row)(cells, _shifted(left))
+
+
+def _forward(moves: Array, cells: Cells) -> tuple[Array, Array]:
+    return jax.vmap(chains.filtered, 1, 1)(moves, cells[key(FIRST, "value")])
+
+
+def terms(program: "RowProgram", params: Params, cells: Cells) -> Array:
+    """The log-likelihood of each row, given the rows before it."""
+    if program.plan.links.chain:
+        return _forward(_moves(program, params, cells), cells)[1]
+    cells = _with_pasts(program, params, cells)
+    return _each_row(functools.partial(program.row_term, params))(cells)
+
+
+def left(program: "RowProgram", params: Params, cells: Cells) -> Cells:
+    """What each row leaves in all the carries, for each state of the chain."""
+    of_row = functools.partial(_left_by_state, program, program.plan.links.carries, params)
+    return _each_row(of_row)(_with_pasts(program, params, cells))
+
+
+def filtered(program: "RowProgram", params: Params, cells: Cells) -> Array:
+    """log p(state | this row and those before it)."""
+    return _forward(_moves(program, params, cells), cells)[0]
+
+
+def smoothed(program: "RowProgram", params: Params, cells: Cells) -> Array:
+    """p(previous state, state | the whole sequence), the likelihood's slope in the move's log."""
+
+    def total(moves: Array) -> tuple[Array, Array]:
+        steps = _forward(moves, cells)[1]
+        return steps.sum(), jnp.isfinite(steps)
+
+    probs, possible = jax.grad(total, has_aux=True)(_moves(program, params, cells))
+    return jnp.where(possible[..., None, None], probs, jnp.nan)
+
+
+def over_lanes(function: Callable[[Cells], PyTree], part: Part) -> PyTree:
+    """`function(cells of a chunk)` for all of a piece, with one axis for all its rows."""
+    stacked = part.chunks is not None
+    results = jax.lax.map(function, part.arrays) if stacked else function(part.arrays)
+    return jax.tree.map(lambda x: x.reshape(part.weights.size, *x.shape[2 + stacked :]), results)
+
+
+def at_points(
+    program: "RowProgram", function: Callable[..., PyTree], params: Params, part: Part
+) -> PyTree:
+    """One of the functions above for a piece, with the points of its `POINT` cells on axis 1."""
+
+    def in_chunk(cells: Cells) -> PyTree:
+        points = {c.removeprefix(POINT): x for c, x in cells.items() if c.startswith(POINT)}
+        others = {c: x for c, x in cells.items() if not c.startswith(POINT)}
+        at = functools.partial(function, program, params)
+        size = None if points else 1
+        return jax.vmap(lambda point: at(others | point), 2, 2, axis_size=size)(points)
+
+    return over_lanes(in_chunk, part)
