@@ -80,7 +80,8 @@ class RowProgram(Program):
         return other
 
     def modes_of_terms(self) -> modes.Modes:
-        return modes.of_graph(self.trace.jaxpr, self.trace.moving(self._continuous))
+        carries = set(self.trace.carries) - self.trace.settled_carries()
+        return modes.of_graph(self.trace.jaxpr, self.trace.moving({*self._continuous, *carries}))
 
     def is_linear(self) -> bool:
         if self.is_extended:
