@@ -5,6 +5,7 @@ import importlib
 from pmle import dist
 from pmle.errors import DataError, FitWarning, ModelError
 from pmle.fitting.estimates import Estimates
+from pmle.fitting.export.maximum import maximize
 from pmle.fitting.fit import fit
 from pmle.fitting.groups.each import fit_each
 from pmle.fitting.groups.fits import Fits
@@ -75,6 +76,7 @@ __all__ = [
     "log_evidence",
     "log_joint",
     "lr_test",
+    "maximize",
     "ordered",
     "positive",
     "prediction",

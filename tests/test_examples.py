@@ -100,6 +100,16 @@ def check_neural_network(ran, printed):
     assert ran["fit"].converged and np.mean(error**2) < 0.3 * truth.var()
 
 
+def check_nuts(ran, printed):
+    """Against the conjugate posterior."""
+    values, draws = ran["values"], ran["draws"]
+    shape, scale = 2 + 7 / 2, 1 + 8 * values.var() / 2
+    variance = stats.invgamma(shape, scale=scale)
+    mean = stats.t(2 * shape, values.mean(), np.sqrt(scale / shape / 8))
+    assert stats.kstest(draws["variance"], variance.cdf).statistic < 0.03
+    assert stats.kstest(draws["mean"], mean.cdf).statistic < 0.03
+
+
 def check_occupancy(ran, printed):
     fit, p = ran["fit"], ran["fit"].params
     assert_near_truth(fit, ran["truth"])

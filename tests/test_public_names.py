@@ -12,7 +12,7 @@ RELEASED = {
     "pmle": "DataError Estimates Finding Fit FitWarning Fits Model ModelError Posterior Story "
     "Table anova bootstrap compare conjugate correlation covariance cross_validate dist fit "
     "fit_each goodness_of_fit iid interval latent linear load log_evidence log_joint lr_test "
-    "ordered "
+    "maximize ordered "
     "positive prediction profile real regression simplex story trust_region unit_interval wald "
     "wald_test",
     "plot": "contour curve density estimates profile qq residuals trace",

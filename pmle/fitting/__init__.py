@@ -11,6 +11,7 @@
 - `effects` tabulates a fit's random effects, and `smoothness` counts its smooths' degrees of
   freedom.
 - `outcome` holds a draw against its fitted distribution in each row, for `residuals` and plots.
+- `export` hands a model on to other JAX code, as a log-density or as a fit that can be traced.
 - `remarks` and `summary` put a fit into words, `report` lays out any table, and `storage` writes a
   fit to a file. `roughness` adds what noise in a user's solver or integral means for the verdict.
 

@@ -24,15 +24,13 @@ from pmle.numerics.arrays import PyTree
 from pmle.numerics.compiling import on_cpu
 from pmle.optimize import driver
 from pmle.optimize.steps import Frame, Newton, QuasiNewton, RidgePenalty
-from pmle.verdict.regular import NEGLIGIBLE, PROBES, WEAK, Quadratic, is_quadratic, whitening
+from pmle.verdict.regular import NEGLIGIBLE, PROBES, WEAK, is_quadratic, quadratic_of
 
 _BLOCK_CELLS = 2**15
 """About how many numbers a block's derivatives hold on a CPU: enough to be worth a call."""
 _TURNS, _FEWEST_SIDE_BY_SIDE = 16, 8
 """A CPU takes a block's climbs in up to this many turns, with at least this many in each."""
 _BFGS_STEPS = 30
-_HUGE = 1e100
-"""Derivatives beyond this, or curvatures below its inverse, are left for `solve`."""
 
 
 @dataclass
@@ -179,29 +177,14 @@ class Block:
         else:
             z, *_, traces = self._climb(QuasiNewton(), z, basis, min(steps, _BFGS_STEPS))
             value, grad, hessian = derivatives(z, basis)
-        local, lowest, axes = _whitened(value, grad, hessian, basis)
+        local, lowest, axes = quadratic_of(value, grad, hessian, basis)
         if (weak := (lowest > 0) & (lowest < WEAK)).any():
             # Take those Hessians again along their own axes, where no digits are lost.
             basis = np.where(weak[:, None, None], local.root @ axes, basis)
             value, grad, hessian = derivatives(z, basis)
-            local, lowest, _ = _whitened(value, grad, hessian, basis)
+            local, lowest, _ = quadratic_of(value, grad, hessian, basis)
         regular = (lowest >= WEAK) & (local.distance <= NEGLIGIBLE)
         local = local._replace(distance=np.where(regular, local.distance, 0.0))
         regular &= is_quadratic(lambda z: derivatives(z, None), z, value, local, PROBES[:1])
         polished = np.where(regular[:, None], z - np.matvec(local.root, local.grad), z)
         return Solutions(polished, value - local.distance**2 / 2, local.root, regular, traces)
-
-
-def _whitened(
-    value: np.ndarray, grad: np.ndarray, hessian: np.ndarray, basis: np.ndarray
-) -> tuple[Quadratic, np.ndarray, np.ndarray]:
-    """Each problem's quadratic, its least scaled curvature (-1 if it has none), and the axes."""
-    usable = np.isfinite(value) & (np.abs(grad).max(axis=1) < _HUGE)
-    usable &= np.abs(hessian).max(axis=(1, 2)) < _HUGE**2
-    usable &= hessian.diagonal(axis1=1, axis2=2).min(axis=1) > 1 / _HUGE
-    change, lowest, axes = whitening(
-        np.where(usable[:, None, None], hessian, np.eye(grad.shape[1]))
-    )
-    grad = np.vecmat(np.where(usable[:, None], grad, 0.0), change)
-    local = Quadratic(basis @ change, grad, np.linalg.norm(grad, axis=1))
-    return local, np.where(usable, lowest, -1.0), axes

@@ -13,6 +13,7 @@ from pmle.errors import ModelError
 from pmle.fitting.effects import effects, latent_array
 from pmle.fitting.estimates import Estimates
 from pmle.fitting.estimation import Estimation
+from pmle.fitting.export.density import LogDensity
 from pmle.fitting.report import Report, Reported
 from pmle.fitting.residuals import ResidualKind, residuals
 from pmle.fitting.smoothness import curve_table, smoothness
@@ -139,6 +140,29 @@ class Fit(Reported):
         """The log-likelihood terms of any data, at the estimates."""
         with pmle_settings():
             return self._estimation.model.terms(self.params, as_dataset(data))
+
+    def log_density(self, *, jacobian: bool = True) -> LogDensity:
+        """The log-joint as a JAX function of one unconstrained vector z, for a sampler.
+
+        It is the log-likelihood of the fit's rows, with latents summed or integrated out as in the
+        fit, plus the log-prior. It needs JAX's 64-bit mode.
+
+        Args:
+            jacobian: whether to add the log-Jacobian of the map from z to the parameters. A sampler
+                needs it, since the priors are densities of the parameters as they were declared.
+
+        Returns:
+            A function `density(z)`. Its `mode` and `cov` are the fit's on the scale of z, `names`
+            labels the coordinates, and `params(z)` gives the parameters at a point or at many.
+
+        >>> import jax, pmle
+        >>> fit = pmle.fit(pmle.iid(pmle.dist.Poisson), [1, 2, 6, 7])
+        >>> with jax.enable_x64():
+        ...     density = fit.log_density(jacobian=False)
+        ...     print(density.names, density.cov.round(6), f"{density(density.mode):.3f}")
+        ['rate'] [[0.0625]] -9.617
+        """
+        return LogDensity(self._estimation, jacobian=jacobian)
 
     def _story(self, method: str) -> StoryDefinition:
         if not isinstance(model := self._estimation.model, StoryDefinition):

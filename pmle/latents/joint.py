@@ -179,7 +179,7 @@ class Joint:
     def peak(self, start: Array, free: Array | None = None) -> Peak:
         """Find the mode by Newton's method. Each block is damped and stopped separately.
 
-        Only the coordinates that are `free` move. The result has no derivative in the parameters.
+        Only the coordinates that are `free` move. The result has no derivative in anything.
         """
         count, (atoms, size) = len(self.tree.used[self.design.block]), self.shape
         zeros = jnp.zeros(self.shape)
@@ -190,7 +190,7 @@ class Joint:
             functools.partial(self.frozen()._advance, free),
             _Search(start, blank, zeros, failure, jnp.zeros(count), unused, failure, 0),
         )
-        return Peak(state.point, state.local, state.failure)
+        return jax.lax.stop_gradient(Peak(state.point, state.local, state.failure))
 
     def _advance(self, free: Array | None, old: _Search) -> _Search:
         """Try the pending step, adjust the damping, find the next step and test convergence."""

@@ -7,6 +7,7 @@
   that it read. `traces` caches those, and `program` compiles them.
 - `bind` joins a program to checked rows as a `problem`, on the devices of `hosts`. `pieces` helps
   with rows that are cut into padded pieces.
+- `traced_data` takes the place of `bind` for arrays that JAX is tracing.
 - `marginal` is the likelihood of a model whose latents need a sparse Laplace approximation, and
   `latent_arrays` is that of a log-joint.
 - `explain` says why an objective is not finite, and `linearity` whether one start will do.

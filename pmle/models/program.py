@@ -148,8 +148,12 @@ class Program(ABC):
 
     def for_gradient(self) -> Self:
         """The same program for first derivatives only, which may have a smaller graph."""
+        return self.to_order(1)
+
+    def to_order(self, order: int) -> Self:
+        """The same program, whose derivatives are exact up to at least this order."""
         other = copy.copy(self)
-        other.highest_derivative = 1
+        other.highest_derivative = order
         return other
 
     def compiled(self, function: Function, *static: Hashable) -> Function:

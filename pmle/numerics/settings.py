@@ -9,6 +9,8 @@ from typing import TypeVar
 import jax
 import numpy as np
 
+from pmle.errors import ModelError
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -44,6 +46,15 @@ def pmle_settings() -> Iterator[None]:
         jax.transfer_guard("allow"),
     ):
         yield
+
+
+def require_x64(what: str) -> None:
+    """Raise unless the caller works in 64 bits, as code that shares its traces with pmle must."""
+    if jax.dtypes.canonicalize_dtype(float) != np.float64:
+        raise ModelError(
+            f'{what} needs JAX\'s 64-bit mode: call jax.config.update("jax_enable_x64", True) at '
+            "the start of the program"
+        )
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:

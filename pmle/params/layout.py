@@ -14,10 +14,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pmle.errors import ModelError, listing, suggestion
-from pmle.numerics.arrays import ArrayT, EitherArray, Params, PyTree
+from pmle.numerics.arrays import ArrayT, EitherArray, Params, PyTree, namespace
 from pmle.params.declarations import CurveLatent, Declaration, Latent
 from pmle.params.modules import set_aside
 from pmle.params.transforms import TRANSFORMS, Transform, link
@@ -293,11 +295,16 @@ class Layout:
                 )
         return z, ~np.isnan(given[self.scalar_of])
 
-    def values(self, z: np.ndarray) -> np.ndarray:
+    def values(self, z: ArrayT) -> ArrayT:
         """Return all the scalars at z, which may have leading axes."""
         with np.errstate(all="ignore"):
             parts = [transform.constrain(z[..., span]) for _, transform, span in self.parts()]
-        return np.concatenate([z[..., :0], *parts], axis=-1)
+        return namespace(z).concatenate([z[..., :0], *parts], axis=-1)
+
+    def log_jacobian(self, z: jax.Array) -> jax.Array:
+        """Return what turns a log-density of the free scalars into one of z."""
+        parts = [transform.log_jacobian(z[span]) for _, transform, span in self.parts()]
+        return jnp.array(parts).sum()
 
     def links(self, z: np.ndarray) -> np.ndarray:
         """Return all the scalars at z, each on its own unconstrained scale."""

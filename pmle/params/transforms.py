@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pmle.numerics.arrays import ArrayT, namespace
-from pmle.numerics.logspace import sigmoid
+from pmle.numerics.logspace import log_sigmoid, log_softmax, sigmoid
 from pmle.params.declarations import Declaration
 
 EDGE = 800.0
@@ -82,8 +82,12 @@ class Transform:
         """Return the values at these coordinates."""
         raise NotImplementedError
 
-    def unconstrain(self, values: np.ndarray) -> np.ndarray:
+    def unconstrain(self, values: ArrayT) -> ArrayT:
         """Return the coordinates of these values, which are not finite on or beyond a bound."""
+        raise NotImplementedError
+
+    def log_jacobian(self, z: jax.Array) -> jax.Array:
+        """Return log |det| of the derivative of the entries `scalar_of` at one vector z."""
         raise NotImplementedError
 
     def allows(self, values: np.ndarray) -> bool:
@@ -122,8 +126,14 @@ class Interval(Transform):
             z = high - xp.exp(-z)
         return _scatter(z, self.scalar_of, self.fixed)
 
-    def unconstrain(self, values: np.ndarray) -> np.ndarray:
+    def unconstrain(self, values: ArrayT) -> ArrayT:
         return link(values, self.low, self.high)[self.scalar_of]
+
+    def log_jacobian(self, z: jax.Array) -> jax.Array:
+        low, high = self.ends
+        if math.isfinite(low) and math.isfinite(high):
+            return (math.log(high - low) + log_sigmoid(z) + log_sigmoid(-z)).sum()
+        return (math.isfinite(low) - math.isfinite(high)) * z.sum()
 
     def to_edge(self, z: np.ndarray, side: np.ndarray) -> np.ndarray:
         return np.where(side[self.scalar_of] == 0, z, EDGE * side[self.scalar_of])
@@ -164,9 +174,14 @@ class Simplex(Transform):
         shares = self.mass * _softmax(logits)
         return np.nan_to_num(self.fixed) + shares.reshape((*lead, len(self.fixed)))
 
-    def unconstrain(self, values: np.ndarray) -> np.ndarray:
+    def unconstrain(self, values: ArrayT) -> ArrayT:
         with np.errstate(divide="ignore"):
-            return self._anchored(np.log(values))
+            return self._anchored(namespace(values).log(values))
+
+    def log_jacobian(self, z: jax.Array) -> jax.Array:
+        logits = _scatter(z, self.scalar_of, self.rest).reshape(-1, self.shape[-1])
+        log_masses = np.log(self.mass[self.scalar_of // self.shape[-1]])
+        return log_masses.sum() + log_softmax(logits).ravel()[np.isnan(self.fixed)].sum()
 
     def allows(self, values: np.ndarray) -> bool:
         rows = values.reshape(-1, self.shape[-1])
@@ -178,7 +193,7 @@ class Simplex(Transform):
         logits = _scatter(z, self.scalar_of, self.rest).reshape(-1, self.shape[-1])
         return (logits - logits.max(axis=1, keepdims=True)).ravel()
 
-    def _anchored(self, logits: np.ndarray) -> np.ndarray:
+    def _anchored(self, logits: ArrayT) -> ArrayT:
         return logits[self.scalar_of] - logits[self.anchors[self.scalar_of // self.shape[-1]]]
 
     def to_edge(self, z: np.ndarray, side: np.ndarray) -> np.ndarray:
@@ -224,15 +239,26 @@ class Ordered(Transform):
                 pieces.append(left + (right - left) * shares[..., :-1].cumsum(-1))
         return _scatter(xp.concatenate(pieces, -1), self.scalar_of, self.fixed)
 
-    def unconstrain(self, values: np.ndarray) -> np.ndarray:
-        z = values[self.scalar_of]
+    def unconstrain(self, values: ArrayT) -> ArrayT:
+        xp, free = namespace(values), values[self.scalar_of]
+        pieces = [free[:0]]
         for run, left, right in self.runs:
-            gaps = np.log(np.diff(z[run], prepend=left, append=right))
+            gaps = xp.log(xp.diff(free[run], prepend=left, append=right))
             if np.isnan(left):
-                z[run] = [z[run][0], *gaps[1:-1]] if np.isnan(right) else gaps[1:]
+                pieces += [free[run][:1], gaps[1:-1]] if np.isnan(right) else [gaps[1:]]
             else:
-                z[run] = gaps[:-1] - (0 if np.isnan(right) else gaps[-1])
-        return z
+                pieces.append(gaps[:-1] - (0 if np.isnan(right) else gaps[-1]))
+        return xp.concatenate(pieces)
+
+    def log_jacobian(self, z: jax.Array) -> jax.Array:
+        total = jnp.zeros(())
+        for run, left, right in self.runs:
+            if np.isnan(right - left):
+                total += z[run][self.is_log_scale[run]].sum()
+            else:
+                log_shares = log_softmax(jnp.append(z[run], 0.0))
+                total += len(z[run]) * np.log(right - left) + log_shares.sum()
+        return total
 
     def allows(self, values: np.ndarray) -> bool:
         rows = values.reshape(-1, self.shape[-1])
@@ -285,19 +311,40 @@ class Matrix(Transform):
             matrix = matrix + 0 * jnp.linalg.cholesky(jax.lax.stop_gradient(padded))[..., -1:, -1:]
         return matrix.reshape((*lead, fixed.size))
 
-    def unconstrain(self, values: np.ndarray) -> np.ndarray:
-        matrix = values.reshape(self.shape)
-        sd = np.sqrt(np.diagonal(matrix, axis1=-2, axis2=-1))
+    def unconstrain(self, values: ArrayT) -> ArrayT:
+        xp, matrix = namespace(values), values.reshape(self.shape)
+        sd = xp.sqrt(xp.diagonal(matrix, axis1=-2, axis2=-1))
         corr = matrix / (sd[..., :, None] * sd[..., None, :])
         if self.pinned.any():
-            lower = np.arctanh(corr - np.eye(self.shape[-1]) * corr)
-        elif np.isfinite(corr).all() and np.linalg.eigvalsh(corr).min() > _MIN_EIGENVALUE:
-            root = np.linalg.cholesky(corr)
-            lower = np.arcsinh(root / np.diagonal(root, axis1=-2, axis2=-1)[..., None])
+            lower = xp.arctanh(corr - np.eye(self.shape[-1]) * corr)
+        elif xp is jnp or (
+            np.isfinite(corr).all() and np.linalg.eigvalsh(corr).min() > _MIN_EIGENVALUE
+        ):
+            root = xp.linalg.cholesky(corr)  # JAX gives NaN where NumPy would raise.
+            lower = xp.arcsinh(root / xp.diagonal(root, axis1=-2, axis2=-1)[..., None])
         else:
             lower = np.full(self.shape, np.nan)
-        entries = np.where(np.eye(self.shape[-1]), np.log(sd)[..., None], lower)
+        entries = xp.where(np.eye(self.shape[-1]) == 1, xp.log(sd)[..., None], lower)
         return entries.ravel()[self.scalar_of]
+
+    def log_jacobian(self, z: jax.Array) -> jax.Array:
+        fixed, eye = self.fixed.reshape(self.shape), np.eye(self.shape[-1])
+        free = _scatter(z, self.scalar_of, np.zeros(fixed.size)).reshape(self.shape)
+        variances = np.diagonal(fixed, axis1=-2, axis2=-1)
+        with np.errstate(divide="ignore"):
+            known = np.log(variances) / 2
+        log_sd = jnp.where(np.isnan(variances), jnp.diagonal(free, axis1=-2, axis2=-1), known)
+        # An entry is a correlation times two sds, and a variance has the slope 2 sd².
+        scales = log_sd[..., :, None] + log_sd[..., None, :] + math.log(2) * eye
+        lower = jnp.where(eye == 1, 0.0, free)
+        log_cosh = jnp.logaddexp(lower, -lower) - math.log(2)
+        if self.pinned.any():
+            return (scales - 2 * log_cosh).ravel()[self.scalar_of].sum()
+        # Each row of the factor is divided by its length, which enters with the power -(dim + 1).
+        log_lengths = jnp.log1p((jnp.sinh(lower) ** 2).sum(axis=-1)) / 2
+        return (scales + log_cosh).ravel()[self.scalar_of].sum() - (
+            len(eye) + 1
+        ) * log_lengths.sum()
 
     def allows(self, values: np.ndarray) -> bool:
         mirror = self._transposed(values)
@@ -311,12 +358,13 @@ class Matrix(Transform):
         return bool(np.all(eigenvalues > -_EIGENVALUE_TOLERANCE))
 
 
-def link(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+def link(values: ArrayT, low: np.ndarray, high: np.ndarray) -> ArrayT:
     """Map each value onto the real line, by the identity, a log or a logit."""
+    xp = namespace(values)
     with np.errstate(all="ignore"):
-        above = np.where(np.isfinite(low), np.log(values - low), 0.0)
-        below = np.where(np.isfinite(high), np.log(high - values), 0.0)
-        return np.where(np.isfinite(low) | np.isfinite(high), above - below, values)
+        above = xp.where(np.isfinite(low), xp.log(values - low), 0.0)
+        below = xp.where(np.isfinite(high), xp.log(high - values), 0.0)
+        return xp.where(np.isfinite(low) | np.isfinite(high), above - below, values)
 
 
 def link_slope(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:

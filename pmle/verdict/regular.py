@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from pmle.numerics.arrays import namespace
 from pmle.optimize.driver import Driver, Point
 from pmle.optimize.objective import LOSS_ROUNDING, TINY, Objective
 from pmle.verdict.findings import Verdict
@@ -34,6 +35,8 @@ _RECOMPUTE_BELOW = (1e-7, 1e-14, 1e-21)
 """Scaled curvatures below each of these are computed again, since a matrix keeps only 16 digits."""
 _EIGENVALUE_ROUNDING = 1e-15
 """A scaled curvature from one eigendecomposition may be wrong by this much."""
+_HUGE = 1e100
+"""Derivatives beyond this, or curvatures below its inverse, make no usable quadratic."""
 _PROBE_SIZES = 0.8, 1.0
 """A probe's components are drawn from this range, so that a model's symmetry cannot cancel them."""
 
@@ -70,10 +73,30 @@ def whitening(hessian: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
     The Hessian may have leading axes.
     """
-    scale = 1 / np.sqrt(np.abs(hessian.diagonal(axis1=-2, axis2=-1)))[..., None]
-    curvatures, axes = np.linalg.eigh(scale * hessian * scale.mT)
-    inverse_roots = 1 / np.sqrt(np.maximum(np.abs(curvatures), _EIGENVALUE_ROUNDING))[..., None, :]
+    xp = namespace(hessian)
+    scale = 1 / xp.sqrt(abs(hessian.diagonal(axis1=-2, axis2=-1)))[..., None]
+    curvatures, axes = xp.linalg.eigh(scale * hessian * scale.mT)
+    inverse_roots = 1 / xp.sqrt(xp.maximum(abs(curvatures), _EIGENVALUE_ROUNDING))[..., None, :]
     return scale * axes * inverse_roots @ axes.mT, curvatures[..., 0], axes
+
+
+def quadratic_of(
+    value: Numbers, grad: np.ndarray, hessian: np.ndarray, basis: np.ndarray
+) -> tuple[Quadratic, np.ndarray, np.ndarray]:
+    """The quadratic, its least scaled curvature (-1 if it has none), and the axes.
+
+    The derivatives are along the basis. They may be JAX arrays, and may have leading axes.
+    """
+    xp = namespace(grad)
+    usable = xp.isfinite(value) & (abs(grad).max(axis=-1) < _HUGE)
+    usable &= abs(hessian).max(axis=(-2, -1)) < _HUGE**2
+    usable &= hessian.diagonal(axis1=-2, axis2=-1).min(axis=-1) > 1 / _HUGE
+    change, lowest, axes = whitening(
+        xp.where(usable[..., None, None], hessian, np.eye(grad.shape[-1]))
+    )
+    grad = xp.vecmat(xp.where(usable[..., None], grad, 0.0), change)
+    local = Quadratic(basis @ change, grad, xp.linalg.norm(grad, axis=-1))
+    return local, xp.where(usable, lowest, -1.0), axes
 
 
 def _probe_direction(grad: np.ndarray) -> np.ndarray:
@@ -82,7 +105,7 @@ def _probe_direction(grad: np.ndarray) -> np.ndarray:
     A weak direction that is an axis cannot hide from it, and by taking the gradient's signs it
     cannot miss the direction that is left to go.
     """
-    return np.where(grad < 0, -1.0, 1.0) * _probe_sizes(grad.shape[-1])
+    return namespace(grad).where(grad < 0, -1.0, 1.0) * _probe_sizes(grad.shape[-1])
 
 
 def principal_axes(
@@ -144,6 +167,27 @@ def whiten(driver: Driver, point: Point, basis: np.ndarray) -> tuple[np.ndarray,
     return root, Quadratic(root, grad, float(np.sqrt(grad @ grad)), eigenvectors)
 
 
+def predicts_gradient(
+    value_and_grad: Callable[[np.ndarray], tuple[Numbers, np.ndarray]],
+    z: np.ndarray,
+    value: Numbers,
+    local: Quadratic,
+    length: np.ndarray,
+) -> np.ndarray:
+    """Whether `local` predicts the gradient at this signed distance from z, in NumPy or JAX."""
+    xp, direction = namespace(local.grad), _probe_direction(local.grad)
+    loss, grad = value_and_grad(z + length[..., None] * xp.matvec(local.root, direction))
+    with np.errstate(all="ignore"):
+        error = (xp.vecmat(grad, local.root) - local.grad) / length[..., None] - direction
+        agrees = xp.isfinite(loss) & (abs(error).max(axis=-1) < CURVATURE_TOLERANCE)
+        agrees &= abs(xp.vecdot(error, local.grad)) <= CURVATURE_TOLERANCE * local.distance
+        # Rounding error can look smooth from very near, so a short probe checks the loss too.
+        rise = length**2 * xp.vecdot(direction, direction) / 2
+        misfit = abs(loss - value - length * xp.vecdot(local.grad, direction) - rise)
+        confirmed = misfit < rise / 2 + LOSS_ROUNDING * abs(value)
+    return agrees & (confirmed | (abs(length) >= PROBES[0]))
+
+
 def is_quadratic(
     value_and_grad: Callable[[np.ndarray], tuple[Numbers, np.ndarray]],
     z: np.ndarray,
@@ -155,32 +199,15 @@ def is_quadratic(
 
     To test many points at once, give every argument leading axes, which `value_and_grad` must take.
     """
-    direction = _probe_direction(local.grad)
-    move = np.matvec(local.root, direction)
-
-    def predicts(length: np.ndarray, *, short: bool) -> np.ndarray:
-        loss, grad = value_and_grad(z + length[..., None] * move)
-        with np.errstate(all="ignore"):
-            error = (np.vecmat(grad, local.root) - local.grad) / length[..., None] - direction
-            agrees = np.isfinite(loss) & (np.abs(error).max(axis=-1) < CURVATURE_TOLERANCE)
-            agrees &= abs(np.vecdot(error, local.grad)) <= CURVATURE_TOLERANCE * local.distance
-            if not short:
-                return agrees
-            # Rounding error can look smooth from very near, so a short probe checks the loss too.
-            rise = length**2 * np.vecdot(direction, direction) / 2
-            misfit = np.abs(loss - value - length * np.vecdot(local.grad, direction) - rise)
-            confirmed = misfit < rise / 2 + LOSS_ROUNDING * np.abs(value)
-        return agrees & (confirmed | (np.abs(length) >= PROBES[0]))
-
+    predicts = functools.partial(predicts_gradient, value_and_grad, z, value, local)
     passed, tried = np.zeros(np.shape(value), bool), None
     for probe in probes:
         length = np.asarray(np.maximum(probe, PROBE_MARGIN * local.distance))
         if tried is not None and np.array_equal(length, tried):
             break
-        short = probe < PROBES[0]
-        ahead, tried = predicts(length, short=short), length
+        ahead, tried = predicts(length), length
         if ahead.any():
-            passed |= ahead & predicts(np.asarray(-length), short=short)
+            passed |= ahead & predicts(np.asarray(-length))
             if passed.all():
                 break
     return passed

@@ -21,6 +21,7 @@ CASES = [
     (pmle.ordered(8), {"v[2]": -1, "v[5]": 1}, 6),
     (pmle.covariance(3, 2), {}, 12),
     (pmle.covariance(3), {"v[0,0]": 1, "v[0,2]": 0}, 4),
+    (pmle.covariance(3), {"v[1,1]": 2}, 5),
     (pmle.correlation(4), {}, 6),
     (pmle.correlation(3), {"v[1,0]": 0.3}, 2),
 ]
@@ -42,6 +43,10 @@ def test_round_trip(declaration, fixed, size):
         flat = jax.jit(lambda z: layout.constrain(z)["v"].ravel())
         assert_allclose(flat(z), values, atol=1e-14)
         jacobian = np.asarray(jax.jacfwd(flat)(z))
+        inverse = layout.transforms[0].unconstrain
+        back, log_det = jax.jit(lambda v, z: (inverse(v), layout.log_jacobian(z)))(values, z)
+    assert_allclose(back, z, atol=1e-12)
+    assert_allclose(log_det, np.linalg.slogdet(jacobian[layout.scalar_of])[1], atol=1e-12)
     assert_allclose(layout.derivatives(z, np.eye(size)), jacobian, atol=1e-14)
     assert np.linalg.matrix_rank(jacobian) == size
 

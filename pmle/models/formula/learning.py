@@ -205,6 +205,13 @@ def _learn_basis(design: Design, call: Call, rows: Rows) -> Design:
     )
 
 
+def unlearnt_bases(design: Design) -> list[Call]:
+    """The calls of bases that have yet to learn from rows, in the order in which they can."""
+    parts = (inner for expression in design.computed for inner in walk(expression))
+    calls = {str(part): part for part in parts if isinstance(part, Call) and part.function in BASES}
+    return [call for text, call in calls.items() if text not in design.knowledge.states]
+
+
 def learn(design: Design, rows: Rows) -> Design:
     """The design with any means and states of bases that it lacked, from these rows."""
     design = dataclasses.replace(design, learnt=True)
@@ -220,10 +227,8 @@ def learn(design: Design, rows: Rows) -> Design:
             return [weights.sum(), *(weights @ data[name].values for name in numbers)]
 
     with _blaming_formula(design.name, formula):
-        for call in (inner for expression in computed for inner in walk(expression)):
-            is_basis = isinstance(call, Call) and call.function in BASES
-            if isinstance(call, Call) and is_basis and str(call) not in design.knowledge.states:
-                design = _learn_basis(design, call, rows)
+        for call in unlearnt_bases(design):
+            design = _learn_basis(design, call, rows)
         count, *sums = map(sum, zip(*rows.each(design, totals), strict=True))
     means = {name: total / count for name, total in zip(numbers, sums, strict=True)}
     return dataclasses.replace(design, means=design.means or means)

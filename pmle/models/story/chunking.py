@@ -45,7 +45,7 @@ def chunk_rows(cost: int) -> int:
 
 def take(array: RowArray, rows: np.ndarray) -> np.ndarray | SparseRow:
     """One cell of these rows, with the axes of `rows` first."""
-    if isinstance(array, np.ndarray):
+    if not isinstance(array, csr_array):
         return array[rows]
     flat = _sparse_rows(array[rows.ravel()], bucket(np.diff(array.indptr).max(), _LEAST_WIDTH))
     return SparseRow(*(field.reshape((*rows.shape, -1)) for field in flat))

@@ -9,7 +9,7 @@ import numpy as np
 from pmle.models.pieces import gather
 from pmle.models.problem import Piece
 from pmle.models.story import chunking
-from pmle.models.story.inputs import RowInputs
+from pmle.models.story.inputs import Plan, RowInputs
 from pmle.models.story.program import RowProgram
 from pmle.models.story.sequence import lanes, recursion
 from pmle.models.story.sequence.links import NO_LINKS
@@ -19,9 +19,11 @@ from pmle.numerics.arrays import Params, PyTree
 
 
 class PackedRows:
-    """Rows in pieces, with the program that reads them. Making one checks the rows' indices."""
+    """Rows in pieces, with the program that reads them. `check` is whether to check indices."""
 
-    def __init__(self, inputs: RowInputs, weights: np.ndarray | None = None) -> None:
+    def __init__(
+        self, inputs: RowInputs, weights: np.ndarray | None = None, *, check: bool = True
+    ) -> None:
         assert not inputs.trace.model.needs_rows, "a formula has yet to learn its knots"
         self.trace, self.inputs, self.count = inputs.trace, inputs, inputs.count
         origins = (inputs.data[name].origin for name in self.trace.present)
@@ -29,9 +31,9 @@ class PackedRows:
         """Each row's number in the user's data."""
         self.program = RowProgram(self.trace, inputs.plan)
         self.weights = weights
-        if self.program.index_sources:
+        if check and self.program.index_sources:
             self._check_indices()
-        if inputs.plan.links:
+        if check and inputs.plan.links:
             self._check_carried_indices()
 
     @functools.cached_property
@@ -67,14 +69,24 @@ class PackedRows:
                 origins = [self.origin[row] for row in rows]
                 checks.check_indices(sites, program.index_sources, origins)
 
+    def _unlinked(self) -> tuple[set[str], Plan]:
+        """The carries that no parameter moves, and the plan for rows that have those as cells."""
+        plan = self.inputs.plan
+        carries = set(plan.links.carries) & self.trace.settled_carries()
+        cells = tuple(sorted(key(carry, "value") for carry in carries))
+        return carries, dataclasses.replace(plan, cells=plan.cells + cells, links=NO_LINKS)
+
+    def indexing_carries(self) -> set[str]:
+        """Those of these carries from which later rows take an index."""
+        carries, plan = self._unlinked()
+        return carries & set().union(*RowProgram(self.trace, plan).index_sources)
+
     def _check_carried_indices(self) -> None:
         """Check the indices that later rows take from carries which no parameter moves."""
-        inputs, trace, plan = self.inputs, self.trace, self.inputs.plan
-        carries = set(plan.links.carries) & trace.settled_carries()
-        cells = tuple(sorted(key(carry, "value") for carry in carries))
-        plan = dataclasses.replace(plan, cells=plan.cells + cells, links=NO_LINKS)
+        inputs, trace, (carries, plan) = self.inputs, self.trace, self._unlinked()
+        cells = [key(carry, "value") for carry in carries]
         later = np.flatnonzero(inputs.sequences.steps > 0)
-        if not (len(later) and carries & set().union(*RowProgram(trace, plan).index_sources)):
+        if not (len(later) and self.indexing_carries()):
             return
         left = self.along_sequences(recursion.left, trace.blank_params)
         for state in {0, self.program.states - 1}:
