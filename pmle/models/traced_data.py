@@ -46,12 +46,14 @@ class TracedProblem(NamedTuple):
 
     @property
     def is_traceable(self) -> bool:
-        """Whether JAX can take the first two derivatives of its loss."""
+        """Whether its loss is wholly JAX code."""
         return self.program.traceable and not self.model.smooths
 
 
 def bind_traced(model: Definition, arrays: object, fitted: Definition | None) -> TracedProblem:
     """Join the model to the arrays. `fitted` lends what it has learnt, if it is the same model."""
+    if model.is_numeric:
+        raise ModelError(f'maximize traces the model, and {model.name} has derivatives="numeric"')
     data, learnt = with_stand_ins(arrays), model
     if fitted and fitted.function is model.function and fitted.declarations is model.declarations:
         learnt = fitted

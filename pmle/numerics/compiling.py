@@ -47,15 +47,7 @@ def jit(function: Callable[..., PyTree], runs: int = _USUAL_RUNS) -> Callable[..
     """Compile a top-level function. The result must not be called inside another compiled one."""
     # JAX keeps the graph of this inner function, so it is traced once however often it is read.
     inner = jax.jit(function)
-
-    def guarded(*arguments: PyTree) -> PyTree:
-        closed, shapes = jax.make_jaxpr(inner, return_shape=True)(*arguments)
-        jaxpr = rewritten(closed.jaxpr, _guarded)
-        leaves = jax.core.eval_jaxpr(jaxpr, closed.consts, *jax.tree.leaves(arguments))
-        return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
-
-    guarded.__name__ = function.__name__
-    quick, optimised = (jax.jit(guarded, compiler_options=each) for each in (_QUICK, _OPTIMISED))
+    quick, optimised = (jax.jit(guarded(inner), compiler_options=o) for o in (_QUICK, _OPTIMISED))
     is_short: dict[Hashable, bool] = {}
 
     def run(*arguments: PyTree) -> PyTree:
@@ -70,7 +62,29 @@ def jit(function: Callable[..., PyTree], runs: int = _USUAL_RUNS) -> Callable[..
     return run
 
 
-def _guarded(equation: JaxprEqn) -> JaxprEqn:
+def guarded(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """The function for use in compiled code, with safe forms of its LAPACK calls and callbacks."""
+
+    def run(*arguments: PyTree) -> PyTree:
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        jaxpr = rewritten(closed.jaxpr, _made_safe)
+        leaves = jax.core.eval_jaxpr(jaxpr, closed.consts, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+    run.__name__ = function.__name__
+    return run
+
+
+def call_host(function: Callable[..., PyTree], results: PyTree, *arguments: PyTree) -> PyTree:
+    """A `jax.pure_callback` that keeps all 64 bits in any thread. `vmap` calls it case by case."""
+
+    def call(*arguments: PyTree) -> PyTree:
+        return jax.pure_callback(function, results, *arguments, vmap_method="sequential")
+
+    return guarded(call)(*arguments)
+
+
+def _made_safe(equation: JaxprEqn) -> JaxprEqn:
     """The equation, or a safer form of it."""
     if lapack.DEADLOCKS and on_cpu():
         equation = lapack.in_small_batches(equation)

@@ -19,6 +19,7 @@ from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.models.hosts import Hosts
 from pmle.models.problem import Problem
 from pmle.numerics.arrays import EitherArray, Params, namespace
+from pmle.numerics.compiling import call_host, guarded
 from pmle.numerics.settings import pmle_settings, require_x64
 from pmle.optimize.objective import Function, with_gradient
 from pmle.params.modules import restored
@@ -39,8 +40,10 @@ class LogDensity:
         self.names = [self._layout.names[k] for k in self._layout.scalar_of]
         self._lacks_error = estimation.flagged[self._layout.scalar_of]
         with pmle_settings():
-            objective = ModelObjective(problem)
-            self._loss = _compiled(problem) if objective.traceable else _on_host(objective)
+            in_jax = problem.program.traceable and not (
+                problem.is_smoothed or problem.rows.streamed
+            )
+            self._loss = _compiled(problem) if in_jax else _on_host(ModelObjective(problem))
             regular = estimation.verdict.status == "regular"
             self.mode = frozen(
                 np.array(estimation.verdict.z if regular else estimation.inner_point)
@@ -106,7 +109,7 @@ def _plain_problem(estimation: Estimation) -> Problem:
 def _compiled(problem: Problem) -> Function:
     """The loss as JAX code. Its gradient is added up chunk by chunk, as in a fit."""
     loss = ModelLoss(problem.program, Summands(problem.rows.parts))
-    return jax.jit(with_gradient(pmle_settings()(loss.derivatives), loss.value))
+    return jax.jit(with_gradient(pmle_settings()(guarded(loss.derivatives)), guarded(loss.value)))
 
 
 def _on_host(objective: ModelObjective) -> Function:
@@ -124,7 +127,7 @@ def _on_host(objective: ModelObjective) -> Function:
                 return list(map(np.asarray, objective.derivatives(np.array(z), basis)))
 
         types = [jax.ShapeDtypeStruct(shape, float) for shape in shapes]
-        return tuple(jax.pure_callback(on_host, types, z, vmap_method="sequential"))
+        return tuple(call_host(on_host, types, z))
 
     @jax.custom_jvp
     def value_and_grad(z: Array) -> tuple[Array, ...]:

@@ -18,6 +18,7 @@ from pmle.fitting.solve import refit
 from pmle.models.bind import bind
 from pmle.models.definition import Definition
 from pmle.models.hosts import Hosts
+from pmle.numerics.compiling import call_host
 from pmle.numerics.settings import pmle_settings
 
 
@@ -44,13 +45,13 @@ def maximum_on_host(model: Definition, arrays: object, start: Array) -> tuple[Ar
 
     @jax.custom_jvp
     def on_host(start: Array, *values: Array) -> tuple[Array, Array, Array]:
-        return jax.pure_callback(solve, failure, start, *values, vmap_method="sequential")
+        return call_host(solve, failure, start, *values)
 
     @on_host.defjvp
     def _(*_: object) -> NoReturn:
         raise ModelError(
-            f"maximize has no derivatives for {model.name}, which is fitted on the host: it has "
-            "smooths, sparse latents, or code that JAX cannot differentiate twice"
+            f"maximize has no derivatives for {model.name}, whose smooths or sparse latents are "
+            "integrated out on the host"
         )
 
     return on_host(jax.lax.stop_gradient(start), *traced)

@@ -21,6 +21,7 @@ from pmle.models.problem import Part
 from pmle.models.program import Graphs, Program
 from pmle.models.traced_data import bind_traced
 from pmle.numerics.arrays import Params
+from pmle.numerics.compiling import guarded
 from pmle.numerics.settings import pmle_settings, require_x64
 from pmle.optimize.driver import step_limits
 from pmle.params.layout import Layout, leaves
@@ -83,6 +84,11 @@ def maximize(model: Model, arrays: object, *, init: Init = None) -> Maximum:
     fitted = estimation_of(init).model if isinstance(init, Fit) else None
     with pmle_settings():
         problem = bind_traced(definition_of(model), arrays, fitted)
+        if (modes := problem.program.modes()).order < 2:
+            raise ModelError(
+                f"maximize needs second derivatives, which JAX cannot take of {modes.obstacle}. Use "
+                "a jax.custom_jvp, or diffrax with adjoint=diffrax.ForwardMode()."
+            )
         layout, valid = problem.program.layout, jnp.array(problem.checks).all()
         start = jnp.where(valid, _start(layout, init), jnp.nan)
         if problem.is_traceable:
@@ -136,9 +142,9 @@ def _maximum(
     end = in_turns(search, at_once)(*jax.lax.stop_gradient((program.graphs, part, start, limits)))
     # Second derivatives of the maximum need third derivatives of the loss.
     gradient = jax.grad(ModelLoss(program.to_order(3), loss.summands).value)
-    z = follow(gradient, end)
+    z = follow(guarded(gradient), end)
     return z, _log_likelihood(loss, z), end.regular
 
 
 def _log_likelihood(loss: ModelLoss, z: Array) -> Array:
-    return -loss.value(z) - loss.program.log_prior(loss.program.constrain(z))
+    return -guarded(loss.value)(z) - loss.program.log_prior(loss.program.constrain(z))

@@ -11,15 +11,15 @@ from jax import Array
 from jax.custom_batching import custom_vmap, sequential_vmap
 
 from pmle.numerics.arrays import PyTree
-from pmle.numerics.compiling import on_cpu
+from pmle.numerics.compiling import guarded, on_cpu
 from pmle.numerics.settings import pmle_settings
 
 
 def in_turns(function: Callable[..., PyTree], at_once: int) -> Callable[..., PyTree]:
     """The same function, which `vmap` gives at most this many cases at once on a CPU."""
     if not on_cpu():
-        return function
-    batched = custom_vmap(function)
+        return guarded(function)
+    batched = custom_vmap(guarded(function))
 
     @batched.def_vmap
     @pmle_settings()
@@ -36,7 +36,7 @@ def in_turns(function: Callable[..., PyTree], at_once: int) -> Callable[..., PyT
                 return function(*jax.tree.unflatten(structure, own))
 
             cases = jnp.minimum(jnp.arange(turns * width), count - 1).reshape(turns, width)
-            results = jax.lax.map(jax.vmap(one), cases)
+            results = jax.lax.map(guarded(jax.vmap(one)), cases)
             return jax.tree.map(lambda r: r.reshape(turns * width, *r.shape[2:])[:count], results)
 
         results = every_case(leaves)
