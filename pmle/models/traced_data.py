@@ -20,17 +20,19 @@ from pmle.errors import EmptyError, ModelError, listing
 from pmle.models.definition import Definition
 from pmle.models.formula import learning
 from pmle.models.log_joint.definition import LogJoint
+from pmle.models.pieces import padded_size
 from pmle.models.problem import Part
 from pmle.models.program import Program
 from pmle.models.story.binding import require_columns, require_independent_rows
+from pmle.models.story.chunking import take
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.inputs import RowInputs, row_count
-from pmle.models.story.integral.chunks import Chunks
 from pmle.models.story.integral.sparse import integral_of
 from pmle.models.story.integral.units import PackedUnits
-from pmle.models.story.packing import PackedRows, take
+from pmle.models.story.packing import PackedRows
+from pmle.models.story.sequence import lanes
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import column_of, key
+from pmle.models.story.variables import FIRST, column_of, key
 from pmle.models.tracing import overflow
 from pmle.numerics.arrays import PyTree
 
@@ -112,12 +114,14 @@ def _bind_story(model: StoryDefinition, data: Dataset, points: int | None) -> Tr
         require_columns(trace, data)
         if trace.model.needs_rows:
             trace = _learnt(trace.model, data).trace(data)
-        _require_known_groups(trace, data)
+        _require_known_structure(trace, data)
         if model.expected_rows is not None:
             require_independent_rows(trace)
         if not (count := row_count(data, trace.present)):
             raise EmptyError("the data are empty")
         rows = PackedRows(RowInputs(trace, data, count), check=False)
+        if rows.inputs.plan.links:
+            _require_safe_carries(rows)
     cells, checks = _actual_cells(rows.inputs)
     checks += _overflow_checks(rows.program, (data[name] for name in trace.present))
     part = Part({cell: take(array, np.arange(count)) for cell, array in cells.items()}, None)
@@ -126,17 +130,34 @@ def _bind_story(model: StoryDefinition, data: Dataset, points: int | None) -> Tr
     program: Program = rows.program
     if rows.inputs.plan.integrated:
         program, part = _integrated(PackedUnits(rows), cells, points)
+    elif rows.inputs.plan.links:
+        everything = count * padded_size(count)
+        ((_, part),) = lanes.pack(cells, None, rows.inputs.sequences, 1, chunk_size=everything)
     return TracedProblem(trace.model, program, part, checks)
 
 
-def _require_known_groups(trace: StoryTrace, data: Dataset) -> None:
-    """Raise for a traced column that says which rows share a latent, or how that is drawn."""
+def _require_known_structure(trace: StoryTrace, data: Dataset) -> None:
+    """Raise for a traced column that says how the rows hang together."""
+    needs = dict.fromkeys(trace.model.sequencing.columns, "the rows' sequences must be known")
     for name, variable in trace.variables.items():
-        parents = trace.parents[name] if variable.shared else ()
-        for read in (*variable.group_columns, *parents):
+        for read in (*variable.group_columns, *trace.parents[name]) if variable.shared else ():
             for part in trace.model.groupings.get(read, [read]):
-                if part in data and isinstance(column := data[part], StandIn):
-                    column.refuse(f"the groups that share {name!r} must be known")
+                needs[part] = f"the groups that share {name!r} must be known"
+    for name, need in needs.items():
+        if name in data and isinstance(column := data[name], StandIn):
+            column.refuse(need)
+
+
+def _require_safe_carries(rows: PackedRows) -> None:
+    """Raise if an index comes from a carry that finite variables do not keep within bounds."""
+    trace = rows.trace
+    finite = {name for name, variable in trace.variables.items() if variable.outcomes is not None}
+    for carry in rows.indexing_carries():
+        if others := set(trace.parents[carry]) - finite - {FIRST}:
+            raise ModelError(
+                f"maximize cannot check that an index from {carry} is in range, since it depends "
+                f"on {listing(sorted(others))}: give the index a column of its own, or use pmle.fit"
+            )
 
 
 def _actual_cells(inputs: RowInputs) -> tuple[PyTree, list[Array]]:
@@ -149,7 +170,7 @@ def _actual_cells(inputs: RowInputs) -> tuple[PyTree, list[Array]]:
         is_upper = cell == key(name, "upper")
         source = variable.upper if variable and is_upper else name
         holds_values = is_upper or cell in (key(name, "value"), key(name, "code"))
-        if not (holds_values and isinstance(column := data[source], StandIn)):
+        if not (holds_values and source in data and isinstance(column := data[source], StandIn)):
             continue
         values = jnp.asarray(column.actual)
         if variable and variable.upper:  # NaN is the open end of an interval.
@@ -159,6 +180,11 @@ def _actual_cells(inputs: RowInputs) -> tuple[PyTree, list[Array]]:
             checks.append((values >= 0).all())
         else:
             checks.append(~jnp.isnan(values).any())
+        if variable and variable.outcomes and not variable.censored:
+            # A value that a sequence is conditioned on has no term in which it could be impossible.
+            checks.append(
+                jnp.all((values >= variable.outcomes[0]) & (values <= variable.outcomes[-1]))
+            )
         cells[cell] = values.astype(cells[cell].dtype)
     for name in (name for name, variable in trace.variables.items() if variable.upper):
         checks.append(jnp.all(cells[key(name, "value")] <= cells[key(name, "upper")]))
@@ -175,5 +201,5 @@ def _integrated(units: PackedUnits, cells: PyTree, points: int | None) -> tuple[
             f"maximize cannot find how many points the integral over {names} needs: give a fit of "
             "this model as init=, or give the model quadrature=, where 1 is Laplace's approximation"
         )
-    (part,) = Chunks(units.design, units.groups, units.inputs.count).parts(cells, None)
+    (part,) = units.in_chunks(units.inputs.count).parts(cells, None)
     return integral.program(asked or (points if integral.choices and points else 1)), part

@@ -110,6 +110,20 @@ def test_random_effects_have_the_closed_form_of_a_balanced_design():
     )
 
 
+def test_a_markov_chain_gives_its_transition_frequencies():
+    @pmle.story({"up": pmle.unit_interval(2)}, sequence="site", condition_on=1)
+    def chain(p, row):
+        row.draw("y", dist.Bernoulli(p["up"][row.previous("y", 0)]))
+
+    best = jax.vmap(lambda y: pmle.maximize(chain, {"site": SITES, "y": y}))(
+        np.array([Y, with_first(Y, 2)], int)
+    )
+    assert best.regular.tolist() == [True, False]
+    assert_allclose(best.params["up"][0], [Y[5:][Y[:-5] == k].mean() for k in (0, 1)])
+    with pytest.raises(pmle.ModelError, match="'site' is traced, but the rows' sequences"):
+        jax.jit(lambda data: pmle.maximize(chain, data))({"site": SITES, "y": Y})
+
+
 def test_sparse_latents_are_fitted_on_the_host():
     @pmle.log_joint({"sd": pmle.positive(), "u": pmle.latent(30)})
     def noisy(p, y):

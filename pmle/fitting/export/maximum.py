@@ -86,8 +86,8 @@ def maximize(model: Model, arrays: object, *, init: Init = None) -> Maximum:
         problem = bind_traced(definition_of(model), arrays, fitted)
         if (modes := problem.program.modes()).order < 2:
             raise ModelError(
-                f"maximize needs second derivatives, which JAX cannot take of {modes.obstacle}. Use "
-                "a jax.custom_jvp, or diffrax with adjoint=diffrax.ForwardMode()."
+                f"maximize needs second derivatives, which JAX cannot take of {modes.obstacle}. "
+                "Use a jax.custom_jvp, or diffrax with adjoint=diffrax.ForwardMode()."
             )
         layout, valid = problem.program.layout, jnp.array(problem.checks).all()
         start = jnp.where(valid, _start(layout, init), jnp.nan)
