@@ -1,4 +1,4 @@
-"""Workloads that solve one small model many times: a profile, a contour and irregular groups."""
+"""Workloads that solve one small model many times: a profile, a contour, groups and toys."""
 
 import math
 import warnings
@@ -86,7 +86,70 @@ def separated_pmle(data):
     return run
 
 
+def toy_study(x):
+    """A logistic regression, its fit, and a JAX function that simulates outcomes from a key."""
+    import jax
+
+    import pmle
+
+    jax.config.update("jax_enable_x64", True)
+    model = pmle.regression(pmle.dist.Bernoulli, "y", prob="~ x")
+
+    def simulate(key):
+        return jax.random.bernoulli(key, jax.nn.sigmoid(0.5 + x))
+
+    return model, pmle.fit(model, {"x": x, "y": np.array(simulate(jax.random.key(1)))}), simulate
+
+
+def toy_data(rng, share):
+    return rng.standard_normal(100), int(10_000 * share)
+
+
+def toys_in_jit(data):
+    import jax
+
+    import pmle
+
+    (x, count), (model, fit, simulate) = data, toy_study(data[0])
+
+    @jax.jit
+    def study(key):
+        def toy(key):
+            return pmle.maximize(model, {"x": x, "y": simulate(key)}, init=fit)
+
+        return jax.vmap(toy)(jax.random.split(key, count))
+
+    def run():
+        best = study(jax.random.key(0))
+        assert best.regular.all()
+        return best.log_likelihood.sum
+
+    return run
+
+
+def toys_by_fit_each(data):
+    """The same data sets, which it is given ready-made."""
+    import jax
+
+    import pmle
+
+    (x, count), (model, fit, simulate) = data, toy_study(data[0])
+    y = np.ravel(jax.vmap(simulate)(jax.random.split(jax.random.key(0), count)))
+    table, toy = {"x": np.tile(x, count), "y": y}, np.arange(count).repeat(len(x))
+
+    def run():
+        return pmle.fit_each(model, table, toy, init=fit).log_likelihood.sum
+
+    return run
+
+
 REFITS = {
+    "toys": Workload(
+        "10,000 logistic fits, simulated inside jit",
+        toy_data,
+        {"pmle": toys_in_jit, "fit_each": toys_by_fit_each},
+        target=1,
+    ),
     "profile": Workload(
         "profile of the gamma's shape", gamma_data, {"pmle": profile_pmle, "MINOS": profile_minuit}
     ),
