@@ -8,7 +8,7 @@ of steps. A NaN makes the optimiser take the step back.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,10 @@ from pmle.numerics import rewriting
 from pmle.numerics.arrays import EitherArray, PyTree
 
 NAMES = frozenset({"pure_callback", "io_callback"})
+
+_FAILED = np.array(0x7FC0_FA11, np.uint32).view(np.float32)
+"""The NaN that stands for a failure. A callback that is given it fails too, without being called.
+Equinox relies on that: after its callback that raises comes one that waits for the keyboard."""
 
 _listeners: dict[object, list[Exception]] = {}
 
@@ -67,24 +71,33 @@ def _numbers(words: EitherArray, dtype: DTypeLike) -> EitherArray:
     return words.view(dtype)[..., 0] if _word_count(dtype) else words
 
 
+def _comes_from_failure(array: EitherArray) -> bool:
+    if array.dtype.kind != "f":
+        return False
+    nans = np.asarray(array)[np.isnan(array)].astype(np.float32)
+    return bool((nans.view(np.uint32) == _FAILED.view(np.uint32)).any())
+
+
 def made_safe(equation: JaxprEqn) -> JaxprEqn:
     """The rule that gives a callback its arguments in full, and catches its exceptions."""
     if equation.primitive.name not in NAMES:
         return equation
     callback, results = equation.params["callback"], equation.params["result_avals"]
     inputs = rewriting.input_types(equation)
-    can_be_nan = any(result.dtype.kind in "fc" for result in results)
+    can_be_nan = any(result.dtype.kind == "f" and result.size for result in results)
+    failed = [np.broadcast_to(_FAILED if r.dtype.kind in "fc" else 0, r.shape) for r in results]
 
     def on_host(*words: Array) -> list[EitherArray]:
         given = [_numbers(np.array(w), like.dtype) for w, like in zip(words, inputs, strict=True)]
-        try:
-            with jax.enable_x64():
-                returned = callback(*map(jnp.asarray, given))
-        except Exception as error:
-            if not can_be_nan:
-                raise
-            report(error)
-            returned = [np.full(r.shape, np.nan if r.dtype.kind in "fc" else 0) for r in results]
+        returned: Sequence[EitherArray] = failed
+        if not (can_be_nan and any(map(_comes_from_failure, given))):
+            try:
+                with jax.enable_x64():
+                    returned = callback(*map(jnp.asarray, given))
+            except Exception as error:
+                if not can_be_nan:
+                    raise
+                report(error)
         return [_words(np.array(x, r.dtype)) for x, r in zip(returned, results, strict=True)]
 
     def call(*arguments: Array) -> list[EitherArray]:

@@ -333,10 +333,19 @@ class Layout:
 
     def tree(self, values: EitherArray) -> Params:
         """Nest and shape flat scalars like the declarations, keeping any leading axes."""
+        if self.is_unnested:
+            return {name: self._shaped(values, name) for name in self.blocks}
         return map_named(lambda name, _: self._shaped(values, name), self.declarations)
+
+    @functools.cached_property
+    def is_unnested(self) -> bool:
+        """Whether the parameters are a plain dict of arrays, which is quick to make."""
+        return list(self.blocks) == list(self.declarations)
 
     def _shaped(self, values: EitherArray, name: str) -> EitherArray:
         block = self.blocks[name]
+        if not block.labels and type(values) is np.ndarray and values.ndim == 1:
+            return values[block.scalars.start]
         value = values[..., block.scalars].reshape(values.shape[:-1] + block.shape)
         return value[()] if isinstance(value, np.ndarray) else value
 

@@ -40,6 +40,8 @@ _DIFFERENCED_CELLS = 100_000
 """On more numbers than this, the extra gradients take as long as compiling the Hessian does."""
 _HOST_CELLS = 130_000
 """However few its rows, a `Marginal` takes as long as compiled code does for this many numbers."""
+_CALLS_TO_FIND_STEPS = 6
+"""At a new point, about so many calls of a numeric model go to finding each step's length."""
 _POINTS_PER_CALL = 128
 """With this many points in a call, its fixed cost hardly matters."""
 
@@ -297,7 +299,7 @@ class ModelObjective(Objective):
         """About how many operations one gradient takes, by the count of the loss's graph."""
         program, params = self.problem.program, self.problem.params(np.zeros(self.size))
         if isinstance(program, NumericProgram):
-            return program.operations * self.size
+            return program.operations * (self.size + _CALLS_TO_FIND_STEPS)
         if not program.traceable:
             return np.inf
 
@@ -365,10 +367,7 @@ class ModelObjective(Objective):
 
     def noise(self, z: np.ndarray) -> float:
         """The scatter of the loss about a smooth curve near z, if differences have to know it."""
-        if not self.problem.model.is_numeric:
-            return 0.0
-        self.derivatives(z, np.eye(len(z)))
-        return self.rounding()
+        return 0.0 if self._differences is None else self._differences.noise(z)
 
     def log_prior(self, z: np.ndarray) -> float:
         """The prior's share of the log-joint."""

@@ -21,6 +21,8 @@ _EXTRA_STEP_GAIN = 1e-9
 """In nats. If judging a point gains more than this, that counts as one more step."""
 _RUNNER_UP_GAP, _RUNNER_UP_SHARE = 1e-2, 0.003
 """A runner-up's gap from the best exceeds this many nats, and is under this share of the loss."""
+_MOST_NOISE, _NOISE_SHARE = 1e-6, 1e-13
+"""In nats, and as a share. More noise than their sum hides flat directions, bounds and kinks."""
 _MOST_DIAGNOSES = 12
 """Beyond this many ends, only regular ones are judged, since a diagnosis takes many climbs."""
 _MOST_RUNNERS_UP = 2
@@ -98,7 +100,7 @@ class Judge:
     def __init__(self, driver: Driver, problem: Problem, options: Options) -> None:
         self.driver, self.problem, self.options = driver, problem, options
         self._verdicts: dict[bytes, Verdict] = {}
-        self._bad_integrals: set[bytes] = set()
+        self._inexact: set[bytes] = set()
 
     def verdict(self, point: Point) -> Verdict:
         """The verdict on the end of a climb."""
@@ -106,13 +108,22 @@ class Judge:
             self._verdicts[point.z.tobytes()] = self._judge(point)
         return self._verdicts[point.z.tobytes()]
 
-    def has_bad_integral(self, point: Point) -> bool:
-        """Whether the verdict on a point is that its integral cannot be trusted."""
+    def is_inexact(self, point: Point) -> bool:
+        """Whether the verdict on a point is that its loss or its integral cannot be trusted."""
         self.verdict(point)
-        return point.z.tobytes() in self._bad_integrals
+        return point.z.tobytes() in self._inexact
 
-    def _integral_fault(self, point: Point) -> Cause | None:
-        """Why an integral is too inexact here to be worth a verdict, if it is."""
+    def _is_noisy(self, point: Point) -> bool:
+        """Whether noise in a numeric model keeps this point from being diagnosed."""
+        if not self.problem.model.is_numeric or regular_verdict(self.driver, point):
+            return False
+        self.driver.evaluate(point.z)
+        return self.driver.objective.rounding() > _MOST_NOISE + _NOISE_SHARE * abs(point.value)
+
+    def _inexactness(self, point: Point) -> Cause | None:
+        """Why the loss, or an integral in it, is too inexact here to be worth a verdict."""
+        if point.stopped and self._is_noisy(point):
+            return Cause.NOISE
         if (integral := self.problem.rows.integral) is None:
             return None
         irregular = regular_verdict(self.driver, point) is None
@@ -135,11 +146,12 @@ class Judge:
 
     def _judge(self, point: Point) -> Verdict:
         driver = self.driver
-        if cause := self._integral_fault(point):
-            # A scale that has collapsed leaves rounding error in the integrand, which looks kinked.
-            if cause is Cause.KINKED_INTEGRAND and (verdict := unbounded_verdict(driver, point)):
+        if cause := self._inexactness(point):
+            # A scale that has collapsed leaves rounding error, which looks like kinks or noise.
+            may_be_rounding = cause in (Cause.KINKED_INTEGRAND, Cause.NOISE)
+            if may_be_rounding and (verdict := unbounded_verdict(driver, point)):
                 return verdict
-            self._bad_integrals.add(point.z.tobytes())
+            self._inexact.add(point.z.tobytes())
             if cause is Cause.CONSTANT_GROUPS:
                 point = self._where_integral_holds(point)
             return unfinished(driver.layout, point.z, point.value, cause)

@@ -137,7 +137,7 @@ class Multistart:
         if outcome.verdict.status in accepted or self._is_mixture() or self.climber.stepper:
             return outcome
         ran_out = not end.stopped and self.options.max_steps is not None
-        if ran_out or self.judge.has_bad_integral(end):
+        if ran_out or self.judge.is_inexact(end):
             return outcome
         return self._choose(ends + self._scattered_ends(z, np.zeros(len(z), bool), end))
 

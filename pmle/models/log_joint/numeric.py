@@ -34,7 +34,7 @@ _MOST_TRIALS = 40
 """At how many points the function is tried before its exception is taken for a mistake."""
 _TRIAL_SPREADS = 0.01, 100.0
 """The standard deviations in z of the first and of the last of the random ones."""
-_CALL_OPERATIONS, _CELL_OPERATIONS = 30_000, 30
+_CALL_OPERATIONS, _CELL_OPERATIONS = 50_000, 30
 """A call is taken to cost as many compiled operations as this, and this many more for each cell."""
 _OBSTACLE = 'derivatives="numeric"'
 
@@ -43,7 +43,7 @@ class _Columns:
     """Hands the function NumPy arrays that it cannot edit, and notes the columns that it reads."""
 
     def __init__(self, model: LogJoint, data: Dataset) -> None:
-        self.model, self._data = model, data
+        self.model, self._data, self._is_unnested = model, data, model.layout().is_unnested
         self.read: dict[str, Column] = {}
         self.coded: dict[str, None] = {}
         self._array = functools.cache(self._make_array)
@@ -66,7 +66,7 @@ class _Columns:
         """The function's terms. Its exceptions are not caught."""
         view = self._array(BARE, False) if self._view is None else self._view
         with np.errstate(all="ignore"):
-            result = self.model.function(restored(params), view)
+            result = self.model.function(params if self._is_unnested else restored(params), view)
         if isinstance(result, tuple) or (terms := np.asarray(result)).dtype.kind not in "fiu":
             kind = getattr(result, "dtype", type(result).__name__)
             raise ModelError(f"{self.model.name} must return log-density terms, not {kind}")

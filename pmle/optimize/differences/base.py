@@ -25,6 +25,10 @@ class Differences(ABC):
         """The Hessian times each of any number of columns."""
         return self.derivatives(z, directions)[2]
 
+    def noise(self, z: np.ndarray) -> float:
+        """The scatter of the loss about a smooth curve near z, if the steps depend on that."""
+        return 0.0
+
     def rounding(self) -> float:
         """The noise in the last loss, as far as it has been measured."""
         return 0.0

@@ -11,32 +11,39 @@ _PLACES = np.array([0.17, 0.36, 0.51, 0.72, 0.83, 1.0])
 """Shares of a move. They are uneven, so that they cannot fall in step with a grid of floats."""
 _RESIDUALS = np.linalg.svd(np.vander(_PLACES, 4))[0][:, 4:]
 """Orthonormal combinations of the values at those places that are 0 for any cubic."""
-_ONE_SIDED = 30.0
-"""A side that is this many times as rough as the other has a kink or a jump, which is no noise."""
+_SHORTER, _VANISHING = 100.0, 10.0
+"""Noise persists over a move that is shorter by the first factor. What falls by more than the
+second is a part of the loss's shape, such as a kink or a jump."""
 _LARGEST_QUANTUM = 1e-2
 """In nats. A loss that changes in larger steps than this is a step function, and is not rounded."""
 
+Loss = Callable[[np.ndarray], float]
 
-def measure(
-    loss: Callable[[np.ndarray], float], z: np.ndarray, move: np.ndarray, negligible: float
-) -> float:
-    """The standard deviation of the noise between z - move and z + move.
 
-    One side is enough if the noise there is `negligible`.
-    """
-    values, scatters = np.zeros(0), []
-    for sign in (1, -1):
-        side = np.array([loss(z + sign * place * move) for place in _PLACES])
-        if np.isfinite(side).all():
-            values = np.append(values, side)
-            scatters.append(float(np.sqrt(np.mean(((side - side[0]) @ _RESIDUALS) ** 2))))
-            if scatters[0] < negligible and np.diff(side).all():
-                break
-    if not scatters:
-        return 0.0
-    least, most = min(scatters), max(scatters)
-    scatter = least if most > _ONE_SIDED * least else float(np.mean(scatters))
-    # A loss that is rounded to a few digits can be level on a whole side.
-    gaps = np.diff(np.sort(values))
+def _scatter(loss: Loss, z: np.ndarray, move: np.ndarray) -> tuple[float, np.ndarray]:
+    """The scatter of the loss between z and z + move, and the gaps among its values there."""
+    grid = 100 * np.spacing(np.abs(z) + np.abs(move))  # On this, every place is exactly a float.
+    values = np.array([loss(z + place * grid * np.round(move / grid)) for place in _PLACES])
+    if not np.isfinite(values).all():
+        return 0.0, np.ones(1)
+    residuals = (values - values[0]) @ _RESIDUALS
+    return float(np.sqrt(np.mean(residuals**2))), np.diff(np.sort(values))
+
+
+def measure(loss: Loss, z: np.ndarray, move: np.ndarray, negligible: float) -> float:
+    """The standard deviation of the noise near z, as a difference over this move meets it."""
+    scatter, gaps = _scatter(loss, z, move)
+    if scatter < negligible and gaps.all():
+        return scatter
+    short, short_gaps = _scatter(loss, z, -move / _SHORTER)
+    if short > scatter / _VANISHING:
+        return float(np.hypot(short, scatter) / np.sqrt(2))
+    if short_gaps.all():
+        return short
+    # The loss is level over the short move, as it is if it has been rounded to a few digits.
+    other, other_gaps = _scatter(loss, z, -move)
+    gaps = np.append(gaps, other_gaps)
     quantum = gaps.min(where=gaps > 0, initial=np.inf)
-    return max(scatter, quantum / 3) if not gaps.all() and quantum < _LARGEST_QUANTUM else scatter
+    return (
+        max(scatter, other, quantum / 3 * (not gaps.all())) if quantum < _LARGEST_QUANTUM else 0.0
+    )

@@ -35,8 +35,17 @@ _AGREEMENT, _SHRINKAGE = 1e-5, 8.0
 """If half a step gives a curvature that differs by more than this share, the step is cut so."""
 _LEAST_IMPROVEMENT = 5.0
 """A disagreement that the cut does not reduce by this factor is noise, and the long step stays."""
-_FAR = 3.0
-"""In standard errors. This far from an optimum, rough derivatives will do."""
+_FAR, _NEAR = 3.0, 5e-3
+"""In standard errors from an optimum. Within the first the noise is measured, and within the second
+the derivatives get all their digits."""
+_SAME_NOISE, _MOST_MEASUREMENTS = 6.0, 4
+"""The noise is measured again after a move of so many standard errors, up to so many times."""
+_STEEP = 1.0
+"""At a kink or a wall, the slope over a move is at most about this many times the bend."""
+_SAME_POINT = 0.02
+"""In steps. Over a shorter move than this, the Hessian changes by less than its own error."""
+_NEGLIGIBLE_NOISE = 1e-12
+"""In nats. Less noise than this need not be measured with care."""
 _WEAK, _VERY_WEAK, _MOST_ROTATIONS = 0.02, 3e-3, 3
 """Below this scaled curvature the axes are rotated, or below the second for rough derivatives."""
 _WIDTHS_IN_SIZE = 50.0
@@ -54,6 +63,11 @@ class _Stencil(NamedTuple):
     bend: float
     is_central: bool
 
+    @property
+    def is_steep(self) -> bool:
+        """Whether the slope dwarfs the bend, so that no kink or wall within the move can matter."""
+        return abs(self.slope) > _STEEP * abs(self.bend)
+
 
 class _Expansion(NamedTuple):
     """The derivatives at a point, in the basis of some moves."""
@@ -68,6 +82,18 @@ class _Expansion(NamedTuple):
         """The matrix that takes a change in z to multiples of the moves."""
         sizes = np.abs(self.moves).max(axis=1)
         return np.linalg.inv(self.moves / sizes[:, None]) / sizes
+
+
+class _Place(NamedTuple):
+    """A point, and about one standard error in each coordinate."""
+
+    z: np.ndarray
+    widths: np.ndarray
+
+    def is_near(self, z: np.ndarray, distance: float, is_log_scale: np.ndarray) -> bool:
+        """Whether z is within so many standard errors, and within 1 in each log or logit."""
+        reach = np.minimum(distance * self.widths, np.where(is_log_scale, 1.0, np.inf))
+        return bool((np.abs(z - self.z) <= reach).all())
 
 
 class _NotFinite(Exception):
@@ -85,6 +111,14 @@ class _Around:
         balanced = min(max(_RISE_FACTOR * self.noise**0.5, _LEAST_RISE), _MOST_RISE)
         self.rise = max(balanced, _LEAST_RISE_SHARE * abs(value))
         self.floor = min(_VISIBLE * self.noise, self.rise / _VISIBLE)
+
+    def place(self, moves: np.ndarray) -> _Place:
+        """The point, with the standard errors that these moves imply."""
+        return _Place(self.z, np.abs(moves).sum(axis=1) / math.sqrt(self.rise))
+
+    def distance(self, stencils: list[_Stencil]) -> float:
+        """About how many standard errors away the optimum is."""
+        return max(abs(s.slope) / math.sqrt(max(abs(s.bend), self.rise)) for s in stencils)
 
     def _change(self, move: np.ndarray) -> float:
         return self._loss(self.z + move) - self._value
@@ -196,14 +230,24 @@ class ValueDifferences(Differences):
         self._last: _Expansion | None = None
         self._curved: _Expansion | None = None
         """The last expansion that has second derivatives."""
-        self._measured_at: np.ndarray | None = None
+        self._measured_at: _Place | None = None
 
     def value(self, z: np.ndarray) -> float:
         with np.errstate(all="ignore"):
             return self._unit * self._loss(z)
 
+    def _knows_noise(self, z: np.ndarray) -> bool:
+        place = self._measured_at
+        return place is not None and place.is_near(z, _SAME_NOISE, self._is_log_scale)
+
+    def noise(self, z: np.ndarray) -> float:
+        if not self._knows_noise(z):
+            self.derivatives(z, self._axes)
+        return self._unit * self._noise * self._knows_noise(z)
+
     def rounding(self) -> float:
-        return self._unit * self._noise
+        is_known = self._last and self._knows_noise(self._last.z)
+        return self._unit * self._noise if is_known else 0.0
 
     def derivatives(
         self, z: np.ndarray, basis: np.ndarray | None = None, *, rough: bool = False
@@ -237,20 +281,28 @@ class ValueDifferences(Differences):
 
     def _expand(self, z: np.ndarray, *, second: bool, rough: bool) -> _Expansion:
         around = _Around(self._loss, z, self._value, self._noise)
-        if not second and (known := self._curved) and self._is_near(around, known.z, known.moves):
+        known = self._curved
+        if known and known.bends is not None and not known.is_rough:
+            shift = known.inverse() @ (z - known.z)
+            if second and np.abs(shift).max() < _SAME_POINT:
+                return known._replace(z=z, slopes=known.slopes + known.bends @ shift, is_rough=True)
+        if (
+            known
+            and not second
+            and around.place(known.moves).is_near(known.z, 1, self._is_log_scale)
+        ):
             # The last Hessian's moves may be rotated, and a weak direction's slope needs that.
             return self._along(around, known.moves, np.ones(len(z)), second=False, rough=False)
-        for _ in range(_MOST_ROTATIONS + 1):
+        for _ in range(_MOST_MEASUREMENTS):
             stencils = self._on_axes(around)
-            is_far = rough or any(
-                abs(s.slope) > _FAR * math.sqrt(max(abs(s.bend), around.rise)) for s in stencils
-            )
-            if is_far or not second or (noisier := self._measured(around, stencils)) is None:
+            distance = math.inf if rough else around.distance(stencils)
+            if distance > _FAR or not second or not (other := self._measured(around, stencils)):
                 break
-            around = noisier
+            around = other
+        is_far = distance > _NEAR
         sizes = np.where(self._is_log_scale, 1.0, np.abs(z))
         for k, (axis, stencil) in enumerate(zip(self._axes, stencils, strict=True)):
-            if not is_far or stencil.step > _LONG_STEP * sizes[k]:
+            if not (is_far and stencil.is_steep) or stencil.step > _LONG_STEP * sizes[k]:
                 stencils[k] = around.checked(axis, stencil)
         found = around.expansion(stencils, second=second, rough=is_far)
         return self._rotated(around, found) if second and not rough else found
@@ -259,6 +311,7 @@ class ValueDifferences(Differences):
         """A stencil along each coordinate, beginning from its last step."""
         sizes = np.where(self._is_log_scale | (around.z == 0), 1.0, np.abs(around.z))
         guesses = np.where(self._steps > 0, self._steps, _FIRST_STEP * sizes)
+        guesses = np.minimum(guesses, np.maximum(sizes, 1.0))  # The last point may have been wild.
         longest = np.where(self._is_log_scale, self._longest_log(around), np.inf)
         stencils = list(map(around.fitted, self._axes, guesses.tolist(), longest.tolist()))
         for k, stencil in enumerate(stencils):
@@ -271,22 +324,17 @@ class ValueDifferences(Differences):
     def _longest_log(self, around: _Around) -> float:
         return min(max(_LONG_STEP, 3 * around.noise**0.25), 1.0)
 
-    def _is_near(self, around: _Around, other: np.ndarray, moves: np.ndarray) -> bool:
-        """Whether another point is within about a standard error, going by these moves."""
-        reach = np.abs(moves).sum(axis=1) / math.sqrt(around.rise)
-        reach = np.where(self._is_log_scale, np.minimum(reach, 1.0), reach)
-        return bool((np.abs(around.z - other) <= reach).all())
-
     def _measured(self, around: _Around, stencils: list[_Stencil]) -> _Around | None:
         """Measure the noise unless it is known here. Returns None unless the steps must change."""
         moves = np.array([stencil.move for stencil in stencils]).T
-        if self._measured_at is not None and self._is_near(around, self._measured_at, moves):
+        if self._knows_noise(around.z):
             return None
         move = moves.sum(axis=1) / math.sqrt(len(moves))
-        self._noise = noise.measure(self._loss, around.z, move, _ROUNDING * abs(self._value))
+        negligible = _NEGLIGIBLE_NOISE + _ROUNDING * abs(self._value)
+        self._noise = min(noise.measure(self._loss, around.z, move, negligible), _MOST_RISE)
         other = _Around(self._loss, around.z, self._value, self._noise)
         if 1 / _STEP_RANGE < other.rise / around.rise < _STEP_RANGE:
-            self._measured_at, around.floor = around.z, other.floor
+            self._measured_at, around.floor = around.place(moves), other.floor
             return None
         self._steps *= math.sqrt(other.rise / around.rise)
         return other
@@ -296,7 +344,10 @@ class ValueDifferences(Differences):
     ) -> _Expansion:
         """The derivatives along the columns, each scaled by at most its entry of `longest`."""
         pairs = zip(moves.T, longest.tolist(), strict=True)
-        stencils = [around.checked(move, around.fitted(move, 1.0, most)) for move, most in pairs]
+        stencils = [around.fitted(move, 1.0, most) for move, most in pairs]
+        for k, stencil in enumerate(stencils):
+            if second or not stencil.is_steep:
+                stencils[k] = around.checked(moves[:, k], stencil)
         return around.expansion(stencils, second=second, rough=rough)
 
     def _rotated(self, around: _Around, found: _Expansion) -> _Expansion:
