@@ -21,6 +21,12 @@ from pmle.numerics.compiling import jit_for_few_runs
 PARAMETER = object()
 """The tag of whatever depends on the parameters."""
 
+_EXPECTED_COUNTS = (
+    " To fit expected (Asimov) counts n, write the Poisson term n * jnp.log(mean) - mean yourself, "
+    "with row.add in a story. Or give each as two rows, floor(n) and floor(n) + 1, with weights= "
+    'that average to n and weighting="frequency".'
+)
+
 
 @dataclass(frozen=True)
 class Use:
@@ -48,12 +54,14 @@ def replay(function: Callable[..., object], *arguments: object) -> list[Use]:
     return [Use(family, np.asarray(x)) for family, x in uses]
 
 
-def support_error(family: Distribution, where: str) -> DataError:
+def support_error(family: Distribution, where: str, value: ArrayLike = 0) -> DataError:
     """The error for a value that a family can never give."""
     hint = ""
     if traits.has_categories(family):
         hint = " Its outcomes count from 0: list other labels in levels=."
         hint += " A log_joint then reads them with .code(name)."
+    elif family.discrete and np.all(np.greater_equal(value, 0)) and np.any(np.mod(value, 1) > 0):
+        hint = _EXPECTED_COUNTS
     return DataError(
         f"{where}, which is outside the support of {type(family).__name__}: {family.support}.{hint}"
     )
@@ -80,7 +88,7 @@ def blame_uses(
         else:
             outside = outside & ~np.isnan(x).any(axis=-1)
         for cell in map(tuple, np.argwhere(_in_rows(outside, bad))[:1]):
-            raise support_error(family, _describe(x, cell, columns))
+            raise support_error(family, _describe(x, cell, columns), x[cell])
 
 
 def argument_error(family: Distribution) -> ModelError | None:

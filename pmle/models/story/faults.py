@@ -152,7 +152,8 @@ def _fault(
             family_of_value = getattr(family, "emission", family)
             for element in _outside(family_of_value.support, name, cells, edges_only):
                 where = data[name].describe((row, *map(int, element)))
-                return _Cause.CELL, explain.support_error(family_of_value, where)
+                value = cells[key(name, "value")][tuple(element)]
+                return _Cause.CELL, explain.support_error(family_of_value, where, value)
         if edges_only:
             continue
         columns = [column for column in (name, *trace.all_parents(name)) if column in trace.present]
