@@ -162,6 +162,23 @@ def check_spam_filter(ran, printed):
     assert_allclose(ran["fit"].params["has"], (kinds.sum() + 1) / (sizes[:, None] + 2), rtol=1e-4)
 
 
+def check_upper_limit(ran, printed):
+    """Against SciPy, with the power law's constant in closed form."""
+    mass, fit = ran["events"]["mass"], ran["fit"]
+
+    def loss(others, signal):
+        background, index, width = others
+        falling = stats.truncpareto.pdf(mass, index - 1, 1.6, scale=100)
+        density = signal * stats.norm.pdf(mass, 125, width) + background * falling
+        return signal + background - np.log(density).sum() - stats.norm.logpdf(width, 2, 0.2)
+
+    signal, *others = fit.params.values()
+    assert_allclose(-loss(others, signal), fit.log_likelihood + fit.log_prior, rtol=1e-11)
+    at_limit = optimize.minimize(loss, others, (ran["limit"].upper,), "Nelder-Mead").fun
+    assert_allclose(2 * (at_limit - loss(others, signal)), stats.chi2.ppf(0.9, 1), rtol=1e-4)
+    assert stats.kstest(mass, stats.truncpareto(3, 1.6, scale=100).cdf).pvalue > 0.01
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_example(path, capsys, monkeypatch, tmp_path):
     check = globals().get(f"check_{path.stem}")

@@ -5,6 +5,7 @@ does not depend on the order of the rows or on how text is coded, and it adds up
 """
 
 import hashlib
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -36,7 +37,7 @@ def digests(column: Column, weights: np.ndarray | None) -> list[float]:
         cells = column.values.tocoo()
         hashed = _hashed(_hashed(cells.data) + cells.col) * (cells.data != 0)
         return [(hashed * row_weights[cells.row]).sum()]
-    elements = column.values.reshape(count, -1).T
+    elements = column.values.reshape(count, math.prod(column.values.shape[1:])).T
     if column.text:
         texts = (str(lookup_key(label)).encode() for label in column.levels)
         hashes = b"".join(hashlib.sha256(text).digest()[:8] for text in texts)

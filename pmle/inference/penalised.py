@@ -32,6 +32,8 @@ from pmle.params.transforms import link, link_slope
 
 _ON_EDGE = 300.0
 """A log or logit beyond this was moved exactly onto its edge, and has no slope to start from."""
+_SMALL_COST = 0.01
+"""In nats."""
 
 
 class _OnCoordinates(NamedTuple):
@@ -194,6 +196,19 @@ class Profiler:
             return ProfilePoint(z, self.links(z)[entries], 0.0, trusted=True)
         links, slopes = self.links(verdict.z)[entries], np.zeros(len(entries))
         return ProfilePoint(verdict.z, links, 0.0, trusted=True, slopes=slopes, root=verdict.root)
+
+    def inwards(self, entry: int) -> float:
+        """If the fit presses against an edge, how far an entry moves away for a small cost; or 0.
+
+        This gives a scale to an estimate that the edge holds at 0.
+        """
+        z = self.estimation.verdict.z
+        value, grad = self._objective.value_and_grad(z)
+        with np.errstate(all="ignore"):
+            moved = z + _SMALL_COST * grad / (grad @ grad)
+            if not abs(self._objective.value(moved) - value - _SMALL_COST) < _SMALL_COST / 2:
+                return 0.0
+            return float(np.nan_to_num(abs(self.links(moved)[entry] - self.links(z)[entry])))
 
     def at(self, z: np.ndarray, entries: list[int]) -> ProfilePoint:
         """Another maximum, as a point on the profile of these entries."""

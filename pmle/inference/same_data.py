@@ -11,6 +11,7 @@ from pmle.errors import DataError, FitWarning, ModelError, listing
 from pmle.fitting.estimation import Estimation
 from pmle.fitting.record import Fit, estimation_of
 from pmle.models.marginal import Marginal
+from pmle.models.story.definition import StoryDefinition
 from pmle.numerics.settings import pmle_settings
 
 _SAME_COUNT = 1e-9
@@ -91,8 +92,21 @@ def require_same_data(fits: Mapping[str, Fit]) -> None:
                 FitWarning,
                 stacklevel=3,
             )
+        _require_same_count({first: fit, name: other})
         _require_same_walks({first: fit, name: other})
         _require_same_restriction({first: fit, name: other}, [one, another])
+
+
+def _require_same_count(pair: Mapping[str, Fit]) -> None:
+    """Refuse two stories of which only one models the number of rows."""
+    models = {name: estimation_of(fit).model for name, fit in pair.items()}
+    extended = [name for name, model in models.items() if model.expected_rows is not None]
+    # A log-joint may have such a term of its own.
+    if len(extended) == 1 and all(isinstance(one, StoryDefinition) for one in models.values()):
+        raise ModelError(
+            f"only {extended[0]} has expected_rows, so only its likelihood includes the number of "
+            "rows, and the two cannot be compared. Give it to both, or to neither."
+        )
 
 
 def _require_same_walks(pair: Mapping[str, Fit]) -> None:

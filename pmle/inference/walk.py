@@ -52,7 +52,8 @@ class Walk:
         elif (
             not 0 < self.scale < np.inf
         ):  # There is no standard error, so begin with short strides.
-            self.scale = 1.0 if self.bounded else 0.01 * abs(self.value) or 0.01
+            short = max(0.01 * abs(self.value), profiler.inwards(entry)) or 0.01
+            self.scale = 1.0 if self.bounded else short
         elif self.bounded:
             self.scale = min(self.scale, _LONGEST_FIRST)
         self.points: list[ProfilePoint] = []

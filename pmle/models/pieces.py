@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pmle.models.problem import Part, Piece
@@ -47,6 +48,17 @@ def over_chunks(function: Callable[[PyTree], PyTree], part: Part) -> PyTree:
     return jax.tree.map(
         lambda array: array.reshape((array.shape[0] * array.shape[1], *array.shape[2:])), results
     )
+
+
+def over_used_chunks(function: Callable[[PyTree], PyTree], part: Part) -> PyTree:
+    """Like `over_chunks`, for a costly function. Chunks that are all padding give zeros."""
+    function = jax.jit(function)
+
+    def if_used(arrays: PyTree) -> PyTree:
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, arrays))
+        return jax.lax.cond(arrays[""].any(), function, lambda _: zeros, arrays)
+
+    return over_chunks(function if part.chunks is None else if_used, part)
 
 
 def gather(pieces: list[Piece], function: Callable[[Part], PyTree]) -> PyTree:

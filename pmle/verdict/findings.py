@@ -50,8 +50,9 @@ class Cause(Enum):
     )
     SUPPORT_EDGE = (
         "boundary",
-        "The maximum is where the data touch the edge of the support, which {names} sets, so no "
-        "standard error applies. Use pmle.profile or a parametric bootstrap.",
+        "The maximum is where the data touch the edge of the support, or a family's argument "
+        "the edge of its range. That is set by {names}, so no standard error applies. "
+        "Use pmle.profile or a parametric bootstrap.",
     )
     FLAT = (
         "unidentified",

@@ -39,7 +39,7 @@ def check_outcomes(rows: PackedRows) -> None:
             continue
         if (missing := data[name].missing) is not None:
             values = np.where(missing, outcomes[0], values)
-        if outcomes[0] <= values.min() and values.max() <= outcomes[-1]:
+        if not rows.count or (outcomes[0] <= values.min() and values.max() <= outcomes[-1]):
             continue
         cell = np.argwhere((values < outcomes[0]) | (values > outcomes[-1]))[0]
         support, hint = Support(outcomes[0], outcomes[-1], discrete=True), ""

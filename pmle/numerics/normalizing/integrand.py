@@ -24,6 +24,8 @@ _COMPARISONS = {"lt", "le", "gt", "ge", "max", "min"}
 _ROUNDINGS = {"floor", "ceil", "round"}
 _SUMS = {"add", "sub"}
 _PERIODIC = {"sin", "cos", "tan", "rem"}
+_LONGEST_LOOP = 32
+"""A loop of more steps than this is not searched."""
 
 Kind = Literal["centre", "edge", "counter"]
 """What a switch marks: a possible peak, a kink or step, or the many steps of a whole number."""
@@ -45,6 +47,10 @@ class _Value(NamedTuple):
     array: ArrayLike
     origins: frozenset[str] = frozenset()
     """Any of "x" and "constant", and the names of the operations on x."""
+
+
+_Found = tuple[Kind, Array, _Value]
+"""A switch's kind, its value, and a smooth value that crosses some level where it changes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +92,7 @@ class Integrand:
         tables = [1]
 
         def levels(constants: Sequence[ArrayLike], x: Array) -> list[Array]:
-            found: list[tuple[Kind, Array, _Value]] = []
+            found: list[_Found] = []
             given = [_Value(constant, frozenset({"constant"})) for constant in constants]
             _run(closed.jaxpr, [*given, _Value(x, frozenset({"x"}))], found, tables)
             found = [("centre", x, _Value(x)), *found]
@@ -139,10 +145,10 @@ class Integrand:
 def _run(
     jaxpr: core.Jaxpr,
     inputs: Sequence[_Value],
-    found: list[tuple[Kind, Array, _Value]],
+    found: list[_Found],
     tables: list[int],
 ) -> list[_Value]:
-    """Run a graph with its calls inlined. Collect its switches, and the sizes of its lookups."""
+    """Run a graph and all its calls. Collect its switches, and the sizes of its lookups."""
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
     def read(atom: jaxprs.Atom) -> _Value:
@@ -153,6 +159,8 @@ def _run(
         if (inner := jaxprs.called(equation)) is not None:
             constants = map(_Value, jaxprs.constants_of(inner))
             results = _run(jaxprs.opened(inner), [*constants, *given], found, tables)
+        elif _is_short_loop(equation):
+            results = _unrolled(equation, given, found, tables)
         else:
             arrays = equation.primitive.bind(*(value.array for value in given), **equation.params)
             origins = frozenset[str]().union(*(value.origins for value in given))
@@ -167,10 +175,42 @@ def _run(
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _switches(
-    name: str, given: Sequence[_Value], result: _Value
-) -> Iterator[tuple[Kind, Array, _Value]]:
-    """The switches of one operation on x: each one's kind, its value, and its smooth value."""
+def _is_short_loop(equation: core.JaxprEqn) -> bool:
+    """Whether it is a `scan` that may add up a few peaks, as opposed to a search for an index."""
+    if equation.primitive.name != "scan" or not 0 < equation.params["length"] <= _LONGEST_LOOP:
+        return False
+    types = (jaxprs.array_type(variable).dtype for variable in equation.outvars)
+    return any(jnp.issubdtype(dtype, jnp.floating) for dtype in types)
+
+
+def _unrolled(
+    equation: core.JaxprEqn, given: Sequence[_Value], found: list[_Found], tables: list[int]
+) -> list[_Value]:
+    """Run a `scan` step by step, as `_run` does a graph."""
+    body, order = equation.params["jaxpr"], -1 if equation.params["reverse"] else 1
+    inner, constants = jaxprs.opened(body), [*map(_Value, jaxprs.constants_of(body))]
+
+    def alike(inside: Sequence[jaxprs.Atom], outside: Sequence[jaxprs.Atom]) -> int:
+        pairs = zip(map(jaxprs.array_type, inside), map(jaxprs.array_type, outside), strict=True)
+        return sum(a.shape == b.shape for a, b in pairs)
+
+    # The inputs are constants, then the carry, then the arrays that lose an axis in the body.
+    whole, carried = alike(inner.invars, equation.invars), alike(inner.outvars, equation.outvars)
+    fixed, carry, steps = given[: whole - carried], given[whole - carried : whole], []
+    for step in range(equation.params["length"])[::order]:
+        sliced = (one._replace(array=jnp.asarray(one.array)[step]) for one in given[whole:])
+        results = _run(inner, [*constants, *fixed, *carry, *sliced], found, tables)
+        carry = results[:carried]
+        steps.append(results[carried:])
+    stacked = (
+        _Value(jnp.stack([one.array for one in each[::order]]), each[-1].origins)
+        for each in zip(*steps, strict=True)
+    )
+    return [*carry, *stacked]
+
+
+def _switches(name: str, given: Sequence[_Value], result: _Value) -> Iterator[_Found]:
+    """The switches of one operation on x."""
     varying = [value for value in given if "x" in value.origins]
     if not any(jnp.issubdtype(jnp.result_type(value.array), jnp.floating) for value in varying):
         return

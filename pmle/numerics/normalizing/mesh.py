@@ -19,6 +19,7 @@ from pmle.numerics.logspace import log_sum_exp
 from pmle.numerics.normalizing import anchors as anchoring
 from pmle.numerics.normalizing.integrand import Integrand
 from pmle.numerics.normalizing.panels import (
+    DIVERGENT,
     GAUSS,
     NEGLIGIBLE,
     Panel,
@@ -190,7 +191,7 @@ def integrate(f: Integrand, low: Array, high: Array, room: int) -> Mesh:
     accepted = log_mass + _ACCEPTED_POWER * np.log(jnp.finfo(low.dtype).eps)
     is_rough = (log_sum_exp(found.log_error, 0) > accepted) | (anchors.count > most_anchors)
     outcome = jnp.select(
-        [jnp.isnan(log_error) | ~(low < high), log_error == jnp.inf, is_rough],
+        [jnp.isnan(log_error) | ~(low < high), log_error > log_mass + DIVERGENT, is_rough],
         [Outcome.UNDEFINED.value, Outcome.DIVERGENT.value, Outcome.INACCURATE.value],
     )
 

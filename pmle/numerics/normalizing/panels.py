@@ -27,6 +27,10 @@ _CHECKS = 12
 """The points within a panel at which the polynomial through its nodes is compared with f."""
 _PROBE_STEP, _PROBES = 1.75, 20
 """More such points go towards an anchor or infinity, this far apart in the log of the distance."""
+_SAME_BEND = 0.2
+"""Two parabolas whose curvatures differ by less than this share are the same."""
+DIVERGENT = 200.0
+"""In nats. An error so far above the mass stands for a power law that has no integral."""
 NEGLIGIBLE = 60.0
 """In nats. Terms so far below a sum get no derivative, since a formula's may overflow there."""
 
@@ -134,9 +138,10 @@ class Panel(NamedTuple):
         return jnp.where(seen, drop, 1.0) / jnp.where(seen, step, 1.0)
 
     def _sum(self, terms: Array, rate: Array) -> Array:
+        """The rule's terms and the power law, which is left out if it has no integral."""
         falls = rate > _LEAST_RATE
         rest = terms[-1] - jnp.log(jnp.where(falls, rate, 1.0))
-        rest = jnp.where(self.is_power, jnp.where(falls, rest, jnp.nan), -jnp.inf)
+        rest = jnp.where(self.is_power & falls, rest, -jnp.inf)
         return log_sum_exp(jnp.concatenate([terms[:-2], rest[None]]), 0)
 
     def log_mass(self, f: Integrand, rule: Rule, safe: Array, floor: Array | None = None) -> Array:
@@ -167,9 +172,8 @@ class Panel(NamedTuple):
         checks, check_weights, polynomial = _checks()
         at_checks, check_slopes = self.points(checks)
         steps = leading(_PROBE_STEP * np.arange(1, _PROBES + 1), near)
-        at_probes, distances = self.place(
-            jnp.where(is_outer, far, near) * _towards(is_outer, steps)
-        )
+        probes = jnp.where(is_outer, far * jnp.exp(steps), near * jnp.exp(-steps))
+        at_probes, distances = self.place(probes)
         values = f(jnp.concatenate([nodes, at_checks, at_probes]))
         terms = values[: count + 2] + log_weights
         is_broken = (~(terms[:count] < jnp.inf)).any(axis=0) & ~may_overflow
@@ -192,13 +196,29 @@ class Panel(NamedTuple):
         # A panel that is too close to its anchor to be resolved had better be negligible.
         too_close = jnp.where(self.is_linear, far, near) < resolution(self.anchor)
         log_error = jnp.where(too_close, jnp.fmax(log_mass, top), jnp.log(error) + top)
-        log_error = jnp.where(jnp.isnan(log_mass), jnp.inf, log_error)
+        unbounded = jnp.where(is_outer, jnp.inf, top + 2 * DIVERGENT)
+        log_error = jnp.maximum(log_error, _hidden_peak(heights))
+        log_error = jnp.where(rate > _LEAST_RATE, log_error, unbounded)
         best = take(nodes, jnp.argmax(terms[:count], axis=0))
-        return _or_nothing(log_mass), jnp.where(is_broken, jnp.nan, log_error), best
+        return log_mass, jnp.where(is_broken, jnp.nan, log_error), best
 
 
-def _towards(is_outer: Array, steps: Array) -> Array:
-    return jnp.exp(jnp.where(is_outer, steps, -steps))
+def _hidden_peak(heights: Array) -> Array:
+    """The top of a parabola through three nodes, if that is far above all the nodes; else -inf.
+
+    A peak between nodes may leave them all negligible, and still show in their logarithms.
+    """
+    t = leading(GAUSS.nodes, heights[0])
+    slopes = jnp.diff(heights, axis=0) / jnp.diff(t, axis=0)
+    bends = jnp.diff(slopes, axis=0) / (t[2:] - t[:-2])
+    places = (t[:-2] + t[1:-1] - slopes[:-1] / bends) / 2
+    tops = heights[:-2] + (places - t[:-2]) * (slopes[:-1] + bends * (places - t[1:-1]))
+    is_near = (places > t[:-2].at[0].set(0)) & (places < t[2:].at[-1].set(1))
+    # Beside a cliff a parabola overshoots, so the nodes must turn, or a fourth must lie on it too.
+    agree = jnp.abs(jnp.diff(bends, axis=0)) < _SAME_BEND * jnp.abs(bends[1:])
+    is_credible = ((slopes[:-1] > 0) & (slopes[1:] < 0)) | jnp.concatenate([agree[:1], agree])
+    is_hidden = is_near & is_credible & (tops > heights.max(axis=0) + 1)
+    return _or_nothing(jnp.where(is_hidden, tops, -jnp.inf)).max(axis=0)
 
 
 def _or_nothing(terms: Array) -> Array:

@@ -17,7 +17,7 @@ from pmle.dist import observed, traits
 from pmle.dist.processes import Element
 from pmle.errors import ModelError
 from pmle.latents.groups import ROW, firsts
-from pmle.models.pieces import gather, over_chunks
+from pmle.models.pieces import gather, over_chunks, over_used_chunks
 from pmle.models.problem import Part
 from pmle.models.story import coordinates
 from pmle.models.story.inputs import RowInputs
@@ -119,7 +119,7 @@ def _draw_piece(program: RowProgram, params: Params, seeds: Array, part: Part) -
 
     if program.plan.links:
         return recursion.over_lanes(in_lanes, part)
-    return over_chunks(jax.vmap(lambda cells: for_each_seed({}, cells)[1]), part)
+    return over_used_chunks(jax.vmap(lambda cells: for_each_seed({}, cells)[1]), part)
 
 
 def _dependence_piece(program: RowProgram, params: Params, part: Part) -> dict[str, Array]:
@@ -195,9 +195,9 @@ def draw(
     `trends` gives each random walk the rows' coordinates that have a flat prior.
     """
     rows = _with_paths(rows, params, seeds, trends or {})
-    compiled = rows.program.compiled(_draw_piece)
+    compiled = rows.program.compiled_for_few if len(seeds) == 1 else rows.program.compiled
     outcomes, valid, sites, sources = gather(
-        rows.pieces, functools.partial(compiled, params, seeds)
+        rows.pieces, functools.partial(compiled(_draw_piece), params, seeds)
     )
     checks.check_indices(sites, sources.tags)
     for name, variable in rows.trace.variables.items():
