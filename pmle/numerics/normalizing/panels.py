@@ -60,7 +60,8 @@ TANH_SINH = _tanh_sinh(65)
 
 def leading(values: ArrayLike, like: Array) -> Array:
     """A vector along a new first axis of `like`."""
-    return jnp.asarray(values).reshape((-1,) + (1,) * like.ndim)
+    # JAX remembers an array's converted form whatever the precision, so it is given a copy.
+    return jnp.asarray(np.array(values)).reshape((-1,) + (1,) * like.ndim)
 
 
 def take(array: Array, index: Array) -> Array:
@@ -114,7 +115,7 @@ class Panel(NamedTuple):
 
     def points(self, fractions: ArrayLike) -> tuple[Array, Array]:
         """The places at these fractions of the span, and the log of the place's rate of change."""
-        (near, far), t = self._span(), leading(fractions, self.near).astype(self.near.dtype)
+        (near, far), t = self._span(), leading(fractions, self.near)
         base = jnp.where(self.is_linear, far, near)
         length = jnp.where(self.is_linear, far - near, jnp.log1p((far - base) / base))
         growth = jnp.exp(jnp.where(self.is_linear, 0.0, length) * t)
@@ -128,7 +129,7 @@ class Panel(NamedTuple):
         is_outer = jnp.isinf(self.far)
         ends = jnp.stack([jnp.where(is_outer, near, far), jnp.where(is_outer, far, near)])
         at_ends, distances = self.place(jnp.where(self.is_power, ends, far))
-        log_weights = log_slopes + leading(np.log(rule.weights), near).astype(near.dtype)
+        log_weights = log_slopes + leading(np.log(rule.weights), near)
         return jnp.concatenate([x, at_ends]), jnp.concatenate([log_weights, jnp.log(distances)])
 
     def _rate(self, terms: Array, log_weights: Array) -> Array:
@@ -186,7 +187,7 @@ class Panel(NamedTuple):
         outer = jnp.where(self.is_power, values[-_PROBES:] + jnp.log(distances), -jnp.inf)
         top = jnp.concatenate([heights, _or_nothing(inner), _or_nothing(outer)]).max(axis=0)
         top = jnp.where(jnp.isfinite(top), top, 0.0)
-        fitted = jnp.tensordot(polynomial, jnp.exp(heights - top), 1, precision="highest")
+        fitted = jnp.tensordot(polynomial.copy(), jnp.exp(heights - top), 1, precision="highest")
         weights = jnp.where(self.is_linear, *(leading(each, near) for each in check_weights))
         law = terms[-1] - rate * jnp.abs(jnp.log(distances) - log_weights[-1])
         law = jnp.where(self.is_power, jnp.exp(law - top), 0.0)
