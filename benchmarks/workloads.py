@@ -21,6 +21,40 @@ def gamma_minuit(x):
     return run
 
 
+def voigt_data(rng, _):
+    return 0.3 + rng.standard_normal(2000) + 0.5 * rng.standard_cauchy(2000)
+
+
+def voigt_terms(x, centre, sigma, gamma):
+    return np.log(special.voigt_profile(x - centre, sigma, gamma))
+
+
+def voigt_pmle(x):
+    import pmle
+
+    params = {"centre": pmle.real(), "sigma": pmle.positive(), "gamma": pmle.positive()}
+    model = pmle.log_joint(params, derivatives="numeric")(lambda p, x: voigt_terms(x, **p))
+
+    def run():
+        fit = pmle.fit(model, x, init={"centre": 0.0, "sigma": 1.0, "gamma": 1.0})
+        assert fit.stderr
+        return lambda: fit.log_likelihood
+
+    return run
+
+
+def voigt_minuit(x):
+    from iminuit import Minuit
+
+    def run():
+        minuit = Minuit(lambda *values: -voigt_terms(x, *values).sum(), 0.0, 1.0, 1.0)
+        minuit.errordef, minuit.limits[1:] = Minuit.LIKELIHOOD, (0, None)
+        minuit.migrad().hesse()
+        return lambda: -minuit.fval
+
+    return run
+
+
 def gamma_numpyro(x):
     import jax
     import numpyro
@@ -469,6 +503,12 @@ WORKLOADS = {
         {"pmle": GAMMA, "NumPyro": gamma_numpyro},
         1.5,
         "first",
+    ),
+    "voigt": Workload(
+        "Voigt profile in SciPy, 2,000 rows",
+        voigt_data,
+        {"pmle": voigt_pmle, "iminuit": voigt_minuit},
+        3,
     ),
     **SMALL_DATA,
     **SPARSE_LATENTS,

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import optimize, special, stats
+from scipy import integrate, optimize, special, stats
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -57,6 +57,30 @@ def check_hidden_markov(ran, printed):
     """Against the best start of hmmlearn 0.3.3's PoissonHMM, with equal initial probabilities."""
     assert_allclose(ran["fit"].log_likelihood, -206.168380, atol=1e-5)
     assert_allclose(np.sort(ran["fit"].params["rate"]), [2.478547, 5.765415], rtol=1e-4)
+
+
+def check_influenza(ran, printed):
+    """Against SciPy's solver, with the curvature from differences of its log-likelihood."""
+
+    def log_likelihood(beta, gamma, size):
+        def change(t, y):
+            return [-beta * y[0] * y[1] / 763, beta * y[0] * y[1] / 763 - gamma * y[1]]
+
+        days = ran["outbreak"]["day"]
+        mean = integrate.solve_ivp(change, (0, 14), [762, 1], "DOP853", days, rtol=1e-12).y[1]
+        return stats.nbinom.logpmf(ran["outbreak"]["in_bed"], size, size / (size + mean)).sum()
+
+    fit = ran["fit"]
+    best, errors = (np.array([*values.values()]) for values in (fit.params, fit.stderr))
+    assert_allclose(fit.log_likelihood, log_likelihood(*best), atol=1e-5)
+    moves = 0.002 * np.diag(errors)
+
+    def slopes(x):
+        return np.array([log_likelihood(*x + m) - log_likelihood(*x - m) for m in moves]) / 0.004
+
+    curvature = np.array([slopes(best - m) - slopes(best + m) for m in moves]) / 0.004
+    assert_allclose(slopes(best), 0, atol=1e-3)
+    assert_allclose(np.linalg.inv(curvature).diagonal(), 1, rtol=1e-3)
 
 
 def check_inverse_probability(ran, printed):

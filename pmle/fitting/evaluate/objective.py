@@ -22,6 +22,7 @@ from pmle.models.log_joint.numeric import NumericProgram
 from pmle.models.marginal import Marginal
 from pmle.models.problem import Part, Parts, Problem
 from pmle.models.program import Program
+from pmle.models.tracing.modes import has_loop
 from pmle.numerics.arrays import EitherArray, PyTree
 from pmle.numerics.compiling import on_cpu, work_of
 from pmle.numerics.settings import in_threads
@@ -40,6 +41,8 @@ _DIFFERENCED_CELLS = 100_000
 """On more numbers than this, the extra gradients take as long as compiling the Hessian does."""
 _HOST_CELLS = 130_000
 """However few its rows, a `Marginal` takes as long as compiled code does for this many numbers."""
+_SOLVER_WORK = 8e6
+"""In operations. A Hessian with a solver takes at least this, as wild points need many steps."""
 _CALLS_TO_FIND_STEPS = 6
 """At a new point, about so many calls of a numeric model go to finding each step's length."""
 _POINTS_PER_CALL = 128
@@ -310,7 +313,10 @@ class ModelObjective(Objective):
             counted = work_of(jax.make_jaxpr(program.terms)(params, arrays).jaxpr)
             return (counted.numbers + counted.products) * int(part.chunks or 1)
 
-        return sum(map(of_part, self.problem.rows.parts))
+        counted = sum(map(of_part, self.problem.rows.parts))
+        if not has_loop(program.graphs.function.structure.jaxpr):
+            return counted
+        return max(counted, _SOLVER_WORK / max(self.size, 1))
 
     def at_each(
         self, points: np.ndarray, rows: np.ndarray, *, many: bool

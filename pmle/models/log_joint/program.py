@@ -13,7 +13,7 @@ from pmle.models import explain, linearity
 from pmle.models.log_joint.columns import ColumnArray, ColumnsRead
 from pmle.models.program import Graphs, Program
 from pmle.models.tracing import checks, graph
-from pmle.models.tracing.modes import Modes
+from pmle.models.tracing.modes import Modes, has_loop
 from pmle.models.tracing.operators import careful_operators
 from pmle.models.tracing.reading import Input, Reading
 from pmle.models.tracing.traced import trace
@@ -97,6 +97,8 @@ class WholeProgram(Program):
         return self.shared.get("linear", self._has_glm_terms)
 
     def _has_glm_terms(self) -> bool:
+        if has_loop(self.graphs.function.structure.jaxpr):
+            return False  # A solver is not linear, and is slow to trace again.
         params = self.layout.tree(np.zeros(self.layout.count))
         arrays = [self.columns_read.likes[wanted] for wanted in self.inputs]
         traced = trace(functools.partial(explain.with_uses, self.call), params, arrays)

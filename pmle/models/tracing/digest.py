@@ -20,6 +20,11 @@ _LIBRARIES = tuple(
     for folder in (os.path.dirname(jax.__file__), os.path.abspath(f"{__file__}/../../.."))
 )
 """The folders of JAX and pmle. Code from anywhere else is the user's."""
+_SOLVERS = tuple(
+    _LIBRARIES[0].removesuffix(f"jax{os.sep}") + name for name in ("diffrax", "equinox")
+)
+_WRAPPER = os.path.join("equinox", "_ad.py")
+"""The folders of libraries with rules of their own, and the file there that wraps a user's."""
 _PLAIN = (type(None), bool, int, float, str, np.dtype, np.number, enum.Enum)
 """The types whose `repr` identifies a value."""
 _MOST_TYPES = 1024
@@ -66,6 +71,12 @@ def by_user(graph: Graph) -> bool:
     return not (place or "").startswith(_LIBRARIES)
 
 
+def _has_users_rule(function: Graph) -> bool:
+    """Whether a function's derivative rule may change. A solver has hundreds that cannot."""
+    place = opened(function).debug_info.func_filename or ""
+    return by_user(function) and (place.endswith(_WRAPPER) or not place.startswith(_SOLVERS))
+
+
 class _Writer:
     """Writes one graph as text, numbering its variables in the order in which they appear."""
 
@@ -110,7 +121,7 @@ class _Writer:
         The rule is a new Python object in each trace, so a user's rule is identified by its graph.
         """
         params = {"function": equation.params["call_jaxpr"]}
-        if not (self.with_rules and by_user(params["function"])):
+        if not (self.with_rules and _has_users_rule(params["function"])):
             return params
         try:
             rule = _Writer(with_rules=False).digest(_derivative(equation))

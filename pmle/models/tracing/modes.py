@@ -100,6 +100,11 @@ def _doubtful_equations(jaxpr: Jaxpr) -> dict[int, tuple[str, ...]]:
     return {k: names for k, names in enumerate(found) if names}
 
 
+def has_loop(jaxpr: Jaxpr) -> bool:
+    """Whether the user's code runs a loop of unknown length, as a solver does."""
+    return any("while" in names for names in _doubtful_equations(jaxpr).values())
+
+
 def _plain(jaxpr: Jaxpr) -> Flat:
     return lambda *inputs: jax.core.eval_jaxpr(jaxpr, (), *inputs)
 
