@@ -209,7 +209,12 @@ class _Member(ModelObjective):
 def suits(problem: Problem) -> bool:
     """Whether a problem is small enough to be in a team, whose loop suits only a CPU."""
     objective, program = ModelObjective(problem), problem.program
-    if not (on_cpu() and objective.traceable and 0 < objective.size <= _MOST_COORDINATES):
+    if not (
+        on_cpu()
+        and objective.traceable
+        and objective.exact
+        and 0 < objective.size <= _MOST_COORDINATES
+    ):
         return False
     work = objective.cost * objective.size * program.effort
     return objective.cost <= _MOST_CELLS and work <= _MOST_WORK and not program.wide

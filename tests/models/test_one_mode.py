@@ -4,6 +4,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.experimental.ode import odeint
 from jax.scipy.special import betainc, gammainc
@@ -109,14 +110,19 @@ def test_groups_the_bootstrap_and_a_saved_file(fit, tmp_path):
     assert_allclose(flat(pmle.load(path, fit.model).stderr), flat(fit.stderr))
 
 
-def test_odeint_with_no_start_values():
+def test_the_search_for_a_start_and_a_users_optimiser(fit):
+    for options in ({}, {"optimizer": optax.adam(0.05), "init": INIT}):
+        assert_allclose(flat(pmle.fit(fit.model, DATA, **options).params), ESTIMATES, rtol=1e-6)
+
+
+def test_odeint():
     @pmle.log_joint(PARAMS)
     def decay(p, data):
         times = jnp.append(0.0, data["t"])
         path = odeint(lambda y, t, k: -k * y, p["a"], times, p["k"], mxstep=200)
         return dist.Normal(path[1:], 0.1).log_prob(data["y"])
 
-    fit = pmle.fit(decay, DATA)
+    fit = pmle.fit(decay, DATA, init=INIT)
     assert_allclose(flat(fit.params), ESTIMATES, rtol=1e-6)
     assert_allclose(flat(fit.stderr), np.sqrt(COV.diagonal()), rtol=1e-4)
 
@@ -182,7 +188,7 @@ def test_a_primitive_with_only_a_first_derivative():
     assert_allclose([fit.params["shape"], fit.stderr["shape"]], [shape, 0.0021**0.5 / -slope], 1e-5)
 
 
-def through_host(host):
+def through_host(host, count):
     """A model of log(1 + x) = y, whose log comes from the host and has a rule of its own."""
 
     @jax.custom_jvp
@@ -190,7 +196,7 @@ def through_host(host):
         return jax.pure_callback(host, jax.ShapeDtypeStruct((), float), x, vmap_method="sequential")
 
     log1p.defjvp(lambda x, dx: (log1p(x[0]), dx[0] / (1 + x[0])))
-    return pmle.log_joint({"x": pmle.real(8)})(
+    return pmle.log_joint({"x": pmle.real(count)})(
         lambda p, y: -0.5 * (jnp.stack([log1p(x) for x in p["x"]]) - y) ** 2 * 1e4
     )
 
@@ -205,14 +211,14 @@ def test_callbacks_get_float64_and_may_raise_at_trial_points():
         return np.log1p(x)
 
     y = np.linspace(-4, 1, 8)
-    fit = pmle.fit(through_host(host), y, init={"x": 0.0})
+    fit = pmle.fit(through_host(host, 8), y, init={"x": 0.0})
     assert seen == {np.dtype(float), "outside"}
     assert_allclose(fit.params["x"], np.expm1(y), rtol=1e-8)
 
 
 def test_a_callback_that_always_raises_is_quoted():
     with pytest.raises(pmle.ModelError, match="callback in it raised KeyError: 'table'"):
-        pmle.fit(through_host(lambda x: {}["table"]), np.zeros(8))
+        pmle.fit(through_host(lambda x: {}["table"], 1), np.zeros(1))
 
 
 def test_an_equinox_error_is_a_step_taken_back(capfd):

@@ -47,8 +47,11 @@ def prior_at(program: Program, z: jax.Array) -> jax.Array:
 
 def _numeric_loss(problem: Problem, rows: NumericData, z: np.ndarray) -> float:
     program = problem.program
-    log_prior = float(program.compiled(prior_at)(z)) if program.has_prior else 0.0
-    return -rows.log_likelihood(problem.params(z)) - log_prior
+    loss = -rows.log_likelihood(problem.params(z))
+    if not program.has_prior:
+        return loss
+    with jax.disable_jit(False):  # The steps of a user's optimiser turn it off.
+        return loss - float(program.compiled(prior_at)(z))
 
 
 def differences_for(

@@ -158,9 +158,10 @@ class ModelObjective(Objective):
             self.restricted = Smoothed(problem, _restricted_of)
         elif problem.binding.reml:
             self.restricted = self._restricted()
+        in_jax = self._local and program.traceable
+        self.traceable = in_jax and problem.penalty is None and self.restricted is None
+        self.on_host = on_cpu() or not (self.traceable and self.exact)
         is_plain = self.exact and self.restricted is None
-        self.traceable = self._local and problem.penalty is None and is_plain
-        self.on_host = on_cpu() or not self.traceable
         work = (self.cost + self.size) * self.size
         has_choice = on_cpu() and self.size > 0 and is_plain and program.traceable
         dwarfed = program.slow_to_compile and work * program.effort < _CHEAP_BESIDE_COMPILING
@@ -327,7 +328,7 @@ class ModelObjective(Objective):
         """
         count, size = points.shape
         packed = np.empty((count, 1 + size + size**2))
-        if many and self.traceable and not self._threaded:
+        if many and self.traceable and self.exact and not self._threaded:
             compiled = self.problem.program.compiled_for_many(_with_loss, _packed_in_turn, ())
             wanted = np.argsort(~rows), np.int64(rows.sum())
             for start in range(0, count, _POINTS_PER_CALL):
