@@ -121,7 +121,7 @@ class Normalized(Distribution):
         return super()._as_arrays()
 
     def _without_functions(self) -> Self:
-        return self._as_arrays()._with(_f=None, _mesh=self._mesh._replace(panels=None, half=None))
+        return self._as_arrays()._with(_f=None)
 
     @property
     def _panels(self) -> int:
@@ -190,7 +190,7 @@ class Normalized(Distribution):
             return Integrand.of(log_f)
 
         count = math.prod(shape[len(batch) :])
-        elements, signs = np.arange(2 * count) // 2, as_float(np.resize([1, -1], 2 * count))
+        elements, signs = jnp.arange(2 * count) // 2, as_float(np.resize([1, -1], 2 * count))
         parts = jax.vmap(part)(elements, signs)
         room = max(family._panels, default_panels(parts))
         logs = log_totals(parts, family.low, family.high, room) - family._mesh.log_total

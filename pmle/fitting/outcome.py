@@ -16,7 +16,7 @@ from scipy.special import expit, log_expit, ndtri_exp
 from pmle.data.dataset import BARE, Dataset
 from pmle.data.labels import are_numbers
 from pmle.dist import traits
-from pmle.errors import ModelError, listing
+from pmle.errors import DataError, ModelError, listing
 from pmle.fitting.estimation import Estimation
 from pmle.models import explain
 from pmle.models.definition import Labels
@@ -119,6 +119,8 @@ def outcome(
         source.require_in_memory()
         params = estimation.layout.tree(estimation.values)
         if isinstance(source, StoryRows):
+            if not source.rows.count:
+                raise DataError("the data have no rows, so there is nothing to check the fit on")
             name = draw_named(source.trace, name, vectors=vectors)
             known = estimation.effects() if given_effects else None
             seen = of_story(source.rows, params, name, known)

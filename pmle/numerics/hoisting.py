@@ -23,7 +23,7 @@ def hoisted(function: Callable[[PyTree], PyTree], example: PyTree) -> Callable[[
     constants: dict[Var, ArrayLike] = {}
     equations: list[JaxprEqn] = []
     outputs = _inline(closed, whole.invars, equations, constants)
-    varying, before, within = set(whole.invars), [], []
+    varying, before, within = set(whole.invars), list[JaxprEqn](), list[JaxprEqn]()
     for equation in equations:
         varies = any(not isinstance(atom, Literal) and atom in varying for atom in equation.invars)
         varying.update(equation.outvars if varies else ())
@@ -71,7 +71,8 @@ def _inline(
         if equation.primitive.name == "jit":
             results = _inline(equation.params["jaxpr"], given, equations, constants)
         else:
-            results = [Var(variable.aval) for variable in equation.outvars]
-            equations.append(equation.replace(invars=given, outvars=results))
+            made = [Var(variable.aval) for variable in equation.outvars]
+            equations.append(equation.replace(invars=given, outvars=made))
+            results = [*made]
         known.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]

@@ -18,7 +18,7 @@ def rewritten(item: Item, rule: Rule) -> Item:
 
     An item in which nothing changes is returned as the same object, so that JAX's caches find it.
     """
-    if isinstance(item, ClosedJaxpr):
+    if isinstance(item, ClosedJaxpr) and not isinstance(item, Jaxpr):  # Newer JAX has one class.
         inner = rewritten(item.jaxpr, rule)
         return cast(Item, item if inner is item.jaxpr else item.replace(jaxpr=inner))
     if isinstance(item, Jaxpr):

@@ -24,7 +24,7 @@ class Anchors(NamedTuple):
     """The anchors in order along axis 0. The spare ones at the end repeat the upper bound."""
 
     places: Array
-    count: Array
+    inner: Array
     """How many lie strictly between the ends. It exceeds the room if some were left out."""
     causes: Array
     """For each of those, the element of the switches that moves it, or -1."""
@@ -68,13 +68,13 @@ def find(f: Integrand, low: Array, high: Array, room: int) -> Anchors:
         beyond = place + _APART * resolution(place)
         movers = changed(state(beyond)) & moves
         cause = jnp.where(movers.any(axis=-1), jnp.argmax(movers, axis=-1), -1)
-        is_new = found & (slots == anchors.count)
+        is_new = found & (slots == anchors.inner)
         anchors = Anchors(
             jnp.where(is_new, place, anchors.places),
-            anchors.count + found,
+            anchors.inner + found,
             jnp.where(is_new, cause, anchors.causes),
         )
-        return anchors, jnp.where(found & (anchors.count <= room), beyond, jnp.inf)
+        return anchors, jnp.where(found & (anchors.inner <= room), beyond, jnp.inf)
 
     shape = (room, *low.shape)
     empty = Anchors(jnp.broadcast_to(high, shape), jnp.zeros(low.shape, int), jnp.full(shape, -1))
@@ -96,7 +96,7 @@ def differentiable(f: Integrand, anchors: Anchors, low: Array, high: Array, safe
             own = (element >= 0) & (element < switch.size)
             move = _move(f, number, jnp.where(own, element, 0), jnp.where(own, fixed, safe))
             places += jnp.where(own, move, 0.0)
-    places = jnp.where(leading(np.arange(len(fixed)), low) < anchors.count, places, high)
+    places = jnp.where(leading(np.arange(len(fixed)), low) < anchors.inner, places, high)
     return jnp.concatenate([low[None], places, high[None]])
 
 

@@ -110,7 +110,7 @@ def _halves(places: Array) -> tuple[Array, Array, Array]:
 
 def _is_singular(f: Integrand, anchor: Array, side: Array) -> Array:
     """Whether f rises without limit towards each anchor from this side."""
-    closer, farther = f(anchor + side * resolution(anchor) * leading([0.5, 2.0], anchor))
+    closer, farther = f(anchor + side * resolution(anchor) * leading(np.array([0.5, 2.0]), anchor))
     return (closer > farther + _SINGULAR_DROP) | ~(closer < jnp.inf)
 
 
@@ -184,12 +184,12 @@ def integrate(f: Integrand, low: Array, high: Array, room: int) -> Mesh:
     fixed, most_anchors = stop_gradient(f), room // _PANELS_PER_ANCHOR - 1
     anchors = anchoring.find(fixed, *stop_gradient((low, high)), most_anchors)
     found, singular = _search(
-        fixed, anchors.places, jnp.minimum(anchors.count, most_anchors) + 1, room
+        fixed, anchors.places, jnp.minimum(anchors.inner, most_anchors) + 1, room
     )
     safe = take(found.best, jnp.argmax(found.log_mass, axis=0))
     log_mass, log_error = log_sum_exp(found.log_mass, 0), found.log_error.max(axis=0)
     accepted = log_mass + _ACCEPTED_POWER * np.log(jnp.finfo(low.dtype).eps)
-    is_rough = (log_sum_exp(found.log_error, 0) > accepted) | (anchors.count > most_anchors)
+    is_rough = (log_sum_exp(found.log_error, 0) > accepted) | (anchors.inner > most_anchors)
     outcome = jnp.select(
         [jnp.isnan(log_error) | ~(low < high), log_error > log_mass + DIVERGENT, is_rough],
         [Outcome.UNDEFINED.value, Outcome.DIVERGENT.value, Outcome.INACCURATE.value],

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
-from jax.typing import ArrayLike
 from scipy.interpolate import BarycentricInterpolator
 from scipy.special import expit
 
@@ -58,10 +57,10 @@ TANH_SINH = _tanh_sinh(65)
 """Its nodes crowd to both ends, so it keeps the digits of a steep tail of negligible mass too."""
 
 
-def leading(values: ArrayLike, like: Array) -> Array:
+def leading(values: np.ndarray, like: Array) -> Array:
     """A vector along a new first axis of `like`."""
     # JAX remembers an array's converted form whatever the precision, so it is given a copy.
-    return jnp.asarray(np.array(values)).reshape((-1,) + (1,) * like.ndim)
+    return jnp.asarray(values.copy()).reshape((-1,) + (1,) * like.ndim)
 
 
 def take(array: Array, index: Array) -> Array:
@@ -113,7 +112,7 @@ class Panel(NamedTuple):
         x = jnp.maximum(self.anchor + self.side * distance, -jnp.inf)
         return x, distance + stop_gradient(self.side * (x - self.anchor) - distance)
 
-    def points(self, fractions: ArrayLike) -> tuple[Array, Array]:
+    def points(self, fractions: np.ndarray) -> tuple[Array, Array]:
         """The places at these fractions of the span, and the log of the place's rate of change."""
         (near, far), t = self._span(), leading(fractions, self.near)
         base = jnp.where(self.is_linear, far, near)
@@ -188,7 +187,8 @@ class Panel(NamedTuple):
         top = jnp.concatenate([heights, _or_nothing(inner), _or_nothing(outer)]).max(axis=0)
         top = jnp.where(jnp.isfinite(top), top, 0.0)
         fitted = jnp.tensordot(polynomial.copy(), jnp.exp(heights - top), 1, precision="highest")
-        weights = jnp.where(self.is_linear, *(leading(each, near) for each in check_weights))
+        if_linear, otherwise = (leading(each, near) for each in check_weights)
+        weights = jnp.where(self.is_linear, if_linear, otherwise)
         law = terms[-1] - rate * jnp.abs(jnp.log(distances) - log_weights[-1])
         law = jnp.where(self.is_power, jnp.exp(law - top), 0.0)
         error = _total(weights * (jnp.exp(inner - top) - fitted))

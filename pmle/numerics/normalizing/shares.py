@@ -72,7 +72,7 @@ class _Table(NamedTuple):
         distances = jnp.where(
             is_finite, panels.side * offsets, panels.side * stop_gradient(ends)[:, None]
         )
-        near, far = (jnp.where(panels.side > 0, *pair) for pair in (distances, distances[::-1]))
+        near, far = jnp.where(panels.side > 0, distances, distances[::-1])
         near = jnp.where(near > panels.near, near, panels.near)
         parts = self._log_share(panels, near, jnp.where(far < panels.far, far, panels.far))
 
@@ -116,7 +116,7 @@ class _Table(NamedTuple):
 
         least, most = (jnp.log(jnp.clip(d, floats.tiny, floats.max / 4)) for d in panel[2:4])
         y = jnp.log(jnp.where(jnp.isinf(panel.far), 2 * panel.near, (panel.near + panel.far) / 2))
-        start = y, least, most, jnp.ones_like(y), jnp.zeros((), int)
+        start: tuple[Array, ...] = y, least, most, jnp.ones_like(y), jnp.zeros((), int)
         return panel.place(jnp.exp(jax.lax.while_loop(goes_on, improve, start)[0]))[0]
 
 
