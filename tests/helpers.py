@@ -36,6 +36,14 @@ def quiet_fit(*arguments, **options):
         return pmle.fit(*arguments, **options)
 
 
+def quick_jit(function):
+    """`jax.jit` for code that runs once on a few numbers, and is not worth optimising."""
+    options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+    if jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False
+    return jax.jit(function, compiler_options=options)
+
+
 def named(fit, kind):
     return {name for found in fit.findings if found.kind == kind for name in found.parameters}
 

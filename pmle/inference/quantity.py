@@ -25,9 +25,9 @@ from pmle.models.tracing.traced import Memo, Traced, trace
 from pmle.numerics import callbacks
 from pmle.numerics.arrays import EitherArray, Params, PyTree
 from pmle.numerics.compiling import jit
-from pmle.params.layout import Layout, leaves
+from pmle.params.layout import Layout, given_leaves, leaves
 from pmle.params.modules import restored
-from pmle.params.trees import map_named
+from pmle.params.trees import is_number_list, map_named
 from pmle.verdict.findings import STATUSES
 
 Of = str | Callable[[Params], PyTree] | Derivable | None
@@ -157,7 +157,9 @@ class Quantity:
         def derived(params: Params) -> PyTree:
             with careful_operators():
                 result = of(restored(params))
-            return map_named(lambda _, leaf: jnp.asarray(leaf, float), result)
+            return map_named(
+                lambda _, leaf: jnp.asarray(leaf, float), result, is_leaf=is_number_list
+            )
 
         layout, called = self.layout, getattr(of, "__name__", "<lambda>")
         with tracing(f"the quantity {called}"):
@@ -345,7 +347,7 @@ class Quantity:
         places = leaves(self.places)
         if isinstance(null, Mapping):
             known = {name: np.array(k) for k, name in enumerate(self.names)} | places
-            for name, value in leaves(null).items():
+            for name, value in given_leaves(null).items():
                 if name not in known:
                     hint = suggestion(name, known)
                     raise ModelError(f"null names {name!r}, which is not asked for. {hint}")

@@ -6,7 +6,7 @@ the host becomes a traced flag here, and rows are neither folded nor cut into ch
 
 import dataclasses
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,8 @@ from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import FIRST, column_of, key
 from pmle.models.tracing import overflow
 from pmle.numerics.arrays import PyTree
+
+Kind = TypeVar("Kind", bound=Definition)
 
 
 class TracedProblem(NamedTuple):
@@ -75,7 +77,7 @@ def _overflow_checks(program: Program, columns: Iterable[Column]) -> list[Array]
     return [column.is_in_range() for column in columns if isinstance(column, StandIn)]
 
 
-def _learnt(model: Definition, data: Dataset) -> Definition:
+def _learnt(model: Kind, data: Dataset) -> Kind:
     """The model whose formulas have learnt what they can. No traced column is found aliased."""
     model, rows = model.with_axes(data), learning.Rows.of(data)
     designs = dict(model.designs)

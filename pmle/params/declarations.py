@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from pmle.errors import ModelError
 from pmle.numerics.arrays import Params
-from pmle.params.trees import has_base, map_named
+from pmle.params.trees import has_base, is_number_list, map_named
 
 Axis = int | str
 Axes = Axis | Sequence[Axis]
@@ -290,7 +290,7 @@ def declare(params: object) -> Params:
             )
         return real(start.shape, init=start.astype(float))
 
-    return map_named(declare_leaf, params)
+    return map_named(declare_leaf, params, is_leaf=is_number_list)
 
 
 def _remedy(leaf: object) -> str:

@@ -23,7 +23,7 @@ from pmle.numerics.arrays import ArrayT, EitherArray, Params, PyTree, namespace
 from pmle.params.declarations import CurveLatent, Declaration, Latent
 from pmle.params.modules import set_aside
 from pmle.params.transforms import TRANSFORMS, Transform, link
-from pmle.params.trees import is_dict, map_named
+from pmle.params.trees import is_dict, is_number_list, map_named
 
 # A value given for a fixed parameter may differ from it by this relative amount, for rounding.
 _FIXED_TOLERANCE = 1e-9
@@ -68,6 +68,13 @@ def leaves(tree: PyTree) -> dict[str, Any]:
     """Return the leaves of nested parameters by their dotted names, in order."""
     found: dict[str, Any] = {}
     map_named(found.__setitem__, tree)
+    return found
+
+
+def given_leaves(tree: PyTree) -> dict[str, Any]:
+    """The same for values that a user gave, which may have modules, and lists for arrays."""
+    found: dict[str, Any] = {}
+    map_named(found.__setitem__, set_aside(tree), is_leaf=is_number_list)
     return found
 
 
@@ -216,9 +223,11 @@ class Layout:
 
         def put(name: str, value: object) -> None:
             nested = any(other.startswith(f"{name}.") for other in self.blocks)
+            if nested and isinstance(value, list | tuple) and is_number_list(value):
+                value = dict(enumerate(value))  # which are separate scalars, and not one array
             if isinstance(value, Mapping) or nested:
-                for inner, leaf in leaves(set_aside({name: value})).items():
-                    place(inner, leaf)
+                for inner, leaf in given_leaves({name: value}).items():
+                    (place if inner == name else put)(inner, leaf)
             else:
                 place(name, value)
 
@@ -298,13 +307,14 @@ class Layout:
     def values(self, z: ArrayT) -> ArrayT:
         """Return all the scalars at z, which may have leading axes."""
         with np.errstate(all="ignore"):
-            parts = [transform.constrain(z[..., span]) for _, transform, span in self.parts()]
+            parts: list[ArrayT] = [
+                transform.constrain(z[..., span]) for _, transform, span in self.parts()
+            ]
         return namespace(z).concatenate([z[..., :0], *parts], axis=-1)
 
     def log_jacobian(self, z: jax.Array) -> jax.Array:
         """Return what turns a log-density of the free scalars into one of z."""
-        parts = [transform.log_jacobian(z[span]) for _, transform, span in self.parts()]
-        return jnp.array(parts).sum()
+        return jnp.array([each.log_jacobian(z[span]) for _, each, span in self.parts()]).sum()
 
     def links(self, z: np.ndarray) -> np.ndarray:
         """Return all the scalars at z, each on its own unconstrained scale."""

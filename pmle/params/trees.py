@@ -31,12 +31,12 @@ def is_dict(node: object) -> bool:
     return type(node) is dict or (isinstance(node, Mapping) and not is_module(node))
 
 
-def _is_array(value: object) -> bool:
+def is_number_list(value: object) -> bool:
     """Whether this is a (nested) list of plain numbers, as opposed to a list of parameters."""
     return (
         (type(value) is list or type(value) is tuple)
         and len(value) > 0
-        and all(isinstance(item, int | float) or _is_array(item) for item in value)
+        and all(isinstance(item, int | float) or is_number_list(item) for item in value)
     )
 
 
@@ -45,7 +45,7 @@ def map_named(
     tree: PyTree,
     name: str = "",
     *,
-    is_leaf: Callable[[object], bool] = _is_array,
+    is_leaf: Callable[[object], bool] = lambda _: False,
 ) -> PyTree:
     """Apply `function(dotted name, leaf)` over nested parameters, keeping their order."""
 

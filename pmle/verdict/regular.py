@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from pmle.numerics.arrays import namespace
+from pmle.numerics.arrays import EitherArray, Scalar, namespace
 from pmle.optimize.driver import Driver, Point
 from pmle.optimize.objective import LOSS_ROUNDING, TINY, Objective
 from pmle.verdict.findings import Verdict
@@ -81,21 +81,21 @@ def whitening(hessian: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def quadratic_of(
-    value: Numbers, grad: np.ndarray, hessian: np.ndarray, basis: np.ndarray
+    value: Scalar, grad: EitherArray, hessian: EitherArray, basis: EitherArray
 ) -> tuple[Quadratic, np.ndarray, np.ndarray]:
     """The quadratic, its least scaled curvature (-1 if it has none), and the axes.
 
     The derivatives are along the basis. They may be JAX arrays, and may have leading axes.
     """
     xp = namespace(grad)
-    usable = xp.isfinite(value) & (abs(grad).max(axis=-1) < _HUGE)
-    usable &= abs(hessian).max(axis=(-2, -1)) < _HUGE**2
+    usable = xp.isfinite(value) & (xp.abs(grad).max(axis=-1) < _HUGE)
+    usable &= xp.abs(hessian).max(axis=(-2, -1)) < _HUGE**2
     usable &= hessian.diagonal(axis1=-2, axis2=-1).min(axis=-1) > 1 / _HUGE
     change, lowest, axes = whitening(
         xp.where(usable[..., None, None], hessian, np.eye(grad.shape[-1]))
     )
     grad = xp.vecmat(xp.where(usable[..., None], grad, 0.0), change)
-    local = Quadratic(basis @ change, grad, xp.linalg.norm(grad, axis=-1))
+    local = Quadratic(xp.matmul(basis, change), grad, xp.linalg.norm(grad, axis=-1))
     return local, xp.where(usable, lowest, -1.0), axes
 
 
@@ -168,11 +168,11 @@ def whiten(driver: Driver, point: Point, basis: np.ndarray) -> tuple[np.ndarray,
 
 
 def predicts_gradient(
-    value_and_grad: Callable[[np.ndarray], tuple[Numbers, np.ndarray]],
-    z: np.ndarray,
-    value: Numbers,
+    value_and_grad: Callable[..., Sequence[Scalar]],
+    z: EitherArray,
+    value: Scalar,
     local: Quadratic,
-    length: np.ndarray,
+    length: EitherArray,
 ) -> np.ndarray:
     """Whether `local` predicts the gradient at this signed distance from z, in NumPy or JAX."""
     xp, direction = namespace(local.grad), _probe_direction(local.grad)
@@ -184,8 +184,8 @@ def predicts_gradient(
         # Rounding error can look smooth from very near, so a short probe checks the loss too.
         rise = length**2 * xp.vecdot(direction, direction) / 2
         misfit = abs(loss - value - length * xp.vecdot(local.grad, direction) - rise)
-        confirmed = misfit < rise / 2 + LOSS_ROUNDING * abs(value)
-    return agrees & (confirmed | (abs(length) >= PROBES[0]))
+        confirmed = misfit < rise / 2 + LOSS_ROUNDING * xp.abs(value)
+    return agrees & (confirmed | (xp.abs(length) >= PROBES[0]))
 
 
 def is_quadratic(

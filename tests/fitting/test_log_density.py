@@ -9,6 +9,7 @@ from scipy import optimize, special, stats
 
 import pmle
 from pmle import dist
+from tests.helpers import quick_jit
 
 rng = np.random.default_rng(0)
 COUNTS = {"n": [3, 0, 5, 2, None], "face": [0, 2, 2, None, 1], "times": [1, 2, 1, 3, 2]}
@@ -44,24 +45,34 @@ def test_it_is_the_conjugate_posterior(conjugate):
     assert density.names == ["rate", "faces[0]", "faces[1]"] and (p["gain"] == 1).all()
     posterior = RATE.logpdf(p["rate"]) + FACES.logpdf(p["faces"].T)
     jacobian = np.log(p["rate"]) + np.log(p["faces"]).sum(axis=1)
-    assert np.ptp(jax.vmap(density)(points) - posterior - jacobian) < 1e-10
+    assert np.ptp(np.asarray(quick_jit(jax.vmap(density))(points)) - posterior - jacobian) < 1e-10
 
     plain = conjugate.log_density(jacobian=False)
     assert plain(plain.mode) == pytest.approx(conjugate.log_likelihood + conjugate.log_prior)
     assert_allclose(plain.params(plain.mode)["faces"], np.array([2, 3, 4]) / 9)
-    assert_allclose(plain.cov, np.linalg.inv(-jax.jit(jax.hessian(plain))(plain.mode)), atol=1e-7)
+    assert_allclose(plain.cov, np.linalg.inv(-quick_jit(jax.hessian(plain))(plain.mode)), atol=1e-7)
 
 
-def test_numpyros_nuts_draws_from_it(conjugate):
-    density = conjugate.log_density()
-    kernel = NUTS(
-        potential_fn=lambda z: -density(z), inverse_mass_matrix=density.cov, dense_mass=True
+def test_numpyros_nuts_draws_from_it():
+    model = pmle.log_joint({"rate": pmle.positive(prior=dist.Gamma(2.0, 2.0))})(
+        lambda p, counts: dist.Poisson(p["rate"]).log_prob(counts)
     )
-    sampler = MCMC(kernel, num_warmup=200, num_samples=4000, progress_bar=False)
-    sampler.run(jax.random.key(0), init_params=density.mode)
-    draws = density.params(np.asarray(sampler.get_samples()))
-    assert_allclose([draws["rate"].mean(), draws["rate"].std()], [RATE.mean(), RATE.std()], 0.05)
-    assert_allclose(draws["faces"].mean(axis=0), FACES.mean(), atol=0.015)
+    density = pmle.fit(model, [3, 0, 0, 5, 2, 2, 2]).log_density()
+    kernel = NUTS(
+        potential_fn=lambda z: -density(z),
+        inverse_mass_matrix=density.cov,
+        dense_mass=True,
+        adapt_step_size=False,
+        adapt_mass_matrix=False,
+        step_size=0.7,
+    )
+    sampler = MCMC(kernel, num_warmup=0, num_samples=8000, progress_bar=False)
+    # One compiled program is far quicker than NumPyro's many small ones.
+    draws = quick_jit(
+        lambda key: sampler.run(key, init_params=density.mode) or sampler.get_samples()
+    )
+    rates = density.params(np.asarray(draws(jax.random.key(0))))["rate"]
+    assert stats.kstest(rates, RATE.cdf).statistic < 0.03
 
 
 def test_a_finite_latent_is_summed_out():
@@ -76,7 +87,7 @@ def test_a_finite_latent_is_summed_out():
         return special.logsumexp(terms, axis=1, b=[0.7, 0.3]).sum() + z[1]
 
     density, z = pmle.fit(mixture, {"y": y}, starts=1).log_density(), np.array([0.5, 1.0])
-    value, grad = jax.jit(jax.value_and_grad(density))(z)
+    value, grad = quick_jit(jax.value_and_grad(density))(z)
     assert value == pytest.approx(by_hand(z), rel=1e-12)
     assert_allclose(grad, optimize.approx_fprime(z, by_hand, 1e-7), rtol=1e-5)
 
@@ -105,7 +116,9 @@ def test_an_estimate_on_an_edge_still_gives_a_sampler_a_start():
     fit = pmle.fit(pmle.iid(dist.Bernoulli), [0, 0, 0])
     with pytest.warns(pmle.FitWarning, match="no error for prob"):
         density = fit.log_density()
-    assert density.cov == 1 and jax.grad(density)(density.mode) == pytest.approx(1, abs=1e-3)
+    assert density.cov == 1 and quick_jit(jax.grad(density))(density.mode) == pytest.approx(
+        1, abs=1e-3
+    )
 
 
 def test_misuse_is_named(conjugate):

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import pmle
 from pmle import dist
+from tests.helpers import quick_jit
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=30)
@@ -44,7 +45,7 @@ def test_each_data_set_gets_its_maximum_or_is_not_regular():
     }
     # Seven copies of each take more than one turn, of which the last is not full.
     x, y = np.tile(np.transpose([*good.values(), *bad.values()], (1, 0, 2)), (1, 7, 1))
-    traced = jax.jit(jax.vmap(lambda x, y: pmle.maximize(model, {"x": x, "y": y}))).trace(x, y)
+    traced = quick_jit(jax.vmap(lambda x, y: pmle.maximize(model, {"x": x, "y": y}))).trace(x, y)
     assert "callback" not in str(traced.jaxpr)
     best = traced.lower().compile()(x, y)
     assert best.regular.tolist() == 7 * ([True] * len(good) + [False] * len(bad))
@@ -76,7 +77,7 @@ def test_derivatives_of_a_log_joints_maximum_are_those_of_its_closed_form():
         return best.params["mean"][1] + best.log_likelihood
 
     def derivatives(function):
-        return jax.jit(lambda *at: jax.jvp(jax.value_and_grad(function, (0, 1)), at, at))
+        return quick_jit(lambda *at: jax.jvp(jax.value_and_grad(function, (0, 1)), at, at))
 
     found, expected = (derivatives(f)(HEIGHTS, 0.5) for f in (by_climbing, by_formula))
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-8, atol=1e-10), found, expected)
@@ -86,8 +87,8 @@ def test_levels_come_from_a_fit_and_starts_may_be_traced():
     data = {"site": 10 * SITES, "y": HEIGHTS, "known": 0.1}
     fit = pmle.fit(heights, data)
     with pytest.raises(pmle.ModelError, match="'site' is traced, but its levels must be known"):
-        jax.jit(lambda data: pmle.maximize(heights, data))(data)
-    climb = jax.jit(lambda data, init: pmle.maximize(fit.model, data, init=init))
+        quick_jit(lambda data: pmle.maximize(heights, data))(data)
+    climb = quick_jit(lambda data, init: pmle.maximize(fit.model, data, init=init))
     start = {"mean": np.ones(5), "excess": 3.0}
     best = climb(data, start)
     assert best.regular and best.log_likelihood == pytest.approx(fit.log_likelihood)
@@ -101,7 +102,8 @@ def test_levels_come_from_a_fit_and_starts_may_be_traced():
 
 def test_random_effects_have_the_closed_form_of_a_balanced_design():
     model = pmle.regression(dist.Normal, "y", loc="~ (1 | site)", quadrature=1)
-    best = pmle.maximize(model, {"site": np.array(list("abcde"))[SITES], "y": HEIGHTS})
+    sites = np.array(list("abcde"))[SITES]
+    best = quick_jit(lambda y: pmle.maximize(model, {"site": sites, "y": y}))(HEIGHTS)
     within = HEIGHTS.reshape(-1, 5).var(axis=0, ddof=1).mean()
     between = HEIGHTS.reshape(-1, 5).mean(axis=0).var() - within / 6
     assert best.regular
@@ -115,13 +117,13 @@ def test_a_markov_chain_gives_its_transition_frequencies():
     def chain(p, row):
         row.draw("y", dist.Bernoulli(p["up"][row.previous("y", 0)]))
 
-    best = jax.vmap(lambda y: pmle.maximize(chain, {"site": SITES, "y": y}))(
+    best = quick_jit(jax.vmap(lambda y: pmle.maximize(chain, {"site": SITES, "y": y})))(
         np.array([Y, with_first(Y, 2)], int)
     )
     assert best.regular.tolist() == [True, False]
     assert_allclose(best.params["up"][0], [Y[5:][Y[:-5] == k].mean() for k in (0, 1)])
     with pytest.raises(pmle.ModelError, match="'site' is traced, but the rows' sequences"):
-        jax.jit(lambda data: pmle.maximize(chain, data))({"site": SITES, "y": Y})
+        quick_jit(lambda data: pmle.maximize(chain, data))({"site": SITES, "y": Y})
 
 
 def test_sparse_latents_are_fitted_on_the_host():
@@ -149,7 +151,7 @@ def test_sparse_latents_are_fitted_on_the_host():
 def test_what_traced_data_cannot_say_is_refused(formula, message):
     model = pmle.regression(dist.Normal, "y", loc=formula)
     with pytest.raises(pmle.ModelError, match=message):
-        jax.jit(lambda data: pmle.maximize(model, data | {"fixed": SITES}))(
+        quick_jit(lambda data: pmle.maximize(model, data | {"fixed": SITES}))(
             {"site": SITES, "x": X, "y": HEIGHTS}
         )
 

@@ -58,6 +58,16 @@ def test_names_follow_the_declarations():
     assert list(start) == [0, 3, 3, 1, 5]
 
 
+def test_a_list_of_scalars_is_not_taken_for_one_array():
+    @pmle.story({"normal": {"both": [pmle.real(), pmle.positive()]}})
+    def normal(p, row):
+        row.draw("x", pmle.dist.Normal(*p["normal"]["both"]))
+
+    fit = pmle.fit(normal, [1.0, 5.0], init={"normal": {"both": [0.0, 1.0]}})
+    assert_allclose(fit.params["normal"]["both"], [3, 2], rtol=1e-6)
+    assert_allclose(fit.log_prob([3.0]), -np.log(2 * np.sqrt(2 * np.pi)), rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("params", "fixed", "message"),
     [

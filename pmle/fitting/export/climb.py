@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from pmle.fitting.evaluate.losses import ModelLoss
 from pmle.fitting.search.options import NEWTON_STEPS
+from pmle.numerics.arrays import EitherArray, Scalar
 from pmle.optimize.driver import take_steps
 from pmle.optimize.steps import Frame, Newton, RidgePenalty
 from pmle.verdict.regular import (
@@ -35,38 +37,36 @@ class End(NamedTuple):
 class _Round(NamedTuple):
     """The state after some runs of Newton steps."""
 
-    count: Array | int
-    z: Array
-    value: Array
+    runs: Scalar
+    z: EitherArray
+    value: Scalar
     local: Quadratic
-    lowest: Array
+    lowest: Scalar
     """The least scaled curvature."""
-    basis: Array
+    basis: EitherArray
     """The axes along which a further run would take the Hessian."""
 
 
 def climb(loss: ModelLoss, start: Array, limits: np.ndarray) -> End:
     """Take Newton steps from the start, and test their end as `batch` does."""
     size = len(start)
-    zeros, eye = jnp.zeros(size), jnp.eye(size)
+    zeros, eye = np.zeros(size), np.eye(size)
 
     def run(last: _Round) -> _Round:
         frame = Frame(last.z, last.basis, limits, RidgePenalty(0 * eye, zeros))  # type: ignore[arg-type]
-        most = jnp.where(last.count == 0, NEWTON_STEPS + 1, 1)
+        most = jnp.where(last.runs == 0, NEWTON_STEPS + 1, 1)
         region, _ = take_steps(loss, Newton(), Newton.start(size), frame, most)
         local, lowest, axes = quadratic_of(region.value, region.grad, region.hessian, last.basis)
         z = frame.position(region.point)
-        return _Round(last.count + 1, z, region.value, local, lowest, local.root @ axes)
+        return _Round(last.runs + 1, z, region.value, local, lowest, local.root @ axes)
 
-    def goes_on(last: _Round) -> Array:
+    def goes_on(last: _Round) -> ArrayLike:
         # A weak Hessian is taken again along its own axes, where no digits are lost. Doing so in
         # this loop keeps to one compiled copy of the model's second derivatives.
-        return (last.count == 0) | ((last.count == 1) & (last.lowest > 0) & (last.lowest < WEAK))
+        return (last.runs == 0) | ((last.runs == 1) & (last.lowest > 0) & (last.lowest < WEAK))
 
-    zero = jnp.zeros(())
-    end = jax.lax.while_loop(
-        goes_on, run, _Round(0, start, zero, Quadratic(eye, zeros, zero), zero, eye)
-    )
+    blank = _Round(0, start, 0.0, Quadratic(eye, zeros, 0.0), 0.0, eye)
+    end = jax.lax.while_loop(goes_on, run, blank)
     local = end.local
     regular = _is_quadratic(loss, end, (end.lowest >= WEAK) & (local.distance <= NEGLIGIBLE))
     z = jnp.where(regular, end.z - local.root @ local.grad, end.z)
@@ -74,7 +74,7 @@ def climb(loss: ModelLoss, start: Array, limits: np.ndarray) -> End:
     return End(z, jnp.where(regular, local.root, jnp.nan), regular)
 
 
-def _is_quadratic(loss: ModelLoss, end: _Round, is_near: Array) -> Array:
+def _is_quadratic(loss: ModelLoss, end: _Round, is_near: ArrayLike) -> Array:
     """Whether the point is near its optimum, and its quadratic holds at one of the probes."""
     first_order = ModelLoss(loss.program.for_gradient(), loss.summands)
 
@@ -89,7 +89,7 @@ def _is_quadratic(loss: ModelLoss, end: _Round, is_near: Array) -> Array:
         return state[0] + 1, sides.all()
 
     def goes_on(state: tuple[Array, Array]) -> Array:
-        return is_near & ~state[1] & (state[0] < len(PROBES))
+        return ~state[1] & is_near & (state[0] < len(PROBES))
 
     return jax.lax.while_loop(goes_on, probe, (jnp.array(0), jnp.array(False)))[1]
 

@@ -1,7 +1,6 @@
 """`Fit.log_density`: the log-joint as a JAX function of the free coordinates."""
 
 import dataclasses
-import functools
 import itertools
 import threading
 import warnings
@@ -18,11 +17,13 @@ from pmle.fitting.evaluate.losses import ModelLoss, Summands
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.models.hosts import Hosts
 from pmle.models.problem import Problem
-from pmle.numerics.arrays import EitherArray, Params, namespace
+from pmle.numerics.arrays import ArrayT, Params, namespace
 from pmle.numerics.compiling import call_host, guarded
 from pmle.numerics.settings import pmle_settings, require_x64
 from pmle.optimize.objective import Function, with_gradient
 from pmle.params.modules import restored
+
+Arrays = tuple[Array, ...]
 
 
 class LogDensity:
@@ -36,18 +37,21 @@ class LogDensity:
     def __init__(self, estimation: Estimation, *, jacobian: bool) -> None:
         require_x64("log_density")
         problem = _plain_problem(estimation)
-        self._estimation, self._layout, self._jacobian = estimation, problem.layout, jacobian
+        self._estimation, self._layout = estimation, problem.layout
         self.names = [self._layout.names[k] for k in self._layout.scalar_of]
         self._lacks_error = estimation.flagged[self._layout.scalar_of]
         with pmle_settings():
             in_jax = problem.program.traceable and not (
                 problem.is_smoothed or problem.rows.streamed
             )
-            self._loss = _compiled(problem) if in_jax else _on_host(ModelObjective(problem))
+            loss = _in_jax(problem) if in_jax else _on_host(ModelObjective(problem))
             regular = estimation.verdict.status == "regular"
             self.mode = frozen(
                 np.array(estimation.verdict.z if regular else estimation.inner_point)
             )
+        self._density = jax.jit(
+            lambda z: (problem.layout.log_jacobian(z) if jacobian else 0.0) - loss(z)
+        )
         if self._lacks_error.any():
             lacking = listing(itertools.compress(self.names, self._lacks_error))
             warnings.warn(
@@ -67,9 +71,9 @@ class LogDensity:
         if point.ndim > 1:
             raise ModelError(f"z is one vector, not of shape {point.shape}: use jax.vmap(density)")
         with pmle_settings():
-            return (self._layout.log_jacobian(point) if self._jacobian else 0.0) - self._loss(point)
+            return self._density(point)
 
-    def _checked(self, z: EitherArray) -> EitherArray:
+    def _checked(self, z: ArrayT) -> ArrayT:
         if z.shape[-1:] != self.mode.shape:
             raise ModelError(
                 f"z must have {len(self.names)} coordinates ({listing(self.names)}) on its last "
@@ -77,13 +81,13 @@ class LogDensity:
             )
         return z
 
-    @functools.cached_property
+    @property
     def cov(self) -> np.ndarray:
         """The covariance of the coordinates, which suits a sampler as its inverse mass matrix."""
         root = self._estimation.error_root()
         lacking = self._lacks_error | np.isnan(root).any(axis=1)
         root = np.where(lacking[:, None], 0.0, root)
-        return frozen(root @ root.T + np.diag(lacking))
+        return root @ root.T + np.diag(lacking)
 
     def params(self, z: ArrayLike) -> Params:
         """The parameters at z, nested as in `fit.params`. Leading axes, such as draws, are kept."""
@@ -106,17 +110,17 @@ def _plain_problem(estimation: Estimation) -> Problem:
     return problem.replace(binding=dataclasses.replace(problem.binding, reml=()), hosts=Hosts())
 
 
-def _compiled(problem: Problem) -> Function:
+def _in_jax(problem: Problem) -> Function:
     """The loss as JAX code. Its gradient is added up chunk by chunk, as in a fit."""
     loss = ModelLoss(problem.program, Summands(problem.rows.parts))
-    return jax.jit(with_gradient(pmle_settings()(guarded(loss.derivatives)), guarded(loss.value)))
+    return with_gradient(pmle_settings()(guarded(loss.derivatives)), guarded(loss.value))
 
 
 def _on_host(objective: ModelObjective) -> Function:
     """The loss by way of a host callback, which also gives its first two derivatives."""
     size, lock = objective.size, threading.Lock()
 
-    def evaluate(z: Array, basis: np.ndarray | None) -> tuple[Array, ...]:
+    def evaluate(z: Array, basis: np.ndarray | None) -> Arrays:
         shapes = [(), (size,)] + [(size, size)] * (basis is not None)
 
         def on_host(z: Array) -> list[np.ndarray]:
@@ -130,12 +134,12 @@ def _on_host(objective: ModelObjective) -> Function:
         return tuple(call_host(on_host, types, z))
 
     @jax.custom_jvp
-    def value_and_grad(z: Array) -> tuple[Array, ...]:
+    def value_and_grad(z: Array) -> Arrays:
         return evaluate(z, None)
 
     @value_and_grad.defjvp
-    def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, ...], ...]:
+    def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arrays, Arrays]:
         value, grad, hessian = evaluate(primals[0], np.eye(size))
         return (value, grad), (grad @ tangents[0], hessian @ tangents[0])
 
-    return jax.jit(with_gradient(value_and_grad))
+    return with_gradient(value_and_grad)

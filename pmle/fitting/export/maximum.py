@@ -24,10 +24,10 @@ from pmle.numerics.arrays import Params
 from pmle.numerics.compiling import guarded
 from pmle.numerics.settings import pmle_settings, require_x64
 from pmle.optimize.driver import step_limits
-from pmle.params.layout import Layout, leaves
-from pmle.params.modules import restored, set_aside
+from pmle.params.layout import Layout, given_leaves
+from pmle.params.modules import restored
 
-_TURN_CELLS, _MOST_AT_ONCE = 2**14, 64
+_TURN_CELLS, _MOST_AT_ONCE = 2**12, 64
 """Under `vmap`, a CPU climbs on about this many numbers at once, and in at most this many cases."""
 
 
@@ -105,7 +105,7 @@ def _start(layout: Layout, init: Init) -> Array:
     """The first coordinates. Traced values cannot be checked, and give NaN if they are invalid."""
     if not (isinstance(init, Mapping) and is_traced(init)):
         return jnp.asarray(first_points(layout, init, {})[0][0])
-    given = leaves(set_aside(init))
+    given = given_leaves(init)
     traced = {name: given.pop(name) for name in list(given) if is_traced(given[name])}
     for name in traced.keys() - layout.blocks.keys():
         raise ModelError(
