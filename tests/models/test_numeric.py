@@ -72,6 +72,16 @@ def test_errors_of_nearly_collinear_columns():
     assert_allclose(pmle.fit(model, U, init={"b": 0.0}).stderr["b"], errors, rtol=1e-5)
 
 
+def test_errors_in_a_narrow_curved_valley():
+    def valley(p, data):
+        along = p["a"] - 20
+        return -0.5 * (along**2 + 1e5 * (p["b"] - 30 - along - along**2) ** 2)
+
+    model = numeric(valley, {"a": pmle.real(), "b": pmle.real()})
+    fit = pmle.fit(model, {}, init={"a": 20.1, "b": 30.0})
+    assert_allclose(flat(fit.stderr), [1, (1 + 1e-5) ** 0.5], rtol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("status", "names", "terms"),
     [
