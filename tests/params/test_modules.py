@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import statsmodels.api as sm
-from flax import nnx
 from scipy import stats
 
 import pmle
@@ -36,17 +35,23 @@ class Squashed(eqx.Module):
         return self.line(self.gain * self.squash(x[self.order]))[0]
 
 
-class SquashedNnx(nnx.Module):
-    def __init__(self):
-        self.norm = nnx.BatchNorm(
-            2, epsilon=0.0, use_bias=False, use_scale=False, dtype=float, rngs=nnx.Rngs(0)
-        )
-        self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
-        self.parts = nnx.Dict({"line": nnx.Linear(2, 1, rngs=nnx.Rngs(0))})
-        self.eval()
+def squashed_nnx():
+    # NNX reads JAX's private names, and so cannot be imported with every new release of JAX.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
-    def __call__(self, x):
-        return self.parts.line(self.dropout(self.norm(jnp.tanh(x))))[..., 0]
+    class SquashedNnx(nnx.Module):
+        def __init__(self, rngs):
+            self.norm = nnx.BatchNorm(
+                2, epsilon=0.0, use_bias=False, use_scale=False, dtype=float, rngs=rngs
+            )
+            self.dropout = nnx.Dropout(0.5, rngs=rngs)
+            self.parts = nnx.Dict({"line": nnx.Linear(2, 1, rngs=rngs)})
+            self.eval()
+
+        def __call__(self, x):
+            return self.parts.line(self.dropout(self.norm(jnp.tanh(x))))[..., 0]
+
+    return SquashedNnx(nnx.Rngs(0))
 
 
 def regression_on(net, mean):
@@ -65,7 +70,7 @@ CASES = {
         ["net.line.bias[0]", "net.line.weight[0,0]", "net.line.weight[0,1]"],
     ),
     "nnx": (
-        SquashedNnx,
+        squashed_nnx,
         lambda net, x: net(x),
         ["net.parts.line.bias[0]", "net.parts.line.kernel[0,0]", "net.parts.line.kernel[1,0]"],
     ),
@@ -122,7 +127,10 @@ def test_what_cannot_be_fitted_is_named():
         pmle.log_joint({"net": LINEN})(lambda p, data: 0.0)
     with pytest.raises(pmle.ModelError, match=r"'f' is neither a declaration nor an array$"):
         pmle.log_joint({"f": jnp.tanh})(lambda p, data: 0.0)
-    tied = SquashedNnx()
+
+
+def test_an_nnx_variable_that_two_layers_share_is_refused():
+    tied = squashed_nnx()
     tied.twin = tied.parts.line
     with pytest.raises(pmle.ModelError, match=r"net.twin.bias are one shared variable"):
         pmle.log_joint({"net": tied})(lambda p, data: 0.0)
