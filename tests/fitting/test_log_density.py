@@ -112,6 +112,16 @@ def test_crossed_effects_of_a_loaded_reml_fit_are_integrated_out_on_the_host(tmp
     assert np.isnan(density(np.full(4, np.nan)))
 
 
+def test_a_smooths_curve_is_integrated_out():
+    x = np.linspace(0, 6, 40)
+    model = pmle.regression(dist.Normal, "y", loc="~ s(x, k=5)")
+    fit = pmle.fit(model, {"x": x, "y": np.sin(x) + 0.2 * rng.normal(size=40)})
+    density = fit.log_density(jacobian=False)
+    assert density(density.mode) == pytest.approx(fit.log_likelihood)
+    curvature = -quick_jit(jax.hessian(density))(density.mode)
+    assert_allclose(np.linalg.inv(curvature).diagonal(), density.cov.diagonal(), rtol=1e-3)
+
+
 def test_an_estimate_on_an_edge_still_gives_a_sampler_a_start():
     fit = pmle.fit(pmle.iid(dist.Bernoulli), [0, 0, 0])
     with pytest.warns(pmle.FitWarning, match="no error for prob"):
