@@ -7,6 +7,7 @@ import numpy as np
 from contenders import Workload, in_r, ours
 from refits import REFITS, gamma_data, minuit_fit
 from scipy import special, stats
+from sequences import SEQUENCES
 from small_data import SMALL_DATA
 from sparse_latents import SPARSE_LATENTS
 
@@ -512,6 +513,7 @@ WORKLOADS = {
     ),
     **SMALL_DATA,
     **SPARSE_LATENTS,
+    **SEQUENCES,
     **REFITS,
     "logistic": Workload(
         "logistic, 1M x 20",

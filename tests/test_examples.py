@@ -9,6 +9,8 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import integrate, optimize, special, stats
 
+from tests.helpers import numbers, reference
+
 ROOT = Path(__file__).resolve().parent.parent
 
 
@@ -18,6 +20,24 @@ ROOT = Path(__file__).resolve().parent.parent
 def assert_near_truth(fit, truth):
     for name, value in truth.items():
         assert np.all(np.abs(fit.params[name] - np.asarray(value)) < 3.5 * fit.stderr[name]), name
+
+
+def check_brand_loyalty(ran, printed):
+    """Against the same likelihood as a loop, whose slope must vanish at the estimates."""
+    rows, brands, fit = ran["purchases"], ran["BRANDS"], ran["fit"]
+    prices = np.column_stack([rows[brand] for brand in brands])
+    chosen = np.equal.outer(rows["brand"], brands)
+
+    def log_likelihood(values):
+        *appeal, price, loyalty, memory = values
+        habits = np.full(prices.shape, 0.25)
+        for t in np.flatnonzero(np.diff(rows["household"]) == 0):
+            habits[t + 1] = memory * habits[t] + (1 - memory) * chosen[t]
+        return special.log_softmax(appeal + price * prices + loyalty * habits, axis=1)[chosen].sum()
+
+    estimates = fit.to_dict()["value"]
+    assert_allclose(fit.log_likelihood, log_likelihood(estimates))
+    assert_allclose(optimize.approx_fprime(estimates, log_likelihood), 0, atol=1e-3)
 
 
 def check_coin_posterior(ran, printed):
@@ -201,6 +221,15 @@ def check_upper_limit(ran, printed):
     at_limit = optimize.minimize(loss, others, (ran["limit"].upper,), "Nelder-Mead").fun
     assert_allclose(2 * (at_limit - loss(others, signal)), stats.chi2.ppf(0.9, 1), rtol=1e-4)
     assert stats.kstest(mass, stats.truncpareto(3, 1.6, scale=100).cdf).pvalue > 0.01
+
+
+def check_volatility(ran, printed):
+    """Against fGarch's garchFit(~garch(1, 1)), with the errors of the observed information."""
+    answers, fit = reference("dem2gbp_garch")[0], ran["fit"]
+    assert_allclose([fit.log_likelihood, fit.n_obs], [answers["log_likelihood"], 1974], atol=1e-5)
+    expected = [answers[part][name] for part in ("estimates", "stderr") for name in fit.names]
+    assert_allclose(numbers(fit), expected, rtol=2e-5)
+    assert_allclose(ran["ahead"].sd, [0.383396, 0.389542, 0.395347, 0.400836], rtol=0.01)
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)

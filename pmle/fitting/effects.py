@@ -18,6 +18,7 @@ from pmle.models.story.queries.means import Mean
 from pmle.models.story.queries.predicted import posterior_root
 from pmle.models.story.queries.query import Query
 from pmle.models.story.recording import SUMMARIES
+from pmle.models.story.sequence import history
 from pmle.models.story.sequence.links import Context
 from pmle.models.story.times import labels_at
 from pmle.models.story.trace import StoryTrace
@@ -46,8 +47,11 @@ def effects(estimation: Estimation, model: StoryDefinition, name: str) -> Estima
         labels, data = tuple(labels[k] for k in order), data.take(data.names, order)
     trace, params = model.trace(data, SUMMARIES), estimation.layout.tree(estimation.values)
     known = estimation.effects()
-    context = trace.sequencing and Context.apart(len(labels))
-    query = Query(trace, params, data, len(labels), known, wanted=[name], context=context)
+    if trace.sequencing and variable.shared:
+        context = Context.apart(len(labels))
+        query = Query(trace, params, data, len(labels), known, wanted=[name], context=context)
+    else:
+        query = history.ask(trace, params, data, len(labels), known, wanted=[name])
     target = Mean.of(trace, name)
     mean, variance = target.with_variance(query)
     sd, (low, high) = np.sqrt(variance).ravel(), (end.ravel() for end in target.ranges(query))

@@ -18,6 +18,8 @@ MOST_NODES = 100_000
 """The most nodes in the product rule over one row's coordinates."""
 LADDERS = {1: (1, 15, 31, 63, 127, 255, 351), 2: (1, 11, 21, 41, 81, 121)}
 """The numbers of points that are tried in turn, by dimension. The last is only a check."""
+SEQUENCE_POINTS = 15
+"""The first number to try if the integrand loops over a sequence, and so compiles slowly."""
 _STRETCH = 6.0
 """For a latent that is not normal, a node z moves to s sinh(z / s), with s of this size."""
 _LEAST_WEIGHT = 1e-308

@@ -66,6 +66,8 @@ class Program(ABC):
     """About how many times a row is evaluated for one term."""
     slow_to_compile: bool = False
     """Whether it sums or integrates over shared latents, which takes seconds to compile."""
+    loops: bool = False
+    """Whether it loops over the steps of sequences, which makes second derivatives slow to run."""
     wide: bool = False
     """Whether a derivative takes so much memory that they should be taken one at a time."""
     traceable: bool = True

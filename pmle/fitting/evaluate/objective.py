@@ -147,6 +147,8 @@ class ModelObjective(Objective):
         self.problem, self.layout = problem, problem.layout
         program, rows, devices = problem.program, problem.rows, problem.hosts.devices
         self.cost, self._local = rows.count_cells(), not (devices or rows.streamed)
+        if program.loops and rows.integral is not None:
+            self.cost *= program.effort
         lacking.require_derivatives(problem)
         self._differences = lacking.differences_for(problem, self._first_order)
         self.exact, self._marginal = self._differences is None, None
@@ -167,7 +169,8 @@ class ModelObjective(Objective):
         dwarfed = program.slow_to_compile and work * program.effort < _CHEAP_BESIDE_COMPILING
         # A mixture is recognised from exact curvatures, and its many starts repay compiling them.
         one_short_climb = self.cost < _DIFFERENCED_CELLS and not (program.mixes or program.may_mix)
-        self.prefers_differences = has_choice and dwarfed and one_short_climb
+        is_loop = program.loops and work >= _CHEAP_WORK and not program.mixes
+        self.prefers_differences = has_choice and (is_loop or (dwarfed and one_short_climb))
         """Whether differencing the gradient is quicker than compiling second derivatives."""
         # Otherwise a small model's gradient comes from its Hessian's program, which saves another.
         cheap = work < _CHEAP_WORK or (dwarfed and not program.wide)

@@ -39,7 +39,10 @@ class PackedRows:
     @functools.cached_property
     def pieces(self) -> list[Piece]:
         """The padded pieces for `RowProgram.terms`, each with the rows that it holds."""
-        return self.pack(self.inputs.arrays, self.weights, self.count)
+        program, arrays = self.program, self.inputs.arrays
+        if program.is_extended:
+            return chunking.pack(arrays, self.weights, self.count, program.cost, one_shape=True)
+        return self.pack(arrays, self.weights, self.count)
 
     def pack(
         self, arrays: Mapping[str, RowArray], weights: np.ndarray | None, count: int
@@ -48,7 +51,7 @@ class PackedRows:
         program = self.program
         if program.plan.links:
             return lanes.pack(arrays, weights, self.inputs.sequences, program.cost)
-        return chunking.pack(arrays, weights, count, program.cost, one_shape=program.is_extended)
+        return chunking.pack(arrays, weights, count, program.cost)
 
     @functools.cached_property
     def _row_pieces(self) -> list[Piece]:

@@ -29,6 +29,7 @@ from pmle.models.story.sequence import recursion
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import Cells, column_of, key
 from pmle.models.tracing import graph, modes
+from pmle.numerics import lookups
 from pmle.numerics.arrays import Params, PyTree
 
 Result = TypeVar("Result")
@@ -65,6 +66,7 @@ class RowProgram(Program):
         blanks = trace.blank_cells() if plan.links else {}
         self.cost += sum(blanks[key(carry, "value")].size for carry in plan.links.carries)
         self.cost, self.effort = self.cost * self.states, self.states
+        self.loops = bool(plan.links.chain or recursion.stages(trace, plan.links)[1])
         never_seen = any(key(name, "value") not in plan.cells for name in plan.summed)
         self.mixes = trace.mixes or never_seen
         self.by_hand = any(variable.role == "add" for variable in variables.values())
@@ -164,7 +166,9 @@ class RowProgram(Program):
         jaxpr = jax.make_jaxpr(terms)(params, cells)
         factors = []
         for k, (name, scope) in enumerate(self.scopes.items()):
-            term = graph.output(jaxpr, k)
+            term = graph.output(
+                jaxpr, k, lookups.evaluate if self.plan.links else jax.core.eval_jaxpr
+            )
             if (given := cells.get(key(name, "given"))) is not None:
                 term = functools.partial(_unless, given, term)
             table = self.tabulate(scope, functools.partial(term, params), cells)

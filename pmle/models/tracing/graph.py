@@ -58,10 +58,12 @@ def propagate(jaxpr: Graph, inputs: Sequence[Tags], visit: Visitor | None = None
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def output(closed: ClosedJaxpr, k: int) -> Callable[..., Array]:
+def output(
+    closed: ClosedJaxpr, k: int, evaluate: Callable[..., list[Array]] = jax.core.eval_jaxpr
+) -> Callable[..., Array]:
     """A function of all the inputs that computes output k alone."""
     sliced = pruned(opened(closed), [opened(closed).outvars[k]])
-    return lambda *inputs: jax.core.eval_jaxpr(sliced, closed.consts, *jax.tree.leaves(inputs))[0]
+    return lambda *inputs: evaluate(sliced, closed.consts, *jax.tree.leaves(inputs))[0]
 
 
 def equations(jaxpr: Graph) -> Iterator[JaxprEqn]:

@@ -16,7 +16,7 @@ from pmle.errors import ModelError, listing
 from pmle.latents.design import LatentGroup, latents_in_blocks
 from pmle.latents.groups import ROW, firsts
 from pmle.latents.joint import FAR_STARTS, OTHER_MODE, START
-from pmle.latents.rules import LADDERS, MOST_NODES, hermite
+from pmle.latents.rules import LADDERS, MOST_NODES, SEQUENCE_POINTS, hermite
 from pmle.models.pieces import gather
 from pmle.models.problem import Review
 from pmle.models.story.integral.effects import Effects
@@ -108,7 +108,10 @@ class Quadrature:
         if self.asked is not None or self.for_reml or not design.dimensions:
             return ()
         most = latents_in_blocks(design.nested, design.block, self.units.groups).max()
-        return LADDERS[design.dimensions] if most <= _MOST_ADAPTIVE else ()
+        if most > _MOST_ADAPTIVE:
+            return ()
+        ladder = LADDERS[design.dimensions]
+        return (1, SEQUENCE_POINTS, *ladder[2:]) if self.program(1).loops else ladder
 
     def _evaluator(self, params: Params) -> _Evaluate:
         compiled, design = self.program(1).compiled(UnitProgram.piece_terms), self.units.design

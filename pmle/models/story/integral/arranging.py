@@ -54,7 +54,7 @@ def arrange(inputs: RowInputs, within: Relation) -> tuple[Design, dict[str, np.n
         nested.append(crossed.pop(0))
     crossed.sort(key=lambda level: -level.size * (groups[level.key].max() + 1))
     design = Design(*map(tuple, (inside, nested, crossed, outside)))
-    if continuous and inputs.plan.links.are_hidden:
+    if design.continuous and inputs.plan.links.are_hidden:
         design, groups[_SEQUENCE] = replace(design, linked=_SEQUENCE), inputs.sequences.codes
     if crossed:
         groups[BLOCK] = joined([groups[level.series or level.key] for level in crossed])

@@ -18,7 +18,7 @@ from pmle.latents.groups import ROW
 from pmle.latents.integrate import integrals
 from pmle.latents.joint import START, Joint, sum_out
 from pmle.latents.kinks import kinked
-from pmle.latents.rules import MOST_POINTS, Rule, hermite
+from pmle.latents.rules import MOST_POINTS, SEQUENCE_POINTS, Rule, hermite
 from pmle.latents.tree import Tree, select, take
 from pmle.models.pieces import over_chunks
 from pmle.models.problem import Part
@@ -50,6 +50,7 @@ class UnitProgram(Program):
         nodes = points**design.dimensions
         self.effort = design.values * (_MODE_SEARCH_EFFORT + nodes if design.dimensions else 1)
         self.slow_to_compile = design.dimensions > 0 or design.values > 1
+        self.loops = row.loops and design.linked != ROW
         self.wide, self.traceable = nodes > MOST_POINTS, not design.crossed
 
     def modes_of_terms(self) -> Modes:
@@ -130,8 +131,12 @@ class UnitProgram(Program):
     def terms(self, params: Params, arrays: Chunk) -> Array:
         def integrate(joint: Joint) -> tuple[Array]:
             peak = joint.peak(jnp.full(joint.shape, START))
-            mode = joint.follow(peak, self.highest_derivative)
             rule = hermite(self.points) if self.points > 1 else None
+            if self.loops and self.points >= SEQUENCE_POINTS:
+                # So long a rule hardly depends on where its nodes lie, so they need not move with
+                # the parameters. That spares third derivatives of the loop.
+                return (integrals(joint, peak.point, peak.local, peak.failure, rule),)
+            mode = joint.follow(peak, self.highest_derivative)
             return (integrals(joint, mode, joint.local(mode), peak.failure, rule),)
 
         return self._units(params, arrays, integrate)[0]

@@ -14,9 +14,11 @@ from jax import Array
 
 from pmle.models.problem import Part
 from pmle.models.story.replay import Replay
+from pmle.models.story.sequence.links import Links
+from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import FIRST, Cells, key
 from pmle.models.tracing import graph
-from pmle.numerics import chains
+from pmle.numerics import chains, lookups
 from pmle.numerics.arrays import Params, PyTree
 
 if TYPE_CHECKING:
@@ -39,7 +41,7 @@ def _left(program: "RowProgram", carries: Sequence[str], params: Params, cells: 
     cells = program.complete(cells)
     closed = jax.make_jaxpr(whole)(params, cells)
     needed = graph.pruned(graph.opened(closed), graph.opened(closed).outvars)
-    values = jax.core.eval_jaxpr(needed, closed.consts, *jax.tree.leaves((params, cells)))
+    values = lookups.evaluate(needed, closed.consts, *jax.tree.leaves((params, cells)))
     return {key(carry, "value"): value for carry, value in zip(carries, values, strict=True)}
 
 
@@ -57,13 +59,20 @@ def _shifted(left: Cells) -> Cells:
     return {cell: jnp.concatenate([x[:1], x[:-1]]) for cell, x in left.items()}
 
 
+def stages(trace: StoryTrace, links: Links) -> tuple[list[list[str]], list[str]]:
+    """The carries apart from the chain's: sets that need only earlier sets, and those that loop."""
+    waiting, sets = [carry for carry in links.carries if carry not in links.by_state], []
+    while ready := [carry for carry in waiting if not set(trace.parents[carry]) & set(waiting)]:
+        sets.append(ready)
+        waiting = [carry for carry in waiting if carry not in ready]
+    return sets, waiting
+
+
 def _with_pasts(program: "RowProgram", params: Params, cells: Cells) -> Cells:
     """The cells, with the previous values of the carries that do not depend on the chain."""
-    links, parents = program.plan.links, program.trace.parents
-    waiting = [carry for carry in links.carries if carry not in links.by_state]
-    while ready := [carry for carry in waiting if not set(parents[carry]) & set(waiting)]:
+    sets, waiting = stages(program.trace, program.plan.links)
+    for ready in sets:
         cells = cells | _shifted(_each_row(functools.partial(_left, program, ready, params))(cells))
-        waiting = [carry for carry in waiting if carry not in ready]
     if not waiting:
         return cells
 

@@ -1,0 +1,32 @@
+"""Selections give what the lookups that they replace would, out of range too."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from pmle.numerics import lookups
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda table, k: table[k],
+        lambda table, k: table[:, k],
+        lambda table, k: table[k, 1 - k],
+        lambda table, k: jnp.take_along_axis(table[0], k[None], 0, mode="clip"),
+        lambda table, k: table.at[k].add(table[1]),
+        lambda table, k: table.at[:, k].set(table[:, 0]),
+        lambda table, k: table.at[k, 1 - k].add(0.5),
+        lambda table, k: table.at[k].set(0.5),
+    ],
+)
+def test_a_selection_is_the_lookup(function):
+    table, indices = jnp.arange(12.0).reshape(3, 4), np.arange(-5, 6)
+    closed = jax.make_jaxpr(function)(table, indices[0])
+    selecting = jax.vmap(lambda k: lookups.evaluate(closed, closed.consts, table, k)[0])
+    expected = jax.jit(jax.vmap(function, (None, 0)))(table, indices)
+    assert_array_equal(jax.jit(selecting)(indices), expected)
+    graph = str(jax.make_jaxpr(selecting)(indices))
+    assert "gather" not in graph and "scatter" not in graph
