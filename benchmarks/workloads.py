@@ -509,7 +509,7 @@ WORKLOADS = {
         "Voigt profile in SciPy, 2,000 rows",
         voigt_data,
         {"pmle": voigt_pmle, "iminuit": voigt_minuit},
-        3,
+        0.333,
     ),
     **SMALL_DATA,
     **SPARSE_LATENTS,

@@ -304,9 +304,17 @@ class Layout:
                 )
         return z, ~np.isnan(given[self.scalar_of])
 
+    @functools.cached_property
+    def _is_real_or_positive(self) -> bool:
+        """Whether every scalar is its coordinate or the exp of that, which is quick to compute."""
+        is_open = np.isin(self.low, (-np.inf, 0.0)) & (self.high == np.inf)
+        return bool(self.size == self.count and self.of_kind("interval").all() and is_open.all())
+
     def values(self, z: ArrayT) -> ArrayT:
         """Return all the scalars at z, which may have leading axes."""
         with np.errstate(all="ignore"):
+            if isinstance(z, np.ndarray) and self._is_real_or_positive:
+                return np.where(self.is_log_scale, np.exp(z), z)
             parts: list[ArrayT] = [
                 transform.constrain(z[..., span]) for _, transform, span in self.parts()
             ]

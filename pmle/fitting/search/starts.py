@@ -80,6 +80,8 @@ def rescaled(objective: ModelObjective, z: np.ndarray, given: np.ndarray) -> np.
     layout = objective.layout
     is_positive = ((layout.low == 0) & (layout.high == np.inf))[layout.scalar_of]
     direction = 1.0 * (is_positive & layout.is_log_scale & ~given)
+    if not direction.any():
+        return z
     value, grad = objective.value_and_grad(z)
     # Where scales are too small, the loss falls about as exp(-2 z) does. Elsewhere it falls slower.
     while value < np.inf and -grad @ direction > _STEEP_SHARE * abs(value):
