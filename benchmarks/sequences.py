@@ -84,12 +84,14 @@ def garch_data(rng, share):
 
 
 def garch_pmle(pmle, dist, returns):
+    import jax.numpy as jnp
+
     share = pmle.unit_interval()
 
     @pmle.story({"mu": pmle.real(), "omega": pmle.positive(), "alpha": share, "beta": share})
     def garch(p, row):
         variance = row.previous("variance", p["omega"] + p["alpha"] + p["beta"])
-        shock = row.draw("r", dist.Normal(p["mu"], variance**0.5)) - p["mu"]
+        shock = row.draw("r", dist.Normal(p["mu"], jnp.sqrt(variance))) - p["mu"]
         row.carry("variance", p["omega"] + p["alpha"] * shock**2 + p["beta"] * variance)
 
     return garch, {"r": returns}, None

@@ -22,6 +22,7 @@ from pmle.fitting.report import (
 )
 from pmle.fitting.smoothness import smoothness
 from pmle.models.formula.design import Effect
+from pmle.models.story.definition import StoryDefinition
 
 if TYPE_CHECKING:
     from pmle.fitting.record import Fit
@@ -70,6 +71,10 @@ def _lines(fit: "Fit", estimation: Estimation) -> Iterator[str]:
     measures += [f"{name} {fixed(x, 2)}" for name, x in criteria.items() if not math.isnan(x)]
     yield ", ".join(measures)
     counts = [] if math.isnan(fit.n_obs) else [counted(fit.n_obs, "observation")]
+    model = estimation.model
+    sequence = model.sequencing.sequence if isinstance(model, StoryDefinition) else None
+    if sequence in estimation.group_counts:
+        counts.append(counted(estimation.group_counts[sequence], "sequence"))
     yield ", ".join([*counts, counted(fit.n_params, "free parameter")])
     if binding.sampling:
         yield "Sampling weights: the standard errors are the sandwich's."

@@ -6,7 +6,7 @@ with the arithmetic around it.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
 from jax.typing import ArrayLike
 
+from pmle.numerics.arrays import PyTree
 from pmle.numerics.jaxprs import Atom, Graph, array_type, called, constants_of, opened
 
 _LONGEST_AXIS = 8
@@ -25,7 +26,7 @@ def evaluate(graph: Graph, constants: Sequence[ArrayLike], *inputs: ArrayLike) -
     jaxpr = opened(graph)
     known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *inputs), strict=True))
 
-    def read(atom: Atom) -> Array:
+    def read(atom: Atom) -> PyTree:
         return atom.val if isinstance(atom, Literal) else known[atom]
 
     for equation in jaxpr.eqns:
@@ -94,7 +95,7 @@ def _scatter(equation: JaxprEqn, table: Array, index: Array, update: Array) -> A
     )
 
 
-_RULES = {
+_RULES: dict[str, Callable[..., Array | None]] = {
     "dynamic_slice": _dynamic_slice,
     "gather": _gather,
     "scatter": _scatter,

@@ -8,7 +8,7 @@ import pyarrow.dataset
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
-from scipy import optimize, special
+from scipy import optimize, signal, special
 
 import pmle
 from pmle import dist
@@ -79,7 +79,7 @@ def test_a_panel_autoregression_is_least_squares_with_errors_by_sequence(panel):
     expected = model.fit(cov_type="cluster", cov_kwds=options)
     assert_allclose(numbers(fit)[:3], expected.params, atol=1e-8)
     assert_allclose([fit.log_likelihood, fit.n_obs], [expected.llf, len(rows)])
-    assert fit.n_starts == 1
+    assert fit.n_starts == 1 and "30 sequences" in str(fit)
     for choice in ({"robust": True}, {"cluster": "subject"}):
         errors = pmle.wald(fit, **choice).to_dict()["stderr"]
         assert_allclose(errors[:3], expected.bse, rtol=1e-6)
@@ -180,6 +180,23 @@ def test_a_given_row_may_have_no_derivative():
 
     fit = pmle.fit(wiener, {"t": [0.0, 1.0, 5.0], "y": [3.0, 4.0, 0.0]}, starts=1)
     assert_allclose(fit.params["variance"], (1 + 16 / 4) / 2)
+
+
+def test_a_long_moving_average_is_at_its_least_squares():
+    @pmle.story({"theta": pmle.interval(-1, 1), "sd": pmle.positive()})
+    def moving_average(p, row):
+        mean = p["theta"] * row.previous("error", 0.0)
+        row.carry("error", row.draw("y", dist.Normal(mean, p["sd"])) - mean)
+
+    y = signal.lfilter([2, 1], 1, np.random.default_rng(0).normal(size=40_000))
+    best = optimize.least_squares(
+        lambda theta: signal.lfilter([1], [1, *theta], y), 0.4, ftol=1e-14
+    )
+    sd = best.fun.std()
+    errors = [sd / np.linalg.norm(best.jac), sd / np.sqrt(2 * len(y))]
+    fit = pmle.fit(moving_average, y, starts=1)
+    assert_allclose(numbers(fit)[:2], [best.x[0], np.sqrt(np.mean(best.fun**2))], rtol=1e-6)
+    assert_allclose(numbers(fit)[2:], errors, rtol=0.02)
 
 
 def test_each_subject_is_fitted_as_by_scipy():

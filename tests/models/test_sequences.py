@@ -189,6 +189,31 @@ def test_an_effect_in_a_carry_against_a_grid():
     assert_allclose(found, in_row_order(table, one_step_ahead), atol=1e-6)
 
 
+def test_a_new_groups_effect_is_learnt_from_earlier_rows_only():
+    @pmle.story({"mu": pmle.linear("(1 | g)")}, sequence="g", condition_on=1)
+    def panel(p, row):
+        row.draw("y", dist.Normal(row.linear("mu") + 0.5 * row.previous("y", 0.0), 1.0))
+
+    rows, p = {"g": list("aaaabb"), "y": [2.0, 3, 4.5, 0, 6, 1]}, {"coef": [0.0], "sd(g)": 1.0}
+    expected = [0, 1, 1.5 + 2 / 2, 2.25 + (2 + 3) / 3, 0, 3]
+    assert_allclose(panel.predict({"mu": p}, "y", rows), expected, atol=1e-9)
+
+
+def test_a_chain_beside_an_effect_against_every_path():
+    @pmle.story({"shift": pmle.real()}, sequence="g")
+    def both(p, row):
+        u = row.latent("u", dist.Normal(0.0, 1.0), per="g")
+        state = row.latent("state", dist.Bernoulli(0.2 + 0.6 * row.previous("state", 0.5)))
+        row.draw("y", dist.Normal(u + p["shift"] * state, 1.0))
+
+    rows, paths = {"g": list("aaab"), "y": [0.3, 2.0, -1.0, 0.5]}, np.ndindex(2, 2, 2)
+    paths = np.array(list(paths))
+    priors = stats.bernoulli.pmf(paths, 0.2 + 0.6 * np.insert(1.0 * paths, 0, 0.5, 1)[:, :3])
+    given = stats.multivariate_normal(cov=np.eye(3) + 1).pdf(rows["y"][:3] - 1.5 * paths)
+    joint = priors.prod(axis=1) * given
+    assert_allclose(both.predict({"shift": 1.5}, "state", rows)[:3], joint @ paths / joint.sum())
+
+
 def test_a_class_for_each_sequence():
     @pmle.story({"phi": pmle.real(2)}, **BY_SUBJECT)
     def classes(p, row):
@@ -215,6 +240,17 @@ def test_crossed_effects_beside_a_lag_are_a_multivariate_normal():
     same = [np.equal.outer(*[table[name].to_numpy()] * 2) for name in ("subject", "trial")]
     expected = stats.multivariate_normal(cov=np.eye(11) + 0.49 * same[0] + 0.16 * same[1])
     assert_allclose(crossed.log_prob({"phi": 0.5}, table), [expected.logpdf(gaps)])
+
+
+def test_capture_histories_are_given_their_first_capture():
+    @pmle.story({"lives": pmle.unit_interval()}, sequence="bird", condition_on=1)
+    def recapture(p, row):
+        chance = jnp.where(row.first, 1.0, p["lives"] * row.previous("alive", 1))
+        row.draw("seen", dist.Bernoulli(0.6 * row.latent("alive", dist.Bernoulli(chance))))
+
+    rows = {"bird": list("aaabbbc"), "seen": [1, 0, 1, 1, 1, 0, 1]}
+    expected = [0.7 * 0.4 * 0.7 * 0.6, 0.7 * 0.6 * (1 - 0.7 * 0.6), 1]
+    assert_allclose(np.exp(recapture.log_prob({"lives": 0.7}, rows)), expected)
 
 
 def test_a_gap_that_no_later_row_needs_is_marginalised():

@@ -35,6 +35,8 @@ _RESIDENT_CELLS = 20_000
 """Fewer numbers than this reach compiled code faster as plain arguments than from the device."""
 _CHEAP_WORK = 1e5
 """In operations. A Hessian below this takes no longer than the call itself."""
+_LONG_LOOP_WORK = 3e4
+"""In operations. Beyond this, a loop over a sequence has its Hessian sooner from gradients."""
 _CHEAP_BESIDE_COMPILING = 1e8
 """In operations. Below this, all of a fit's Hessians cost less than compiling an integral again."""
 _DIFFERENCED_CELLS = 100_000
@@ -169,7 +171,7 @@ class ModelObjective(Objective):
         dwarfed = program.slow_to_compile and work * program.effort < _CHEAP_BESIDE_COMPILING
         # A mixture is recognised from exact curvatures, and its many starts repay compiling them.
         one_short_climb = self.cost < _DIFFERENCED_CELLS and not (program.mixes or program.may_mix)
-        is_loop = program.loops and work >= _CHEAP_WORK and not program.mixes
+        is_loop = program.loops and work >= _LONG_LOOP_WORK and not program.mixes
         self.prefers_differences = has_choice and (is_loop or (dwarfed and one_short_climb))
         """Whether differencing the gradient is quicker than compiling second derivatives."""
         # Otherwise a small model's gradient comes from its Hessian's program, which saves another.

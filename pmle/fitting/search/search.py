@@ -144,7 +144,17 @@ class Search:
             count = max(affordable, _SAMPLE_ROWS_PER_COORDINATE * size)
             if (sample := self.problem.rows.subsample(count, self._rng())) is not None:
                 return self._run_from_sample(self.problem.replace(rows=sample), z, given)
+            if (beginning := self._beginning()) is not None:
+                return self._run_from_sample(beginning, z, given)
         return self._run_starts(z, given)
+
+    def _beginning(self) -> Problem | None:
+        """The early rows of long sequences. They need not be typical, so only guide one climb."""
+        problem, rows = self.problem, self.problem.rows
+        if self.options.starts != 1 or not problem.program.loops or rows.integral or rows.streamed:
+            return None
+        beginning = rows.sketch(problem, _SAMPLE_RANGE[0], self.options.seed, None)
+        return None if beginning.rows is rows else beginning
 
     def _run_starts(self, z: np.ndarray, given: np.ndarray) -> Outcome:
         return Multistart(self.objective, self._whole, self.climber, self.judge).run(z, given)

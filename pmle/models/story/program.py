@@ -92,8 +92,7 @@ class RowProgram(Program):
 
     def _has_glm_draws(self) -> bool:
         function, variables = self.graphs.function, self.trace.variables
-        links = self.plan.links
-        if links.chain or not set(links.carries) <= self.trace.settled_carries():
+        if not set(self.plan.links.carries) <= self.trace.settled_carries():
             return False
         inputs = [linearity.CONSTANT] * len(function.constants)
         inputs += linearity.of_parameters(self.layout)

@@ -28,7 +28,7 @@ from pmle.models.story.sequence.ordering import Sequencing
 from pmle.models.story.variables import Form, Variable
 from pmle.models.tracing import checks
 from pmle.models.tracing.overflow import Span, span_of
-from pmle.models.tracing.reading import Input, Inputs, Reader, Reading
+from pmle.models.tracing.reading import Input, Inputs, Names, Reader, Reading
 from pmle.numerics.arrays import Params
 from pmle.params.modules import restored
 
@@ -351,17 +351,19 @@ def reader(
     An absent column is taken to hold numbers, unless it is named in `as_text`.
     """
 
-    kinds: Kinds = {}
+    # The types of the carries depend on which whole numbers are taken as floats.
+    known: dict[Names, Kinds] = {}
 
     def run(params: Params, inputs: Inputs) -> tuple[object, Notes]:
+        kinds = known.setdefault(inputs.floats, {})
         for _ in range(_MOST_RUNS):
-            recorder = run_once(params, inputs)
+            recorder = run_once(params, inputs, kinds)
             kinds.update(found := recorder.finish())
             if found == recorder.memory.kinds:
                 return recorder.results, recorder.notes
         raise ModelError(f"the carries of {model.name} have other types each time that it runs")
 
-    def run_once(params: Params, inputs: Inputs) -> _Recorder:
+    def run_once(params: Params, inputs: Inputs, kinds: Kinds) -> _Recorder:
         notes = Notes(model, methods)
         recorder = _Recorder(notes, data, as_text, params, inputs, kinds)
         try:

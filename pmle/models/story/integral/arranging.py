@@ -53,7 +53,7 @@ def arrange(inputs: RowInputs, within: Relation) -> tuple[Design, dict[str, np.n
     while crossed and not has_series and all(nests(crossed[0], other) for other in crossed):
         nested.append(crossed.pop(0))
     crossed.sort(key=lambda level: -level.size * (groups[level.key].max() + 1))
-    design = Design(*map(tuple, (inside, nested, crossed, outside)))
+    design = Design(tuple(inside), tuple(nested), tuple(crossed), tuple(outside))
     if design.continuous and inputs.plan.links.are_hidden:
         design, groups[_SEQUENCE] = replace(design, linked=_SEQUENCE), inputs.sequences.codes
     if crossed:

@@ -108,7 +108,8 @@ class Predictor:
         # A group's class has no centre, so it is always averaged over.
         held = dict.fromkeys(v.name for v in others if v.coordinates and not average)
         groups = {grouping_of_series(v): np.arange(count) for v in others if v.name not in held}
-        ignored, context = [hidden] if hidden else [], Context.apart(count)
+        ignored = [hidden] if hidden else []
+        context = Context.apart(count) if trace.sequencing else None
         read = functools.partial(RowInputs, trace, data, count, ignored=ignored, context=context)
         inputs = read(needs=needs, held=held, groups=groups)
         if inputs.pasts_read() or key(FIRST, "value") in inputs.arrays:
@@ -129,7 +130,7 @@ class Predictor:
                 f"leave out {listing(map(repr, self.given))}, or use fit.posterior"
             )
         ask = functools.partial(Query, trace, self.params, data, count, known, hidden=ignored)
-        return ask(needs=needs, held=held, groups=groups, context=trace.sequencing and context)
+        return ask(needs=needs, held=held, groups=groups, context=context)
 
     def _notes(self, query: Query) -> tuple[str, ...]:
         inputs, variables = query.rows.inputs, self.trace.variables

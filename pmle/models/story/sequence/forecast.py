@@ -92,7 +92,8 @@ def _future_rows(
         if name in columns and (columns[name].as_given() != last.as_given()).any():
             raise DataError(f"each sequence must stay in its group of {name!r} in a forecast")
         columns[name] = last
-    for name in (name for name in trace.covariates if name not in columns):
+    read = set().union(*trace.parents.values())
+    for name in (name for name in trace.covariates if name in read - columns.keys()):
         raise DataError(
             f"{absent_error(name, table.names)} The story reads it, so forecast needs a table of "
             "the future rows in place of a number of steps."

@@ -9,7 +9,7 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TypedDict, Unpack
 
 import jax
@@ -91,7 +91,7 @@ def _is_latent(trace: StoryTrace, name: str) -> bool:
     return trace.variables[name].role == "latent"
 
 
-def along_points(query: Query, rows: np.ndarray, *functions: object) -> list[PyTree]:
+def along_points(query: Query, rows: np.ndarray, *functions: Callable[..., PyTree]) -> list[PyTree]:
     """For some rows of a query on whole sequences: their points, and `recursion`'s results there.
 
     The list has the points' cells, their log-weights, and then a result for each function.

@@ -48,7 +48,7 @@ class Context:
         """The context of copies of some rows, given the number of the copy that each is in."""
 
         def of_rows(mask: Mask) -> Mask:
-            return mask[rows] if mask.ndim else mask
+            return mask[rows] if isinstance(mask, np.ndarray) else mask
 
         return replace(
             self,

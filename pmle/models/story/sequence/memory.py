@@ -6,7 +6,7 @@ first row. The story is run again if the guess proves wrong.
 """
 
 import datetime
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
 import jax
@@ -28,7 +28,7 @@ class Kind:
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    levels: tuple[Label, ...] | None = None
+    levels: tuple[Hashable, ...] | None = None
 
 
 Kinds = dict[str, Kind]

@@ -127,7 +127,7 @@ def read_sequences(
             tied = (data[order].describe((int(one),)) for one in (found.before[row], row))
             hint = "If the rows are several sequences, name the column of those in sequence=."
             raise DataError(
-                f"order={order!r} has ties{describe(model, data, row)}: {' and '.join(tied)}. "
+                f"order={order!r} has ties{describe(model, data, int(row))}: {' and '.join(tied)}. "
                 f"{'Give each row a time of its own.' if sequence else hint}"
             )
     return found
