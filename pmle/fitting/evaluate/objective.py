@@ -170,8 +170,9 @@ class ModelObjective(Objective):
         has_choice = on_cpu() and self.size > 0 and is_plain and program.traceable
         dwarfed = program.slow_to_compile and work * program.effort < _CHEAP_BESIDE_COMPILING
         # A mixture is recognised from exact curvatures, and its many starts repay compiling them.
-        one_short_climb = self.cost < _DIFFERENCED_CELLS and not (program.mixes or program.may_mix)
-        is_loop = program.loops and work >= _LONG_LOOP_WORK and not program.mixes
+        is_single = not (program.mixes or program.may_mix)
+        one_short_climb = self.cost < _DIFFERENCED_CELLS and is_single
+        is_loop = program.loops and work >= _LONG_LOOP_WORK and is_single
         self.prefers_differences = has_choice and (is_loop or (dwarfed and one_short_climb))
         """Whether differencing the gradient is quicker than compiling second derivatives."""
         # Otherwise a small model's gradient comes from its Hessian's program, which saves another.

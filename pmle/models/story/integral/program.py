@@ -132,7 +132,7 @@ class UnitProgram(Program):
         def integrate(joint: Joint) -> tuple[Array]:
             peak = joint.peak(jnp.full(joint.shape, START))
             rule = hermite(self.points) if self.points > 1 else None
-            if self.loops and self.points >= SEQUENCE_POINTS:
+            if self.loops and self.points >= SEQUENCE_POINTS and self.design.dimensions > 1:
                 # So long a rule hardly depends on where its nodes lie, so they need not move with
                 # the parameters. That spares third derivatives of the loop.
                 return (integrals(joint, peak.point, peak.local, peak.failure, rule),)
