@@ -50,8 +50,7 @@ def map_named(
     """Apply `function(dotted name, leaf)` over nested parameters, keeping their order."""
 
     def inside(key: object, child: PyTree) -> PyTree:
-        own = name if is_nnx_variable(tree) else f"{name}.{key}" if name else str(key)
-        return map_named(function, child, own, is_leaf=is_leaf)
+        return map_named(function, child, f"{name}.{key}" if name else str(key), is_leaf=is_leaf)
 
     if is_dict(tree):
         return {key: inside(key, value) for key, value in tree.items()}

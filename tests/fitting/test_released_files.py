@@ -3,11 +3,13 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import pmle
 from pmle.fitting.storage import archive
+from tests.fitting import released_modules
 from tests.fitting.released_models import CHECKPOINTS, STEPS_DONE, cases
 
 FOLDER = Path(__file__).parent / "format_1"
@@ -57,3 +59,18 @@ def test_a_checkpoint_resumes(name, tmp_path, monkeypatch):
     done = STEPS_DONE[name] + 1
     assert_allclose(fit.trace[:done] + 1e-9, recorded[:done], rtol=0, atol=1e-12)
     assert_allclose(fit.to_dict()["value"], RECORDED["log_joint"]["value"], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "powers"), [("equinox_floats", [0, 1, 2]), ("equinox_whole", [0, 1]), ("nnx", [1])]
+)
+def test_a_module_opens_and_keeps_its_parameters(name, powers, tmp_path):
+    model, data = released_modules.MODELS[name](), released_modules.DATA
+    design = data["x"][:, None] ** powers
+    least_squares = design @ np.linalg.lstsq(design, data["y"])[0]
+    loaded = pmle.load(FOLDER / f"{name}.pmle", model, data)
+    loaded.save(tmp_path / "again")
+    fits = [loaded, pmle.load(tmp_path / "again", model)]
+    for fit in fits if name == "equinox_whole" else [*fits, pmle.fit(model, data)]:
+        assert fit.names == loaded.names
+        assert_allclose(fit.predict("y", {"x": data["x"]}), least_squares, rtol=1e-6)

@@ -72,7 +72,10 @@ CASES = {
     "nnx": (
         squashed_nnx,
         lambda net, x: net(x),
-        ["net.parts.line.bias[0]", "net.parts.line.kernel[0,0]", "net.parts.line.kernel[1,0]"],
+        [
+            f"net.parts.line.{n}"
+            for n in ("bias.value[0]", "kernel.value[0,0]", "kernel.value[1,0]")
+        ],
     ),
     "linen": (
         lambda: LINEN.init(jax.random.key(0), X[0]),
@@ -134,3 +137,17 @@ def test_an_nnx_variable_that_two_layers_share_is_refused():
     tied.twin = tied.parts.line
     with pytest.raises(pmle.ModelError, match=r"net.twin.bias are one shared variable"):
         pmle.log_joint({"net": tied})(lambda p, data: 0.0)
+
+
+def test_a_record_of_numbers_keeps_its_sizes_and_indices():
+    class Record(eqx.Module):
+        base: float
+        slopes: np.ndarray
+        count: int
+        order: np.ndarray
+
+    def mean(net, x):
+        return net.base + jnp.tanh(x)[net.order][: net.count] @ net.slopes
+
+    fit = pmle.fit(regression_on(Record(0, np.zeros(2), 2, np.arange(2)), mean), DATA)
+    np.testing.assert_allclose(fit.to_dict()["value"][:-1], OLS.params, rtol=1e-6)

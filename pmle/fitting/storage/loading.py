@@ -16,9 +16,11 @@ from pmle.fitting.groups.results import Results
 from pmle.fitting.record import Fit, estimation_of
 from pmle.fitting.storage import archive
 from pmle.models import identity, probing
+from pmle.models.definition import Recent
 from pmle.models.model import Model, definition_of, redefined
 from pmle.models.story.integral.effects import Effects
 from pmle.numerics.settings import pmle_settings
+from pmle.params.modules import is_any_kept, with_every_leaf
 from pmle.verdict.findings import Finding, Verdict
 
 Record = dict[str, Any]
@@ -89,10 +91,12 @@ def _from_format_1(kind: str, content: Record) -> Record:
 
 
 def _matched(model: Model, content: Record, saved: Saved) -> Model:
+    definition = definition_of(model)
     try:
-        return redefined(
-            model, identity.restore(definition_of(model), content["model"], saved.probe)
-        )
+        if is_any_kept(definition.declarations, content["model"]["outline"]["parameters"]):
+            declarations = with_every_leaf(definition.declarations)
+            definition = definition.replace(declarations=declarations, recent=Recent())
+        return redefined(model, identity.restore(definition, content["model"], saved.probe))
     except (DataError, ModelError) as error:
         raise ModelError(
             f"{saved.path} holds a fit of {content['model']['name']}, and {model.name} does not "
