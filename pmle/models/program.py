@@ -170,9 +170,9 @@ class Program(ABC):
         """Like `compiled`, for code that passes over the rows only once."""
         return self._jitted(jit_for_few_runs, function, static)
 
-    def traced_once(self, function: Function) -> Function:
-        """`function(program, ...)` for use within compiled code, which may call it many times."""
-        return self._jitted(jax.jit, function, ())
+    def traced_once(self, function: Function, *static: Hashable) -> Function:
+        """`function(program, *static, ...)` for compiled code, which may call it many times."""
+        return self._jitted(jax.jit, function, static)
 
     def _jitted(
         self, jit: Callable[[Function], Function], function: Function, static: tuple[Hashable, ...]

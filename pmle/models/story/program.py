@@ -195,11 +195,13 @@ class RowProgram(Program):
         return elimination.eliminate(self.factors(params, cells), order, keep)
 
     def terms(self, params: Params, arrays: PyTree) -> Array:
-        return self.traced_once(RowProgram._row_terms)(params, arrays)
+        if not self.plan.links:
+            return self.traced_once(RowProgram._row_terms)(params, arrays)
+        # Implicit derivatives pay for a Hessian, but are slow to compile within an integral.
+        implicit = self.highest_derivative > 1 and not self.plan.integrated and self.has_hessian
+        return self.traced_once(recursion.terms, implicit)(params, arrays).ravel()
 
     def _row_terms(self, params: Params, arrays: Cells) -> Array:
-        if self.plan.links:
-            return recursion.terms(self, params, arrays).ravel()
         return jax.vmap(self.row_term, (None, 0))(params, arrays)
 
     def piece_terms(self, params: Params, part: Part) -> Array:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from pmle.models.problem import Part
 from pmle.models.story.replay import Replay
@@ -18,7 +19,7 @@ from pmle.models.story.sequence.links import Links
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import FIRST, Cells, key
 from pmle.models.tracing import graph
-from pmle.numerics import chains, lookups
+from pmle.numerics import chains, lookups, recurrences
 from pmle.numerics.arrays import Params, PyTree
 
 if TYPE_CHECKING:
@@ -26,6 +27,10 @@ if TYPE_CHECKING:
 
 POINT = "point:"
 """The prefix of a cell that has a value for each point of a posterior, on an axis of its own."""
+_MOST_IMPLICIT = 4
+"""Implicit derivatives take a matrix for each row, so they suit only a state of so few numbers."""
+_FEWEST_IMPLICIT_STEPS = 512
+"""In a shorter loop, they save less time than they take to compile."""
 
 
 def _each_row(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -68,19 +73,35 @@ def stages(trace: StoryTrace, links: Links) -> tuple[list[list[str]], list[str]]
     return sets, waiting
 
 
-def _with_pasts(program: "RowProgram", params: Params, cells: Cells) -> Cells:
-    """The cells, with the previous values of the carries that do not depend on the chain."""
+def _with_pasts(
+    program: "RowProgram", params: Params, cells: Cells, *, implicit: bool = False
+) -> Cells:
+    """The cells, with the previous values of the carries that do not depend on the chain.
+
+    With `implicit`, a long loop of a few real numbers is one of `recurrences`.
+    """
     sets, waiting = stages(program.trace, program.plan.links)
     for ready in sets:
         cells = cells | _shifted(_each_row(functools.partial(_left, program, ready, params))(cells))
     if not waiting:
         return cells
 
+    (steps, lanes), blank = cells[key(FIRST, "value")].shape, blank_pasts(program, waiting, ())
+    flat, unravel = ravel_pytree(blank)
+    is_small = len(flat) <= _MOST_IMPLICIT and all(x.dtype == float for x in blank.values())
+    if implicit and is_small and steps >= _FEWEST_IMPLICIT_STEPS:
+
+        def advance(state: Array, row: Cells) -> Array:
+            return ravel_pytree(_left(program, waiting, params, row | unravel(state)))[0]
+
+        start = jnp.zeros((len(flat), lanes))
+        states = recurrences.states(jax.vmap(advance, (1, 0), 1), start, cells)
+        return cells | jax.vmap(jax.vmap(unravel, 1))(states)
+
     def step(pasts: Cells, row: Cells) -> tuple[Cells, Cells]:
         return jax.vmap(functools.partial(_left, program, waiting, params))(row | pasts), pasts
 
-    start = blank_pasts(program, waiting, cells[key(FIRST, "value")].shape[1:])
-    return cells | jax.lax.scan(step, start, cells)[1]
+    return cells | jax.lax.scan(step, blank_pasts(program, waiting, (lanes,)), cells)[1]
 
 
 def blank_pasts(program: "RowProgram", carries: Sequence[str], shape: tuple[int, ...]) -> Cells:
@@ -105,11 +126,11 @@ def _forward(moves: Array, cells: Cells) -> tuple[Array, Array]:
     return jax.vmap(chains.filtered, 1, 1)(moves, cells[key(FIRST, "value")])
 
 
-def terms(program: "RowProgram", params: Params, cells: Cells) -> Array:
-    """The log-likelihood of each row, given the rows before it."""
+def terms(program: "RowProgram", implicit: bool, params: Params, cells: Cells) -> Array:
+    """The log-likelihood of each row, given the rows before it. See `_with_pasts` on `implicit`."""
     if program.plan.links.chain:
         return _forward(_moves(program, params, cells), cells)[1]
-    cells = _with_pasts(program, params, cells)
+    cells = _with_pasts(program, params, cells, implicit=implicit)
     return _each_row(functools.partial(program.row_term, params))(cells)
 
 

@@ -1,12 +1,12 @@
-"""Selections give what the lookups that they replace would, out of range too."""
+"""The quicker forms of lookups and recurrences give what JAX's own do."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
-from pmle.numerics import lookups
+from pmle.numerics import lookups, recurrences
 
 
 @pytest.mark.parametrize(
@@ -30,3 +30,22 @@ def test_a_selection_is_the_lookup(function):
     assert_array_equal(jax.jit(selecting)(indices), expected)
     graph = str(jax.make_jaxpr(selecting)(indices))
     assert "gather" not in graph and "scatter" not in graph
+
+
+def test_a_recurrence_has_the_derivatives_of_its_loop():
+    inputs = np.random.default_rng(0).normal(size=(7, 3))
+
+    def by_scan(step, start, inputs):
+        return jax.lax.scan(lambda state, each: (step(state, each), state), start, inputs)[1]
+
+    def curvature(states):
+        def total(p):
+            def step(state, x):
+                return jnp.stack([jnp.tanh(p[0] * state[1] + x), p[1] * state[0] * state[1] + x])
+
+            return jnp.sin(states(step, jnp.ones((2, 3)), inputs)).sum()
+
+        with jax.enable_x64():
+            return jax.jit(jax.hessian(total))(np.array([0.7, -0.4]))
+
+    assert_allclose(curvature(recurrences.states), curvature(by_scan), rtol=1e-12)
