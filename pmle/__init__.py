@@ -11,15 +11,15 @@ from pmle.fitting.groups.each import fit_each
 from pmle.fitting.groups.fits import Fits
 from pmle.fitting.record import Fit
 from pmle.fitting.storage.loading import load
-from pmle.inference.bootstrap import bootstrap
-from pmle.inference.comparison import compare, lr_test
+from pmle.inference.comparing.comparison import compare, lr_test
+from pmle.inference.comparing.evidence import log_evidence
+from pmle.inference.comparing.validation import cross_validate
 from pmle.inference.conjugacy import conjugate
-from pmle.inference.evidence import log_evidence
 from pmle.inference.goodness import goodness_of_fit
 from pmle.inference.hypotheses import anova, wald_test
-from pmle.inference.prediction import prediction
-from pmle.inference.profile import profile
-from pmle.inference.validation import cross_validate
+from pmle.inference.predictions.prediction import prediction
+from pmle.inference.profiles.profile import profile
+from pmle.inference.resampling.bootstrap import bootstrap
 from pmle.inference.wald import wald
 from pmle.models.formula.linear import linear
 from pmle.models.log_joint.decorator import log_joint

@@ -17,8 +17,8 @@ from pmle.fitting.outcome import Outcome, of_log_joint, of_story, outcome
 from pmle.fitting.record import Fit, estimation_of
 from pmle.fitting.report import Report, Reported, fixed
 from pmle.fitting.smoothness import smoothness
-from pmle.inference.replicates import Simulation, fit_replicates, replicate_rows
 from pmle.inference.requirements import require_likelihood, require_maximum
+from pmle.inference.resampling.replicates import Simulation, fit_replicates, replicate_rows
 from pmle.models.log_joint.rows import WholeData
 from pmle.models.problem import RowSource
 from pmle.models.story.inputs import RowInputs, row_count

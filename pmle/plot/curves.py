@@ -18,9 +18,9 @@ from pmle.errors import ModelError
 from pmle.fitting.estimation import Estimation
 from pmle.fitting.outcome import Outcome, outcome
 from pmle.fitting.record import Fit
-from pmle.inference.columns import FittedColumns
-from pmle.inference.grid import grid
-from pmle.inference.prediction import column_names, prediction
+from pmle.inference.predictions.columns import FittedColumns
+from pmle.inference.predictions.grid import grid
+from pmle.inference.predictions.prediction import column_names, prediction
 from pmle.inference.requirements import require_estimates
 from pmle.inference.wald import wald
 from pmle.models.definition import Labels

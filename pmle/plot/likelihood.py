@@ -9,9 +9,9 @@ from scipy.interpolate import PchipInterpolator
 from pmle.errors import ModelError, listing
 from pmle.fitting.estimates import Estimates, row_names
 from pmle.fitting.record import Fit
-from pmle.inference import profile as profiles
+from pmle.inference.profiles import profile as profiles
+from pmle.inference.profiles.surface import surface
 from pmle.inference.requirements import require_estimates, require_likelihood, require_maximum
-from pmle.inference.surface import surface
 from pmle.inference.wald import wald
 from pmle.numerics.settings import pmle_settings
 from pmle.params.transforms import link_slope

@@ -81,7 +81,7 @@ def test_random_intercepts_match_the_analysis_of_variance(teams, monkeypatch):
 
 
 def test_replicates_on_a_boundary_keep_their_places(teams, monkeypatch):
-    monkeypatch.setattr("pmle.inference.replicates._MOST_WAITING", 1)
+    monkeypatch.setattr("pmle.inference.resampling.replicates._MOST_WAITING", 1)
     monkeypatch.setattr("pmle.fitting.batch._BLOCK_CELLS", 1000)
     fit = pmle.fit(pmle.iid(dist.Poisson), [0] * 9 + [1])
     found = pmle.bootstrap(fit, "rate", n=150)

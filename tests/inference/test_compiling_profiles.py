@@ -77,7 +77,7 @@ def test_a_smooth_profile_of_many_rows_needs_no_full_refit(monkeypatch):
         lambda p, row: row.draw("y", dist.Normal(row["x"] @ p["b"], p["sd"]))
     )
     fit = pmle.fit(model, {"x": x, "y": y})
-    monkeypatch.delattr("pmle.inference.penalised.refit")
+    monkeypatch.delattr("pmle.inference.profiles.penalised.refit")
     with compilations() as seen:
         found = pmle.profile(fit, "b")
     assert not seen

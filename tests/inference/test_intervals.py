@@ -12,7 +12,7 @@ from scipy import optimize, stats
 import pmle
 from pmle import dist
 from pmle.fitting.record import estimation_of
-from pmle.inference import label_switching
+from pmle.inference.resampling import label_switching
 from tests.helpers import quiet_fit, reference
 from tests.reference_models import INDEPENDENT
 

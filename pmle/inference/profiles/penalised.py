@@ -20,7 +20,7 @@ from pmle.errors import DataError, ModelError
 from pmle.fitting.estimation import NEAR_EDGE
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.solve import refit
-from pmle.inference.continuation import Accuracy, Maximum, Prediction, correct
+from pmle.inference.profiles.continuation import Accuracy, Maximum, Prediction, correct
 from pmle.inference.quantity import Quantity, compiled
 from pmle.models.tracing.traced import Traced, trace
 from pmle.numerics.arrays import EitherArray

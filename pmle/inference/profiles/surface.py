@@ -10,8 +10,8 @@ import numpy as np
 from scipy.interpolate import RectBivariateSpline
 
 from pmle.fitting.estimation import Estimation
-from pmle.inference.continuation import FOR_PICTURES
-from pmle.inference.penalised import ProfilePoint, Profiler
+from pmle.inference.profiles.continuation import FOR_PICTURES
+from pmle.inference.profiles.penalised import ProfilePoint, Profiler
 from pmle.inference.quantity import Quantity
 from pmle.inference.requirements import require_not_integrated
 from pmle.params.transforms import link, link_slope, unlink

@@ -11,15 +11,15 @@ from pmle.fitting.estimates import Estimates, fields_of
 from pmle.fitting.record import Fit, estimation_of
 from pmle.fitting.sandwich import cluster_notes
 from pmle.fitting.search.mixtures import is_mixture
-from pmle.inference import label_switching
 from pmle.inference.quantity import Of, Quantity
-from pmle.inference.replicates import Resampling, Scheme, Simulation, fit_replicates
 from pmle.inference.requirements import (
     check_level,
     require_estimates,
     require_likelihood,
     require_maximum,
 )
+from pmle.inference.resampling import label_switching
+from pmle.inference.resampling.replicates import Resampling, Scheme, Simulation, fit_replicates
 from pmle.models.story.sources import StoryRows
 from pmle.numerics.arrays import PyTree
 from pmle.numerics.settings import pmle_settings

@@ -12,8 +12,8 @@ from pmle.data.column import Column, to_column
 from pmle.data.dataset import Dataset, Selection, View
 from pmle.data.labels import lookup_key, positions
 from pmle.errors import DataError, ModelError, listing
-from pmle.inference import nesting
-from pmle.inference.columns import FittedColumns
+from pmle.inference.predictions import nesting
+from pmle.inference.predictions.columns import FittedColumns
 from pmle.models.story.inputs import row_count
 
 _MOST_ROWS = 2_000_000

@@ -12,8 +12,9 @@ from pmle.errors import FitWarning, ModelError, listing, suggestion
 from pmle.fitting.estimates import Estimates, fields_of
 from pmle.fitting.groups.fits import Fits
 from pmle.fitting.record import Fit
-from pmle.inference.continuation import for_interval
-from pmle.inference.penalised import Profiler
+from pmle.inference.profiles.continuation import for_interval
+from pmle.inference.profiles.penalised import Profiler
+from pmle.inference.profiles.walk import Walk
 from pmle.inference.quantity import Of, Quantity
 from pmle.inference.requirements import (
     check_level,
@@ -23,7 +24,6 @@ from pmle.inference.requirements import (
     require_not_integrated,
 )
 from pmle.inference.stacking import for_each_group
-from pmle.inference.walk import Walk
 from pmle.numerics.settings import pmle_settings
 
 BETTER = 1e-4

@@ -6,7 +6,7 @@ import functools
 import numpy as np
 from scipy.optimize import brentq
 
-from pmle.inference.penalised import ProfilePoint, Profiler
+from pmle.inference.profiles.penalised import ProfilePoint, Profiler
 from pmle.params.transforms import link, link_slope, unlink
 
 _MOST_STRIDES = 60

@@ -14,8 +14,8 @@ from pmle.fitting.estimation import Estimation
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.record import Fit, estimation_of
 from pmle.fitting.report import Report, Reported, fixed
+from pmle.inference.comparing.same_data import require_same_data
 from pmle.inference.requirements import require_likelihood
-from pmle.inference.same_data import require_same_data
 from pmle.models.program import Program
 from pmle.numerics.settings import pmle_settings
 

@@ -18,9 +18,9 @@ from pmle.data.column import Column
 from pmle.data.dataset import Dataset, as_dataset
 from pmle.errors import DataError, ModelError
 from pmle.fitting.estimation import Estimation
-from pmle.inference import grid
-from pmle.inference.columns import FittedColumns
 from pmle.inference.derived import Derivable, Derived
+from pmle.inference.predictions import grid
+from pmle.inference.predictions.columns import FittedColumns
 from pmle.models.formula.design import Design
 from pmle.models.formula.learning import require_numbers
 from pmle.models.story.definition import StoryDefinition
