@@ -82,17 +82,21 @@ class StandIn(Column):
         return jnp.all(jnp.abs(self.actual) <= _LARGEST_WHOLE if self.kind == "i" else True)
 
 
-def with_stand_ins(arrays: object) -> Dataset:
+def with_stand_ins(arrays: object, order: Sequence[Hashable] = ()) -> Dataset:
     """The data with a `StandIn` for each column of numbers that is traced or has a NaN.
 
     A NaN is then no missing cell, so that a result does not depend on whether it was traced.
+    JAX sorts a dict's keys, so the columns are put back in the `order` given, if it has them all.
     """
 
     def given(name: Hashable, source: Any) -> object:
         return StandIn.of(name, jnp.asarray(source)) if is_traced(source) else source
 
     if isinstance(arrays, Mapping):
-        data = Dataset({name: given(name, each) for name, each in flattened(arrays).items()})
+        columns = flattened(arrays)
+        names = [name for name in order if name in columns]
+        names = names if len(names) == len(columns) else list(columns)
+        data = Dataset({name: given(name, columns[name]) for name in names})
     else:
         data = Dataset(given(BARE, arrays))
 

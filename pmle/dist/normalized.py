@@ -25,13 +25,20 @@ from pmle.numerics.normalizing.mesh import Mesh, Outcome, default_panels, integr
 _FEWEST_PANELS = 12
 
 _FAILURES = {
-    Outcome.UNDEFINED: "log_f is NaN or infinite there, as the log of a negative number is",
+    Outcome.UNDEFINED: (
+        "log_f is NaN or infinite there, as the log of a negative number is, or a formula that "
+        "overflows"
+    ),
     Outcome.DIVERGENT: "its integral diverges, or converges too slowly to be computed",
     Outcome.INACCURATE: (
         "its integral is not accurate enough. If log_f has very many peaks or steps, raise "
         "panels=. If it varies only in the last digits of x, measure x from a nearer origin"
     ),
 }
+MISSED_PEAK = (
+    "a much finer grid shows a narrow peak that the quadrature missed. Write the peak in terms of "
+    "x - centre, or give it a component of its own in a Mixture"
+)
 
 
 class Normalized(Distribution):
@@ -76,7 +83,13 @@ class Normalized(Distribution):
         low, high = -math.inf if low is None else low, math.inf if high is None else high
         super().__init__(low=low, high=high)
         check_ends("Normalized", low, high)
-        f = Integrand.of(log_f)
+        try:
+            f = Integrand.of(log_f)
+        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+            raise ModelError(
+                "Normalized's log_f must be JAX code: use jax.numpy in place of NumPy or math, and "
+                "jnp.where in place of if"
+            ) from error
         mesh = integrate(f, as_float(low), as_float(high), panels or default_panels(f))
         vars(self).update(_f=f, _mesh=mesh)
         self._check()
@@ -87,17 +100,22 @@ class Normalized(Distribution):
     def _check(self) -> None:
         if "_mesh" not in vars(self) or is_traced(self._mesh):
             return
-        outcomes, log_total = np.asarray(self._mesh.outcome), np.asarray(self._mesh.log_total)
-        for place in map(tuple, np.argwhere(np.atleast_1d(~np.isfinite(log_total)))[:1]):
-            outcome, low, high = (
+        log_total = np.asarray(self._mesh.log_total)
+        is_bad = ~np.isfinite(log_total)
+        if not is_bad.any():
+            accepted = np.sqrt(np.sqrt(np.finfo(log_total.dtype).eps))
+            is_bad = np.asarray(self._mesh.densely(self._f)) > log_total + accepted
+        for place in map(tuple, np.argwhere(np.atleast_1d(is_bad))[:1]):
+            outcome, total, low, high = (
                 np.broadcast_to(array, np.atleast_1d(log_total).shape)[place]
-                for array in (outcomes, self.low, self.high)
+                for array in (self._mesh.outcome, log_total, self.low, self.high)
             )
-            why = _FAILURES.get(Outcome(outcome), "log_f is -inf wherever it was tried")
+            why = MISSED_PEAK if np.isfinite(total) else "log_f is -inf wherever it was tried"
+            why = _FAILURES.get(Outcome(outcome), why) if low < high else "low must be below high"
             where = f" at [{listing(place)}]" if log_total.ndim else ""
+            where += " in float32" * (log_total.dtype == np.float32)
             raise ModelError(
-                f"log_f cannot be normalised from {low:g} to {high:g}{where}: "
-                f"{why if low < high else 'low must be below high'}"
+                f"log_f cannot be normalised from {low:.12g} to {high:.12g}{where}: {why}"
             )
 
     def _numeric(self) -> list[tuple[str, Value, Support]]:
@@ -185,7 +203,7 @@ class Normalized(Distribution):
                 value = sign * as_float(f(x)).reshape(*batch, -1)[..., element]
                 density = family._f(x)
                 weighted = density + safe_log(jnp.where(value < 0, 0.0, value))
-                return jnp.where(density == -jnp.inf, density, weighted)
+                return jnp.where(jnp.isfinite(density), weighted, -jnp.inf)
 
             return Integrand.of(log_f)
 

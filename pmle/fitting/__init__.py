@@ -13,7 +13,8 @@
 - `outcome` holds a draw against its fitted distribution in each row, for `residuals` and plots.
 - `export` hands a model on to other JAX code, as a log-density or as a fit that can be traced.
 - `remarks` and `summary` put a fit into words, `report` lays out any table, and `storage` writes a
-  fit to a file. `roughness` adds what noise in a user's solver or integral means for the verdict.
+  fit to a file. `roughness` adds what noise in a user's solver or integral means for the verdict,
+  and `normalizers` checks the constants of `Normalized` densities.
 
 A *root* of a covariance C is a matrix R for which R R' = C. The `spread` is such a root on the
 scale of the user's parameters.

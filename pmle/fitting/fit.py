@@ -13,7 +13,7 @@ import optax
 
 from pmle.data.binding import Binding, reml_names
 from pmle.errors import FitWarning, MisplacedOption, ModelError, suggestion
-from pmle.fitting import remarks, roughness
+from pmle.fitting import normalizers, remarks, roughness
 from pmle.fitting.estimation import Computed, Estimation, frozen
 from pmle.fitting.evaluate.lacking import require_derivatives
 from pmle.fitting.evaluate.objective import ModelObjective
@@ -186,6 +186,7 @@ def fit_problem(
             verdict = sign.checked(objective, start, verdict)
     verdict = verdict.with_findings(roughness.about_noise(objective, verdict))
     verdict = verdict.with_findings([*noted, *remarks.about_constants(problem, verdict)])
+    verdict = verdict.with_findings(normalizers.about_missed_peaks(problem, verdict))
     restricted = objective.restricted
     if layout.latent.any():
         problem = problem.with_modes(objective.values(verdict.z)[layout.latent])

@@ -209,6 +209,12 @@ class Definition(ABC):
             "reads has, and this call needs to trace it again. Undo the change, or fit again."
         ) from cause
 
+    def traced_again(self, earlier: Traced) -> Traced:
+        """A new trace of the function, for the same form of data as one of this model's traces."""
+        reading = self.traces.find(lambda one: one.traced.structure is earlier.structure)
+        assert reading is not None
+        return self._trace_again(self._settings_of(reading))
+
     def reader(self, run: Callable[[Params, Inputs], tuple[object, Notes]]) -> Reader[Notes]:
         """What traces `run`, which calls the user's function and notes what it reads."""
         layout = self.layout()

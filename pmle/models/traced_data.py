@@ -58,9 +58,10 @@ def bind_traced(model: Definition, arrays: object, fitted: Definition | None) ->
     """Join the model to the arrays. `fitted` lends what it has learnt, if it is the same model."""
     if model.is_numeric:
         raise ModelError(f'maximize traces the model, and {model.name} has derivatives="numeric"')
-    data, learnt = with_stand_ins(arrays), model
+    learnt = model
     if fitted and fitted.function is model.function and fitted.declarations is model.declarations:
         learnt = fitted
+    data = with_stand_ins(arrays, learnt.fitted_columns if isinstance(learnt, LogJoint) else ())
     model = model.replace(levels=learnt.levels, unordered=learnt.unordered, designs=learnt.designs)
     model = model.for_new_fit()
     if isinstance(model, LogJoint):

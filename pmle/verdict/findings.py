@@ -98,7 +98,8 @@ class Cause(Enum):
     NO_PROGRESS = (
         "unfinished",
         "Progress stalled short of a maximum in {names}. Check the objective for jumps or lost "
-        "precision (pmle.dist is written to keep it), or give a better init.",
+        "precision (pmle.dist is written to keep it), or give a better init. A jnp.where has no "
+        "derivative where the branch that it does not take is NaN, so keep both branches finite.",
     )
 
 

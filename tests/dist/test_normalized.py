@@ -12,6 +12,7 @@ import pmle
 from pmle import dist
 from pmle.numerics.compiling import jit_for_few_runs
 from pmle.numerics.hoisting import hoisted
+from pmle.numerics.normalizing.integrand import Integrand
 
 INF = np.inf
 
@@ -135,6 +136,7 @@ def test_a_fit_with_a_covariate_matches_the_exponential():
             row.draw("x", family(jnp.exp(p["slope"] * row["t"])))
 
         found = pmle.fit(waits, data, starts=1)
+        assert not found.findings
         return found.params["slope"], found.stderr["slope"], found.log_likelihood
 
     unnormalised = fit(lambda rate: dist.Normalized(lambda x: -rate * x, 0.0, INF))
@@ -168,3 +170,57 @@ def test_refusals():
         jax.eval_shape(
             lambda b: dist.Mixture([0.5, 0.5], dist.Normalized(lambda x: b * x, 0, 1)), np.ones(2)
         )
+
+
+def test_a_formula_may_fail_only_where_there_is_no_mass():
+    # The logistic overflows harmlessly. Then mass is lost to overflow, and a density is negative.
+    power, rate, slope = np.transpose([(2, 0, 0), (1, 0.01, 0), (1, 1, -1 / 3)])
+
+    def log_f(x):
+        return jnp.log(jnp.exp(x) / (1 + jnp.exp(x)) ** power * (1 + slope * x)) - rate * x
+
+    found = jit_for_few_runs(lambda: dist.Normalized(log_f, 0, INF).log_normalizer())
+    assert_allclose(found(), [np.log(0.5), np.nan, np.nan], rtol=1e-9)
+
+
+def test_a_variance_about_no_mean_is_nan():
+    cauchy = jit_for_few_runs(
+        lambda: dist.Normalized(lambda x: -jnp.log1p(x**2), -INF, INF).expect(lambda x: x + np.nan)
+    )
+    assert np.isnan(cauchy())
+
+
+def test_a_branch_that_is_not_taken_has_no_derivative():
+    @jax.jit
+    def tail(x, a, n):
+        return jnp.where(x > -a, 0.0, n * jnp.log(n / a) - a**2 / 2 - n * jnp.log(n / a - a - x))
+
+    def crystal_ball(p):
+        f = Integrand.of(lambda x: tail(x, *p) - jnp.where(x < 9, x**2 / 2 * (x > -p[0]), 0.0))
+        return f(jnp.array([-3.0, 4.0])).sum()
+
+    def closed_form(p):
+        a, n = p
+        return n * jnp.log(n / (n - a**2 + 3 * a)) - a**2 / 2 - 8
+
+    for derivative in (jax.grad, jax.hessian):
+        found, expected = (
+            jit_for_few_runs(derivative(each))(np.array([1.2, 2.5]))
+            for each in (crystal_ball, closed_form)
+        )
+        assert_allclose(found, expected, rtol=1e-12)
+
+
+def test_a_missed_peak_is_refused_or_remarked_on():
+    def comb(x):  # Its four peaks have a mass of 1 each.
+        return jnp.logaddexp(0.0, jax.scipy.stats.norm.logpdf(x % 25, 7.3, 1e-3))
+
+    with pytest.raises(pmle.ModelError, match="a narrow peak that the quadrature missed"):
+        dist.Normalized(comb, 0, 100)
+
+    @pmle.story({})
+    def pulses(p, row):
+        row.draw("x", dist.Normalized(comb, 0, 100))
+
+    (remark,) = pmle.fit(pulses, {"x": np.linspace(0, 100, 1000)}).findings
+    assert remark.kind == "quadrature" and f"about {1000 * np.log(1.04):.2g}:" in remark.message

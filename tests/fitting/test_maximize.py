@@ -159,3 +159,16 @@ def test_what_traced_data_cannot_say_is_refused(formula, message):
 def test_it_needs_64_bits():
     with jax.enable_x64(False), pytest.raises(pmle.ModelError, match="64-bit mode"):
         pmle.maximize(pmle.iid(dist.Normal), X)
+
+
+def test_a_fit_restores_the_order_of_channels_that_jit_sorted():
+    @pmle.log_joint({"rate": pmle.positive(2)})
+    def channels(p, data):
+        pairs = zip(p["rate"], data.values(), strict=True)
+        return sum(dist.Poisson(rate).log_prob(each["count"]).sum() for rate, each in pairs)
+
+    runs = {"near": {"count": np.array([9, 12, 6])}, "far": {"count": np.array([3, 2])}}
+    fit = pmle.fit(channels, runs)
+    with jax.enable_x64():
+        best = jax.jit(lambda runs: pmle.maximize(channels, runs, init=fit))(runs)
+    np.testing.assert_allclose(best.params["rate"], [9, 2.5], rtol=1e-8)

@@ -19,7 +19,7 @@ from pmle.models.definition import Definition
 from pmle.models.formula.design import Design
 from pmle.models.formula.learning import Counted, Rows
 from pmle.models.latent_arrays import LatentArrays
-from pmle.models.log_joint.columns import ColumnArray, ColumnsRead
+from pmle.models.log_joint.columns import ColumnArray, ColumnsRead, Names
 from pmle.models.log_joint.program import WholeProgram
 from pmle.models.log_joint.rows import WholeData
 from pmle.models.problem import Part, Problem
@@ -63,6 +63,12 @@ class LogJoint(Definition):
             return terms, notes
 
         return self.reader(run)
+
+    @property
+    def fitted_columns(self) -> Names:
+        """The names of all the data's columns in order, if this is a fit's model."""
+        settings: Any = self.traces.reference and self.traces.reference.settings
+        return settings[0]["names"] if settings else ()
 
     def _settings_of(self, reading: Reading[ColumnsRead]) -> object:
         return vars(reading.notes) | {"model": None}, reading.floats

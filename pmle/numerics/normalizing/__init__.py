@@ -3,6 +3,7 @@
 - `integrand` traces the function, and reads from its graph the values at whose zeros it may step,
   kink or peak. `anchors` finds those zeros, and `panels` has the rules for the stretches between.
 - `mesh` splits panels until each is accurate, and `shares` gives the parts of the whole integral.
+- `branches` keeps NaN out of a piecewise function's derivatives, and `dense` checks the integral.
 
 In all of them, an array's last axes are a batch of separate integrals.
 """

@@ -19,6 +19,7 @@ from jax.extend import core
 from jax.typing import ArrayLike
 
 from pmle.numerics import jaxprs
+from pmle.numerics.normalizing.branches import gated
 
 _COMPARISONS = {"lt", "le", "gt", "ge", "max", "min"}
 _ROUNDINGS = {"floor", "ceil", "round"}
@@ -106,7 +107,13 @@ class Integrand:
         like = jax.ShapeDtypeStruct(shape, jnp.result_type(float))
         of_levels = jax.make_jaxpr(levels)(closed.consts, like)
         graph = _Graph(
-            closed.jaxpr, shape, tuple(switches), of_levels, max(tables), function, like.dtype
+            gated(closed.jaxpr),
+            shape,
+            tuple(switches),
+            of_levels,
+            max(tables),
+            function,
+            like.dtype,
         )
         return cls(tuple(closed.consts), graph)
 

@@ -17,6 +17,7 @@ from jax.lax import stop_gradient
 from pmle.numerics.compiling import jit_anywhere
 from pmle.numerics.logspace import log_sum_exp
 from pmle.numerics.normalizing import anchors as anchoring
+from pmle.numerics.normalizing import dense
 from pmle.numerics.normalizing.integrand import Integrand
 from pmle.numerics.normalizing.panels import (
     DIVERGENT,
@@ -35,6 +36,8 @@ _END_RATIO = 64.0
 """A panel that touches its anchor or infinity is split at this ratio to its other end."""
 _SINGULAR_DROP = 1e-3
 """In nats. If f falls by this much right beside an anchor, it is singular there."""
+_LAST_STRETCH = 0.9
+"""From this share of the way to where a formula overflows, there should be no mass."""
 _SCALES = 64
 """At this many distances, an infinite side is searched for the scale on which its mass lies."""
 
@@ -63,6 +66,10 @@ class Mesh(NamedTuple):
     log_total: Array
     """NaN unless the outcome is `ACCURATE`."""
     outcome: Array
+
+    def densely(self, f: Integrand) -> Array:
+        """The `log_total` from many more points on the same panels."""
+        return dense.log_total(f, self.panels, (self.half >= 0).sum(axis=0), self.safe)
 
 
 class _Found(NamedTuple):
@@ -159,6 +166,8 @@ def _search(f: Integrand, places: Array, stretches: Array, room: int) -> tuple[_
         log_mass, log_error, best = panels.assess(f, may_overflow)
         is_final = log_error < log_mass + jnp.log(panels.rounding())
         is_final |= (far < _END_RATIO * resolution(panels.anchor)) & ~jnp.isnan(log_error)
+        # Any farther, a formula's overflow would pass for the end of a tail that diverges.
+        is_final |= (near > farthest()) & (log_error == jnp.inf)
         urgency = jnp.where(is_final, -jnp.inf, log_error)
         new = _Found(half, near, far, log_mass, log_error, best, urgency)
         active = goes_on(found, step)
@@ -176,6 +185,21 @@ def _search(f: Integrand, places: Array, stretches: Array, room: int) -> tuple[_
     return jax.lax.while_loop(lambda carry: goes_on(*carry).any(), add_two, start)[0], singular
 
 
+def _fails_early(f: Integrand, panels: Panel, is_used: Array, safe: Array, least: Array) -> Array:
+    """Whether f is NaN or infinite before its mass has fallen to the log value `least`.
+
+    A formula may overflow far out in a tail, where nothing is lost. Any nearer, the density is
+    negative, or has mass that cannot be computed.
+    """
+    x, _ = panels.points(GAUSS.nodes)
+    values, both = f(x), leading(np.array([-1.0, 1.0]), x)
+    fails, distance = is_used & ~(values < jnp.inf), both * (x - safe)
+    edge = jnp.where(fails & (distance >= 0), distance, jnp.inf).min(axis=(1, 2), keepdims=True)
+    is_last = is_used & (distance >= _LAST_STRETCH * edge) & (distance <= edge)
+    has_mass = is_last & ~fails & (values + jnp.log(edge) > least)
+    return has_mass.any(axis=(0, 1, 2)) | (fails == is_used).all(axis=(0, 1))
+
+
 @functools.partial(jit_anywhere, static=(3,))
 def integrate(f: Integrand, low: Array, high: Array, room: int) -> Mesh:
     """Integrate exp(f) from `low` to `high` with at most `room` panels."""
@@ -190,10 +214,6 @@ def integrate(f: Integrand, low: Array, high: Array, room: int) -> Mesh:
     log_mass, log_error = log_sum_exp(found.log_mass, 0), found.log_error.max(axis=0)
     accepted = log_mass + _ACCEPTED_POWER * np.log(jnp.finfo(low.dtype).eps)
     is_rough = (log_sum_exp(found.log_error, 0) > accepted) | (anchors.inner > most_anchors)
-    outcome = jnp.select(
-        [jnp.isnan(log_error) | ~(low < high), log_error > log_mass + DIVERGENT, is_rough],
-        [Outcome.UNDEFINED.value, Outcome.DIVERGENT.value, Outcome.INACCURATE.value],
-    )
 
     # The panels of a finite stretch keep their shares of it as its anchors move.
     anchor, side, length = _halves(anchoring.differentiable(f, anchors, low, high, safe))
@@ -210,8 +230,17 @@ def integrate(f: Integrand, low: Array, high: Array, room: int) -> Mesh:
     )
     floor = jnp.where(is_used, log_mass - NEGLIGIBLE, jnp.inf)
     masses = jnp.where(is_used, panels.log_mass(f, GAUSS, safe, floor), -jnp.inf)
-    log_total = log_sum_exp(masses, 0) + jnp.where(outcome == Outcome.ACCURATE.value, 0.0, jnp.nan)
-    return Mesh(panels, found.half, safe, log_total, outcome)
+    is_undefined = jnp.isnan(log_error) | ~(low < high)
+    is_undefined |= _fails_early(fixed, stop_gradient(panels), is_used, safe, accepted)
+    outcome = jnp.select(
+        [is_undefined, log_error > log_mass + DIVERGENT, is_rough],
+        [Outcome.UNDEFINED.value, Outcome.DIVERGENT.value, Outcome.INACCURATE.value],
+    )
+    mesh = Mesh(panels, found.half, safe, log_sum_exp(masses, 0), outcome)
+    log_total = mesh.densely(f) if dense.is_wanted.value else mesh.log_total
+    return mesh._replace(
+        log_total=log_total + jnp.where(outcome == Outcome.ACCURATE.value, 0.0, jnp.nan)
+    )
 
 
 @functools.partial(jit_anywhere, static=(3,))
