@@ -1,4 +1,4 @@
-"""What release 0.1.0 wrote opens whole."""
+"""What each release wrote opens whole."""
 
 import json
 from pathlib import Path
@@ -9,12 +9,13 @@ from numpy.testing import assert_allclose
 
 import pmle
 from pmle.fitting.storage import archive
-from tests.fitting import released_modules
+from tests.fitting import released_models_2, released_modules
 from tests.fitting.released_models import CHECKPOINTS, STEPS_DONE, cases
 
 FOLDER = Path(__file__).parent / "format_1"
 RECORDED = json.loads((FOLDER / "released.json").read_text())
 CASES = cases()
+FOLDER_2, CASES_2 = FOLDER.with_name("format_2"), released_models_2.cases()
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -74,3 +75,12 @@ def test_a_module_opens_and_keeps_its_parameters(name, powers, tmp_path):
     for fit in fits if name == "equinox_whole" else [*fits, pmle.fit(model, data)]:
         assert fit.names == loaded.names
         assert_allclose(fit.predict("y", {"x": data["x"]}), least_squares, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", CASES_2)
+def test_a_file_of_format_2_opens(name):
+    case, recorded = CASES_2[name], json.loads((FOLDER_2 / "released.json").read_text())[name]
+    fit = pmle.load(FOLDER_2 / f"{name}.pmle", case.model)
+    assert str(fit) == recorded["summary"]
+    for what, values in released_models_2.figures(fit, case).items():
+        assert_allclose(values, recorded[what], rtol=1e-7, err_msg=what)
