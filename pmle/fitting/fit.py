@@ -184,7 +184,7 @@ def fit_problem(
         # Latents have no mode under the wrong sign, so that has been refused already.
         if problem.program.by_hand and not problem.model.latents and options.is_dense(layout.size):
             verdict = sign.checked(objective, start, verdict)
-    verdict = verdict.with_findings(roughness.about_noise(objective, verdict))
+    verdict = roughness.checked(objective, verdict)
     verdict = verdict.with_findings([*noted, *remarks.about_constants(problem, verdict)])
     verdict = verdict.with_findings(normalizers.about_missed_peaks(problem, verdict))
     restricted = objective.restricted

@@ -42,7 +42,10 @@ _ROUNDING = 1e-12
 _UNMOVED = 1e-6
 """In standard errors. A quantity that moves less than this along a flat ridge is determined."""
 _STEP = 2e-3
-"""In standard errors. Slopes that JAX cannot give are central differences over this."""
+_STEPS = (_STEP, 1e-4), (0.02, 1e-3), (0.2, 1e-2)
+"""Slopes that JAX cannot give are central differences over the first of these steps, in standard
+errors, whose shares agree to its tolerance. If none does, the function is too noisy to have any."""
+_STEP_SHARES = 1.0, 0.77, 0.59
 _FEW_ROWS = 500
 """Up to this many rows are evaluated one by one, which is quicker than compiling a batch."""
 _MOST_COMPILED = 128
@@ -255,7 +258,19 @@ class Quantity:
         errors = np.linalg.norm(self.estimation.curvature_spread, axis=1)
         scales = np.where(errors > 0, errors, _STEP * (np.abs(values) + (values == 0)))
         room = np.minimum(values - layout.low, layout.high - values)
-        steps = _STEP * np.where(room > 0, np.minimum(scales, room), scales)
+        scales = np.where(room > 0, np.minimum(scales, room), scales)
+        slopes = np.full((len(self.index), len(values)), np.nan)
+        unknown = np.ones(len(slopes), bool)
+        for step, tolerance in _STEPS:
+            trial, *others = (self._differences(values, k * step * scales) for k in _STEP_SHARES)
+            gaps = np.nansum(np.abs(others - trial) * scales, axis=2).max(axis=0)
+            agrees = unknown & (gaps <= tolerance * np.nansum(np.abs(trial) * scales, axis=1))
+            slopes[agrees], unknown = trial[agrees], unknown & ~agrees
+            if not unknown.any():
+                break
+        return slopes
+
+    def _differences(self, values: np.ndarray, steps: np.ndarray) -> np.ndarray:
         ahead, behind = values + np.diag(steps), values - np.diag(steps)
         with np.errstate(invalid="ignore"):
             return (self.at(ahead) - self.at(behind)).T / (ahead - behind).diagonal()

@@ -132,8 +132,14 @@ def _gaps(
     def those(mask: np.ndarray) -> str:
         return listing(itertools.compress(quantity.names, mask))
 
-    if (np.isnan(errors) & ~quantity.aliased & ~np.isnan(quantity.value)).any():
-        status = quantity.estimation.verdict.status
+    missing = np.isnan(errors) & ~quantity.aliased & ~np.isnan(quantity.value)
+    status = quantity.estimation.verdict.status
+    if missing.any() and status == "regular":
+        yield (
+            f"The delta method gives no error for {those(missing)}, whose slope is not finite or "
+            "is lost in noise. Use pmle.bootstrap."
+        )
+    elif missing.any():
         yield f"The fit's status is {status}, so some errors do not exist: see its findings."
     if (undefined := np.isnan(quantity.value) & ~quantity.aliased).any():
         yield f"There is no value of {those(undefined)} at the estimates."

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from pmle.models.tracing.modes import Modes
+from pmle.models.tracing.modes import Modes, has_own_rules
 from pmle.models.tracing.traced import Fingerprint, Memo, Traced
 from pmle.numerics.arrays import Params, PyTree
 from pmle.numerics.compiling import jit, jit_for_few_runs, jit_for_many_runs
@@ -129,6 +129,12 @@ class Program(ABC):
             return self.modes_of_terms().combined(*(each.differentiability() for each in others))
 
         return self.shared.get("modes", find)
+
+    @property
+    def has_own_rules(self) -> bool:
+        """Whether the user's code has a say in its derivatives, which may then be wrong."""
+        jaxpr = self.graphs.function.structure.jaxpr
+        return self.shared.get("own rules", lambda: has_own_rules(jaxpr))
 
     @property
     def has_hessian(self) -> bool:

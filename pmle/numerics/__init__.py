@@ -6,6 +6,7 @@
 - `lookups` turns indexing into selections, which are quicker within a loop over time, and
   `recurrences` differentiates such a loop.
 - `chains` and `blocked_chains` hold the forward algorithm for hidden Markov chains.
+- `metering` stops a user's loop that takes too many steps.
 - `partials` gives such functions closed-form derivatives.
 - `arrays`, `forward`, `compiling` and `settings` adapt JAX's arrays, derivatives and compiler.
 - `rewriting` edits a graph before it is compiled: `callbacks` keeps host callbacks in float64, and

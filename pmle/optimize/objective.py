@@ -63,6 +63,10 @@ class Objective(ABC):
         """Any error of the last loss that is known, and that nearby points would not show."""
         return 0.0
 
+    def is_at_limit(self, z: np.ndarray) -> bool:
+        """Whether the model's loops take nearly all the steps that they may, at this point."""
+        return False
+
     @abstractmethod
     def derivatives(self, z: EitherArray, basis: EitherArray | None = None) -> Derivatives:
         """The loss, its gradient and, given a square basis, the Hessian times that basis."""
@@ -157,6 +161,9 @@ class Divided(_DividedLoss, Objective):
 
     def hessian_times(self, z: np.ndarray, directions: np.ndarray) -> np.ndarray:
         return self._base.hessian_times(z, directions) / self.unit
+
+    def is_at_limit(self, z: np.ndarray) -> bool:
+        return self._base.is_at_limit(z)
 
     def compiled(self, function: Callable[..., Result], *static: Hashable) -> Callable[..., Result]:
         compiled = self._base.compiled(_call_divided, function, static)

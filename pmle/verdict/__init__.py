@@ -7,6 +7,7 @@
 - `ridge` recognises a curved ridge to infinity, and `steps` a change point.
 - `flat` explains a point where the gradient vanishes but some direction lacks curvature.
 - `large` gives the verdict without forming the Hessian, from the products of `hessian_free`.
+- `values` holds a regular maximum against the loss's values, where derivatives may be wrong.
 - `sign` detects a negative log-likelihood that was given by mistake.
 
 A *coordinate* is an entry of z, and a *scalar* is an entry of the user's parameters. Findings name

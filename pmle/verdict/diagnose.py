@@ -17,7 +17,7 @@ from pmle.optimize.objective import LOSS_ROUNDING, Objective
 from pmle.params.layout import Layout
 from pmle.verdict import kinks, ridge, steps, support
 from pmle.verdict.collapse import at_float_limits, collapsing_scalars
-from pmle.verdict.findings import Cause, Finding, Verdict, finding, unfinished
+from pmle.verdict.findings import CONVERGED, Cause, Finding, Verdict, finding, unfinished
 from pmle.verdict.flat import LEAST_GAIN, WeakDirections
 from pmle.verdict.regular import regular_verdict, whiten
 from pmle.verdict.scales import STATIONARY, CoordinateScales
@@ -34,6 +34,8 @@ _LARGEST_NOISE = 1e-3
 """In nats. A larger second difference comes from a kink or a jump, and not from rounding."""
 _NOISE_MARGIN = 10
 """A gain counts only if it is this many times the noise, since a search seeks out lucky errors."""
+_OVERFLOWING = 1e100
+"""In nats. A climb to such a height was stopped by the range of floats, and not by a maximum."""
 _INVOLVED = 1e-3
 """In widths. A coordinate that a flat direction moves by more than this is named in the finding."""
 
@@ -50,6 +52,8 @@ def diagnose(driver: Driver, point: Point) -> Verdict:
         with np.errstate(all="ignore"):
             outcome = _verdict_or_better_point(driver, point)
         if isinstance(outcome, Verdict):
+            if outcome.status in CONVERGED and outcome.value < -_OVERFLOWING:
+                return unfinished(driver.layout, point.z, point.value, Cause.NO_PROGRESS)
             return outcome
         end = driver.newton(outcome, _NEWTON_STEPS)
         if not end.value < point.value + LEAST_GAIN:

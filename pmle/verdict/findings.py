@@ -43,6 +43,11 @@ class Cause(Enum):
         "The objective is not quadratic around its maximum in {names}, so curvature gives no "
         "standard error there. Use pmle.profile or pmle.bootstrap.",
     )
+    ROUGH = (
+        "nonsmooth",
+        "The curvature in {names} holds only very near the maximum, as when a table is "
+        "interpolated linearly, so it gives no standard error. Use pmle.profile, or a spline.",
+    )
     AT_BOUND = (
         "boundary",
         "The maximum is on the edge of the range of {names}, where no standard error applies. Use "
@@ -94,6 +99,16 @@ class Cause(Enum):
     NOISE = (
         "unfinished",
         "The function is too noisy for its derivatives to locate a maximum in {names}.",
+    )
+    WRONG_DERIVATIVES = (
+        "unfinished",
+        "The model's derivatives in {names} disagree with its values. Tighten the tolerance of any "
+        "solver, and check any custom_vjp, custom_jvp or stop_gradient.",
+    )
+    TOO_MANY_STEPS = (
+        "unfinished",
+        "The climb in {names} led to where a loop in the model takes ever more steps, as a solver "
+        "does on a stiff problem. Add a prior, bound the parameters, or use an implicit solver.",
     )
     NO_PROGRESS = (
         "unfinished",

@@ -10,6 +10,7 @@ from pmle.errors import ModelError
 from pmle.models.log_joint.numeric import NumericData
 from pmle.models.problem import Problem
 from pmle.models.program import Program
+from pmle.numerics import metering
 from pmle.optimize.differences.base import Differences
 from pmle.optimize.differences.gradients import GradientDifferences
 from pmle.optimize.differences.values import ValueDifferences
@@ -45,9 +46,12 @@ def prior_at(program: Program, z: jax.Array) -> jax.Array:
     return program.log_prior(program.constrain(z))
 
 
-def _numeric_loss(problem: Problem, rows: NumericData, z: np.ndarray) -> float:
-    program = problem.program
-    loss = -rows.log_likelihood(problem.params(z))
+def _numeric_loss(
+    problem: Problem, rows: NumericData, budget: metering.Budget, z: np.ndarray
+) -> float:
+    program, params = problem.program, problem.params(z)
+    total, calls = metering.in_python(lambda: rows.log_likelihood(params), budget.limit)
+    budget.record(calls, loss := np.nan if total is None else -total)
     if not program.has_prior:
         return loss
     with jax.disable_jit(False):  # The steps of a user's optimiser turn it off.
@@ -55,7 +59,9 @@ def _numeric_loss(problem: Problem, rows: NumericData, z: np.ndarray) -> float:
 
 
 def differences_for(
-    problem: Problem, first_order: Callable[[np.ndarray], np.ndarray]
+    problem: Problem,
+    first_order: Callable[[np.ndarray], np.ndarray],
+    budget: metering.Budget | None,
 ) -> Differences | None:
     """What stands in for JAX's derivatives, if anything must.
 
@@ -63,9 +69,10 @@ def differences_for(
     """
     rows, is_log_scale = problem.rows, problem.layout.is_log_scale
     if isinstance(rows, NumericData):
+        assert budget is not None
         weights = rows.parts[0].weights
         mean = 1.0 if weights is None or not weights.any() else np.abs(weights[weights != 0]).mean()
-        loss = functools.partial(_numeric_loss, problem, rows)
+        loss = functools.partial(_numeric_loss, problem, rows, budget)
         return ValueDifferences(loss, is_log_scale, min(float(mean), 1.0))
     return (
         GradientDifferences(first_order, is_log_scale)

@@ -12,6 +12,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from pmle.fitting.evaluate import lacking, sharding
+from pmle.fitting.evaluate.budgets import budget_for
 from pmle.fitting.evaluate.integrated import integrated_scalars
 from pmle.fitting.evaluate.losses import ModelLoss, Summands
 from pmle.fitting.evaluate.marginal import MarginalLoss
@@ -22,7 +23,7 @@ from pmle.models.log_joint.numeric import NumericProgram
 from pmle.models.marginal import Marginal
 from pmle.models.problem import Part, Parts, Problem
 from pmle.models.program import Program
-from pmle.models.tracing.modes import has_loop
+from pmle.numerics import metering
 from pmle.numerics.arrays import EitherArray, PyTree
 from pmle.numerics.compiling import on_cpu, work_of
 from pmle.numerics.settings import in_threads
@@ -80,6 +81,16 @@ def _joint(loss: ModelLoss, z: Array, columns: Array) -> Array:
     joint = ModelLoss(loss.program, loss.summands, centre=z)
     values, grads, products = joint.products_at(z[:, None] + columns[0], columns[1])
     return jnp.concatenate([values[:1], grads[:, 0], products.ravel()])
+
+
+@functools.cache
+def _metered(kernel: Kernel) -> Kernel:
+    """The kernel with a limit on its steps after z, and their count after its flat result."""
+
+    def metered(loss: ModelLoss, z: Array, columns: Array | None) -> Array:
+        return jnp.append(*metering.in_jax(lambda: kernel(loss, z[:-1], columns), z[-1]))
+
+    return metered
 
 
 _ON_HOST: dict[Kernel, Callable[..., np.ndarray]] = {
@@ -152,7 +163,8 @@ class ModelObjective(Objective):
         if program.loops and rows.integral is not None:
             self.cost *= program.effort
         lacking.require_derivatives(problem)
-        self._differences = lacking.differences_for(problem, self._first_order)
+        self._budget = budget_for(problem)
+        self._differences = lacking.differences_for(problem, self._first_order, self._budget)
         self.exact, self._marginal = self._differences is None, None
         if isinstance(rows.integral, Marginal):
             self.cost, self._local = max(self.cost, _HOST_CELLS), False
@@ -251,6 +263,16 @@ class ModelObjective(Objective):
         self, kernel: Kernel, shape: tuple[int, ...], z: EitherArray, columns: EitherArray | None
     ) -> np.ndarray:
         """A kernel's result, of this shape, for the whole loss apart from any penalty."""
+        if (budget := self._budget) is None:
+            return self._summed(kernel, shape, z, columns)
+        limited = np.append(z, budget.limit)
+        flat = self._summed(_metered(kernel), (math.prod(shape) + 1,), limited, columns)
+        budget.record(flat[-1], flat[0] if kernel is _packed else np.nan)
+        return flat[:-1].reshape(shape)
+
+    def _summed(
+        self, kernel: Kernel, shape: tuple[int, ...], z: EitherArray, columns: EitherArray | None
+    ) -> np.ndarray:
         if (compiled := self._kernels.get(kernel)) is None:
             compiled = self._kernels[kernel] = self._compiled(kernel)
         if self._local and not self._threaded:
@@ -321,7 +343,7 @@ class ModelObjective(Objective):
             return (counted.numbers + counted.products) * int(part.chunks or 1)
 
         counted = sum(map(of_part, self.problem.rows.parts))
-        if not has_loop(program.graphs.function.structure.jaxpr):
+        if self._budget is None:
             return counted
         return max(counted, _SOLVER_WORK / max(self.size, 1))
 
@@ -334,7 +356,7 @@ class ModelObjective(Objective):
         """
         count, size = points.shape
         packed = np.empty((count, 1 + size + size**2))
-        if many and self.traceable and self.exact and not self._threaded:
+        if many and self.traceable and self.exact and not (self._threaded or self._budget):
             compiled = self.problem.program.compiled_for_many(_with_loss, _packed_in_turn, ())
             wanted = np.argsort(~rows), np.int64(rows.sum())
             for start in range(0, count, _POINTS_PER_CALL):
@@ -377,6 +399,12 @@ class ModelObjective(Objective):
             return self._differences.rounding()
         integral = self.problem.rows.integral
         return integral.rounding() if isinstance(integral, Marginal) else 0.0
+
+    def is_at_limit(self, z: np.ndarray) -> bool:
+        if self._budget is None:
+            return False
+        self.value(z)
+        return self._budget.is_nearly_spent
 
     def noise(self, z: np.ndarray) -> float:
         """The scatter of the loss about a smooth curve near z, if differences have to know it."""

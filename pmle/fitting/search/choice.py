@@ -16,6 +16,7 @@ from pmle.optimize.steps import RidgePenalty
 from pmle.verdict.diagnose import diagnose, unbounded_verdict
 from pmle.verdict.findings import CONVERGED, Cause, Verdict, unfinished
 from pmle.verdict.regular import NEGLIGIBLE, regular_verdict
+from pmle.verdict.values import contradict_gradient
 
 _EXTRA_STEP_GAIN = 1e-9
 """In nats. If judging a point gains more than this, that counts as one more step."""
@@ -120,12 +121,20 @@ class Judge:
         self.driver.evaluate(point.z)
         return self.driver.objective.rounding() > _MOST_NOISE + _NOISE_SHARE * abs(point.value)
 
+    def _is_misled(self, point: Point) -> bool:
+        """Whether the climb stalled because the user's derivatives are not those of the values."""
+        if not self.problem.program.has_own_rules or regular_verdict(self.driver, point):
+            return False
+        return contradict_gradient(self.driver.objective, point)
+
     def _inexactness(self, point: Point) -> Cause | None:
         """Why the loss, or an integral in it, is too inexact here to be worth a verdict."""
+        if self.driver.objective.is_at_limit(point.z) and not regular_verdict(self.driver, point):
+            return Cause.TOO_MANY_STEPS
         if point.stopped and self._is_noisy(point):
             return Cause.NOISE
         if (integral := self.problem.rows.integral) is None:
-            return None
+            return Cause.WRONG_DERIVATIVES if point.stopped and self._is_misled(point) else None
         irregular = regular_verdict(self.driver, point) is None
         if irregular and integral.is_kinked(self.problem.params(point.z)):
             return Cause.KINKED_INTEGRAND
@@ -148,7 +157,11 @@ class Judge:
         driver = self.driver
         if cause := self._inexactness(point):
             # A scale that has collapsed leaves rounding error, which looks like kinks or noise.
-            may_be_rounding = cause in (Cause.KINKED_INTEGRAND, Cause.NOISE)
+            may_be_rounding = cause in (
+                Cause.KINKED_INTEGRAND,
+                Cause.NOISE,
+                Cause.WRONG_DERIVATIVES,
+            )
             if may_be_rounding and (verdict := unbounded_verdict(driver, point)):
                 return verdict
             self._inexact.add(point.z.tobytes())

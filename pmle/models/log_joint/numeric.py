@@ -26,7 +26,7 @@ from pmle.models.program import Program
 from pmle.models.tracing.modes import Modes
 from pmle.models.tracing.reading import Input
 from pmle.models.tracing.traced import Traced, trace
-from pmle.numerics import callbacks
+from pmle.numerics import callbacks, metering
 from pmle.numerics.arrays import Params, PyTree
 from pmle.params.modules import restored
 
@@ -67,10 +67,15 @@ class _Columns:
         view = self._array(BARE, False) if self._view is None else self._view
         with np.errstate(all="ignore"):
             result = self.model.function(params if self._is_unnested else restored(params), view)
+        if isinstance(result, np.ma.MaskedArray):
+            raise ModelError(
+                f"{self.model.name} returned a masked array, which may hide impossible "
+                "terms. Return its .filled(-np.inf) if so, or .filled(0.0) for missing rows."
+            )
         if isinstance(result, tuple) or (terms := np.asarray(result)).dtype.kind not in "fiu":
             kind = getattr(result, "dtype", type(result).__name__)
             raise ModelError(f"{self.model.name} must return log-density terms, not {kind}")
-        return terms.astype(float, copy=False)
+        return terms.astype(float)  # This copies, as the function may reuse its array.
 
 
 def _no_formula(view: DataView, name: str) -> NoReturn:
@@ -200,7 +205,7 @@ class NumericLogJoint(LogJoint):
         model = self.with_axes(data := self.conformed(data))
         layout = model.layout()
         terms = _Columns(model, data).call(layout.tree(layout.complete(params)))
-        return terms.reshape(checked_shape(self.name, terms.shape)).copy()
+        return terms.reshape(checked_shape(self.name, terms.shape))
 
     def _trials(self) -> Iterator[Params]:
         """The start, and then random points ever farther from it."""
@@ -218,11 +223,18 @@ class NumericLogJoint(LogJoint):
         """Call the function until it gives finite terms, to learn their shape and its columns."""
         model = self.with_axes(data)
         columns, shapes, errors = _Columns(model, data), [], []
+        budget = metering.Budget(metering.CHEAP_CALLS)
         for params in model._trials():
             try:
-                terms = columns.call(params)
+                terms, calls = metering.in_python(
+                    functools.partial(columns.call, params), budget.limit
+                )
             except Exception as error:
                 errors.append(error)
+                continue
+            if terms is None:
+                errors.append(metering.TooManySteps(f"stopped after {calls:,} steps"))
+                budget.record(calls, np.nan)
                 continue
             shapes.append(terms.shape)
             # A function may return one -inf in place of all its terms.

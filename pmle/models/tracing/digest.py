@@ -3,6 +3,7 @@
 import enum
 import functools
 import hashlib
+import itertools
 import os
 import weakref
 from collections.abc import Hashable, Iterable
@@ -69,6 +70,16 @@ def by_user(graph: Graph) -> bool:
     """Whether the graph comes from a function outside JAX and pmle."""
     place = opened(graph).debug_info.func_filename
     return not (place or "").startswith(_LIBRARIES)
+
+
+def is_called_by_user(equation: JaxprEqn) -> bool:
+    """Whether code outside JAX and pmle called the function that has the primitive's name."""
+    frames = getattr(equation.source_info.traceback, "frames", ())
+    return any(
+        called.function_name == equation.primitive.name
+        and not caller.file_name.startswith(_LIBRARIES)
+        for called, caller in itertools.pairwise(frames)
+    )
 
 
 def _has_users_rule(function: Graph) -> bool:

@@ -23,7 +23,7 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from pmle.models.tracing import graph
-from pmle.models.tracing.digest import by_user
+from pmle.models.tracing.digest import by_user, is_called_by_user
 from pmle.numerics import callbacks
 from pmle.numerics.normalizing import is_normalizing
 
@@ -103,6 +103,12 @@ def _doubtful_equations(jaxpr: Jaxpr) -> dict[int, tuple[str, ...]]:
 def has_loop(jaxpr: Jaxpr) -> bool:
     """Whether the user's code runs a loop of unknown length, as a solver does."""
     return any("while" in names for names in _doubtful_equations(jaxpr).values())
+
+
+def has_own_rules(jaxpr: Jaxpr) -> bool:
+    """Whether the user's code has a say in its derivatives, which may then be wrong."""
+    stops = (each for each in graph.equations(jaxpr) if each.primitive.name == "stop_gradient")
+    return bool(_doubtful_equations(jaxpr)) or any(map(is_called_by_user, stops))
 
 
 def _plain(jaxpr: Jaxpr) -> Flat:
