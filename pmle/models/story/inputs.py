@@ -1,4 +1,4 @@
-"""Turn columns into the cells that a story's rows read, and plan which variables to marginalise.
+"""Plan which variables of a story to marginalise, and gather the cells that its rows then read.
 
 A variable is *needed* in a row if it is seen there, or if anything that depends on it is. One that
 is not needed (a barren node, in a Bayesian network) sums to 1, and is masked out. One that is
@@ -8,40 +8,32 @@ sequences it is repeated, since a row may need something of the row before.
 """
 
 import copy
-import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
-from scipy.sparse import csr_array
 
-from pmle.data.column import Column, shared_length
-from pmle.data.dataset import Dataset, absent_error
+from pmle.data.column import shared_length
+from pmle.data.dataset import Dataset
 from pmle.errors import DataError, ModelError
-from pmle.latents.groups import counted, firsts, strays
-from pmle.models.formula.design import Design
+from pmle.latents.groups import firsts
+from pmle.models.story.cells import CellReader, by_row
 from pmle.models.story.sequence import ordering
 from pmle.models.story.sequence.links import NO_LINKS, Context, Links, plan_links
-from pmle.models.story.times import times_of
+from pmle.models.story.sharing import Sharing
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import (
     FIRST,
-    WHOLE,
     Mask,
-    RowArray,
+    Treatment,
     Variable,
-    grouping_of,
-    grouping_of_series,
     key,
 )
 
 _MOST_CLASSES = 64
 """The most joint values of finite latents for which a row takes one integral for each value."""
-
-Treatment = Literal["absent", "seen", "summed", "integrated", "held"]
 
 
 @dataclass(frozen=True)
@@ -67,18 +59,6 @@ def row_count(data: Dataset, names: Collection[str]) -> int:
 def describe_row(data: Dataset, names: Collection[str], row: int) -> str:
     """What one row holds in these columns, for an error. A sparse column is too long to quote."""
     return "; ".join(data[name].describe((row,)) for name in names if not data[name].sparse)
-
-
-def _by_row(mask: Mask, reduce: Callable[..., Mask]) -> Mask:
-    return reduce(mask, axis=tuple(range(1, mask.ndim))) if mask.ndim > 1 else mask
-
-
-def _filled(values: np.ndarray, missing: np.ndarray | None) -> np.ndarray:
-    """The values, with the first one that is seen in each gap, so that no NaN enters a gradient."""
-    if missing is None:
-        return values
-    first = np.unravel_index(np.argmin(missing), missing.shape)
-    return np.where(missing, 0 if missing[first] else values[first], values)
 
 
 class RowInputs:
@@ -117,17 +97,18 @@ class RowInputs:
         context: Context | None = None,
     ) -> None:
         self.trace, self.data, self.count = trace, data, count
-        self.arrays: dict[str, RowArray] = {}
-        self.dropped: np.ndarray | None = None
+        self._reader = CellReader(trace, data, count, drop=drop)
+        self._sharing = Sharing(self._reader, groups or {})
+        self.arrays = self._reader.arrays
         self.informative: Mask = np.bool_(trace.graphs.expected_rows is not None)
         """Which rows have anything seen. In an extended likelihood, a row itself is seen."""
         self.active: dict[str, Mask] = {}
         """For each variable and each carry, the rows in which it is needed."""
-        self.groups: dict[str, np.ndarray] = {}
+        self.groups = self._sharing.groups
         """Each row's group, in each grouping that shares a latent."""
-        self.times: dict[str, np.ndarray] = {}
+        self.times = self._sharing.times
         """Each row's time, for each latent along a column."""
-        self._drop, self._given_groups, self._held = drop, groups or {}, held or {}
+        self._drop, self._held = drop, held or {}
         self._context, self._asked = context, np.True_ if context is None else context.asked
         self._needed: dict[str, Mask] = dict.fromkeys(needs, self._asked)
         """For each covariate and variable, the rows in which something needed depends on it."""
@@ -144,7 +125,7 @@ class RowInputs:
                     kept = self._keep_given(variable) if name in readable else np.False_
                     self._need(trace.parents[name], ~kept)
                     if variable.shared:
-                        self._groups_of(variable)
+                        self._sharing.groups_of(variable)
                     continue
                 self._treatments[name] = self._treat(
                     variable, readable=name in readable, wanted=self._asked & (name in wanted)
@@ -152,7 +133,7 @@ class RowInputs:
             if not self._need_earlier_rows(at_any_distance=passes > len(trace.carries)):
                 break
         for name, coded in trace.reads:
-            self._read_covariate(name, coded=coded)
+            self._reader.covariate(name, self._needed.get(name, np.False_), coded=coded)
         if self._needed.get(FIRST, np.False_).any():
             self.arrays[key(FIRST, "value")] = self.context.steps == 0
         links = NO_LINKS
@@ -163,15 +144,20 @@ class RowInputs:
         if links:
             self.arrays[key(FIRST, "value")] = self.context.steps == 0
         for design in trace.model.designs.values():
-            self._mend_idle_rows(design)
+            self._reader.mend_idle_rows(design, self._needed)
         self._sum_classes_outside()
         integrated = self._treated("integrated")
         for name, variable in trace.variables.items():
             if variable.shared and not drop and (covariates_only or name in integrated):
-                self._check_shared(variable)
+                self._sharing.check(variable, self._treatments, self._needed.get(name, np.True_))
         terms = self._treated("seen", "summed", "integrated")
         cells = tuple(sorted(self.arrays))
         self.plan = Plan(terms, self._treated("summed"), cells, integrated, links)
+
+    @property
+    def dropped(self) -> np.ndarray | None:
+        """With `drop`, the rows that lack something, if any does."""
+        return self._reader.dropped
 
     @property
     def context(self) -> Context:
@@ -242,9 +228,9 @@ class RowInputs:
             self._need(trace.parents[name], ~given)
             self.informative, self.active[name] = self.informative | ~given, ~given
             return "seen"
-        values, missing = self._read_draw(variable) if readable else (None, None)
+        values, missing = self._reader.draw(variable) if readable else (None, None)
         gaps = np.bool_(not readable) if missing is None else missing
-        any_seen, any_missing = ~_by_row(gaps, np.all) & ~given, _by_row(gaps, np.any)
+        any_seen, any_missing = ~by_row(gaps, np.all) & ~given, by_row(gaps, np.any)
         has_dependant = self._needed.get(name, np.False_)
         needed = self.active[name] = any_seen | (has_dependant & ~given) | wanted
         self.informative = self.informative | any_seen
@@ -257,12 +243,12 @@ class RowInputs:
 
         unknown = any_missing & has_dependant
         if missing is not None and (unknown & given).any():
-            self._refuse(name, missing, unknown & given, "condition_on takes it as given")
+            self._reader.refuse(name, missing, unknown & given, "condition_on takes it as given")
         if not finite and unknown.any():
             why = "something that is seen depends on it. Only finite variables can be summed over"
             if missing is None:
                 raise DataError(f"{name!r} is not given, but {why}")
-            self._refuse(name, missing, unknown, why)
+            self._reader.refuse(name, missing, unknown, why)
         if values is not None:
             self.arrays[key(name, "value")] = values
         if finite and (
@@ -277,7 +263,9 @@ class RowInputs:
         if missing is not None:
             partly = any_seen & any_missing
             if partly.any() and not variable.partial:
-                self._refuse(name, missing, partly, f"a {variable.family} cannot be seen in part")
+                self._reader.refuse(
+                    name, missing, partly, f"a {variable.family} cannot be seen in part"
+                )
             masked = missing if partly.any() and variable.partial else any_missing
             self.arrays[key(name, "seen")] = ~masked
         return "seen" if readable else "absent"
@@ -286,8 +274,8 @@ class RowInputs:
         """Make the cells with which sampling keeps a draw's given values, and return their rows."""
         if not (given := self.given).ndim:
             return given
-        values, missing = self._read_draw(variable)
-        given = given if missing is None else given & ~_by_row(missing, np.any)
+        values, missing = self._reader.draw(variable)
+        given = given if missing is None else given & ~by_row(missing, np.any)
         self.arrays |= {key(variable.name, "value"): values, key(variable.name, "given"): given}
         return given
 
@@ -316,7 +304,7 @@ class RowInputs:
             self._need(self.trace.parents[name], needed)
             return "held"
         if variable.shared:
-            groups = self._groups_of(variable)
+            groups = self._sharing.groups_of(variable)
             needed = (np.bincount(groups, np.broadcast_to(needed, (self.count,))) > 0)[groups]
             # The latent is drawn once for the group, so only the group's first row has its term.
             self.arrays[key(name, "seen")] = firsts(groups)[groups] == np.arange(self.count)
@@ -324,50 +312,6 @@ class RowInputs:
             self.arrays[key(name, "free")] = ~needed
         self._need(self.trace.parents[name], needed)
         return "integrated"
-
-    def _groups_of(self, variable: Variable) -> np.ndarray:
-        """Each row's group, in the grouping in which each group has one draw of this latent."""
-        if variable.along and variable.name not in self.times:
-            self._read_times(variable, variable.along)
-        return self._draws_of(variable)
-
-    def _read_times(self, variable: Variable, along: str) -> None:
-        """Find each row's time, and the rows that share an element."""
-        name, series, times = variable.name, self._draws_of(variable), np.zeros(self.count)
-        why = f"it says which element of {name!r} a row has"
-        if along not in self.data:
-            # Rows that were each given a series of their own may be at any time.
-            if grouping_of_series(variable) not in self._given_groups or variable.family != "AR1":
-                raise DataError(f"{absent_error(along, self.data.names)} {why.capitalize()}.")
-        elif (column := self.data[along]).missing is not None:
-            self._refuse(along, column.missing, _by_row(column.missing, np.any), why)
-        else:
-            times = times_of(variable, column, self.trace.model)
-        pairs = series * self.count + np.unique(times, return_inverse=True)[1]
-        self.groups[grouping_of(variable)] = np.unique(pairs, return_inverse=True)[1]
-        self.times[name] = times
-
-    def _draws_of(self, variable: Variable) -> np.ndarray:
-        grouping, per = grouping_of_series(variable), variable.per or ""
-        if grouping in self._given_groups:
-            self.groups[grouping] = self._given_groups[grouping]
-        if grouping == WHOLE:
-            return self.groups.setdefault(WHOLE, np.zeros(self.count, int))
-        if grouping not in self.groups:
-            if per not in self.data:
-                parts = self.trace.model.groupings.get(per, [per])
-                absent = next(name for name in parts if name not in self.data)
-                raise DataError(
-                    f"{absent_error(absent, self.data.names)} It says which rows share "
-                    f"{variable.name!r}. To average over all groups, give it a new label."
-                )
-            column = self.data[per]
-            if column.missing is not None:
-                why = f"it says which rows share {variable.name!r}"
-                self._refuse(per, column.missing, _by_row(column.missing, np.any), why)
-                return np.arange(self.count)
-            self.groups[grouping] = counted(column)
-        return self.groups[grouping]
 
     def _sum_classes_outside(self) -> None:
         """Take one integral for each value of the finite latents, if no continuous one is shared.
@@ -392,131 +336,3 @@ class RowInputs:
         few = math.prod(variables[name].value_count for name in classes) <= _MOST_CLASSES
         if few and not any(variables[name].shared for name in continuous):
             self._treatments.update(dict.fromkeys(classes, "integrated"))
-
-    def _check_shared(self, variable: Variable) -> None:
-        """Refuse a shared latent whose distribution varies among the rows that share it."""
-        groups, per = self._groups_of(variable), variable.per
-        for name in self.trace.parents[variable.name]:
-            if name in self._held:
-                continue
-            if name in self.trace.carries:
-                raise ModelError(
-                    f"{variable.name!r} is drawn once for many rows, so its distribution cannot "
-                    f"depend on {name}"
-                )
-            parent = self.trace.variables.get(name)
-            is_seen = parent is None or self._treatments.get(name) == "seen"
-            if variable.along and not is_seen:
-                raise ModelError(
-                    f"the arguments of the {variable.family} of {variable.name!r} may depend on "
-                    f"parameters and covariates, but not on the unseen {name!r}"
-                )
-            if parent is None or is_seen:
-                values = self.arrays.get(key(name, "value"), self.arrays.get(key(name, "code")))
-            elif parent.shared and self._treatments.get(name, "integrated") == "integrated":
-                self._groups_of(parent)
-                values, name = self.groups.get(grouping_of(parent)), parent.group_columns[-1]
-            else:  # The parent is unseen, so it may differ in every row.
-                values = np.arange(self.count)
-            if values is None:
-                continue
-            dense = values if isinstance(values, np.ndarray) else values.toarray()
-            differs = strays(groups, dense) & self._needed.get(variable.name, True)
-            for row in np.flatnonzero(differs)[:1]:
-                whom = f"each {per!r}" if per else "all the rows"
-                raise DataError(
-                    f"{variable.name!r} is drawn once for {whom}, so its distribution cannot "
-                    f"depend on {name!r}, which varies or is unseen within a group "
-                    f"({self.data[variable.group_columns[0]].describe((int(row),))})"
-                )
-
-    def _read_draw(self, variable: Variable) -> tuple[RowArray, np.ndarray | None]:
-        """A variable's values as its family counts them, and which are missing, if any is."""
-        column = self.data[variable.name]
-        if column.sparse:
-            return _checked_sparse(column), None
-        if variable.upper is not None:
-            return self._read_interval(column, variable.upper)
-        values = self._dense(variable.name, coded=variable.levelled)
-        return values.astype(float, copy=False), column.missing
-
-    def _dense(self, name: str, *, coded: bool) -> np.ndarray:
-        """A column's values, or their positions among its levels, with the gaps filled."""
-        column = self.data[name]
-        values = column.codes(self.trace.model.levels[name]) if coded else column.values
-        return _filled(values, column.missing)
-
-    def _read_interval(self, lower: Column, name: str) -> tuple[np.ndarray, np.ndarray | None]:
-        """Store the upper ends. Return the lower ends, and where both ends are open."""
-        upper = self.data[name]
-        if upper.text or upper.values.shape != lower.values.shape:
-            raise DataError(f"column {name!r} must be numbers shaped like {lower.name!r}")
-        low = np.where(np.isnan(lower.values), -np.inf, lower.values)
-        high = np.where(np.isnan(upper.values), np.inf, upper.values)
-        for cell in map(tuple, np.argwhere(low > high)[:1]):
-            raise DataError(f"{lower.describe(cell)}, above its upper end: {upper.describe(cell)}")
-        self.arrays[key(lower.name, "upper")] = high
-        missing = np.isneginf(low) & np.isposinf(high)
-        return low, missing if missing.any() else None
-
-    def _read_covariate(self, name: str, *, coded: bool) -> None:
-        needed, cell = self._needed.get(name, np.False_), key(name, "code" if coded else "value")
-        if name not in self.data:
-            # An absent column was traced as numbers. If the story compares it with text, that gives
-            # a constant False, so a covariate that seems to be unused may well be needed.
-            if needed.any() or name in self.trace.unused():
-                raise absent_error(name, self.data.names)
-            return
-        column = self.data[name]
-        if column.sparse:
-            self.arrays[cell] = _checked_sparse(column)
-            return
-        if column.missing is not None and (rows := needed & _by_row(column.missing, np.any)).any():
-            self._refuse(name, column.missing, rows, "it is a covariate of something that is seen")
-        self.arrays[cell] = self._dense(name, coded=coded or column.text)
-
-    def _mend_idle_rows(self, design: Design) -> None:
-        """Where a formula is not needed and not finite, give it the numbers of another row.
-
-        A term that is masked out still spoils the gradient if it takes log(0), for example.
-        """
-        cells = {name: key(name, "value") for name in design.knowledge.elements}
-        needs = (self._needed.get(name, np.False_) for name in cells)
-        needed = functools.reduce(np.logical_or, needs, np.array(False))
-        if (
-            needed.all()
-            or not needed.any()
-            or not all(name in self.data for name in design.columns)
-        ):
-            return
-        source = design.source(self.data)
-        if (spoilt := ~needed & ~design.is_finite(source)).any():
-            rows = np.where(spoilt, needed.argmax(), np.arange(self.count))
-            self.arrays |= {c: self.arrays[c][rows] for c in cells.values() if c in self.arrays}
-
-    def _refuse(self, name: str, missing: np.ndarray, rows: Mask, why: str) -> None:
-        """Mark these rows as dropped if that was asked for, or else raise for the first."""
-        if self._drop:
-            self.dropped = np.asarray(rows if self.dropped is None else self.dropped | rows)
-            return
-        row = int(np.argmax(rows))
-        cell = (row, *map(int, np.argwhere(missing[row])[0])) if missing.ndim > 1 else (row,)
-        if self.trace.sequencing:
-            where = ordering.describe(self.trace.model, self.data, row)
-            raise DataError(
-                f"{self.data[name].describe(cell)}{where}, and {why}. Fill it in, take that row "
-                "out, or begin another sequence after it."
-            )
-        raise DataError(
-            f"{self.data[name].describe(cell)}, and {why}. Fill it in, or leave such rows out "
-            f'({np.count_nonzero(rows):,} here): fit does that with missing="drop".'
-        )
-
-
-def _checked_sparse(column: Column) -> csr_array:
-    matrix = column.values
-    for entry in np.flatnonzero(~np.isfinite(matrix.data))[:1]:
-        row = int(np.searchsorted(matrix.indptr, entry, side="right")) - 1
-        where = column.describe((row, int(matrix.indices[entry])))
-        raise DataError(f"{where}, but a sparse column must be complete and finite")
-    return matrix

@@ -9,11 +9,10 @@ from typing import Self
 
 import jax
 import numpy as np
-from scipy.sparse import csr_array
 
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset
-from pmle.errors import DataError, ModelError
+from pmle.errors import DataError
 from pmle.latents.design import joined
 from pmle.latents.groups import firsts, strays
 from pmle.models import explain
@@ -21,20 +20,14 @@ from pmle.models.definition import Labels
 from pmle.models.pieces import bucket
 from pmle.models.problem import LEAST_SAVING, Part, Parts, Piece, Problem, RowSource, Units, by_unit
 from pmle.models.program import Program
-from pmle.models.row_count import draw_counts, require_positive
-from pmle.models.story import chunking, faults
-from pmle.models.story.correlations import first_correlations
+from pmle.models.row_count import require_positive
+from pmle.models.story import chunking, faults, simulating
 from pmle.models.story.inputs import RowInputs, row_count
-from pmle.models.story.integral.accuracy import Quadrature
-from pmle.models.story.integral.posterior import LatentPosterior
-from pmle.models.story.integral.sparse import SparseIntegral, integral_of
 from pmle.models.story.integral.units import PackedUnits
 from pmle.models.story.packing import PackedRows
-from pmle.models.story.queries import sampling
-from pmle.models.story.recording import SAMPLING
 from pmle.models.story.sequence import lanes
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import RowArray, key
+from pmle.models.story.variables import RowArray
 from pmle.numerics.arrays import Params
 
 _SHUFFLED_ROWS = 2**16
@@ -42,24 +35,11 @@ _SHUFFLED_ROWS = 2**16
 
 _FEWEST_SEQUENCES = 30
 """A subsample of fewer sequences than this says too little about the others."""
-_SPARE_SDS = 6
-"""Toys are padded to this many standard deviations above the expected count, to share a shape."""
 
-_Packer = Callable[[dict[str, RowArray], np.ndarray | None], "StoryRows"]
+Packer = Callable[[dict[str, RowArray], np.ndarray | None], "StoryRows"]
 
 
-def _with_values(
-    arrays: dict[str, RowArray], draws: dict[str, np.ndarray], k: int
-) -> dict[str, RowArray]:
-    """Some rows' cells, with the values of replicate k of the results of `sampling.draw`."""
-    arrays = dict(arrays)
-    for name, values in draws.items():
-        if (old := arrays.get(cell := key(name, "value"))) is not None:
-            arrays[cell] = values[:, k] if isinstance(old, np.ndarray) else csr_array(values[:, k])
-    return arrays
-
-
-def _stacked(part: Part) -> Part:
+def stacked(part: Part) -> Part:
     """The part with an axis for its chunks, even if it has only one."""
     if part.chunks is not None:
         return part
@@ -192,7 +172,7 @@ class StoryRows(RowSource):
         )
         order, wanted = rng.permutation(sequences.count), size * inputs.count // sequences.count
         pieces = lanes.pack(inputs.arrays, self.weights, sequences, cost, order, wanted)
-        parts = [_stacked(part) for _, part in pieces]
+        parts = [stacked(part) for _, part in pieces]
         rows = inputs.count / sum(int(part.chunks) for part in parts)
         yield from ((part, rows) for part in parts)
 
@@ -237,89 +217,13 @@ class StoryRows(RowSource):
 
     def simulator(self, params: Params) -> Callable[[np.ndarray], list["StoryRows"]]:
         """A function from seeds to new data sets, with the same covariates and missing cells."""
-        trace, data, count = self.trace, self.data, self.rows.count
-        for variable in trace.variables.values():
-            if variable.censored:
-                raise ModelError(
-                    f"{variable.name!r} is censored, and the story does not say how "
-                    "censoring comes about, so it cannot be simulated: use parametric=False"
-                )
-        if self.rows.program.is_extended:
-            return functools.partial(self._toys, params)
-        if self.weights is not None:
-            if trace.sequencing:
-                raise DataError("to simulate weighted sequences, repeat them under new labels")
-            if (self.weights % 1).any():
-                raise DataError("simulating needs weights that are whole numbers of rows")
-            repeated = np.repeat(np.arange(count), self.weights.astype(int))
-            data, count = data.take(trace.present, repeated), len(repeated)
-        inputs = RowInputs(trace, data, count)
-        covariates = sampling.covariate_rows(trace.model.trace(data, SAMPLING), data, count)
-        pack, trends = self._packer(inputs), self._trends(params)
+        return simulating.simulator(self, params)
 
-        def replicate(draws: dict[str, np.ndarray], k: int) -> StoryRows:
-            arrays = _with_values(inputs.arrays, draws, k)
-            table = functools.partial(sampling.with_draws, trace, data, draws, k)
-            return dataclasses.replace(pack(arrays, None), simulated=table)
-
-        def simulate(seeds: np.ndarray) -> list[StoryRows]:
-            draws = sampling.draw(covariates, params, seeds, trends)
-            return [replicate(draws, k) for k in range(len(seeds))]
-
-        return simulate
-
-    def _toys(self, params: Params, seeds: np.ndarray) -> list["StoryRows"]:
-        """Data sets with a Poisson number of rows, each of which copies a random row's covariates.
-
-        It copies that row's missing cells too. All are padded to one length with weights of 0.
-        """
-        trace, inputs, rng = self.trace, self.rows.inputs, np.random.default_rng(seeds)
-        expected = float(self.rows.program.compiled(Program.expected_rows)(params))
-        counts, shares = draw_counts(expected, rng, len(seeds)), self.row_weights()
-        if not inputs.count:
-            inputs, shares = self._made_up_row(params), np.ones(1)
-        width = max(int(counts.max()), math.ceil(expected + _SPARE_SDS * (expected**0.5 + 1)))
-        copied = rng.choice(inputs.count, (len(seeds), width), p=shares / shares.sum())
-        data = inputs.data.take(trace.present, copied.ravel())
-        covariates = sampling.covariate_rows(trace.model.trace(data, SAMPLING), data, copied.size)
-        draws = {
-            name: values.reshape(*copied.shape, *values.shape[1:])
-            for name, values in sampling.draw(covariates, params, seeds[:1]).items()
-        }
-        pack = self._packer(inputs.take(copied[0]))
-
-        def toy(k: int) -> StoryRows:
-            own = {name: values[k] for name, values in draws.items()}
-
-            def table() -> Dataset:
-                rows = inputs.data.take(trace.present, copied[k])
-                whole = sampling.with_draws(trace, rows, own, 0)
-                return whole.take(trace.present, np.arange(counts[k]))
-
-            arrays = _with_values(inputs.take(copied[k]).arrays, own, 0)
-            rows = pack(arrays, 1.0 * (np.arange(width) < counts[k]))
-            return dataclasses.replace(rows, simulated=table)
-
-        return [toy(k) for k in range(len(seeds))]
-
-    def _made_up_row(self, params: Params) -> RowInputs:
-        """A row for toys to copy, where the data have none."""
-        trace, nothing = self.trace, Dataset({})
-        if not trace.covariates:
-            row = sampling.sample(trace.model.trace(nothing, SAMPLING), params, nothing, 1, 0)
-            inputs = RowInputs(trace, trace.model.conformed(Dataset(row)), 1)
-            if inputs.plan == self.rows.inputs.plan:
-                return inputs
-        raise DataError(
-            "a story with covariates or continuous latents needs some rows to simulate others "
-            "from: fit the results of sample instead"
-        )
-
-    def _trends(self, params: Params) -> dict[str, np.ndarray]:
+    def trends(self, params: Params) -> dict[str, np.ndarray]:
         """For each random walk, the rows' coordinates that have a flat prior, at their mode."""
         return {}
 
-    def _packer(self, inputs: RowInputs) -> _Packer:
+    def packer(self, inputs: RowInputs) -> Packer:
         """A function from other values of these cells, and any weights, to such rows."""
         return lambda arrays, weights: self._with_arrays(arrays, weights, inputs.count)
 
@@ -340,110 +244,3 @@ class StoryRows(RowSource):
             read = [self.data[name] for name in self.trace.covariates if name in self.data]
             complete = [column for column in read if column.missing is None]
             explain.blame_cells(complete, np.array(False))
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class GroupedRows(StoryRows):
-    """Rows whose latents are continuous, or are shared and so join the rows into larger units."""
-
-    integral: Quadrature | SparseIntegral
-    """The integral over the units that `parts` hold, which may be folded."""
-
-    @functools.cached_property
-    def unfolded(self) -> PackedUnits:
-        """The units as they are in `data`, with none folded."""
-        units = self.integral.units
-        return units if units.inputs.data is self.data else PackedUnits(self.rows, self.weights)
-
-    @functools.cached_property
-    def _whole_integral(self) -> Quadrature | SparseIntegral:
-        """The integral over those units."""
-        return integral_of(self.unfolded, self.integral.asked)
-
-    def with_parts(self, parts: Parts, weights: np.ndarray) -> Self:
-        of_terms = self._of_terms
-        weights = weights if of_terms is None else weights[of_terms]
-        return self._with_units(self.unfolded, parts, weights)
-
-    @property
-    def _of_terms(self) -> np.ndarray | None:
-        return units_of_terms(self.rows, self.unfolded, is_block=self.is_block)
-
-    def _with_units(self, units: PackedUnits, parts: Parts, weights: np.ndarray) -> Self:
-        integral = dataclasses.replace(self.integral, units=units.with_parts(parts, weights))
-        return dataclasses.replace(self, parts=parts, integral=integral, is_copy=True)
-
-    def subsample(self, count: int, rng: np.random.Generator) -> None:
-        return None
-
-    def start_values(self) -> dict[str, np.ndarray]:
-        return super().start_values() | first_correlations(self.integral.units.inputs)
-
-    def sketch(self, problem: Problem, count: int, seed: int, at: Params | None) -> Problem:
-        design, is_hidden = self.integral.units.design, self.rows.inputs.plan.links.are_hidden
-        # A sketch lets each row have its own class, which a sequence's rows cannot.
-        if not design.dimensions or (is_hidden and design.values > 1):
-            return problem
-        along = self.integral.held(at) if isinstance(self.integral, SparseIntegral) else {}
-        rows = self.unfolded.rows_given(None if at is None else self.integral.effects(at), along)
-        source = StoryRows(
-            data=self.data,
-            given=self.given,
-            parts=tuple(part for _, part in rows.pieces),
-            trace=self.trace,
-            weights=self.weights,
-            given_rows=self.given_rows,
-            packed_rows=rows,
-        )
-        return source.sketch(problem.replace(program=rows.program), count, seed, None)
-
-    def units(self) -> Units:
-        units = self.unfolded
-
-        def labels(given: object, what: str) -> np.ndarray:
-            of_rows = self._row_labels(given, what)
-            units.require_constant(of_rows, what, "Name a grouping that holds whole units")
-            return of_rows[units.first_rows]
-
-        return self._joined(Units(units.pieces, units.weights, labels))
-
-    def check_early(self, params: Params) -> None:
-        super().check_early(params)
-        rows = self.integral.units.independent_rows()
-        faults.check_fixed(rows, params)
-        faults.check_covariates(rows, params)
-        if isinstance(self.integral, SparseIntegral):
-            self.integral.check_start(params)
-
-    def minibatches(self, size: int, rng: np.random.Generator) -> Iterator[tuple[Part, float]]:
-        units, count = self.unfolded, self.rows.count
-        shuffle = rng.permutation(len(units.weights))
-        chunks = units.in_chunks(size * count // len(shuffle), shuffle)
-        for part in chunks.parts(units.inputs.arrays, units.weights):
-            yield _stacked(part), count / chunks.count
-
-    def _trends(self, params: Params) -> dict[str, np.ndarray]:
-        if not (walks := [v.name for v in self.trace.variables.values() if v.is_walk]):
-            return {}
-        posterior = LatentPosterior(self.unfolded, params)
-        modes = posterior.program.coordinate_cells(posterior.row_modes()[:, 0])
-        cells = {name: key(name, "coordinates") for name in walks}
-        return {name: modes[cell][:, 1:] for name, cell in cells.items() if cell in modes}
-
-    def _packer(self, inputs: RowInputs) -> _Packer:
-        if self.weights is not None and inputs.groups:
-            raise DataError("weighted units cannot be simulated: repeat them under new labels")
-        units = PackedUnits(PackedRows(inputs))
-        return lambda arrays, weights: self._with_units(
-            units,
-            units.chunks.parts(arrays, weights),
-            units.weights if weights is None else weights,
-        )
-
-    def terms(self, params: Params, points: int) -> np.ndarray:
-        return by_unit(self._whole_integral.terms(params, points), self._of_terms)
-
-    def explain(self, params: Params, *, edges_only: bool = False) -> None:
-        self._explain_rows(self.unfolded.independent_rows(), params, edges_only)
-        if not edges_only:
-            self._whole_integral.explain_units(params)

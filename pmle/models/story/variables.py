@@ -35,6 +35,9 @@ WHOLE = "whole:"
 """The key of the grouping that has all the rows in one group."""
 RowArray = np.ndarray | csr_array
 """One cell of every row, with the rows on axis 0."""
+Treatment = Literal["absent", "seen", "summed", "integrated", "held"]
+"""What the likelihood does with a variable."""
+
 Mask = np.ndarray | np.bool_
 """A boolean for each row, or a single one that holds for all rows."""
 FIRST = "row.first"
