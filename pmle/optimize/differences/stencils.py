@@ -64,6 +64,14 @@ class Expansion(NamedTuple):
         """Whether the loss has a narrow valley, across which its Hessian changes quickly."""
         return bool(np.count_nonzero(self.moves) > len(self.z))
 
+    @property
+    def is_basis(self) -> bool:
+        """Whether the moves are independent. Rounding them to floats can make short ones alike."""
+        if not self.is_rotated:
+            return bool(self.moves.any(axis=0).all() and self.moves.any(axis=1).all())
+        scaled = self.moves / np.abs(self.moves).max(axis=1)[:, None]
+        return bool(np.isfinite(np.linalg.slogdet(scaled)[1]))
+
     def inverse(self) -> np.ndarray:
         """The matrix that takes a change in z to multiples of the moves."""
         sizes = np.abs(self.moves).max(axis=1)

@@ -108,6 +108,8 @@ class ValueDifferences(Differences):
             found = self._expand(z, second=second, rough=rough)
         except NotFinite:
             return None
+        if not found.is_basis:
+            return None
         self._last = None if rough else found
         self._curved = found if second else self._curved
         return found
@@ -208,5 +210,8 @@ class ValueDifferences(Differences):
             moves = found.moves.copy()
             moves[:, is_curved] = moves[:, is_curved] @ (scale[:, None] * axes * steps)
             longest = np.where(is_curved, 1 / np.abs(moves.T / reach).max(axis=1), 1.0)
-            found = self._along(around, moves, longest, second=True, rough=False)
+            rotated = self._along(around, moves, longest, second=True, rough=False)
+            if not rotated.is_basis:
+                break
+            found = rotated
         return found
