@@ -12,6 +12,7 @@ from pmle.fitting.estimation import Estimation
 from pmle.fitting.record import Fit, estimation_of
 from pmle.models.marginal import Marginal
 from pmle.models.story.definition import StoryDefinition
+from pmle.models.story.sources import StoryRows
 from pmle.numerics.settings import pmle_settings
 
 _SAME_COUNT = 1e-9
@@ -24,6 +25,8 @@ class _Read(NamedTuple):
     columns: dict[Hashable, list[int]]
     outcomes: list[int]
     """The columns that a story draws. A log_joint does not say which those are."""
+    modelled: list[int]
+    """The same columns without the rows that `condition_on` takes as given."""
     censoring: list[int]
     """The columns that say which of a story's outcomes are censored."""
 
@@ -34,7 +37,7 @@ class _Read(NamedTuple):
         """Whether the two have the same outcomes, as far as those are known."""
         common = self.everything() & other.everything()
         if self.outcomes and other.outcomes:
-            return self.outcomes == other.outcomes
+            return self.modelled == other.modelled
         if self.outcomes or other.outcomes:
             return set(self.outcomes or other.outcomes) <= common
         shared = self.columns.keys() & other.columns.keys()
@@ -42,11 +45,20 @@ class _Read(NamedTuple):
         return bool(common) and all(a == b for a, b in pairs if len(a) == len(b) == 1)
 
 
-def _digests(fit: Fit) -> dict[Hashable, list[float]]:
+def _conditions(fit: Fit) -> bool:
+    """Whether a fit takes the first rows of its sequences as given."""
+    model = estimation_of(fit).model
+    return isinstance(model, StoryDefinition) and model.sequencing.condition_on > 0
+
+
+def _digests(fit: Fit, *, with_given: bool = True) -> dict[Hashable, list[float]]:
     """The fingerprints of each column that a fit read, over all its blocks and processes."""
     problem, local = estimation_of(fit).problem(), []
     for block in problem.blocks():
         weights = block.rows.row_weights() if problem.binding.weights is not None else None
+        if not with_given:
+            assert isinstance(block.rows, StoryRows)
+            weights = block.rows.row_weights() * ~block.rows.rows.inputs.given
         local.append(
             {column.name: digest.digests(column, weights) for column in block.rows.columns()}
         )
@@ -63,17 +75,21 @@ def require_same_data(fits: Mapping[str, Fit]) -> None:
     """Refuse fits that differ in their rows, outcomes or weights, or in what has a flat prior."""
     with pmle_settings():
         digests = {name: _digests(fit) for name, fit in fits.items()}
-    every_column = [column for of_fit in digests.values() for column in of_fit.values()]
+        later = {name: _digests(f, with_given=False) for name, f in fits.items() if _conditions(f)}
+    every_column = [
+        one for of_fit in (*digests.values(), *later.values()) for one in of_fit.values()
+    ]
     numbers = digest.kinds(itertools.chain(*every_column))
 
     def read(name: str) -> _Read:
         columns = {column: [numbers[d] for d in found] for column, found in digests[name].items()}
         rows = estimation_of(fits[name]).joined().rows
-        outcomes, censoring = (
-            sorted(number for column in some for number in columns[column.name])
+        outcomes = sorted(number for column in rows.outcomes() for number in columns[column.name])
+        modelled, censoring = (
+            sorted(numbers[d] for column in some for d in (digests | later)[name][column.name])
             for some in (rows.outcomes(), rows.censoring())
         )
-        return _Read(columns, outcomes, censoring)
+        return _Read(columns, outcomes, modelled, censoring)
 
     (first, fit), *others = fits.items()
     for name, other in others:
@@ -81,9 +97,10 @@ def require_same_data(fits: Mapping[str, Fit]) -> None:
         one, another = read(first), read(name)
         if differ or not one.matches(another):
             counts = f" ({fit.n_obs:g} and {other.n_obs:g} observations)" if differ else ""
+            hint = " Rows that condition_on takes as given do not count." * bool(later)
             raise DataError(
                 f"{first} and {name} were fitted to different data{counts}, so their likelihoods "
-                "cannot be compared. Fit both to the same rows, outcomes and weights."
+                f"cannot be compared. Fit both to the same rows, outcomes and weights.{hint}"
             )
         if one.outcomes and another.outcomes and one.censoring != another.censoring:
             warnings.warn(

@@ -84,12 +84,15 @@ def reject_stray_axes(jaxpr: graph.Graph, tags: Sequence[graph.Tags], tall: set[
 
 def index_error(index: int, length: int, sources: graph.Tags, row: int | None) -> DataError:
     """The error for an index outside 0..length-1."""
-    columns = sorted(map(str, sources))
+    # In a sequence, an index may also come from "row.first" and from the row before.
+    names = sorted(map(str, sources - {"row.first"} or sources))
+    columns = [name for name in names if not name.startswith("row.")]
+    coding = f", or index with .code({columns[0]!r})" if columns else ""
     place = "" if row is None else f" in row {row}"
     return DataError(
-        f"index {index}{place}, from {listing(map(repr, columns))}, is out of range for an axis of "
-        f"length {length}. Indices run from 0 to {length - 1}: subtract 1 from a 1-based index, "
-        f"or index with .code({columns[0]!r})."
+        f"index {index}{place}, from {listing(map(repr, names))}, is out of range for an axis of "
+        f"length {length}. Indices run from 0 to {length - 1}: subtract 1 from a 1-based "
+        f"index{coding}."
     )
 
 
