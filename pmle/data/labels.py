@@ -6,11 +6,14 @@ import numbers
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from pmle.errors import listing
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Label = str | int | float | datetime.date
 
@@ -19,14 +22,28 @@ _PADDING_ZEROS = re.compile(r"(?<![\d.])0+(?=\d)|\.0+(?!\d)")
 """The zeros of "007" and of "7.0"."""
 
 
+class PeriodText(str):
+    """A pandas period as a label. It is its text, but keeps the period for its place in time."""
+
+    period: "pd.Period"
+
+
 def as_label(value: object) -> Label:
     """A label as a plain Python value. A pandas interval or period becomes its text."""
     if isinstance(value, np.datetime64):
         value = value.astype("M8[us]") if np.datetime_data(value.dtype)[0] == "ns" else value
-    if type(value).__name__ in ("Interval", "Period"):
+    if type(value).__name__ == "Interval":
         return str(value)
+    if type(value).__name__ == "Period":
+        text = PeriodText(value)
+        text.period = value
+        return text
     if hasattr(value, "to_pydatetime"):
-        return value.to_pydatetime(warn=False)
+        value = value.to_pydatetime(warn=False)
+    if isinstance(value, datetime.datetime) and (offset := value.utcoffset()) is not None:
+        # When the clocks go back, Python takes the two times with one reading to be equal.
+        is_repeated = offset != value.replace(fold=1 - value.fold).utcoffset()
+        return value.replace(tzinfo=datetime.timezone(offset)) if is_repeated else value
     return value.item() if hasattr(value, "item") else value  # type: ignore[return-value]
 
 
@@ -54,7 +71,9 @@ def are_numbers(labels: Sequence[object]) -> bool:
 
 
 def sort_of(label: object) -> str:
-    """Whether a label is "text", a "date" or a "number"."""
+    """Whether a label is "text", a "date", a "duration" or a "number"."""
+    if isinstance(label, datetime.timedelta):
+        return "duration"
     return "text" if isinstance(label, str) else "number" if are_numbers([label]) else "date"
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from pmle.data.binding import Binding
 from pmle.data.column import Column
 from pmle.data.dataset import Crossed, Dataset, View, describe_columns
-from pmle.data.labels import are_numbers, as_label
+from pmle.data.labels import are_numbers, as_label, sort_of
 from pmle.errors import DataError, ModelError, listing
 from pmle.models.formula import learning
 from pmle.models.formula.design import Design, Smooth
@@ -310,6 +310,12 @@ class Definition(ABC):
         new = [name for name in names if name not in self.levels]
         if not new:
             return self
+        for name in new:
+            if any(sort_of(label) == "duration" for label in data[name].levels[:1]):
+                raise DataError(
+                    f"column {name!r} holds durations, which a model cannot read: convert it to "
+                    "numbers in a unit of your choice, such as days or seconds"
+                )
         return self.replace(
             levels=self.levels | {name: data[name].levels for name in new},
             unordered=self.unordered | {name for name in new if not data[name].ordered},

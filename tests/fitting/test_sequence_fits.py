@@ -126,12 +126,56 @@ def test_forecasts_continue_each_sequence(panel):
     found = fit.forecast("y", future, n=10_000).mean
     assert_allclose(found, means[[7, 2, 7], [1, 0, 0]], atol=0.045)
     for rows, message in [
-        (3, "no column 'x'.*table of the future rows"),
+        (3, "reads the column 'x'.*table of the future rows"),
         (future | {"trial": [21, 0, 20]}, "not after the last fitted row"),
         (future | {"subject": ["s07", "new", "s07"]}, "'new', which is not a fitted sequence"),
     ]:
         with pytest.raises(pmle.DataError, match=message):
             fit.forecast("y", rows)
+
+
+def test_a_forecast_simulates_the_blank_rows_at_a_sequences_end(panel):
+    table, fit = panel
+    longest = table.subject[table.trial.idxmax()]
+    blank = (table.subject == longest) & (table.trial >= table.trial.max() - 1)
+    fit = pmle.fit(fit.model, table.assign(y=table.y.mask(blank) + 3 * table.trial))
+    (a, b), phi, sd = fit.params["mu"]["coef"], fit.params["phi"], fit.params["sd"]
+    means, sds = [], []
+    for rows in subjects(table.assign(y=table.y + 3 * table.trial)):
+        gap = 2 * (rows.subject.iloc[0] == longest)
+        mean = rows.y.iloc[-1 - gap]
+        for x in [*rows.x.iloc[len(rows) - gap :], 9.0]:
+            mean = a + b * x + phi * mean
+        means.append(mean)
+        sds.append(sd * np.linalg.norm(phi ** np.arange(gap + 1)))
+    ahead = fit.forecast("y", {"x": [9.0]}, n=10_000)
+    assert_allclose((ahead.mean - means) / sds, 0, atol=0.04)
+    assert_allclose(ahead.sd, sds, rtol=0.03)
+
+
+def test_fits_are_compared_on_the_rows_that_they_model(panel):
+    (table, fit), (model, rows) = panel, least_squares(panel[0])
+    static = pmle.fit(pmle.regression(dist.Normal, "y", loc="~ x"), rows)
+    expected = model.fit().compare_lr_test(sm.OLS(rows.y, sm.add_constant(rows.x)).fit())[0]
+    assert_allclose(pmle.lr_test(static, fit).statistic, expected, atol=1e-7)
+    backwards = pmle.fit(fit.model, table.assign(trial=-table.trial))
+    with pytest.raises(pmle.DataError, match=r"different data.*condition_on"):
+        pmle.compare({"forwards": fit, "backwards": backwards})
+
+
+def test_periods_order_a_fit_its_forecast_and_its_samples(panel, tmp_path):
+    table, plain = panel
+    table = table.assign(trial=[pd.Period("1999Q3") + trial for trial in table.trial])
+    pmle.fit(plain.model, table).save(tmp_path / "fit.pmle")
+    fit = pmle.load(tmp_path / "fit.pmle", plain.model, table)
+    assert_allclose(numbers(fit), numbers(plain))
+    assert pmle.fit(fit.model, fit.sample(table)).n_obs == fit.n_obs
+    quarters = pd.period_range("2030Q1", periods=2, freq="Q")[::-1]
+    ahead = fit.forecast("y", {"trial": quarters, "x": [-5.0, 9.0]}, n=10_000).mean.reshape(-1, 2)
+    expected = plain.forecast("y", {"x": [9.0, -5.0]}, n=10_000).mean.reshape(-1, 2)
+    assert_allclose(ahead[:, ::-1], expected, atol=0.07)
+    with pytest.raises(pmle.DataError, match="held periods of Q-DEC in the fit"):
+        fit.forecast("y", {"trial": [1000], "x": [0.0]})
 
 
 def test_a_saved_fit_knows_its_sequences(panel, tmp_path):

@@ -55,6 +55,43 @@ def test_ragged_shuffled_sequences_have_a_term_each_and_predictions_by_row():
     assert_allclose(learner.log_prob(LEARNING, dated), expected)
 
 
+FISCAL_MONTHS = [11, 12, 1, 2]
+TIMES = {
+    "periods": pd.period_range("0999-11", periods=4, freq="M"),
+    "durations": pd.to_timedelta([-1, 2, 10, 10.001], "s"),
+    "NumPy durations": np.array([0, 5000, 20000, 10**15], "m8[ns]"),
+    "clocks going back": pd.date_range(
+        "2020-10-25 02:00+02:00", periods=4, freq="30min"
+    ).tz_convert("Europe/Berlin"),
+}
+
+
+@pytest.mark.parametrize("times", TIMES.values(), ids=TIMES)
+def test_rows_are_ordered_by_any_kind_of_time(times):
+    y, shuffle = np.array([1.0, 2.0, 4.0, 8.0]), [2, 0, 3, 1]
+    expected = stats.norm.logpdf(y, [0.0, 0.3, 0.6, 1.2])[shuffle]
+    for column in (times[shuffle], list(times[shuffle])):
+        found = ar1(order="t").log_prob({"phi": 0.3}, {"t": column, "y": y[shuffle]})
+        assert_allclose(found, expected)
+
+
+def test_numbers_in_another_order_need_levels():
+    y, months = [1.0, 2.0, 4.0, 8.0], pd.Categorical(FISCAL_MONTHS, FISCAL_MONTHS, ordered=True)
+    with pytest.raises(pmle.DataError, match="not in their numeric order"):
+        ar1(order="t").log_prob({"phi": 0.3}, {"t": months, "y": y})
+    found = ar1(order="t", levels={"t": FISCAL_MONTHS}).log_prob(
+        {"phi": 0.3}, {"t": months, "y": y}
+    )
+    assert_allclose(found, stats.norm.logpdf(y, [0.0, 0.3, 0.6, 1.2]))
+
+
+def test_durations_are_neither_numbers_nor_factors():
+    table = {"x": TIMES["durations"], "y": [1.0, 2.0, 4.0, 8.0]}
+    for model in (pmle.iid(dist.Exponential), pmle.regression(dist.Normal, "y", loc="~ x")):
+        with pytest.raises(pmle.DataError, match="'x' holds durations"):
+            pmle.fit(model, table)
+
+
 def test_one_sequence_has_a_term_a_row_and_similar_lengths_compile_once():
     table = choices([100])
     expected = in_row_order(table, lambda rows: learning_terms(rows, **LEARNING))

@@ -26,6 +26,7 @@ _SORTS = {
     "numbers": numbers.Real | np.bool_ | decimal.Decimal,
     "text": str,
     "dates": datetime.date,
+    "durations": datetime.timedelta,
 }
 
 
@@ -89,9 +90,10 @@ def _from_array(name: str, array: np.ndarray) -> Column:
     if kind in "US":
         labels, codes = np.unique(array.astype(str), return_inverse=True)
         return Column(name, codes.reshape(array.shape), tuple(labels.tolist()), text=True)
-    if kind == "M":
-        dates = np.unique(array[~np.isnat(array)])
-        return _dated(name, np.where(np.isnat(array), -1, np.searchsorted(dates, array)), dates)
+    if kind in "Mm":
+        times = np.unique(array[~np.isnat(array)])
+        codes = np.where(np.isnat(array), -1, np.searchsorted(times, array))
+        return _dated(name, codes, times if kind == "M" else times.astype("m8[us]"))
     if kind in "OT":
         return _from_objects(name, array.astype(object))
     raise DataError(f"column {name!r} has type {array.dtype}: convert it to numbers or text")
@@ -100,7 +102,9 @@ def _from_array(name: str, array: np.ndarray) -> Column:
 def _dated(name: str, codes: np.ndarray, dates: Sequence[object] | np.ndarray) -> Column:
     labels = tuple(map(as_label, dates))
     if len(set(labels)) < len(labels):
-        raise DataError(f"column {name!r} has times under a microsecond apart: convert it to text")
+        raise DataError(
+            f"column {name!r} has times under a microsecond apart: convert it to whole numbers"
+        )
     return Column(name, codes, labels, text=True)
 
 
@@ -162,7 +166,7 @@ def _from_objects(name: str, cells: np.ndarray) -> Column:
 
 
 def _sort_of(name: str, items: Sequence[object], shape: tuple[int, ...]) -> str:
-    """Whether most cells are "numbers", "text" or "dates". Raises for a cell of another sort."""
+    """Whether most cells are "numbers", "text" or another of `_SORTS`. Raises if some are not."""
     types = collections.Counter(type(item) for item in items if item is not None)
     counts = {
         sort: sum(count for cls, count in types.items() if issubclass(cls, allowed))
@@ -201,7 +205,7 @@ def _as_floats(name: str, array: np.ndarray, kind: str) -> Column:
 
 def _from_series(name: str, series: nw.Series) -> Column:
     dtype = series.dtype
-    if dtype in (nw.Date, nw.Datetime):
+    if dtype in (nw.Date, nw.Datetime, nw.Duration):
         dates, seen = series.drop_nulls().unique().sort(), ~series.is_null().to_numpy()
         codes = np.full(len(series), -1)
         codes[seen] = np.searchsorted(dates.to_numpy(), series.drop_nulls().to_numpy())

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from pmle.data.labels import lookup_key, positions
+from pmle.data.labels import PeriodText, lookup_key, positions
 from pmle.errors import DataError, listing
 
 _WRITTEN_AS_DATE = re.compile(r"\d{4}-\d\d-\d\d\b")
@@ -122,7 +122,7 @@ class Column:
     def why_text(self) -> str:
         """If this looks like numbers or dates that were read as text, a sentence on the cause."""
         labels = self.labels or ()
-        if not (self.text and labels and isinstance(labels[0], str)):
+        if not (self.text and labels and type(labels[0]) is str):
             return ""
         if all(map(_WRITTEN_AS_DATE.match, labels)):
             return " Its cells are dates written as text: convert the column to dates."
@@ -186,8 +186,8 @@ class Column:
         """The values as the user would write them."""
         if not self.text:
             return self.values.copy()
-        labels = np.array(self.levels if self.missing is None else [*self.levels, None])
-        return labels[self.values]
+        labels = [each.period if isinstance(each, PeriodText) else each for each in self.levels]
+        return np.array(labels if self.missing is None else [*labels, None])[self.values]
 
 
 def _is_number(text: str) -> bool:
@@ -199,7 +199,7 @@ def _is_number(text: str) -> bool:
 
 
 def _shown(value: object) -> str:
-    return str(value) if isinstance(value, datetime.date) else repr(value)
+    return str(value) if isinstance(value, datetime.date | datetime.timedelta) else repr(value)
 
 
 def _distinct(values: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ from scipy.sparse import csr_array
 
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset, absent_error
-from pmle.data.labels import Label
+from pmle.data.labels import Label, sort_of
 from pmle.errors import DataError, EmptyError, ModelError
 from pmle.models.formula import functions
 from pmle.models.formula.aliasing import RowSpace, row_space
@@ -158,8 +158,8 @@ def _is_factor(column: Column) -> bool:
     if not column.text:
         return column.values.ndim == 1 and (column.kind == "b" or column.labels is not None)
     levels, remedy = column.levels, f"For a level of each value, write factor({Name(column.name)})."
-    if column.ordered or not levels:
-        return True
+    if column.ordered or not levels or sort_of(levels[0]) == "duration":
+        return True  # A model refuses durations when it takes their levels.
     if not isinstance(levels[0], str):
         raise DataError(
             f"column {column.name!r} holds dates. For a trend, convert it to numbers, such as days "

@@ -246,6 +246,8 @@ class RowInputs:
             self._reader.refuse(name, missing, unknown & given, "condition_on takes it as given")
         if not finite and unknown.any():
             why = "something that is seen depends on it. Only finite variables can be summed over"
+            if self._context and self._context.reads and missing is not None:
+                why = "a later row depends on it. Only forecast looks more than one step ahead"
             if missing is None:
                 raise DataError(f"{name!r} is not given, but {why}")
             self._reader.refuse(name, missing, unknown, why)

@@ -50,8 +50,8 @@ def story(
             Poisson with this mean, and the log-likelihood gains n log(mean) - mean.
         sequence: for a story that reads `row.previous`, the column that says which sequence a row
             is in. By default the table is one sequence.
-        order: a column of numbers or dates that puts each sequence's rows in order, if the table
-            does not.
+        order: a column of numbers, dates, durations or periods that puts each sequence's rows in
+            order, if the table does not.
         condition_on: the draws of each sequence's first so many rows are taken as given.
 
     Returns:

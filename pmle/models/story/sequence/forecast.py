@@ -9,10 +9,11 @@ import dataclasses
 import numpy as np
 from scipy.special import softmax
 
+from pmle.data.column import Column, end_to_end
 from pmle.data.dataset import Dataset, absent_error
 from pmle.data.labels import lookup_key, positions
 from pmle.errors import DataError, ModelError
-from pmle.models.story.inputs import row_count
+from pmle.models.story.inputs import RowInputs, row_count
 from pmle.models.story.integral.effects import Effects
 from pmle.models.story.packing import PackedRows
 from pmle.models.story.queries import posterior, sampling
@@ -43,9 +44,18 @@ def forecast(
     past, rng = fitted.inputs.sequences, np.random.default_rng(seed % 2**64)
     _require_lasting_latents(fitted)
     data, origins, sequences = _future_rows(fitted, future)
-    context = Context(sequences, past.lengths[origins] + sequences.steps)
+    steps, count = past.lengths[origins] + sequences.steps, len(origins)
+    if (is_blank := _blank_ends(fitted)).any():
+        # The paths begin in those rows, whose draws are simulated like the later ones.
+        trace, table = fitted.trace, fitted.inputs.data
+        kept = np.flatnonzero(~is_blank)
+        blank = np.flatnonzero(is_blank & np.isin(past.codes, origins))
+        data = Dataset({n: end_to_end([data[n], table[n].take(blank)]) for n in data.names})
+        origins, steps = np.append(origins, past.codes[blank]), np.append(steps, past.steps[blank])
+        sequences = Sequences(np.unique(origins, return_inverse=True)[1], steps)
+        fitted = PackedRows(RowInputs(trace, table.take(trace.present, kept), len(kept)))
     trace = fitted.trace.model.trace(data, SAMPLING)
-    rows = sampling.covariate_rows(trace, data, len(origins), context)
+    rows = sampling.covariate_rows(trace, data, len(origins), Context(sequences, steps))
     starts = _starts(fitted, params, known, np.unique(origins), paths, rng)
     cells = {key(FIRST, "resumed"): sequences.steps == 0}
     cells |= {sampling.PATH + cell: values[sequences.codes] for cell, values in starts.items()}
@@ -53,7 +63,19 @@ def forecast(
         cells[key(latent.name, "given")] = np.ones(len(origins), bool)
     rows.inputs.arrays |= cells
     draws = sampling.draw(PackedRows(rows.inputs), params, rng.integers(2**62, size=paths))
-    return posterior.of_samples(trace, name, draws[name])
+    return posterior.of_samples(trace, name, draws[name][:count])
+
+
+def _blank_ends(fitted: PackedRows) -> np.ndarray:
+    """The last rows of sequences in which nothing is seen, if their draws cannot be summed over."""
+    inputs, trace = fitted.inputs, fitted.trace
+    carried = {name for carry in trace.carries for name in trace.parents[carry]}
+    draws = (v for v in trace.variables.values() if v.role == "draw" and v.name in carried)
+    has_memory = any(set(trace.parents[carry]) & set(trace.carries) for carry in trace.carries)
+    if not any(has_memory or draw.outcomes is None for draw in draws):
+        return np.zeros(inputs.count, bool)
+    sequences = inputs.sequences
+    return ~sequences.up_to(inputs.informative | inputs.given | (sequences.steps == 0))
 
 
 def _require_lasting_latents(fitted: PackedRows) -> None:
@@ -94,13 +116,15 @@ def _future_rows(
         columns[name] = last
     read = set().union(*trace.parents.values())
     for name in (name for name in trace.covariates if name in read - columns.keys()):
+        if not isinstance(future, int):
+            raise absent_error(name, table.names)
         raise DataError(
-            f"{absent_error(name, table.names)} The story reads it, so forecast needs a table of "
-            "the future rows in place of a number of steps."
+            f"the story reads the column {name!r}, so forecast needs a table of the future rows in "
+            "place of a number of steps"
         )
-    rows_data, codes = Dataset(columns), np.unique(origins, return_inverse=True)[1]
     if order is None or order not in table:
-        return rows_data, origins, Sequences(codes)
+        return Dataset(columns), origins, Sequences(np.unique(origins, return_inverse=True)[1])
+    rows_data = Dataset(columns | {order: _on_same_scale(columns[order], data[order])})
     sequences = ordering.read_sequences(model, rows_data, len(rows))
     assert sequences.times is not None and past.times is not None
     for row in np.flatnonzero(sequences.times <= past.times[past.last_rows[origins]])[:1]:
@@ -109,6 +133,18 @@ def _future_rows(
             f"{ordering.describe(model, rows_data, row)}"
         )
     return rows_data, origins, sequences
+
+
+def _on_same_scale(future: Column, past: Column) -> Column:
+    """The future rows' column of order, in a form that can be compared with the fitted rows'."""
+    if future.missing is not None:
+        return future
+    if (sort := ordering.sort_of_time(past)) != ordering.sort_of_time(future):
+        raise DataError(f"{future.describe((0,))}, but it held {sort} in the fit")
+    if sort != "text" or not past.ordered:
+        return future
+    levels = tuple(dict.fromkeys([*past.levels, *(future.levels if future.ordered else ())]))
+    return dataclasses.replace(future, values=future.codes(levels), labels=levels, ordered=True)
 
 
 def _continued(data: Dataset, past: Sequences, table: Dataset, sequence: str) -> np.ndarray:

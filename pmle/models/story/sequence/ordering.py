@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pmle.data.column import Column
 from pmle.data.dataset import Dataset, absent_error
-from pmle.data.labels import sort_of
+from pmle.data.labels import PeriodText, are_numbers, sort_of
 from pmle.errors import DataError, ModelError
 from pmle.latents.groups import counted
 from pmle.models.story.times import days
@@ -133,15 +134,36 @@ def read_sequences(
     return found
 
 
+def sort_of_time(column: Column) -> str:
+    """What a column that has no missing cells holds, in words."""
+    if not column.text:
+        return "numbers"
+    if isinstance(label := column.levels[0], PeriodText):
+        return f"periods of {label.period.freqstr}"
+    return {"date": "dates", "duration": "durations", "text": "text"}[sort_of(label)]
+
+
 def times_in(model: "StoryDefinition", data: Dataset, order: str) -> np.ndarray:
     """The column `order` as numbers that rise with it."""
     column = data[order]
+    levels = () if order in model.unordered else model.levels.get(order, ())
     if not column.text:
+        if levels and are_numbers(levels) and list(levels) != sorted(levels):
+            return column.codes(levels)
+        if column.ordered and list(column.levels) != sorted(column.levels):
+            raise DataError(
+                f"order={order!r} is a categorical whose levels are not in their numeric order: "
+                f"convert it to numbers, or give the story levels={{{order!r}: [...]}}"
+            )
         return column.values
-    if sort_of(column.levels[0]) == "date":
+    if (sort := sort_of_time(column)) == "dates":
         return days(column.levels)[column.values]
-    if order in model.levels and order not in model.unordered:
-        return column.codes(model.levels[order])
+    if sort == "durations":
+        return np.array([label.total_seconds() for label in column.levels])[column.values]
+    if sort != "text":
+        return np.array([label.period.ordinal for label in column.levels])[column.values]
+    if levels:
+        return column.codes(levels)
     if column.ordered:
         return column.values
     raise DataError(
