@@ -123,3 +123,16 @@ def test_a_quantity_that_is_rounded_or_random():
     random = pmle.wald(fit, lambda p: rng.normal(p["mean"], 0.01))
     assert np.isnan(random.stderr)
     assert "lost in noise" in random.notes[0]
+
+
+def test_a_profile_that_is_stopped_by_the_limit_says_so(monkeypatch):
+    monkeypatch.setattr(metering, "_CHEAP_OPERATIONS", 1e4)
+
+    @pmle.log_joint({"k": pmle.positive()})
+    def slow(p, data):
+        count = lax.while_loop(lambda n: n < p["k"] * 10, lambda n: n + 1, 0.0)
+        return -0.5 * (jnp.log(p["k"]) / 4) ** 2 + 0 * count
+
+    with pytest.warns(pmle.FitWarning, match="too many steps"):
+        found = pmle.profile(pmle.fit(slow, {}, init={"k": 1.1}))
+    assert_allclose(np.log(found.lower["k"]), 4 * stats.norm.ppf(0.025), rtol=1e-4)

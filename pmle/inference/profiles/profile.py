@@ -24,6 +24,8 @@ from pmle.inference.requirements import (
     require_not_integrated,
 )
 from pmle.inference.stacking import for_each_group
+from pmle.numerics import callbacks
+from pmle.numerics.metering import TooManySteps
 from pmle.numerics.settings import pmle_settings
 
 BETTER = 1e-4
@@ -73,7 +75,7 @@ def profile(
     if isinstance(fit, Fits):
         return for_each_group(fit, lambda one: profile(one, of, level=level, side=side, grid=grid))
     estimation = require_estimates(fit)
-    with pmle_settings():
+    with pmle_settings(), callbacks.failures() as failures:
         quantity = Quantity(estimation, of)
         quantity.require_no_effects("a profile")
         require_likelihood(fit, "a profile")
@@ -109,6 +111,12 @@ def profile(
     if doubtful := those(lambda walk: not walk.trusted):
         notes.append(
             f"Some refits for {doubtful} did not reach a maximum, so the interval may be too short."
+        )
+    was_stopped = any(isinstance(failure, TooManySteps) for failure in failures)
+    if cut := those(lambda walk: was_stopped and walk.blocked):
+        notes.append(
+            f"The profile of {cut} ends where a loop in the model takes too many steps, so the "
+            "interval is too short."
         )
     if stepped := those(lambda walk: walk.stepped):
         ends = [np.where([walk.stepped for walk in walks], np.nan, end) for end in ends]

@@ -47,6 +47,8 @@ class Walk:
         self.start = profiler.peak([entry])
         self.scale = error * link_slope(self.value, *self.range)
         self.lacks_slope, self.stepped = lacks_slope, False
+        self.blocked = False
+        """Whether an end is where the walk could go no further, short of the critical level."""
         if lacks_slope:
             self.scale = np.abs(quantity.neighbours[1][:, entry]).max()
         elif (
@@ -111,6 +113,7 @@ class Walk:
             is_still = moved < min(_PRECISION * self.scale, stride / 2) and rise < _LEVEL
             still_strides = still_strides + 1 if is_still else 0
             if still_strides == _MOST_STILL_STRIDES:
+                self.blocked = True
                 return self._value_at(point)  # The data or the quantity allow no further value.
             if moved < stride / 2:
                 # The quantity is near the end of its range, or the profile is steep. A shorter
