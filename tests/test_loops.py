@@ -1,4 +1,4 @@
-"""The quicker forms of lookups and recurrences give what JAX's own do."""
+"""The quicker forms of lookups, short arrays and recurrences give what JAX's own do."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from pmle.numerics import lookups, recurrences
+from pmle.numerics import recurrences, scalars
+from pmle.numerics.logspace import log_softmax, log_sum_exp, times_log
 
 
 @pytest.mark.parametrize(
@@ -25,11 +26,37 @@ from pmle.numerics import lookups, recurrences
 def test_a_selection_is_the_lookup(function):
     table, indices = jnp.arange(12.0).reshape(3, 4), np.arange(-5, 6)
     closed = jax.make_jaxpr(function)(table, indices[0])
-    selecting = jax.vmap(lambda k: lookups.evaluate(closed, closed.consts, table, k)[0])
+    selecting = jax.vmap(lambda k: scalars.evaluate(closed, closed.consts, table, k)[0])
     expected = jax.jit(jax.vmap(function, (None, 0)))(table, indices)
     assert_array_equal(jax.jit(selecting)(indices), expected)
     graph = str(jax.make_jaxpr(selecting)(indices))
     assert "gather" not in graph and "scatter" not in graph
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: log_softmax(x * x.T) * jnp.argmax(x, 0) + x.max(1, keepdims=True),
+        lambda x: log_sum_exp(jnp.concatenate([x[1, 1:], x[:, 0] ** 2])) * (x > 0).all(1).any(),
+        lambda x: times_log(jnp.array([0.0, 2.0]), x.ravel()[::2]) @ jnp.sin(x.T).sum(0),
+    ],
+)
+def test_scalars_have_the_values_and_derivatives_of_their_arrays(function):
+    def on_scalars(x):
+        closed = jax.make_jaxpr(function)(x)
+        return scalars.evaluate(closed, closed.consts, x)[0]
+
+    def results(function):
+        return jax.vmap(lambda x: (function(x), jax.hessian(function)(x)))
+
+    tables = np.random.default_rng(0).normal(size=(5, 2, 2))
+    tables[0], tables[1, 0, 0], tables[2, 1, 1] = 1.0, -np.inf, np.nan
+    with jax.enable_x64():
+        (values, curvatures), expected = (
+            jax.jit(results(f))(tables) for f in (on_scalars, function)
+        )
+    assert_allclose(values, expected[0], rtol=1e-14)
+    assert_allclose(curvatures[3:], expected[1][3:], rtol=1e-12, atol=1e-14)
 
 
 def test_a_recurrence_has_the_derivatives_of_its_loop():

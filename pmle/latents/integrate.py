@@ -5,6 +5,8 @@ quadrature replaces f(mode) by the log of a weighted sum of exp(f) over nodes th
 the mode and scaled by the Cholesky factor of H. With one node the two agree, as for lme4's nAGQ=1.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +23,8 @@ _NEGLIGIBLE = 1e4
 """A node whose log-density is this far below the mode's adds nothing, and may overflow."""
 _MOST_AT_ONCE = 2**22
 """The most pairs of a node and a row that are held in memory together."""
+_NODES_IN_A_LOOP = 32
+"""If the nodes take turns, so many go together through a loop over time, whose steps are small."""
 _LOG_ZERO = -1e300
 """The log of an empty sum. It is finite so that its derivatives are not NaN."""
 
@@ -40,30 +44,44 @@ def quadrature(joint: Joint, point: Array, factors: Factors, at_mode: Array, rul
         rule.points**design.dimensions * len(tree.used[ROW]) <= _MOST_AT_ONCE
     )
 
-    def atom_values(offset: Array) -> Array:
+    def atom_values(offsets: Array) -> Array:
         # Far from the mode a value or its gradient may overflow, so such a node is masked first.
-        matters = joint.frozen().value(jax.lax.stop_gradient(point + offset))
+        matters = joint.frozen().values(jax.lax.stop_gradient(point + offsets))
         matters = (matters > floor) & (matters < jnp.inf)
-        return jnp.where(matters, joint.value(point + select(matters, offset, 0.0)), floor)
+        return jnp.where(matters, joint.values(point + select(matters, offsets, 0.0)), floor)
 
     def level_sum(depth: int, later: Array) -> Array:
         """Sum over the nodes of this level and the finer ones, at the coarser offsets `later`."""
         step = factors.steps[depth]
         level, finer = step.level, design.nested[depth - 1].key if depth else design.atom
-        rule_rows = np.where(level.normal, 0, 1)
+        rule_rows, count = np.where(level.normal, 0, 1), rule.points**level.size
 
-        def term(node: Array) -> Array:
+        def place(node: Array) -> tuple[Array, Array]:
             # The digits of `node` in base `points` pick a node for each coordinate.
             index = rule_rows, node // rule.points ** jnp.arange(level.size) % rule.points
             offset = back_substitute(step, jnp.asarray(rule.nodes)[index][:, None], later)
-            offset = tree.down(offset, level.key, finer)
-            below = level_sum(depth - 1, offset) if depth else atom_values(offset[..., 0])
-            return tree.up(below, finer, level.key) + jnp.asarray(rule.weights)[index].sum()
+            return tree.down(offset, level.key, finer), jnp.asarray(rule.weights)[index].sum()
+
+        def terms(nodes: Array) -> Array:
+            offsets, weights = jax.vmap(place)(nodes)
+            if depth:
+                below = jax.vmap(functools.partial(level_sum, depth - 1))(offsets)
+            else:
+                below = atom_values(offsets[..., 0])
+            return jax.vmap(lambda each: tree.up(each, finer, level.key))(below) + weights[:, None]
 
         if at_once:
-            return log_sum_exp(jax.vmap(term)(jnp.arange(rule.points**level.size)), 0)
-        add = jax.checkpoint(lambda node, total: log_sum_exp(jnp.stack([total, term(node)]), 0))
-        return jax.lax.fori_loop(0, rule.points**level.size, add, jnp.full(len(later), _LOG_ZERO))
+            return log_sum_exp(terms(jnp.arange(count)), 0)
+        batch = _NODES_IN_A_LOOP if joint.of_atoms and not depth else 1
+
+        @jax.checkpoint
+        def add(turn: Array, total: Array) -> Array:
+            nodes = turn * batch + jnp.arange(batch)
+            return log_sum_exp(
+                jnp.vstack([total, select(nodes < count, terms(nodes), _LOG_ZERO)]), 0
+            )
+
+        return jax.lax.fori_loop(0, -(-count // batch), add, jnp.full(len(later), _LOG_ZERO))
 
     return level_sum(len(design.nested) - 1, jnp.zeros((len(tree.used[design.block]), 0, 1)))
 

@@ -132,6 +132,8 @@ class Joint:
     of_rows: Callable[[Params, Array], Array]
     """Maps the parameters and each row's coordinates to each row's log-density. The result has an
     axis for each of the design's `inside` levels, and then one for the rows."""
+    of_atoms: Callable[[Params, Array], Array] | None = None
+    """If given, a quicker way to compute `values` from the parameters and the points."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -152,6 +154,8 @@ class Joint:
 
     def summed(self, point: Array) -> tuple[Array, list[Array]]:
         """Each atom's log-density, and the inside latents' conditional log-probabilities."""
+        if self.of_atoms is not None:
+            return self.of_atoms(self.params, point[None])[0], []
         table = self.of_rows(self.params, self.tree.down(point, self.design.atom, ROW))
         if not self.design.inside and self.design.atom != ROW:
             return self.tree.up(table, ROW, self.design.atom), []
@@ -160,6 +164,10 @@ class Joint:
     def value(self, point: Array) -> Array:
         """Each atom's log-density."""
         return self.summed(point)[0]
+
+    def values(self, points: Array) -> Array:
+        """Each atom's log-density at several points, which are on the first axis."""
+        return self.of_atoms(self.params, points) if self.of_atoms else jax.vmap(self.value)(points)
 
     def slope(self, point: Array) -> tuple[Array, Array]:
         """Each atom's gradient in its coordinates, and its log-density."""

@@ -3,8 +3,8 @@
 - `logspace`, `special`, `masses` and `tails` hold log-scale arithmetic and special functions.
 - `quadrature` and `inversion` hold integration and bisection. The folder `normalizing` integrates
   a user's density, and `jaxprs` reads graphs. `hoisting` moves work out of loops.
-- `lookups` turns indexing into selections, which are quicker within a loop over time, and
-  `recurrences` differentiates such a loop.
+- `scalars` splits short arrays into their entries and `lookups` turns indexing into selections,
+  which are quicker within a loop over time. `recurrences` differentiates such a loop.
 - `chains` and `blocked_chains` hold the forward algorithm for hidden Markov chains.
 - `metering` stops a user's loop that takes too many steps.
 - `partials` gives such functions closed-form derivatives.

@@ -1,7 +1,8 @@
 """Take the work that does not depend on a loop's variable out of the loop.
 
-XLA leaves it there on a CPU. That matters only if it is a search of its own, such as the one for
-the constant of a `Normalized`, which every chunk of rows would otherwise repeat.
+XLA leaves it there on a CPU. That matters if it is a search of its own, such as the one for the
+constant of a `Normalized`, which every chunk of rows would otherwise repeat; or if each step of the
+loop does little else, as in a loop over time.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,11 +15,16 @@ from pmle.numerics import jaxprs
 from pmle.numerics.arrays import PyTree
 
 
-def hoisted(function: Callable[[PyTree], PyTree], example: PyTree) -> Callable[[PyTree], PyTree]:
-    """The function, with what does not depend on its argument computed now, if that has loops."""
+def hoisted(
+    function: Callable[[PyTree], PyTree], example: PyTree, *, always: bool = False
+) -> Callable[[PyTree], PyTree]:
+    """The function, with what does not depend on its argument computed now.
+
+    Unless `always`, that is done only if such work has loops.
+    """
     closed, results = jax.make_jaxpr(function, return_shape=True)(example)
     whole = jaxprs.opened(closed)
-    if not any(map(_has_loop, whole.eqns)):
+    if not (always or any(map(_has_loop, whole.eqns))):
         return function
     constants: dict[Var, ArrayLike] = {}
     equations: list[JaxprEqn] = []
@@ -28,7 +34,7 @@ def hoisted(function: Callable[[PyTree], PyTree], example: PyTree) -> Callable[[
         varies = any(not isinstance(atom, Literal) and atom in varying for atom in equation.invars)
         varying.update(equation.outvars if varies else ())
         (within if varies else before).append(equation)
-    if not any(map(_has_loop, before)):
+    if not (always or any(map(_has_loop, before))):
         return function
 
     def graph(inputs: list[Var], eqns: list[JaxprEqn], outputs: Sequence[jaxprs.Atom]) -> Jaxpr:

@@ -1,4 +1,4 @@
-"""Run a graph with its lookups in short axes written as selections.
+"""Write lookups in short axes as selections.
 
 Under `vmap`, `q[k]` and `q.at[k].add(x)` become gathers and scatters, and so do their derivatives.
 On a CPU each of those is a loop of its own, which is slow to compile and to run. A selection fuses
@@ -8,45 +8,30 @@ with the arithmetic around it.
 import functools
 from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Literal
-from jax.typing import ArrayLike
+from jax.extend.core import JaxprEqn
 
-from pmle.numerics.arrays import PyTree
-from pmle.numerics.jaxprs import Atom, Graph, array_type, called, constants_of, opened
+from pmle.numerics.jaxprs import Graph, array_type
+from pmle.numerics.rewriting import input_types
 
 _LONGEST_AXIS = 8
 """A selection reads every entry of the axis, so longer ones are still looked up."""
 
 
-def evaluate(graph: Graph, constants: Sequence[ArrayLike], *inputs: ArrayLike) -> list[Array]:
-    """The graph's outputs."""
-    jaxpr = opened(graph)
-    known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *inputs), strict=True))
+def as_selection(equation: JaxprEqn) -> Graph | None:
+    """A graph of selections that does what the equation does, if it is such a lookup."""
+    if (rule := _RULES.get(equation.primitive.name)) is None:
+        return None
 
-    def read(atom: Atom) -> PyTree:
-        return atom.val if isinstance(atom, Literal) else known[atom]
+    def select(*given: Array) -> Array | None:
+        result = rule(equation, *given)
+        return None if result is None else result.reshape(array_type(equation.outvars[0]).shape)
 
-    for equation in jaxpr.eqns:
-        results = _apply(equation, list(map(read, equation.invars)))
-        known.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
-
-
-def _apply(equation: JaxprEqn, given: list[Array]) -> list[Array]:
-    primitive = equation.primitive
-    if primitive.name == "jit" and (inner := called(equation)) is not None:
-        return evaluate(inner, constants_of(inner), *given)
-    if (
-        primitive.name in _RULES
-        and (result := _RULES[primitive.name](equation, *given)) is not None
-    ):
-        return [result.reshape(array_type(equation.outvars[0]).shape)]
-    bound = primitive.get_bind_params(equation.params)
-    results = primitive.bind(*given, **bound)
-    return results if primitive.multiple_results else [results]
+    graph = jax.make_jaxpr(select)(*input_types(equation))
+    return graph if graph.out_avals else None
 
 
 def _select(table: Array, starts: dict[int, Array], sizes: Sequence[int]) -> Array | None:

@@ -29,7 +29,7 @@ from pmle.models.story.sequence import recursion
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import Cells, column_of, key
 from pmle.models.tracing import graph, modes
-from pmle.numerics import lookups
+from pmle.numerics import scalars
 from pmle.numerics.arrays import Params, PyTree
 
 Result = TypeVar("Result")
@@ -166,7 +166,7 @@ class RowProgram(Program):
         factors = []
         for k, (name, scope) in enumerate(self.scopes.items()):
             term = graph.output(
-                jaxpr, k, lookups.evaluate if self.plan.links else jax.core.eval_jaxpr
+                jaxpr, k, scalars.evaluate if self.plan.links else jax.core.eval_jaxpr
             )
             if (given := cells.get(key(name, "given"))) is not None:
                 term = functools.partial(_unless, given, term)

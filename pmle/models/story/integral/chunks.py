@@ -26,11 +26,15 @@ one chunk of cheap rows, where compiling again costs more than the padding does.
 _FEW_VALUES = 10
 """A row is cheap with at most one continuous latent, and this many values of finite ones."""
 _FEW_CHUNKS = 4
-"""More chunks than this are split into at least two pieces."""
+"""More chunks than this are split into at least two pieces, which run in threads. So are fewer, if
+each takes a loop over time at hundreds of nodes."""
+_WIDER = 3
+"""A lane for each sequence is so much quicker that it is worth this many times the lanes."""
 
 Chunk = dict[str, dict[str, Array]]
 """The rows' "cells", and for each grouping the arrays that `Tree` reads. Linked rows also have
-"lanes": the "rows" at each step of each lane, and the flat "places" of the rows among those."""
+"lanes": the "rows" at each step of each lane, and the flat "places" of the rows among those.
+If no lane holds two sequences or two atoms, it also says which steps are "used"."""
 
 
 class Chunks:
@@ -74,7 +78,8 @@ class Chunks:
             small = _SMALL_IF_CHEAP if cheap_padding else _SMALL
             self._members[grouping] = np.full((self.count, padded_size(sizes.max(), small)), -1)
             self._members[grouping][chunk, position] = np.arange(len(units))
-        fewest = 2 if self.count > _FEW_CHUNKS else 1
+        is_slow = design.linked != ROW and design.dimensions > 1
+        fewest = 2 if self.count > (1 if is_slow else _FEW_CHUNKS) else 1
         pieces = max(math.ceil(self.count / chunking.PIECE_CHUNKS), fewest)
         self._piece_chunks = np.array_split(np.arange(self.count), pieces)
         self._lanes = sequences and self._in_lanes(sequences, chunk_of_unit[unit_of_row])
@@ -85,13 +90,18 @@ class Chunks:
         members = np.split(np.argsort(chunks, kind="stable"), np.cumsum(np.bincount(chunks))[:-1])
         tables = [in_lanes(sequences, chosen, steps) for chosen in members]
         width, positions = max(table.shape[1] for table in tables), self._positions[ROW]
+        most = max(map(len, members))
+        apart = self.design.linked != ROW and not self.design.inside and most <= _WIDER * width
+        if apart:
+            width, tables = most, [in_lanes(sequences, each, steps, apart=True) for each in members]
         rows = np.empty((self.count, steps, width), np.int32)
-        places = np.zeros(self._members[ROW].shape, np.int32)
+        places, used = np.zeros(self._members[ROW].shape, np.int32), np.empty(rows.shape, bool)
         for k, table in enumerate(tables):
             table = np.pad(table, [(0, 0), (0, width - table.shape[1])], constant_values=-1)
-            rows[k] = positions[np.where(table < 0, table[0, 0], table)]
-            places[k, rows[k][table >= 0]] = np.flatnonzero(table >= 0)
-        return {"rows": rows, "places": places}
+            used[k], padding = table >= 0, np.where(table[0] < 0, table[0, 0], table[0])
+            rows[k] = positions[np.where(used[k], table, padding)]
+            places[k, rows[k][used[k]]] = np.flatnonzero(used[k])
+        return {"rows": rows, "places": places} | ({"used": used} if apart else {})
 
     def members(self, grouping: str) -> np.ndarray:
         """The groups in the first chunk, padded with -1."""

@@ -3,7 +3,6 @@
 The first set is the atoms, through `Joint`. Each latent along a column adds the steps of its prior.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
@@ -47,7 +46,7 @@ def joint_of(program: UnitProgram, params: Params, arrays: Arrays) -> Joint:
     joint = program.joint(params, arrays.chunk, arrays.outside or {})
     if (loadings := arrays.loadings) is None:
         return joint
-    return dataclasses.replace(joint, of_rows=lambda p, point: joint.of_rows(p, loadings * point))
+    return Joint(joint.design, joint.tree, params, lambda p, at: joint.of_rows(p, loadings * at))
 
 
 def _run(

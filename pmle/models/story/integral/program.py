@@ -4,6 +4,7 @@ For each value of the outside finite latents, the continuous latents are integra
 approximation or adaptive Gauss-Hermite quadrature. The results are then summed over those values.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Self
@@ -25,6 +26,7 @@ from pmle.models.problem import Part
 from pmle.models.program import Graphs, Program
 from pmle.models.story.integral.chunks import Chunk
 from pmle.models.story.program import Result, RowProgram
+from pmle.models.story.sequence import recursion
 from pmle.models.story.variables import Cells, key
 from pmle.models.tracing.modes import Modes
 from pmle.numerics.arrays import ArrayT, Params
@@ -104,7 +106,20 @@ class UnitProgram(Program):
 
             return self.tabulate(self.design.inside, given)
 
+        if "used" in chunk.get("lanes", ()) and not self.row.plan.links.chain:
+            of_atoms = functools.partial(self._lane_totals, chunk, outside)
+            return Joint(self.design, tree, params, of_rows, of_atoms)
         return Joint(self.design, tree, params, of_rows)
+
+    def _lane_totals(self, chunk: Chunk, outside: Cells, params: Params, points: Array) -> Array:
+        """Each atom's log-density at each point, if each lane holds one sequence."""
+        index, used = chunk["lanes"]["rows"], chunk["lanes"]["used"]
+        atoms = take(Tree(chunk).parents(ROW, self.design.atom), index[0])
+        cells = jax.tree.map(lambda array: take(array, index), chunk["cells"])
+        cells |= {cell: jnp.broadcast_to(x, index.shape + x.shape) for cell, x in outside.items()}
+        latents = self.coordinate_cells(take(points.swapaxes(0, 1), atoms))
+        totals = self.row.traced_once(recursion.totals)(params, cells, latents, used)
+        return jax.ops.segment_sum(totals, atoms, points.shape[1]).T
 
     def _linked_terms(self, params: Params, rows: Cells, common: Cells, chunk: Chunk) -> Array:
         """The terms of rows in sequences, given their own cells and some that all of them have."""

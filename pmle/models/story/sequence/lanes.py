@@ -22,10 +22,16 @@ _FEWEST_LANES, _MOST_CELLS = 8, 2**22
 """Even long sequences go this many side by side, as long as a chunk has at most so many numbers."""
 
 
-def in_lanes(sequences: Sequences, chosen: np.ndarray, steps: int) -> np.ndarray:
-    """The rows of these sequences, with a lane in each column and -1 for padding."""
+def in_lanes(
+    sequences: Sequences, chosen: np.ndarray, steps: int, *, apart: bool = False
+) -> np.ndarray:
+    """The rows of these sequences, with a lane in each column and -1 for padding.
+
+    With `apart`, each sequence has a lane of its own.
+    """
     lengths, rows = sequences.lengths[chosen], sequences.rows_of(chosen)
-    lanes, starts = next_fit(lengths, steps), np.cumsum(lengths) - lengths
+    lanes = np.arange(len(chosen)) if apart else next_fit(lengths, steps)
+    starts = np.cumsum(lengths) - lengths
     starts -= starts[np.searchsorted(lanes, lanes)]
     table = np.full((steps, lanes[-1] + 1), -1)
     table[np.repeat(starts, lengths) + sequences.steps[rows], np.repeat(lanes, lengths)] = rows

@@ -19,8 +19,9 @@ from pmle.models.story.sequence.links import Links
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import FIRST, Cells, key
 from pmle.models.tracing import graph
-from pmle.numerics import chains, lookups, recurrences
+from pmle.numerics import chains, recurrences, scalars
 from pmle.numerics.arrays import Params, PyTree
+from pmle.numerics.hoisting import hoisted
 
 if TYPE_CHECKING:
     from pmle.models.story.program import RowProgram
@@ -31,6 +32,9 @@ _MOST_IMPLICIT = 4
 """Implicit derivatives take a matrix for each row, so they suit only a state of so few numbers."""
 _FEWEST_IMPLICIT_STEPS = 512
 """In a shorter loop, they save less time than they take to compile."""
+
+_Split = dict[str, scalars.Value]
+"""The state of a loop, which is quicker if its short arrays are split into their entries."""
 
 
 def _each_row(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -46,7 +50,7 @@ def _left(program: "RowProgram", carries: Sequence[str], params: Params, cells: 
     cells = program.complete(cells)
     closed = jax.make_jaxpr(whole)(params, cells)
     needed = graph.pruned(graph.opened(closed), graph.opened(closed).outvars)
-    values = lookups.evaluate(needed, closed.consts, *jax.tree.leaves((params, cells)))
+    values = scalars.evaluate(needed, closed.consts, *jax.tree.leaves((params, cells)))
     return {key(carry, "value"): value for carry, value in zip(carries, values, strict=True)}
 
 
@@ -98,10 +102,21 @@ def _with_pasts(
         states = recurrences.states(jax.vmap(advance, (1, 0), 1), start, cells)
         return cells | jax.vmap(jax.vmap(unravel, 1))(states)
 
-    def step(pasts: Cells, row: Cells) -> tuple[Cells, Cells]:
-        return jax.vmap(functools.partial(_left, program, waiting, params))(row | pasts), pasts
+    def step(pasts: _Split, row: Cells) -> tuple[_Split, _Split]:
+        of_row = functools.partial(_left, program, waiting, params)
+        return _split(jax.vmap(of_row)(row | _joined(program, pasts))), pasts
 
-    return cells | jax.lax.scan(step, blank_pasts(program, waiting, (lanes,)), cells)[1]
+    first = _split(blank_pasts(program, waiting, (lanes,)))
+    return cells | _joined(program, jax.lax.scan(step, first, cells)[1])
+
+
+def _split(pasts: Cells, axes: int = 1) -> _Split:
+    return {cell: scalars.split(x, axes) for cell, x in pasts.items()}
+
+
+def _joined(program: "RowProgram", pasts: _Split) -> Cells:
+    blanks = program.trace.blank_cells()
+    return {cell: scalars.joined(x, blanks[cell].shape) for cell, x in pasts.items()}
 
 
 def blank_pasts(program: "RowProgram", carries: Sequence[str], shape: tuple[int, ...]) -> Cells:
@@ -132,6 +147,38 @@ def terms(program: "RowProgram", implicit: bool, params: Params, cells: Cells) -
         return _forward(_moves(program, params, cells), cells)[1]
     cells = _with_pasts(program, params, cells, implicit=implicit)
     return _each_row(functools.partial(program.row_term, params))(cells)
+
+
+def totals(
+    program: "RowProgram", params: Params, cells: Cells, points: Cells, used: Array
+) -> Array:
+    """The sum of the `used` terms, by lane and point, for a story with no chain.
+
+    The cells of `points` have the lanes and the points as their axes, and are the same at all steps.
+    The loop computes the terms too, so that they need not all be held for each of an integral's
+    nodes. The points come last, where XLA vectorises them and does a row's own work only once.
+    """
+    carries, shape = program.plan.links.carries, jax.tree.leaves(points)[0].shape[:2]
+
+    def of_lane(row: Cells, others: Cells) -> tuple[Cells, Array]:
+        def at(cells: Cells) -> tuple[Cells, Array]:
+            return _left(program, carries, params, row | cells), program.row_term(
+                params, row | cells
+            )
+
+        return jax.vmap(at)(others)
+
+    def advance(given: tuple[_Split, Cells]) -> tuple[_Split, Array]:
+        left, term = jax.vmap(of_lane)(given[1], points | _joined(program, given[0]))
+        return _split(left, 2), term
+
+    def step(state: tuple[_Split, Array], each: tuple[Cells, Array]) -> PyTree:
+        left, term = varying_part((state[0], each[0]))
+        return (left, state[1] + jnp.where(each[1][:, None], term, 0.0)), None
+
+    first = _split(blank_pasts(program, carries, shape), 2)
+    varying_part = hoisted(advance, (first, {cell: x[0] for cell, x in cells.items()}), always=True)
+    return jax.lax.scan(step, (first, jnp.zeros(shape)), (cells, used))[0][1]
 
 
 def left(program: "RowProgram", params: Params, cells: Cells) -> Cells:
