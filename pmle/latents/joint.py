@@ -154,8 +154,6 @@ class Joint:
 
     def summed(self, point: Array) -> tuple[Array, list[Array]]:
         """Each atom's log-density, and the inside latents' conditional log-probabilities."""
-        if self.of_atoms is not None:
-            return self.of_atoms(self.params, point[None])[0], []
         table = self.of_rows(self.params, self.tree.down(point, self.design.atom, ROW))
         if not self.design.inside and self.design.atom != ROW:
             return self.tree.up(table, ROW, self.design.atom), []

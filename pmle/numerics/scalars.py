@@ -1,7 +1,7 @@
 """Run a graph with each of its short arrays held as a list of scalars.
 
 `vmap` puts the rows on the leading axes, so a row's own axis of two or three entries comes last.
-XLA neither vectorises across such an axis nor fuses a sum over it. With scalars alone, a row's whole
+XLA neither vectorises across such an axis nor fuses a sum over it. With scalars alone, a row's
 graph is elementwise arithmetic, which becomes a few vectorised loops.
 """
 
@@ -29,8 +29,12 @@ Entries = list[Array]
 """An array's scalars, in row-major order."""
 Value = Array | Entries
 
-_ELEMENTWISE = frozenset(
-    ["abs", "add", "add_any", "and", "clamp", "convert_element_type", "copy", "div", "eq", "exp", "expm1", "ge", "gt", "integer_pow", "is_finite", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "rsqrt", "select_n", "sign", "sqrt", "square", "stop_gradient", "sub", "tanh"]
+_ELEMENTWISE = (
+    *("abs", "add", "add_any", "clamp", "div", "max", "min", "mul", "neg", "sign", "sub"),
+    *("exp", "expm1", "log", "log1p", "logistic", "tanh"),
+    *("integer_pow", "pow", "rsqrt", "sqrt", "square"),
+    *("and", "eq", "ge", "gt", "is_finite", "le", "lt", "ne", "not", "or", "select_n"),
+    *("convert_element_type", "copy", "stop_gradient"),
 )
 
 

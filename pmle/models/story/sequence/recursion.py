@@ -154,7 +154,7 @@ def totals(
 ) -> Array:
     """The sum of the `used` terms, by lane and point, for a story with no chain.
 
-    The cells of `points` have the lanes and the points as their axes, and are the same at all steps.
+    The cells of `points` have the lanes and the points as their axes, and serve every step.
     The loop computes the terms too, so that they need not all be held for each of an integral's
     nodes. The points come last, where XLA vectorises them and does a row's own work only once.
     """
