@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from pmle.numerics import recurrences, scalars
+from pmle.numerics import chains, recurrences, scalars
 from pmle.numerics.logspace import log_softmax, log_sum_exp, times_log
 
 
@@ -76,3 +76,20 @@ def test_a_recurrence_has_the_derivatives_of_its_loop():
             return jax.jit(jax.hessian(total))(np.array([0.7, -0.4]))
 
     assert_allclose(curvature(recurrences.states), curvature(by_scan), rtol=1e-12)
+
+
+def test_a_long_chain_has_the_gradient_of_its_loop(monkeypatch):
+    rng, restarts = np.random.default_rng(0), np.isin(np.arange(9), [0, 5])
+    logs, slopes = rng.normal(size=(9, 3, 3)), rng.normal(size=(9, 3, 3, 2))
+    logs[2, :, 1], logs[3, 1], logs[:, 0, 2] = -np.inf, np.nan, -np.inf
+
+    def derivatives(implicit):
+        def total(p):
+            moves = logs + jnp.tanh(slopes @ p)
+            return jnp.sin(chains.filtered(moves, restarts, implicit=implicit)[1]).sum()
+
+        with jax.enable_x64():
+            return np.hstack(jax.jit(jax.value_and_grad(total))(np.ones(2)))
+
+    monkeypatch.setattr(chains, "LONG_STEPS", 1)
+    assert_allclose(derivatives(True), derivatives(False), rtol=1e-12, equal_nan=False)

@@ -72,7 +72,7 @@ def quadrature(joint: Joint, point: Array, factors: Factors, at_mode: Array, rul
 
         if at_once:
             return log_sum_exp(terms(jnp.arange(count)), 0)
-        batch = _NODES_IN_A_LOOP if joint.of_atoms and not depth else 1
+        batch = _NODES_IN_A_LOOP if joint.at_points and not depth else 1
 
         @jax.checkpoint
         def add(turn: Array, total: Array) -> Array:

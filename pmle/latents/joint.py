@@ -132,7 +132,7 @@ class Joint:
     of_rows: Callable[[Params, Array], Array]
     """Maps the parameters and each row's coordinates to each row's log-density. The result has an
     axis for each of the design's `inside` levels, and then one for the rows."""
-    of_atoms: Callable[[Params, Array], Array] | None = None
+    at_points: Callable[[Params, Array], Array] | None = None
     """If given, a quicker way to compute `values` from the parameters and the points."""
 
     @property
@@ -165,7 +165,9 @@ class Joint:
 
     def values(self, points: Array) -> Array:
         """Each atom's log-density at several points, which are on the first axis."""
-        return self.of_atoms(self.params, points) if self.of_atoms else jax.vmap(self.value)(points)
+        return (
+            self.at_points(self.params, points) if self.at_points else jax.vmap(self.value)(points)
+        )
 
     def slope(self, point: Array) -> tuple[Array, Array]:
         """Each atom's gradient in its coordinates, and its log-density."""

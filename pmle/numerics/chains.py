@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import cond, scan, stop_gradient
 
-from pmle.numerics import blocked_chains
+from pmle.numerics import blocked_chains, recurrences
 from pmle.numerics.blocked_chains import Chain
 from pmle.numerics.logspace import log_sum_exp, safe_log
 
@@ -37,11 +37,12 @@ def stepwise(initial: Array, transition: Array, evidence: Array) -> Array:
     return _in_logs(safe_log(initial) + evidence[:, 0], transition, evidence[:, 1:])
 
 
-def filtered(moves: Array, restarts: Array) -> tuple[Array, Array]:
+def filtered(moves: Array, restarts: Array, *, implicit: bool = False) -> tuple[Array, Array]:
     """Return log p(state | x up to t) and log p(x[t] | earlier x), for sequences end to end.
 
     `moves` has log p(state, x[t] | previous state), of shape (T, K, K). Where a sequence
-    `restarts`, all the previous states must give the same.
+    `restarts`, all the previous states must give the same. With `implicit`, a long chain of few
+    states is one of `recurrences`.
     """
     fresh = jnp.where(jnp.arange(moves.shape[1]) == 0, 0.0, -jnp.inf)
 
@@ -51,7 +52,14 @@ def filtered(moves: Array, restarts: Array) -> tuple[Array, Array]:
         belief, step = _advance(belief, jnp.where(belief[:, None] > -jnp.inf, inputs[0], 0.0), 0.0)
         return belief, (belief, step)
 
-    return scan(advance, fresh, (moves, restarts))[1]
+    if not implicit or len(moves) < LONG_STEPS or len(fresh) > recurrences.MOST_NUMBERS:
+        return scan(advance, fresh, (moves, restarts))[1]
+
+    def step(belief: Array, inputs: tuple[Array, Array]) -> Array:
+        return advance(belief[:, 0], inputs)[0][:, None]
+
+    before = recurrences.states(step, fresh[:, None], (moves, restarts))
+    return jax.vmap(advance)(before[..., 0], (moves, restarts))[1]
 
 
 def _normalised(joint: Array) -> tuple[Array, Array]:

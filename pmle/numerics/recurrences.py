@@ -14,6 +14,9 @@ from jax.lax import custom_linear_solve, custom_root, scan, stop_gradient
 
 from pmle.numerics.arrays import PyTree
 
+MOST_NUMBERS = 4
+"""These derivatives take a matrix for each step, so they suit only a state of so few numbers."""
+
 Linear = Callable[[Array], Array]
 
 

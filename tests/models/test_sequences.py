@@ -265,6 +265,23 @@ def test_a_class_for_each_sequence():
     assert_allclose(classes.log_prob({"phi": phi[:, 0]}, table), expected)
 
 
+@pytest.mark.parametrize("lengths", [[5, 3, 4, 2], [16] + [2] * 15])
+def test_an_effect_on_the_carries_of_several_sequences(lengths):
+    @pmle.story({"phi": pmle.real()}, sequence="run", condition_on=1, quadrature=3)
+    def drifting(p, row):
+        u = row.latent("u", dist.Normal(0.0, 0.7), per="pair")
+        mean, count = row.previous("state", (0.0, 0))
+        y = row.draw("y", dist.Normal(mean + count, 1.0))
+        row.carry("state", (u + p["phi"] * y, count + 1))
+
+    run = np.repeat(np.arange(len(lengths)), lengths)
+    table = pd.DataFrame({"run": run, "pair": run // 2, "y": np.sin(np.arange(len(run)))})
+    runs = table.groupby("run")
+    gaps = (table.y - 0.5 * runs.y.shift() - runs.cumcount()).dropna().groupby(table.pair)
+    expected = [stats.multivariate_normal(cov=np.eye(len(x)) + 0.49).logpdf(x) for _, x in gaps]
+    assert_allclose(drifting.log_prob({"phi": 0.5}, table), expected)
+
+
 def test_crossed_effects_beside_a_lag_are_a_multivariate_normal():
     @pmle.story({"phi": pmle.real()}, **BY_SUBJECT)
     def crossed(p, row):

@@ -197,8 +197,10 @@ class RowProgram(Program):
     def terms(self, params: Params, arrays: PyTree) -> Array:
         if not self.plan.links:
             return self.traced_once(RowProgram._row_terms)(params, arrays)
-        # Implicit derivatives pay for a Hessian, but are slow to compile within an integral.
-        implicit = self.highest_derivative > 1 and not self.plan.integrated and self.has_hessian
+        # Implicit derivatives pay for the Hessian of carries and the gradient of a chain, but are
+        # slow to compile within an integral.
+        pays = bool(self.plan.links.chain) == (self.highest_derivative == 1)
+        implicit = pays and not self.plan.integrated and self.has_hessian
         return self.traced_once(recursion.terms, implicit)(params, arrays).ravel()
 
     def _row_terms(self, params: Params, arrays: Cells) -> Array:
@@ -251,8 +253,13 @@ class RowProgram(Program):
 
     def piece_in_range(self, part: Part) -> Array:
         """Whether all the indices of a piece are in range."""
-        sites = self.piece_indices(part)
-        return jnp.array([((index >= 0) & (index < size)).all() for index, size in sites]).all()
+
+        # Row by row, a constant index stays a scalar. XLA takes seconds to fold a column of them.
+        def of_row(cells: Cells) -> Array:
+            sites = self._row_indices(cells)[0]
+            return jnp.array([((index >= 0) & (index < size)).all() for index, size in sites]).all()
+
+        return over_chunks(jax.vmap(of_row), part).all()
 
 
 def _unless(given: Array, term: Callable[..., Array], *arguments: PyTree) -> Array:

@@ -28,13 +28,13 @@ _FEW_VALUES = 10
 _FEW_CHUNKS = 4
 """More chunks than this are split into at least two pieces, which run in threads. So are fewer, if
 each takes a loop over time at hundreds of nodes."""
-_WIDER = 3
+_WIDER = 2
 """A lane for each sequence is so much quicker that it is worth this many times the lanes."""
 
 Chunk = dict[str, dict[str, Array]]
 """The rows' "cells", and for each grouping the arrays that `Tree` reads. Linked rows also have
 "lanes": the "rows" at each step of each lane, and the flat "places" of the rows among those.
-If no lane holds two sequences or two atoms, it also says which steps are "used"."""
+If each lane is to be summed as one sequence, it also says which steps are "used"."""
 
 
 class Chunks:
@@ -46,6 +46,7 @@ class Chunks:
         most_rows: the most rows in a chunk, unless one unit has more.
         shuffle: each unit's position in the order of packing, if not its own number.
         sequences: if the rows are linked, their sequences, none of which is then cut.
+        has_chain: whether a hidden chain runs along those sequences.
     """
 
     def __init__(
@@ -55,8 +56,14 @@ class Chunks:
         most_rows: int,
         shuffle: np.ndarray | None = None,
         sequences: Sequences | None = None,
+        *,
+        has_chain: bool = False,
     ) -> None:
         self.design, self.groups = design, groups
+        self._sums_lanes = design.linked != ROW and not (
+            has_chain or design.inside or design.crossed
+        )
+        """Whether a lane for each sequence would let quadrature use `recursion.totals`."""
         self._first_rows = {grouping: firsts(codes) for grouping, codes in groups.items()}
         unit_of_row = groups[design.unit]
         if sequences is not None:
@@ -91,7 +98,7 @@ class Chunks:
         tables = [in_lanes(sequences, chosen, steps) for chosen in members]
         width, positions = max(table.shape[1] for table in tables), self._positions[ROW]
         most = max(map(len, members))
-        apart = self.design.linked != ROW and not self.design.inside and most <= _WIDER * width
+        apart = self._sums_lanes and most <= _WIDER * width
         if apart:
             width, tables = most, [in_lanes(sequences, each, steps, apart=True) for each in members]
         rows = np.empty((self.count, steps, width), np.int32)

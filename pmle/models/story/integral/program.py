@@ -106,9 +106,9 @@ class UnitProgram(Program):
 
             return self.tabulate(self.design.inside, given)
 
-        if "used" in chunk.get("lanes", ()) and not self.row.plan.links.chain:
-            of_atoms = functools.partial(self._lane_totals, chunk, outside)
-            return Joint(self.design, tree, params, of_rows, of_atoms)
+        if "used" in chunk.get("lanes", ()):
+            at_points = functools.partial(self._lane_totals, chunk, outside)
+            return Joint(self.design, tree, params, of_rows, at_points)
         return Joint(self.design, tree, params, of_rows)
 
     def _lane_totals(self, chunk: Chunk, outside: Cells, params: Params, points: Array) -> Array:

@@ -96,8 +96,9 @@ class PackedUnits:
 
     def in_chunks(self, most_rows: int, shuffle: np.ndarray | None = None) -> Chunks:
         """Another way to cut them into chunks. The arguments are those of `Chunks`."""
-        sequences = self.inputs.sequences if self.inputs.plan.links else None
-        return Chunks(self.design, self.groups, most_rows, shuffle, sequences)
+        links = self.inputs.plan.links
+        sequences, has_chain = self.inputs.sequences if links else None, bool(links.chain)
+        return Chunks(self.design, self.groups, most_rows, shuffle, sequences, has_chain=has_chain)
 
     @functools.cached_property
     def parts(self) -> Parts:

@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 
 POINT = "point:"
 """The prefix of a cell that has a value for each point of a posterior, on an axis of its own."""
-_MOST_IMPLICIT = 4
-"""Implicit derivatives take a matrix for each row, so they suit only a state of so few numbers."""
 _FEWEST_IMPLICIT_STEPS = 512
 """In a shorter loop, they save less time than they take to compile."""
 
@@ -92,7 +90,9 @@ def _with_pasts(
 
     (steps, lanes), blank = cells[key(FIRST, "value")].shape, blank_pasts(program, waiting, ())
     flat, unravel = ravel_pytree(blank)
-    is_small = len(flat) <= _MOST_IMPLICIT and all(x.dtype == float for x in blank.values())
+    is_small = len(flat) <= recurrences.MOST_NUMBERS and all(
+        x.dtype == float for x in blank.values()
+    )
     if implicit and is_small and steps >= _FEWEST_IMPLICIT_STEPS:
 
         def advance(state: Array, row: Cells) -> Array:
@@ -137,14 +137,15 @@ def _moves(program: "RowProgram", params: Params, cells: Cells) -> Array:
     return _each_row(of_row)(cells, _shifted(left))
 
 
-def _forward(moves: Array, cells: Cells) -> tuple[Array, Array]:
-    return jax.vmap(chains.filtered, 1, 1)(moves, cells[key(FIRST, "value")])
+def _forward(moves: Array, cells: Cells, *, implicit: bool = False) -> tuple[Array, Array]:
+    of_lane = functools.partial(chains.filtered, implicit=implicit)
+    return jax.vmap(of_lane, 1, 1)(moves, cells[key(FIRST, "value")])
 
 
 def terms(program: "RowProgram", implicit: bool, params: Params, cells: Cells) -> Array:
     """The log-likelihood of each row, given the rows before it. See `_with_pasts` on `implicit`."""
     if program.plan.links.chain:
-        return _forward(_moves(program, params, cells), cells)[1]
+        return _forward(_moves(program, params, cells), cells, implicit=implicit)[1]
     cells = _with_pasts(program, params, cells, implicit=implicit)
     return _each_row(functools.partial(program.row_term, params))(cells)
 
