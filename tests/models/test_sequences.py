@@ -307,6 +307,19 @@ def test_capture_histories_are_given_their_first_capture():
     assert_allclose(np.exp(recapture.log_prob({"lives": 0.7}, rows)), expected)
 
 
+def test_a_hidden_count_is_sampled_from_its_truncated_moves():
+    @pmle.story({"kept": pmle.unit_interval()}, sequence="site")
+    def population(p, row):
+        rate = 2 + p["kept"] * row.previous("count", 4.5)
+        row.latent("count", dist.Truncated(dist.Poisson(rate), low=1, high=6))
+
+    counts = population.sample({"kept": 0.7}, {"site": np.arange(40_000) // 2})["count"]
+    values = np.arange(1, 7)
+    moves = special.softmax(stats.poisson.logpmf(values, 2 + 0.7 * np.c_[[4.5, *values]]), axis=1)
+    shares = pd.crosstab(counts[::2], counts[1::2], normalize=True)
+    assert_allclose(shares, moves[0, :, None] * moves[1:], atol=0.006)
+
+
 def test_a_gap_that_no_later_row_needs_is_marginalised():
     found = ar1().log_prob({"phi": 0.5}, [1.0, 2.0, None, None])
     assert_allclose(found, [*stats.norm.logpdf([1.0, 1.5]), 0, 0])

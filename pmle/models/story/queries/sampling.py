@@ -14,7 +14,9 @@ from jax import Array
 
 from pmle.data.dataset import Dataset
 from pmle.dist import observed, traits
+from pmle.dist.generic import open_uniform
 from pmle.dist.processes import Element
+from pmle.dist.restricted import Truncated
 from pmle.errors import ModelError
 from pmle.latents.groups import ROW, firsts
 from pmle.models.pieces import gather, over_chunks, over_used_chunks
@@ -34,6 +36,8 @@ from pmle.numerics.arrays import Params
 
 PATH = "path:"
 """The prefix of a cell that has a value for each seed."""
+_MOST_LISTED = 512
+"""A truncated count with at most so many values is drawn from the list of their probabilities."""
 _STATUS_CODES = (0, 1, 2)
 """The numbers that are tried in a censoring column. The usual codings are 0 and 1, or 1 and 2."""
 
@@ -80,9 +84,19 @@ class _Sampler(Replay):
         if variable.role == "latent" and (drawn := coordinates.sample(family, random_key, shape)):
             value, self.valid[name] = drawn
             return value
-        value = observed.sample(name, family, random_key, shape).astype(float).reshape(shape)
+        outcomes = variable.outcomes or ()
+        if type(family) is Truncated and not shape and 0 < len(outcomes) <= _MOST_LISTED:
+            value = _from_list(family, jnp.array(outcomes, float), random_key)
+        else:
+            value = observed.sample(name, family, random_key, shape).astype(float).reshape(shape)
         self.valid[name] = ~jnp.isnan(traits.log_prob(family, value)).any()
         return value
+
+
+def _from_list(family: Truncated, outcomes: Array, random_key: Array) -> Array:
+    """The draw that `family.sample` makes, without its slow search through the tails."""
+    below = jnp.cumsum(jnp.exp(family.log_prob(outcomes)))
+    return outcomes[jnp.sum(below < open_uniform(random_key, ()) * below[-1])]
 
 
 def _draw_row(
