@@ -117,7 +117,10 @@ def _for_each(
 
 
 class Block:
-    """Data sets of one shape on a leading axis. With `shared`, only their weights differ."""
+    """Data sets of one shape on a leading axis. With `shared`, only their weights differ.
+
+    If only the first so many are `used`, the others take no steps and are never regular.
+    """
 
     def __init__(
         self,
@@ -126,8 +129,10 @@ class Block:
         count: int,
         *,
         shared: bool,
+        used: int | None = None,
         devices: tuple[jax.Device, ...] = (),
     ) -> None:
+        self._used = used or count
         self.program, self.count, self.shared = program, count, shared
         self.size, self._mesh = program.layout.size, sharding.mesh_of(devices) if devices else None
         if self._mesh is None:
@@ -152,9 +157,16 @@ class Block:
         no_penalty = RidgePenalty(np.zeros_like(basis), np.zeros_like(z))
         limits = driver.step_limits(self.program.layout.is_log_scale, basis)
         frames = Frame(z, basis, limits, no_penalty if isinstance(stepper, Newton) else None)
-        *ends, report = self._run(_climb, (stepper,), np.int64(steps + 1), frames)
+        most = np.where(np.arange(self.count) < self._used, steps + 1, 0)
+        *ends, report = self._run(_climb, (stepper,), most, frames)
         taken = np.arange(driver.LONGEST_LOOP) < report[:, :1]
         return *ends, np.where(taken, report[:, 2:], np.nan)
+
+    def _by_newton(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The loss and its gradient, from a climb of no steps."""
+        axes = np.broadcast_to(np.eye(self.size), (*z.shape, self.size))
+        _, value, grad, *_ = self._climb(Newton(), z, axes, 0)
+        return value, grad
 
     def _filled(self, rows: np.ndarray) -> np.ndarray:
         """A row for each data set, and for the repeats that fill out the devices."""
@@ -185,6 +197,9 @@ class Block:
             local, lowest, _ = quadratic_of(value, grad, hessian, basis)
         regular = (lowest >= WEAK) & (local.distance <= NEGLIGIBLE)
         local = local._replace(distance=np.where(regular, local.distance, 0.0))
-        regular &= is_quadratic(lambda z: derivatives(z, None), z, value, local, PROBES[:1])
+        # A loop over time is slow to compile, so Newton's code serves for its gradient too.
+        reuses = root is None and self.program.loops
+        probe = self._by_newton if reuses else lambda z: derivatives(z, None)
+        regular &= is_quadratic(probe, z, value, local, PROBES[:1])
         polished = np.where(regular[:, None], z - np.matvec(local.root, local.grad), z)
         return Solutions(polished, value - local.distance**2 / 2, local.root, regular, traces)

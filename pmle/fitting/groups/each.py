@@ -265,7 +265,10 @@ def _solve_stacks(
     devices: tuple[jax.Device, ...],
 ) -> None:
     def run(stack: Stack) -> None:
-        block = batch.Block(stack.program, stack.parts, stack.count, shared=False, devices=devices)
+        used = len(stack.groups)
+        block = batch.Block(
+            stack.program, stack.parts, stack.count, shared=False, used=used, devices=devices
+        )
         z, given = first_points(results.layout, init, stack.suggested, stack.count)
         if max_steps is None:
             z = block.settle(z, ~given & given.any(axis=1, keepdims=True))
