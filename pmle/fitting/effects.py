@@ -14,13 +14,13 @@ from pmle.fitting.report import wald_ends
 from pmle.latents.groups import counted, firsts
 from pmle.models.definition import Labels
 from pmle.models.story.definition import StoryDefinition
+from pmle.models.story.packed.times import labels_at
 from pmle.models.story.queries.means import Mean
 from pmle.models.story.queries.predicted import posterior_root
 from pmle.models.story.queries.query import Query
 from pmle.models.story.recording import SUMMARIES
 from pmle.models.story.sequence import history
 from pmle.models.story.sequence.links import Context
-from pmle.models.story.times import labels_at
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import Variable, grouping_of, grouping_of_series
 from pmle.params.layout import Block

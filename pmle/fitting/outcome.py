@@ -21,13 +21,13 @@ from pmle.fitting.estimation import Estimation
 from pmle.models import explain
 from pmle.models.definition import Labels
 from pmle.models.log_joint.rows import WholeData
+from pmle.models.story.bound.sources import StoryRows
 from pmle.models.story.integral.effects import Effects
-from pmle.models.story.packing import PackedRows
+from pmle.models.story.packed.packing import PackedRows
 from pmle.models.story.queries import posterior, sampling
 from pmle.models.story.queries.query import Query
 from pmle.models.story.recording import SUMMARIES
 from pmle.models.story.sequence import history
-from pmle.models.story.sources import StoryRows
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import key
 from pmle.numerics.arrays import Params

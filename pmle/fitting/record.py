@@ -20,9 +20,9 @@ from pmle.fitting.smoothness import curve_table, smoothness
 from pmle.fitting.storage import saving
 from pmle.fitting.summary import describe
 from pmle.models.model import Model
+from pmle.models.story.bound.sources import StoryRows
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.queries.posterior import Posterior, prediction
-from pmle.models.story.sources import StoryRows
 from pmle.models.table import Table
 from pmle.numerics.arrays import Params
 from pmle.numerics.settings import pmle_settings

@@ -7,7 +7,7 @@ import numpy as np
 from pmle.errors import ModelError, listing
 from pmle.fitting.estimation import Estimation
 from pmle.fitting.outcome import Outcome, outcome
-from pmle.models.story.sources import StoryRows
+from pmle.models.story.bound.sources import StoryRows
 
 ResidualKind = Literal["quantile", "pearson", "response"]
 

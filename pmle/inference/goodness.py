@@ -21,11 +21,11 @@ from pmle.inference.requirements import require_likelihood, require_maximum
 from pmle.inference.resampling.replicates import Simulation, fit_replicates, replicate_rows
 from pmle.models.log_joint.rows import WholeData
 from pmle.models.problem import RowSource
-from pmle.models.story.inputs import RowInputs, row_count
+from pmle.models.story.bound.sources import StoryRows
 from pmle.models.story.integral.sparse import integral_of
 from pmle.models.story.integral.units import PackedUnits
-from pmle.models.story.packing import PackedRows
-from pmle.models.story.sources import StoryRows
+from pmle.models.story.packed.inputs import RowInputs, row_count
+from pmle.models.story.packed.packing import PackedRows
 from pmle.numerics.arrays import Params
 from pmle.numerics.settings import pmle_settings
 from pmle.verdict.findings import CONVERGED

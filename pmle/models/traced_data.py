@@ -23,13 +23,13 @@ from pmle.models.log_joint.definition import LogJoint
 from pmle.models.pieces import padded_size
 from pmle.models.problem import Part
 from pmle.models.program import Program
-from pmle.models.story.binding import require_columns, require_independent_rows
-from pmle.models.story.chunking import take
+from pmle.models.story.bound.binding import require_columns, require_independent_rows
 from pmle.models.story.definition import StoryDefinition
-from pmle.models.story.inputs import RowInputs, row_count
 from pmle.models.story.integral.sparse import integral_of
 from pmle.models.story.integral.units import PackedUnits
-from pmle.models.story.packing import PackedRows
+from pmle.models.story.packed.chunking import take
+from pmle.models.story.packed.inputs import RowInputs, row_count
+from pmle.models.story.packed.packing import PackedRows
 from pmle.models.story.sequence import lanes
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import FIRST, column_of, key

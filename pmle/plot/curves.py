@@ -24,8 +24,8 @@ from pmle.inference.predictions.prediction import column_names, prediction
 from pmle.inference.requirements import require_estimates
 from pmle.inference.wald import wald
 from pmle.models.definition import Labels
+from pmle.models.story.bound.sources import StoryRows
 from pmle.models.story.queries.means import has_measured_errors
-from pmle.models.story.sources import StoryRows
 from pmle.numerics.settings import pmle_settings
 from pmle.plot.canvas import axes, literal
 

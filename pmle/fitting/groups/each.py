@@ -35,7 +35,7 @@ from pmle.models.hosts import Hosts
 from pmle.models.log_joint.definition import LogJoint
 from pmle.models.model import Model, definition_of, redefined
 from pmle.models.problem import Problem
-from pmle.models.story.binding import learnt_trace, require_columns, require_whole_sequences
+from pmle.models.story.bound.binding import learnt_trace, require_columns, require_whole_sequences
 from pmle.models.story.definition import StoryDefinition
 from pmle.models.story.stream.blocks import Blocks
 from pmle.numerics.settings import in_threads, pmle_settings

@@ -18,8 +18,8 @@ from pmle.models.definition import Definition
 from pmle.models.pieces import bucket
 from pmle.models.problem import Part, Parts, Problem
 from pmle.models.program import Program
-from pmle.models.story.inputs import RowInputs
-from pmle.models.story.packing import PackedRows
+from pmle.models.story.packed.inputs import RowInputs
+from pmle.models.story.packed.packing import PackedRows
 from pmle.models.story.sequence.links import Context
 from pmle.models.story.sequence.ordering import read_sequences, require_one_weight
 from pmle.models.story.trace import StoryTrace

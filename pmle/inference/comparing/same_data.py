@@ -11,8 +11,8 @@ from pmle.errors import DataError, FitWarning, ModelError, listing
 from pmle.fitting.estimation import Estimation
 from pmle.fitting.record import Fit, estimation_of
 from pmle.models.marginal import Marginal
+from pmle.models.story.bound.sources import StoryRows
 from pmle.models.story.definition import StoryDefinition
-from pmle.models.story.sources import StoryRows
 from pmle.numerics.settings import pmle_settings
 
 _SAME_COUNT = 1e-9

@@ -15,7 +15,7 @@ from pmle.models.definition import Labels
 from pmle.models.formula.design import Design
 from pmle.models.problem import RowSource
 from pmle.models.story.definition import StoryDefinition
-from pmle.models.story.inputs import Plan
+from pmle.models.story.packed.inputs import Plan
 from pmle.models.story.program import RowProgram
 from pmle.models.story.queries.means import Mean
 from pmle.models.story.recording import SUMMARIES

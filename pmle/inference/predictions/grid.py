@@ -14,7 +14,7 @@ from pmle.data.labels import lookup_key, positions
 from pmle.errors import DataError, ModelError, listing
 from pmle.inference.predictions import nesting
 from pmle.inference.predictions.columns import FittedColumns
-from pmle.models.story.inputs import row_count
+from pmle.models.story.packed.inputs import row_count
 
 _MOST_ROWS = 2_000_000
 """The most rows that a grid may have."""

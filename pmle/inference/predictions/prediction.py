@@ -24,7 +24,7 @@ from pmle.inference.predictions.columns import FittedColumns
 from pmle.models.formula.design import Design
 from pmle.models.formula.learning import require_numbers
 from pmle.models.story.definition import StoryDefinition
-from pmle.models.story.inputs import row_count
+from pmle.models.story.packed.inputs import row_count
 from pmle.models.story.queries.predicted import Predicted, Predictor, effect_notes
 from pmle.models.story.variables import Form
 from pmle.numerics.arrays import Params

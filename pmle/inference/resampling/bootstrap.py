@@ -20,7 +20,7 @@ from pmle.inference.requirements import (
 )
 from pmle.inference.resampling import label_switching
 from pmle.inference.resampling.replicates import Resampling, Scheme, Simulation, fit_replicates
-from pmle.models.story.sources import StoryRows
+from pmle.models.story.bound.sources import StoryRows
 from pmle.numerics.arrays import PyTree
 from pmle.numerics.settings import pmle_settings
 from pmle.verdict.findings import CONVERGED

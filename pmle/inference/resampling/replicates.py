@@ -14,7 +14,7 @@ from pmle.fitting.search.options import NEWTON_STEPS
 from pmle.fitting.solve import ObjectiveOf, refit
 from pmle.models.hosts import Hosts
 from pmle.models.problem import Parts, Problem, RowSource
-from pmle.models.story.sources import StoryRows
+from pmle.models.story.bound.sources import StoryRows
 from pmle.numerics.arrays import Params
 from pmle.numerics.settings import in_threads
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pmle.errors import ModelError
-from pmle.models.story.inputs import RowInputs
+from pmle.models.story.packed.inputs import RowInputs
 from pmle.models.story.variables import grouping_of_series
 
 _NEIGHBOURS = 0.5

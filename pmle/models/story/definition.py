@@ -19,18 +19,18 @@ from pmle.models.problem import Problem, by_unit
 from pmle.models.program import Program
 from pmle.models.row_count import draw_counts
 from pmle.models.story import recording
-from pmle.models.story.binding import bind, require_columns
-from pmle.models.story.inputs import RowInputs, row_count
+from pmle.models.story.bound.binding import bind, require_columns
+from pmle.models.story.bound.sources import units_of_terms
 from pmle.models.story.integral.effects import Effects
 from pmle.models.story.integral.sparse import integral_of
 from pmle.models.story.integral.units import PackedUnits
-from pmle.models.story.packing import PackedRows
+from pmle.models.story.packed.inputs import RowInputs, row_count
+from pmle.models.story.packed.packing import PackedRows
 from pmle.models.story.queries import means, posterior, sampling
 from pmle.models.story.queries.posterior import Posterior
 from pmle.models.story.recording import Recording
 from pmle.models.story.sequence import forecast, history
 from pmle.models.story.sequence.ordering import Sequencing
-from pmle.models.story.sources import units_of_terms
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import Form, Variable, grouping_of_series
 from pmle.models.table import Table

@@ -23,7 +23,7 @@ from pmle.models.problem import Part
 from pmle.models.program import Graphs, Program
 from pmle.models.story import elimination
 from pmle.models.story.elimination import Factor, Scope
-from pmle.models.story.inputs import Plan
+from pmle.models.story.packed.inputs import Plan
 from pmle.models.story.replay import Replay
 from pmle.models.story.sequence import recursion
 from pmle.models.story.trace import StoryTrace

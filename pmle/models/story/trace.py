@@ -21,7 +21,7 @@ from pmle.data.labels import Label
 from pmle.dist import traits
 from pmle.errors import ModelError
 from pmle.models.program import Graphs, shared
-from pmle.models.story import times
+from pmle.models.story.packed import times
 from pmle.models.story.recording import Recording
 from pmle.models.story.replay import Replay
 from pmle.models.story.variables import FIRST, Cells, Form, column_of, key

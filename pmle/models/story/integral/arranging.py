@@ -10,7 +10,7 @@ import numpy as np
 from pmle.errors import ModelError, listing
 from pmle.latents.design import BLOCK, Design, LatentGroup, Relation, joined
 from pmle.latents.groups import ROW
-from pmle.models.story.inputs import RowInputs
+from pmle.models.story.packed.inputs import RowInputs
 from pmle.models.story.variables import Variable, column_of, grouping_of, grouping_of_series
 
 MOST_DIMENSIONS = 100

@@ -14,7 +14,7 @@ from pmle.latents.design import Design, joined
 from pmle.latents.groups import ROW, firsts
 from pmle.models.pieces import bucket, next_fit, padded_size
 from pmle.models.problem import Part, Parts, Piece
-from pmle.models.story import chunking
+from pmle.models.story.packed import chunking
 from pmle.models.story.sequence.lanes import in_lanes
 from pmle.models.story.sequence.ordering import Sequences
 from pmle.models.story.variables import RowArray

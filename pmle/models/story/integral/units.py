@@ -13,13 +13,13 @@ from pmle.errors import DataError, ModelError, listing
 from pmle.latents.design import Relation, relation
 from pmle.latents.groups import firsts
 from pmle.models.problem import Parts, Piece
-from pmle.models.story.chunking import chunk_rows
 from pmle.models.story.integral.arranging import arrange
 from pmle.models.story.integral.chunks import Chunks
 from pmle.models.story.integral.density import StoryTerms
 from pmle.models.story.integral.effects import Effects
 from pmle.models.story.integral.vector import LatentVector
-from pmle.models.story.packing import PackedRows
+from pmle.models.story.packed.chunking import chunk_rows
+from pmle.models.story.packed.packing import PackedRows
 from pmle.models.story.sequence.lanes import ROOMIER
 from pmle.models.story.variables import grouping_of, key
 

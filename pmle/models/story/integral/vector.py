@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from pmle.latents.design import Design
-from pmle.models.story.inputs import RowInputs
 from pmle.models.story.integral.effects import Effects
 from pmle.models.story.integral.series import Series
+from pmle.models.story.packed.inputs import RowInputs
 
 
 class LatentVector:

@@ -10,7 +10,7 @@ from tabulate import tabulate
 from pmle.data.labels import Label, are_numbers
 from pmle.errors import DataError, ModelError
 from pmle.models.story.elimination import Scope
-from pmle.models.story.inputs import describe_row
+from pmle.models.story.packed.inputs import describe_row
 from pmle.models.story.queries import summaries
 from pmle.models.story.queries.query import Query
 from pmle.models.story.queries.summaries import Summary

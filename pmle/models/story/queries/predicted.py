@@ -23,8 +23,8 @@ from pmle.latents.covariance import Covariance
 from pmle.models.definition import Labels
 from pmle.models.pieces import over_chunks
 from pmle.models.problem import Part
-from pmle.models.story.inputs import RowInputs
 from pmle.models.story.integral.effects import Effects
+from pmle.models.story.packed.inputs import RowInputs
 from pmle.models.story.program import RowProgram
 from pmle.models.story.queries.means import Mean
 from pmle.models.story.queries.query import Query, QueryRow

@@ -19,13 +19,13 @@ from pmle.latents.design import joined
 from pmle.latents.groups import firsts
 from pmle.models.pieces import bucket, gather
 from pmle.models.problem import Piece
-from pmle.models.story import chunking
-from pmle.models.story.inputs import RowInputs
 from pmle.models.story.integral.effects import Effects
 from pmle.models.story.integral.posterior import NEGLIGIBLE, LatentPosterior
 from pmle.models.story.integral.series import Series
 from pmle.models.story.integral.units import PackedUnits
-from pmle.models.story.packing import PackedRows
+from pmle.models.story.packed import chunking
+from pmle.models.story.packed.inputs import RowInputs
+from pmle.models.story.packed.packing import PackedRows
 from pmle.models.story.sequence.links import Context
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import (

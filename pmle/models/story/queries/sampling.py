@@ -22,9 +22,9 @@ from pmle.latents.groups import ROW, firsts
 from pmle.models.pieces import gather, over_chunks, over_used_chunks
 from pmle.models.problem import Part
 from pmle.models.story import coordinates
-from pmle.models.story.inputs import RowInputs
 from pmle.models.story.integral.series import Series
-from pmle.models.story.packing import PackedRows
+from pmle.models.story.packed.inputs import RowInputs
+from pmle.models.story.packed.packing import PackedRows
 from pmle.models.story.program import RowProgram
 from pmle.models.story.replay import Replay
 from pmle.models.story.sequence import recursion

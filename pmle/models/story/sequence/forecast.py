@@ -13,9 +13,9 @@ from pmle.data.column import Column, end_to_end
 from pmle.data.dataset import Dataset, absent_error
 from pmle.data.labels import lookup_key, positions
 from pmle.errors import DataError, ModelError
-from pmle.models.story.inputs import RowInputs, row_count
 from pmle.models.story.integral.effects import Effects
-from pmle.models.story.packing import PackedRows
+from pmle.models.story.packed.inputs import RowInputs, row_count
+from pmle.models.story.packed.packing import PackedRows
 from pmle.models.story.queries import posterior, sampling
 from pmle.models.story.queries.posterior import Posterior
 from pmle.models.story.queries.query import Query

@@ -21,10 +21,10 @@ from pmle.data.dataset import Dataset
 from pmle.errors import DataError
 from pmle.models.pieces import gather, over_chunks
 from pmle.models.problem import Part
-from pmle.models.story import chunking
-from pmle.models.story.inputs import RowInputs
 from pmle.models.story.integral.effects import Effects
-from pmle.models.story.packing import PackedRows
+from pmle.models.story.packed import chunking
+from pmle.models.story.packed.inputs import RowInputs
+from pmle.models.story.packed.packing import PackedRows
 from pmle.models.story.program import RowProgram
 from pmle.models.story.queries.query import Query
 from pmle.models.story.sequence import recursion

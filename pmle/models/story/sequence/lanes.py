@@ -12,7 +12,7 @@ import numpy as np
 
 from pmle.models.pieces import bucket, next_fit, padded_size
 from pmle.models.problem import Part, Piece
-from pmle.models.story.chunking import PIECE_CHUNKS, chunk_rows, take
+from pmle.models.story.packed.chunking import PIECE_CHUNKS, chunk_rows, take
 from pmle.models.story.sequence.ordering import Sequences
 from pmle.numerics.arrays import PyTree
 

@@ -12,7 +12,7 @@ from pmle.models.story.sequence.ordering import Sequences, describe
 from pmle.models.story.variables import Mask, key
 
 if TYPE_CHECKING:
-    from pmle.models.story.inputs import RowInputs
+    from pmle.models.story.packed.inputs import RowInputs
 
 _MOST_STATES = 512
 """The most states of a chain. Every row has a table of the moves between all pairs of them."""

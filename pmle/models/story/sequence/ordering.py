@@ -11,7 +11,7 @@ from pmle.data.dataset import Dataset, absent_error
 from pmle.data.labels import PeriodText, are_numbers, sort_of
 from pmle.errors import DataError, ModelError
 from pmle.latents.groups import counted
-from pmle.models.story.times import days
+from pmle.models.story.packed.times import days
 
 if TYPE_CHECKING:
     from pmle.models.story.definition import StoryDefinition

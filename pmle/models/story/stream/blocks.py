@@ -17,11 +17,11 @@ from pmle.errors import DataError, EmptyError, ModelError
 from pmle.latents.design import joined
 from pmle.models.hosts import Hosts
 from pmle.models.problem import Problem
-from pmle.models.story.binding import require_columns
-from pmle.models.story.counting import Weighted, rows_that_count
+from pmle.models.story.bound.binding import require_columns
+from pmle.models.story.bound.counting import Weighted, rows_that_count
+from pmle.models.story.bound.sources import StoryRows
 from pmle.models.story.definition import StoryDefinition
-from pmle.models.story.inputs import row_count
-from pmle.models.story.sources import StoryRows
+from pmle.models.story.packed.inputs import row_count
 
 _FEW_BLOCKS = 2
 """Data of up to this many blocks are loaded whole, since streaming would save little memory."""

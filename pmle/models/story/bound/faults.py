@@ -8,8 +8,8 @@ from jax import Array
 from pmle.dist import Distribution, Support
 from pmle.errors import DataError, ModelError, listing
 from pmle.models import explain
-from pmle.models.story.inputs import describe_row
-from pmle.models.story.packing import PackedRows
+from pmle.models.story.packed.inputs import describe_row
+from pmle.models.story.packed.packing import PackedRows
 from pmle.models.story.program import RowProgram
 from pmle.models.story.variables import Cells, key
 from pmle.numerics.arrays import Params

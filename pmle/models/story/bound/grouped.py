@@ -10,15 +10,15 @@ import numpy as np
 
 from pmle.errors import DataError
 from pmle.models.problem import Part, Parts, Problem, Units, by_unit
-from pmle.models.story import faults
+from pmle.models.story.bound import faults
+from pmle.models.story.bound.sources import Packer, StoryRows, stacked, units_of_terms
 from pmle.models.story.correlations import first_correlations
-from pmle.models.story.inputs import RowInputs
 from pmle.models.story.integral.accuracy import Quadrature
 from pmle.models.story.integral.posterior import LatentPosterior
 from pmle.models.story.integral.sparse import SparseIntegral, integral_of
 from pmle.models.story.integral.units import PackedUnits
-from pmle.models.story.packing import PackedRows
-from pmle.models.story.sources import Packer, StoryRows, stacked, units_of_terms
+from pmle.models.story.packed.inputs import RowInputs
+from pmle.models.story.packed.packing import PackedRows
 from pmle.models.story.variables import key
 from pmle.numerics.arrays import Params
 

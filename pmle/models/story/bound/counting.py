@@ -10,7 +10,7 @@ from pmle.data.dataset import Dataset
 from pmle.models.formula.design import Design
 from pmle.models.formula.learning import Counted, Rows
 from pmle.models.hosts import Hosts
-from pmle.models.story.inputs import RowInputs, row_count
+from pmle.models.story.packed.inputs import RowInputs, row_count
 from pmle.models.story.trace import StoryTrace
 
 Weighted = tuple[Dataset, np.ndarray | None]

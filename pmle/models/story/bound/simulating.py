@@ -13,14 +13,14 @@ from pmle.data.dataset import Dataset
 from pmle.errors import DataError, ModelError
 from pmle.models.program import Program
 from pmle.models.row_count import draw_counts
-from pmle.models.story.inputs import RowInputs
+from pmle.models.story.packed.inputs import RowInputs
 from pmle.models.story.queries import sampling
 from pmle.models.story.recording import SAMPLING
 from pmle.models.story.variables import RowArray, key
 from pmle.numerics.arrays import Params
 
 if TYPE_CHECKING:
-    from pmle.models.story.sources import StoryRows
+    from pmle.models.story.bound.sources import StoryRows
 
 _SPARE_SDS = 6
 """Toys are padded to this many standard deviations above the expected count, to share a shape."""

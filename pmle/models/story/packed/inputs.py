@@ -19,10 +19,10 @@ from pmle.data.column import shared_length
 from pmle.data.dataset import Dataset
 from pmle.errors import DataError, ModelError
 from pmle.latents.groups import firsts
-from pmle.models.story.cells import CellReader, by_row
+from pmle.models.story.packed.cells import CellReader, by_row
+from pmle.models.story.packed.sharing import Sharing
 from pmle.models.story.sequence import ordering
 from pmle.models.story.sequence.links import NO_LINKS, Context, Links, plan_links
-from pmle.models.story.sharing import Sharing
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import (
     FIRST,

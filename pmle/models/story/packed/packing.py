@@ -8,8 +8,8 @@ import numpy as np
 
 from pmle.models.pieces import gather
 from pmle.models.problem import Piece
-from pmle.models.story import chunking
-from pmle.models.story.inputs import Plan, RowInputs
+from pmle.models.story.packed import chunking
+from pmle.models.story.packed.inputs import Plan, RowInputs
 from pmle.models.story.program import RowProgram
 from pmle.models.story.sequence import lanes, recursion
 from pmle.models.story.sequence.links import NO_LINKS

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pmle.models.problem import Part
-from pmle.models.story.inputs import RowInputs
+from pmle.models.story.packed.inputs import RowInputs
 from pmle.models.story.variables import key
 
 _FEWEST_ROWS = 256

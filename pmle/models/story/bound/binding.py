@@ -14,15 +14,15 @@ from pmle.errors import DataError, EmptyError, ModelError
 from pmle.models.hosts import Hosts
 from pmle.models.problem import Problem
 from pmle.models.program import Program
-from pmle.models.story import pooling, sufficient
-from pmle.models.story.counting import rows_that_count
-from pmle.models.story.grouped import GroupedRows
-from pmle.models.story.inputs import RowInputs, row_count
+from pmle.models.story.bound.counting import rows_that_count
+from pmle.models.story.bound.grouped import GroupedRows
+from pmle.models.story.bound.sources import StoryRows
 from pmle.models.story.integral.sparse import integral_of
 from pmle.models.story.integral.units import PackedUnits
-from pmle.models.story.packing import PackedRows
+from pmle.models.story.packed import pooling, sufficient
+from pmle.models.story.packed.inputs import RowInputs, row_count
+from pmle.models.story.packed.packing import PackedRows
 from pmle.models.story.sequence.ordering import read_sequences, require_one_weight
-from pmle.models.story.sources import StoryRows
 from pmle.models.story.trace import StoryTrace
 
 if TYPE_CHECKING:

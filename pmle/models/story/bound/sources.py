@@ -21,10 +21,11 @@ from pmle.models.pieces import bucket
 from pmle.models.problem import LEAST_SAVING, Part, Parts, Piece, Problem, RowSource, Units, by_unit
 from pmle.models.program import Program
 from pmle.models.row_count import require_positive
-from pmle.models.story import chunking, faults, simulating
-from pmle.models.story.inputs import RowInputs, row_count
+from pmle.models.story.bound import faults, simulating
 from pmle.models.story.integral.units import PackedUnits
-from pmle.models.story.packing import PackedRows
+from pmle.models.story.packed import chunking
+from pmle.models.story.packed.inputs import RowInputs, row_count
+from pmle.models.story.packed.packing import PackedRows
 from pmle.models.story.sequence import lanes
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import RowArray

@@ -11,8 +11,8 @@ from scipy.special import gammaln
 from pmle.dist.observed import PooledCounts
 from pmle.models.pieces import bucket
 from pmle.models.problem import Part
-from pmle.models.story.inputs import RowInputs
-from pmle.models.story.packing import PackedRows
+from pmle.models.story.packed.inputs import RowInputs
+from pmle.models.story.packed.packing import PackedRows
 from pmle.models.story.variables import key
 
 _FEWEST_ROWS = 256

@@ -7,8 +7,8 @@ import numpy as np
 from pmle.data.dataset import absent_error
 from pmle.errors import DataError, ModelError
 from pmle.latents.groups import counted, strays
-from pmle.models.story.cells import CellReader, by_row
-from pmle.models.story.times import times_of
+from pmle.models.story.packed.cells import CellReader, by_row
+from pmle.models.story.packed.times import times_of
 from pmle.models.story.variables import (
     WHOLE,
     Mask,
