@@ -74,7 +74,7 @@ class Climber:
             root, local = whiten(driver, point, np.eye(len(z)))
             if local is not None and local.distance < NEGLIGIBLE and regular_verdict(driver, point):
                 if self.costly and driver.objective.exact:
-                    return point._replace(trace=(*trace, point.value))
+                    return point._replace(trace=(*trace, point.value), stopped=True)
                 # The Hessian is cheap enough to take at the maximum itself, for its last digits.
                 z = z - local.root @ local.grad
                 break
