@@ -69,7 +69,7 @@ def fit(
     """Find the most likely parameters, their standard errors, and a verdict on the result.
 
     Args:
-        model: made by `log_joint`, `story` or `iid`.
+        model: made by `log_joint`, `story`, `iid` or `regression`.
         data: a dict of columns, a pandas, Polars or Arrow table, or one bare array. A story
             streams a `pyarrow.dataset.Dataset` or memory-mapped arrays.
         weights: a column's name or an array, with one entry for each row or term.
@@ -82,7 +82,8 @@ def fit(
         optimizer: any optax transformation, which is given minus the whole log-joint. The default
             is `trust_region()`, or L-BFGS beyond 500 free parameters.
         max_steps: the most steps that one start may take.
-        starts: how many starts to make. By default one, and more for mixtures or after a bad end.
+        starts: how many starts to make, of which `init` is the first. By default a nonlinear model
+            is searched for its best maximum, and a generalised linear or mixed one is climbed once.
         seed: sets the random starts. The same seed gives the same fit.
         missing: "drop" leaves out a story's rows that lack a covariate they need.
         batch_size: how many of a story's units make one update of the optimiser. A step is then

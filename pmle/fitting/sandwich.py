@@ -73,8 +73,7 @@ def _terms(program: Program, z: Array, arrays: PyTree) -> Array:
     params = program.constrain(z)
     # A sum over a Poisson number of rows varies by the mean square of its terms, which are
     # therefore not centred: the -expected_rows of the log-likelihood is not random.
-    count = jnp.log(program.expected_rows(params)) if program.is_extended else 0.0
-    return program.terms(params, arrays) + count
+    return program.with_count(params, program.terms(params, arrays))
 
 
 def _by_chunk(function: Callable[[PyTree], Array], part: Part) -> Array:

@@ -94,6 +94,10 @@ class Program(ABC):
         assert self.graphs.expected_rows is not None
         return self.graphs.expected_rows(params)
 
+    def with_count(self, params: Params, terms: jax.Array) -> jax.Array:
+        """The terms, each with its log(expected_rows) if the likelihood is extended."""
+        return terms + jnp.log(self.expected_rows(params)) if self.is_extended else terms
+
     def constrain(self, z: jax.Array) -> Params:
         """The named parameters at the free coordinates z."""
         return self.graphs.constrain(z)

@@ -47,8 +47,7 @@ class ModelLoss:
                 terms = program.terms(params, part.arrays)
             else:
                 terms = program.joint_terms(params, program.constrain(self.centre), part.arrays)
-            if program.is_extended:
-                terms += jnp.log(program.expected_rows(params))
+            terms = program.with_count(params, terms)
             if part.weights is not None:
                 terms = part.weights * jnp.where(part.weights != 0, terms, 0.0)
             return -terms.sum()

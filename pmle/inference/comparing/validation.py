@@ -68,7 +68,7 @@ def cross_validate(story: Story, data: object, *, folds: int = 5, seed: int = 0)
     With `expected_rows`, each row also gets an equal share of the Poisson term for the count.
 
     Args:
-        story: made by `story` or `iid`.
+        story: made by `story`, `iid` or `regression`.
         data: anything that `pmle.fit` takes.
         folds: how many parts to split the units into.
         seed: the same seed gives the same folds, so two stories can be compared unit by unit.

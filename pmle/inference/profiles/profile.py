@@ -54,7 +54,7 @@ def profile(
 
     Args:
         fit: the result of `pmle.fit`, or of `pmle.fit_each` to stack the groups' intervals.
-        of: a parameter's name, a JAX function of `p`, or None for all.
+        of: a parameter's name, a JAX function of `p`, a prediction, or None for all.
         level: the intervals' coverage.
         side: "upper" or "lower" for a one-sided limit, whose other end is that of the range.
         grid: the values at which to take the `curves`, or a dict of them by name.

@@ -64,7 +64,7 @@ def bootstrap(
 
     Args:
         fit: the result of `pmle.fit`.
-        of: a parameter's name, a JAX function of `p`, or None for all.
+        of: a parameter's name, a JAX function of `p`, a prediction, or None for all.
         level: the intervals' coverage.
         n: how many replicates to fit.
         parametric: whether to draw new data from the fitted story, in place of resampling units.
