@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from pmle.numerics import chains, recurrences, scalars
+from pmle.numerics import chains, recurrences
+from pmle.numerics.graphs import scalars
 from pmle.numerics.logspace import log_softmax, log_sum_exp, times_log
 
 

@@ -3,18 +3,16 @@
 - `fit` checks the arguments, and hands the problem to `solve`, which refits use too.
 - `solve` turns it into an objective (`evaluate`) and looks for the best maximum (`search`). From
   there `reml` climbs to the restricted maximum, if that was asked for or there are smooths.
-- `batch` tries many small problems at once, for `groups` and the bootstrap, and leaves those that
-  are not regular to `solve`. `together` runs many such searches in `lockstep`, to share their
-  compiled calls.
+- `many` solves small problems of one shape together, for `groups` and the bootstrap.
+- `remarks` checks a finished search for what the verdict cannot see.
 - `record` is the `Fit` that the user sees. `estimation` holds what inference needs beyond that, and
   `sandwich` computes robust errors. `estimates` is a table of values with their intervals.
 - `effects` tabulates a fit's random effects, and `smoothness` counts its smooths' degrees of
   freedom.
 - `outcome` holds a draw against its fitted distribution in each row, for `residuals` and plots.
 - `export` hands a model on to other JAX code, as a log-density or as a fit that can be traced.
-- `remarks` and `summary` put a fit into words, `report` lays out any table, and `storage` writes a
-  fit to a file. `roughness` adds what noise in a user's solver or integral means for the verdict,
-  and `normalizers` checks the constants of `Normalized` densities.
+- `summary` puts a fit into words, `report` lays out any table, and `storage` writes a fit to a
+  file.
 
 A *root* of a covariance C is a matrix R for which R R' = C. The `spread` is such a root on the
 scale of the user's parameters.

@@ -13,11 +13,11 @@ import optax
 
 from pmle.data.binding import Binding, reml_names
 from pmle.errors import FitWarning, MisplacedOption, ModelError, suggestion
-from pmle.fitting import normalizers, remarks, roughness
 from pmle.fitting.estimation import Computed, Estimation, frozen
 from pmle.fitting.evaluate.lacking import require_derivatives
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.record import Fit, estimation_of
+from pmle.fitting.remarks import inputs, normalizers, roughness
 from pmle.fitting.reml import solve_in_stages
 from pmle.fitting.search.first_point import Init, first_points, given_values
 from pmle.fitting.search.options import Options
@@ -115,8 +115,8 @@ def fit(
             recorder = open_checkpoint(checkpoint, problem, options, columns)
         levels = problem.rows.groupings() | problem.model.levels
         found = {name: labels for name, labels in levels.items() if name not in model.levels}
-        noted = remarks.about_data(found, columns, doubtful_weights=problem.doubtful_weights)
-        noted += remarks.about_formulas(problem.model)
+        noted = inputs.about_data(found, columns, doubtful_weights=problem.doubtful_weights)
+        noted += inputs.about_formulas(problem.model)
         result = fit_problem(model, data, problem, init, options, bar, recorder, noted)
         if recorder is not None:
             recorder.write()
@@ -186,7 +186,7 @@ def fit_problem(
         if problem.program.by_hand and not problem.model.latents and options.is_dense(layout.size):
             verdict = sign.checked(objective, start, verdict)
     verdict = roughness.checked(objective, verdict)
-    verdict = verdict.with_findings([*noted, *remarks.about_constants(problem, verdict)])
+    verdict = verdict.with_findings([*noted, *inputs.about_constants(problem, verdict)])
     verdict = verdict.with_findings(normalizers.about_missed_peaks(problem, verdict))
     restricted = objective.restricted
     if layout.latent.any():

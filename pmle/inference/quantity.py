@@ -22,9 +22,9 @@ from pmle.models.tracing import graph
 from pmle.models.tracing.checks import tracing
 from pmle.models.tracing.operators import careful_operators
 from pmle.models.tracing.traced import Memo, Traced, trace
-from pmle.numerics import callbacks
 from pmle.numerics.arrays import EitherArray, Params, PyTree
 from pmle.numerics.compiling import jit
+from pmle.numerics.graphs import callbacks
 from pmle.params.layout import Layout, given_leaves, leaves
 from pmle.params.modules import restored
 from pmle.params.trees import is_number_list, map_named

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from pmle.numerics import callbacks, lapack
 from pmle.numerics.arrays import PyTree
-from pmle.numerics.rewriting import rewritten
+from pmle.numerics.graphs import callbacks, lapack
+from pmle.numerics.graphs.rewriting import rewritten
 
 # jax 0.10's fusion emitters triple the time to compile. Later versions drop the option.
 _OPTIMISED = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}

@@ -11,7 +11,7 @@ from scipy import special, stats
 import pmle
 from pmle import dist
 from pmle.numerics.compiling import jit_for_few_runs
-from pmle.numerics.hoisting import hoisted
+from pmle.numerics.graphs.hoisting import hoisted
 from pmle.numerics.normalizing.integrand import Integrand
 
 INF = np.inf

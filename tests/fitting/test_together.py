@@ -10,8 +10,8 @@ from scipy import special, stats
 
 import pmle
 from pmle import dist
-from pmle.fitting import together
-from pmle.fitting.lockstep import Lockstep
+from pmle.fitting.many import together
+from pmle.fitting.many.lockstep import Lockstep
 from tests.helpers import quiet_fit
 
 
@@ -82,7 +82,7 @@ def test_random_intercepts_match_the_analysis_of_variance(teams, monkeypatch):
 
 def test_replicates_on_a_boundary_keep_their_places(teams, monkeypatch):
     monkeypatch.setattr("pmle.inference.resampling.replicates._MOST_WAITING", 1)
-    monkeypatch.setattr("pmle.fitting.batch._BLOCK_CELLS", 1000)
+    monkeypatch.setattr("pmle.fitting.many.batch._BLOCK_CELLS", 1000)
     fit = pmle.fit(pmle.iid(dist.Poisson), [0] * 9 + [1])
     found = pmle.bootstrap(fit, "rate", n=150)
     assert len(teams) > 1

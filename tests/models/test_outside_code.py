@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import pmle
-from pmle.numerics import metering
+from pmle.numerics.graphs import metering
 from tests.helpers import quiet_fit
 
 X = np.random.default_rng(5).normal(size=200)

@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 from pmle.models.problem import Problem, RowSource
 from pmle.models.tracing.modes import has_loop
-from pmle.numerics import metering
+from pmle.numerics.graphs import metering
 
 _first: "WeakKeyDictionary[RowSource, metering.Budget]" = WeakKeyDictionary()
 """The budget of the first objective of some rows, which is that of their fit."""

@@ -10,7 +10,7 @@ from pmle.errors import ModelError
 from pmle.models.log_joint.numeric import NumericData
 from pmle.models.problem import Problem
 from pmle.models.program import Program
-from pmle.numerics import metering
+from pmle.numerics.graphs import metering
 from pmle.optimize.differences.base import Differences
 from pmle.optimize.differences.gradients import GradientDifferences
 from pmle.optimize.differences.values import ValueDifferences

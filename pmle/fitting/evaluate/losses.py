@@ -10,7 +10,7 @@ from jax import Array
 from pmle.models.problem import Part, Parts
 from pmle.models.program import Program
 from pmle.numerics.arrays import EitherArray, PyTree
-from pmle.numerics.hoisting import hoisted
+from pmle.numerics.graphs.hoisting import hoisted
 from pmle.optimize.objective import Function, with_gradient
 
 Operator = Callable[[Function], PyTree]

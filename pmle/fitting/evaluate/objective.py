@@ -23,9 +23,9 @@ from pmle.models.log_joint.numeric import NumericProgram
 from pmle.models.marginal import Marginal
 from pmle.models.problem import Part, Parts, Problem
 from pmle.models.program import Program
-from pmle.numerics import metering
 from pmle.numerics.arrays import EitherArray, PyTree
 from pmle.numerics.compiling import on_cpu, work_of
+from pmle.numerics.graphs import metering
 from pmle.numerics.settings import in_threads
 from pmle.optimize.differences.gradients import STEP
 from pmle.optimize.objective import Objective

@@ -15,7 +15,6 @@ from pmle.data.binding import Binding, reml_names
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset
 from pmle.errors import DataError, FitWarning, ModelError, listing
-from pmle.fitting import batch, remarks, together
 from pmle.fitting.evaluate.integrated import integrated_scalars
 from pmle.fitting.evaluate.lacking import require_derivatives
 from pmle.fitting.evaluate.objective import ModelObjective
@@ -24,6 +23,8 @@ from pmle.fitting.groups import grouping
 from pmle.fitting.groups.fits import Fits
 from pmle.fitting.groups.grouping import Grouping, Stack, Subset
 from pmle.fitting.groups.results import Results
+from pmle.fitting.many import batch, together
+from pmle.fitting.remarks import inputs
 from pmle.fitting.search.first_point import Init, first_points, given_values
 from pmle.fitting.search.mixtures import is_mixture
 from pmle.fitting.search.options import LARGEST_DENSE, NEWTON_STEPS, Options
@@ -107,7 +108,7 @@ def fit_each(
         results.data = table  # under the names that the model reads
         levels = {c.name: c.labels or () for c in columns if c.name not in model.levels}
         levels[", ".join(groups.names or ["by"])] = tuple(groups.labels)
-        noted = remarks.about_data(
+        noted = inputs.about_data(
             levels, columns, doubtful_weights=binding.is_doubtful(row_weights)
         )
         recorder = (
@@ -123,10 +124,10 @@ def fit_each(
             batched = [stack for stack in stacks if stack.program.has_hessian]
             batched = batched if starts else _with_one_start(batched, results, init)
             _solve_stacks(batched, init, max_steps, results, bar, hosts.devices)
-        results.remarks = (*noted, *remarks.about_formulas(definition))
+        results.remarks = (*noted, *inputs.about_formulas(definition))
         for group in np.flatnonzero(results.regular)[:1].tolist():
             results.remarks += (
-                *remarks.about_constants(results.problem(group), results.verdict(group)),
+                *inputs.about_constants(results.problem(group), results.verdict(group)),
             )
         _search_others(model, results, init, options, recorder, noted, bar, hosts)
         if recorder is not None:
@@ -157,7 +158,7 @@ def _search_others(
 
     def search(group: int, objective_of: ObjectiveOf) -> None:
         problem = problems[group]
-        rows, own = problem.rows.given, [*noted, *remarks.about_formulas(problem.model)]
+        rows, own = problem.rows.given, [*noted, *inputs.about_formulas(problem.model)]
         with _failing(results, group):
             results.others[group] = fit_problem(
                 model, rows, problem, init, options, None, recorder, own, objective_of

@@ -13,7 +13,7 @@ from pmle.data.binding import Binding
 from pmle.data.column import Column
 from pmle.data.dataset import Dataset, View
 from pmle.errors import DataError
-from pmle.fitting import batch
+from pmle.fitting.many import batch
 from pmle.models.definition import Definition
 from pmle.models.pieces import bucket
 from pmle.models.problem import Part, Parts, Problem

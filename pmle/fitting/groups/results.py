@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 from pmle.data.binding import Binding, column_name
 from pmle.data.dataset import Dataset
 from pmle.errors import EmptyError
-from pmle.fitting.batch import Solutions
 from pmle.fitting.estimation import Computed, Estimation, Saved, frozen
 from pmle.fitting.groups.grouping import Grouping, Labels, Subset
+from pmle.fitting.many.batch import Solutions
 from pmle.fitting.record import Fit, estimation_of
 from pmle.fitting.search.options import LARGEST_DENSE
 from pmle.models.model import Model, definition_of

@@ -8,7 +8,7 @@ from pmle.dist import Distribution, traits
 from pmle.errors import ModelError, described
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.search.scatter.draws import Draws
-from pmle.numerics import callbacks
+from pmle.numerics.graphs import callbacks
 from pmle.params.layout import Layout
 
 _TRIES_WORK, _FEWEST_TRIES, _MOST_TRIES = 2e8, 20, 400

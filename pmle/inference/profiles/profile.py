@@ -24,8 +24,8 @@ from pmle.inference.requirements import (
     require_not_integrated,
 )
 from pmle.inference.stacking import for_each_group
-from pmle.numerics import callbacks
-from pmle.numerics.metering import TooManySteps
+from pmle.numerics.graphs import callbacks
+from pmle.numerics.graphs.metering import TooManySteps
 from pmle.numerics.settings import pmle_settings
 
 BETTER = 1e-4

@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from pmle.errors import DataError, ModelError
-from pmle.fitting import batch, together
 from pmle.fitting.estimation import Estimation
 from pmle.fitting.evaluate.objective import ModelObjective
+from pmle.fitting.many import batch, together
 from pmle.fitting.sandwich import refuse_clusters_if_extended
 from pmle.fitting.search.options import NEWTON_STEPS
 from pmle.fitting.solve import ObjectiveOf, refit

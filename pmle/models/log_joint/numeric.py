@@ -26,8 +26,8 @@ from pmle.models.program import Program
 from pmle.models.tracing.modes import Modes
 from pmle.models.tracing.reading import Input
 from pmle.models.tracing.traced import Traced, trace
-from pmle.numerics import callbacks, metering
 from pmle.numerics.arrays import Params, PyTree
+from pmle.numerics.graphs import callbacks, metering
 from pmle.params.modules import restored
 
 _MOST_TRIALS = 40

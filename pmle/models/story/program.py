@@ -29,8 +29,8 @@ from pmle.models.story.sequence import recursion
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import Cells, column_of, key
 from pmle.models.tracing import graph, modes
-from pmle.numerics import scalars
 from pmle.numerics.arrays import Params, PyTree
+from pmle.numerics.graphs import scalars
 
 Result = TypeVar("Result")
 """A pytree of arrays, which a mapping function returns with more leading axes."""

@@ -15,15 +15,15 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.typing import ArrayLike
 
-from pmle.numerics.jaxprs import Atom as Atom
-from pmle.numerics.jaxprs import Graph as Graph
-from pmle.numerics.jaxprs import array_type as array_type
-from pmle.numerics.jaxprs import called as called
-from pmle.numerics.jaxprs import constants_of as constants_of
-from pmle.numerics.jaxprs import opened as opened
-from pmle.numerics.jaxprs import pruned as pruned
-from pmle.numerics.jaxprs import read_by as read_by
-from pmle.numerics.jaxprs import with_inputs as with_inputs
+from pmle.numerics.graphs.jaxprs import Atom as Atom
+from pmle.numerics.graphs.jaxprs import Graph as Graph
+from pmle.numerics.graphs.jaxprs import array_type as array_type
+from pmle.numerics.graphs.jaxprs import called as called
+from pmle.numerics.graphs.jaxprs import constants_of as constants_of
+from pmle.numerics.graphs.jaxprs import opened as opened
+from pmle.numerics.graphs.jaxprs import pruned as pruned
+from pmle.numerics.graphs.jaxprs import read_by as read_by
+from pmle.numerics.graphs.jaxprs import with_inputs as with_inputs
 
 Tags = frozenset[Any]
 Visitor = Callable[[Jaxpr, JaxprEqn, Callable[[Atom], Tags]], None]

@@ -24,7 +24,7 @@ from jax.typing import ArrayLike
 
 from pmle.models.tracing import graph
 from pmle.models.tracing.digest import by_user, is_called_by_user
-from pmle.numerics import callbacks
+from pmle.numerics.graphs import callbacks
 from pmle.numerics.normalizing import is_normalizing
 
 _DOUBTFUL = callbacks.NAMES | {

@@ -10,7 +10,7 @@ In all of them, an array's last axes are a batch of separate integrals.
 
 import os
 
-from pmle.numerics.jaxprs import Graph, opened
+from pmle.numerics.graphs.jaxprs import Graph, opened
 
 
 def is_normalizing(graph: Graph) -> bool:

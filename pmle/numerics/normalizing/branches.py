@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from pmle.numerics import jaxprs
+from pmle.numerics.graphs import jaxprs
 
 Branch = tuple[tuple[int, int], ...]
 """The choices that lead to a branch, outermost first: each a `where`'s `id` and its argument."""

@@ -18,7 +18,7 @@ from jax import Array
 from jax.extend import core
 from jax.typing import ArrayLike
 
-from pmle.numerics import jaxprs
+from pmle.numerics.graphs import jaxprs
 from pmle.numerics.normalizing.branches import gated
 
 _COMPARISONS = {"lt", "le", "gt", "ge", "max", "min"}

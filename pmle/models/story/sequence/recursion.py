@@ -19,9 +19,10 @@ from pmle.models.story.sequence.links import Links
 from pmle.models.story.trace import StoryTrace
 from pmle.models.story.variables import FIRST, Cells, key
 from pmle.models.tracing import graph
-from pmle.numerics import chains, recurrences, scalars
+from pmle.numerics import chains, recurrences
 from pmle.numerics.arrays import Params, PyTree
-from pmle.numerics.hoisting import hoisted
+from pmle.numerics.graphs import scalars
+from pmle.numerics.graphs.hoisting import hoisted
 
 if TYPE_CHECKING:
     from pmle.models.story.program import RowProgram

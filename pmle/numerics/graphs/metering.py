@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from pmle.numerics import callbacks, jaxprs
 from pmle.numerics.compiling import work_of
+from pmle.numerics.graphs import callbacks, jaxprs
 
 _MARGIN = 10
 """A point may take this many times the steps of the costliest plausible point."""

@@ -17,10 +17,10 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import JaxprEqn, Literal
 from jax.typing import ArrayLike
 
-from pmle.numerics import lookups
 from pmle.numerics.arrays import PyTree
-from pmle.numerics.jaxprs import Atom, Graph, array_type, called, constants_of, opened
-from pmle.numerics.rewriting import input_types
+from pmle.numerics.graphs import lookups
+from pmle.numerics.graphs.jaxprs import Atom, Graph, array_type, called, constants_of, opened
+from pmle.numerics.graphs.rewriting import input_types
 
 _MOST_ENTRIES = 4
 """The graph grows with the entries of its arrays, so longer arrays stay whole."""

@@ -11,8 +11,8 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.typing import ArrayLike
 
-from pmle.numerics import jaxprs
 from pmle.numerics.arrays import PyTree
+from pmle.numerics.graphs import jaxprs
 
 
 def hoisted(

@@ -6,7 +6,7 @@ import numpy as np
 
 from pmle.errors import described
 from pmle.fitting.evaluate.objective import ModelObjective
-from pmle.numerics import callbacks
+from pmle.numerics.graphs import callbacks
 from pmle.verdict import values
 from pmle.verdict.findings import Cause, Finding, Verdict, finding, unfinished
 

@@ -10,8 +10,8 @@ import jax
 from jax import Array
 from jax.extend.core import JaxprEqn
 
-from pmle.numerics import rewriting
 from pmle.numerics.arrays import PyTree
+from pmle.numerics.graphs import rewriting
 
 DEADLOCKS = jax.__version_info__ < (0, 11, 1)
 _LAPACK = {"cholesky", "triangular_solve", "lu", "eigh", "eig", "qr", "geqrf", "svd", "schur"}

@@ -18,10 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pmle.fitting import batch
 from pmle.fitting.evaluate.losses import ModelLoss, Summands
 from pmle.fitting.evaluate.objective import ModelObjective
-from pmle.fitting.lockstep import Batched, Lockstep
+from pmle.fitting.many import batch
+from pmle.fitting.many.lockstep import Batched, Lockstep
 from pmle.fitting.solve import ObjectiveOf
 from pmle.models.problem import Parts, Problem
 from pmle.models.program import Function, Program

@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from pmle.numerics.jaxprs import Graph, array_type
-from pmle.numerics.rewriting import input_types
+from pmle.numerics.graphs.jaxprs import Graph, array_type
+from pmle.numerics.graphs.rewriting import input_types
 
 _LONGEST_AXIS = 8
 """A selection reads every entry of the axis, so longer ones are still looked up."""

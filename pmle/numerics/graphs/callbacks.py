@@ -17,8 +17,8 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 from jax.typing import DTypeLike
 
-from pmle.numerics import rewriting
 from pmle.numerics.arrays import EitherArray, PyTree
+from pmle.numerics.graphs import rewriting
 
 NAMES = frozenset({"pure_callback", "io_callback"})
 
