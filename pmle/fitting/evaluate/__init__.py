@@ -3,7 +3,8 @@
 `losses` has the loss and its derivatives as JAX code. `objective` calls that code from the host,
 wherever the rows are, and `sharding` spreads it over devices. `marginal` takes the place of
 `losses` where the latents need sparse matrices. `lacking` chooses finite differences for any
-derivatives that JAX cannot take, and `budgets` limits the steps of the model's loops.
+derivatives that JAX cannot take, and `hessians` where they are only quicker. `budgets` limits the
+steps of the model's loops.
 
 For REML, `integrated` picks the parameters to integrate out, `restricted` makes the loss, and
 `conditional` holds what it gives for errors and degrees of freedom. `smoothed` integrates the

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from pmle.fitting.evaluate import lacking, sharding
+from pmle.fitting.evaluate import hessians, lacking, sharding
 from pmle.fitting.evaluate.budgets import budget_for
 from pmle.fitting.evaluate.integrated import integrated_scalars
 from pmle.fitting.evaluate.losses import ModelLoss, Summands
@@ -22,26 +21,18 @@ from pmle.models.latent_arrays import LatentArrays
 from pmle.models.log_joint.numeric import NumericProgram
 from pmle.models.marginal import Marginal
 from pmle.models.problem import Part, Parts, Problem
-from pmle.models.program import Program
+from pmle.models.program import Function, Program
 from pmle.numerics.arrays import EitherArray, PyTree
 from pmle.numerics.compiling import on_cpu, work_of
 from pmle.numerics.graphs import metering
 from pmle.numerics.settings import in_threads
 from pmle.optimize.differences.gradients import STEP
-from pmle.optimize.objective import Objective
+from pmle.optimize.objective import Objective, Result
 
 _RESIDENT_BYTES = 192 * 2**20
 """Data up to this size are copied into XLA's memory once. Larger data are copied at each pass."""
 _RESIDENT_CELLS = 20_000
 """Fewer numbers than this reach compiled code faster as plain arguments than from the device."""
-_CHEAP_WORK = 1e5
-"""In operations. A Hessian below this takes no longer than the call itself."""
-_LONG_LOOP_WORK = 3e4
-"""In operations. Beyond this, a loop over a sequence has its Hessian sooner from gradients."""
-_CHEAP_BESIDE_COMPILING = 1e8
-"""In operations. Below this, all of a fit's Hessians cost less than compiling an integral again."""
-_DIFFERENCED_CELLS = 100_000
-"""On more numbers than this, the extra gradients take as long as compiling the Hessian does."""
 _HOST_CELLS = 130_000
 """However few its rows, a `Marginal` takes as long as compiled code does for this many numbers."""
 _SOLVER_WORK = 8e6
@@ -178,18 +169,10 @@ class ModelObjective(Objective):
         self.traceable = in_jax and problem.penalty is None and self.restricted is None
         self.on_host = on_cpu() or not (self.traceable and self.exact)
         is_plain = self.exact and self.restricted is None
-        work = (self.cost + self.size) * self.size
         has_choice = on_cpu() and self.size > 0 and is_plain and program.traceable
-        dwarfed = program.slow_to_compile and work * program.effort < _CHEAP_BESIDE_COMPILING
-        # A mixture is recognised from exact curvatures, and its many starts repay compiling them.
-        is_single = not (program.mixes or program.may_mix)
-        one_short_climb = self.cost < _DIFFERENCED_CELLS and is_single
-        is_loop = program.loops and work >= _LONG_LOOP_WORK and is_single
-        self.prefers_differences = has_choice and (is_loop or (dwarfed and one_short_climb))
-        """Whether differencing the gradient is quicker than compiling second derivatives."""
-        # Otherwise a small model's gradient comes from its Hessian's program, which saves another.
-        cheap = work < _CHEAP_WORK or (dwarfed and not program.wide)
-        self.cheap_hessian = has_choice and cheap and not self.prefers_differences
+        sizes = self.cost, self.size
+        self.prefers_differences = has_choice and hessians.prefer_differences(program, *sizes)
+        self.cheap_hessian = has_choice and hessians.are_cheap(program, *sizes)
         several = sum(part.chunks is not None for part in rows.parts) > 1
         self._threaded = several and (on_cpu() or not self._local)
         self._mesh = sharding.mesh_of(devices) if devices and not rows.streamed else None
@@ -238,10 +221,10 @@ class ModelObjective(Objective):
             calls = [self._whole.parts] if parts else []
         return [Summands(call, with_prior=False) for call in calls]
 
-    def compiled(self, function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
+    def compiled(self, function: Callable[..., Result], *static: Hashable) -> Callable[..., Result]:
         return functools.partial(self._compiled(function, *static), self._whole)
 
-    def _compiled(self, function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
+    def _compiled(self, function: Function, *static: Hashable) -> Function:
         program = self.problem.program
         # Every step of a fit with smooths runs the code of their inner problem dozens of times.
         is_inner = (self.layout.in_curve & self.layout.free).any()
