@@ -7,6 +7,7 @@ import numpy as np
 from pmle.errors import ModelError
 from pmle.fitting import sandwich
 from pmle.fitting.estimation import Estimation
+from pmle.fitting.report import counted
 
 _CANCELLED = 1e-5
 """A share of the scores' size. A sandwich error below it is only what the optimiser left of 0."""
@@ -51,15 +52,16 @@ def chosen_covariance(estimation: Estimation, robust: bool, cluster: object) -> 
     root = estimation.error_root()
     factor, count, size = sandwich.sandwich_factor(problem, z, root, cluster)
     notes = ["No small-sample factor is applied.", *sandwich.cluster_notes(problem, cluster)]
+    unit = "unit" if cluster is None else "cluster"
     # Scores add up to 0, so they span one dimension less than their number.
     full_rank = min(count - 1, _rank(np.nan_to_num(root)))
     if np.linalg.matrix_rank(np.nan_to_num(factor), _CANCELLED * size) < full_rank:
         notes.append(
-            f"The sandwich is degenerate, as when a coefficient rests on one "
-            f"{'unit' if cluster is None else 'cluster'}. Errors that depend on it are too small."
+            f"The sandwich is degenerate, as when a coefficient rests on one {unit}. Errors that "
+            "depend on it are too small."
         )
-    if cluster is not None and count < _FEW_CLUSTERS:
-        notes.append(f"With only {count} clusters, the errors may be far too small.")
+    if count < _FEW_CLUSTERS and (cluster is not None or estimation.has_effects):
+        notes.append(f"With only {counted(count, unit)}, the errors may be far too small.")
     if estimation.integrated.any():
         notes.append("The degrees of freedom are the model's, and do not allow for the sandwich.")
     kind = "sandwich errors" if cluster is None else f"errors from {count:,} clusters"

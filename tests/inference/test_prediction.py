@@ -262,6 +262,20 @@ def test_a_named_group_keeps_the_columns_that_are_constant_within_it(tmp_path):
         pmle.wald(pmle.load(tmp_path / "fit.pmle", model), prediction("y", by="site"))
 
 
+@pytest.mark.parametrize("random", ["(1 | region / site)", "(1 | region) + (1 | site)"])
+def test_a_named_group_has_the_effects_of_those_that_it_lies_within(random):
+    table = TABLE.assign(region=SITE // 3, y=TABLE.y + 4 * (SITE // 3))
+    fit = pmle.fit(pmle.regression(dist.Normal, "y", loc=f"~ {random}"), table)
+    (mean,), *sds = fit.params["loc"].values()
+    shared = sum(sd**2 * (g[:, None] == g) for sd, g in zip(sds, [SITE // 3, SITE], strict=True))
+    blups = shared @ np.linalg.solve(shared + fit.params["scale"] ** 2 * np.eye(60), table.y - mean)
+    for by in "site", ["region", "site"]:
+        assert_allclose(pmle.wald(fit, prediction("loc", by=by)).value, mean + blups[::6])
+    with pytest.raises(pmle.DataError, match="each site lies within one region"):
+        pmle.wald(fit, prediction("y", at={"site": ["a", "new"]}))
+    assert "With only 4 units" in str(pmle.wald(fit, robust=True))
+
+
 def test_rows_are_averaged_and_drawn_with_their_frequencies():
     table = TABLE.assign(n=np.arange(60) % 4, day=pd.date_range("2020-01-01", periods=60))
     model = pmle.regression(dist.Poisson, "count", rate="~ arm + old + x")

@@ -56,9 +56,12 @@ def grid(
     count = math.prod(column.values.shape[0] for column in axes.values())
     numbers = {name: np.repeat([mean], count, 0).astype(float) for name, mean in means.items()}
 
-    groupings = _given_groupings(columns, [*at, *by])
-    free = [name for name in (*axes, *means) if name not in at]
-    kept, is_own = _keep_groups_own(columns, groupings, free, table, numbers)
+    inner, outer = _enclosing_groups(columns, at, by, table)
+    table |= outer
+    numbers = {name: values for name, values in numbers.items() if name not in outer}
+    groupings = _given_groupings(columns, [*at, *by, *outer])
+    free = [name for name in (*table, *numbers) if name not in at]
+    kept, is_own = _keep_groups_own(columns, [*groupings, *inner], free, table, numbers)
     table |= {name: to_column(name, values) for name, values in numbers.items()}
     table = {name: _repeated(column, kept) for name, column in table.items()}
 
@@ -72,6 +75,35 @@ def grid(
     shown = {name: (_texts(axes[name]), index[name][kept]) for name in by or axes}
     labels, places, averages = _averages(shown, np.ones(len(kept)))
     return Rows(Dataset(table), groupings, labels, averages if by else None, tuple(notes), places)
+
+
+def _enclosing_groups(
+    columns: FittedColumns, at: Mapping[str, object], by: Sequence[str], table: Mapping[str, Column]
+) -> tuple[list[str], dict[str, Column]]:
+    """Find the groups that a named group lies within, as a class lies within a school.
+
+    Returns:
+        The named columns whose groups lie within others, and those others' columns.
+    """
+    parts = dict.fromkeys(part for parts in columns.groupings.values() for part in parts)
+    inner, outer = [], dict[str, Column]()
+    for name in (part for part in parts if part in (*at, *by) and not columns.is_time(part)):
+        if not (others := [part for part in parts if part not in (name, *at)]):
+            continue
+        training = columns.training_rows(
+            f"only the training rows tell if each {name} lies within one {listing(others)}. "
+            "Predict for rows of data"
+        )
+        found = nesting.own_values(training.data, {name: table[name]}, others)
+        for other, (rows, own) in found.items():
+            if other not in table and len(rows) < len(table[name].values):
+                raise DataError(
+                    f"each {name} lies within one {other}, and at names a {name} that the fit has "
+                    f"not seen: give its {other} in at= too, or predict for rows of data"
+                )
+            outer[other] = table[other] if other in table else to_column(other, own.as_given())
+        inner += [name] if found else []
+    return inner, outer
 
 
 def _keep_groups_own(
