@@ -1,6 +1,7 @@
 """What lies behind a `Fit`: its point, its covariance, and the way back to its rows."""
 
 import functools
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from pmle.data.binding import Binding
 from pmle.errors import DataError
 from pmle.fitting import sandwich
-from pmle.fitting.evaluate.conditional import Conditional
+from pmle.fitting.evaluate.conditional import Conditional, pooled_df
 from pmle.fitting.evaluate.integrated import integrated_scalars
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.models.bind import bind
@@ -78,6 +79,8 @@ class Estimation:
     """The problem as it was solved. A file or a pickle does not keep it."""
     group_counts: dict[str, int] = field(default_factory=dict)
     """How many groups there were, for each column whose groups share a latent."""
+    n_obs: float = math.inf
+    """The number of observations, which limits the degrees of freedom beside smooths."""
 
     def __getstate__(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__} | {"solved": None}
@@ -214,8 +217,22 @@ class Estimation:
 
     def df(self, rows: np.ndarray) -> np.ndarray:
         """The degrees of freedom of quantities that have these rows of `curvature_spread`."""
-        conditional = self.computed.conditional
-        return np.full(len(rows), np.inf) if conditional is None else conditional.df(rows)
+        if (conditional := self.computed.conditional) is None:
+            return np.full(len(rows), np.inf)
+        return self._within_residual_df(conditional.df(rows))
+
+    def joint_df(self, rows: np.ndarray) -> float:
+        """The denominator df of one test of independent quantities that have these rows."""
+        if (conditional := self.computed.conditional) is None:
+            return math.inf
+        return float(self._within_residual_df(np.array(pooled_df(conditional.df(rows)))))
+
+    def _within_residual_df(self, df: np.ndarray) -> np.ndarray:
+        """Satterthwaite's rule takes smooths' sds as known, so it can exceed the residual df."""
+        if not self.model.smooths or self.verdict.status == "failed":
+            return df
+        edf = self.integrated.sum() + len(self.curves_root) - np.sum(self.curves_root**2)
+        return np.where(np.isinf(df), df, np.minimum(df, max(self.n_obs - edf, 1.0)))
 
     def sandwich_factor(self) -> np.ndarray | None:
         """Under sampling weights, what turns `curvature_spread` into the sandwich's."""

@@ -202,6 +202,7 @@ def fit_problem(
         start_note=solution.start_note,
         solved=problem,
         group_counts=problem.rows.group_counts(),
+        n_obs=problem.n_obs,
     )
     if verdict.root is not None:
         estimation.sandwich_factor()  # This needs the rows, and all the processes, as they are now.

@@ -28,8 +28,6 @@ _RANK_TOLERANCE = 1e-11
 """Among rows of length 1, a singular value below this is rounding error."""
 _CONSISTENT = 1e-6
 """As a share. Redundant entries may depart this far from what the others imply."""
-_SAME_DF = 1e-4
-"""As a share. Degrees of freedom that are this close differ only by rounding."""
 _COLUMNS = ("statistic", "df", "denominator_df", "p_value")
 
 
@@ -194,10 +192,7 @@ def anova(
         for design in designs
         for term, test in (
             *(_term_tests(estimation, design, covariance) if design.labels else ()),
-            *(
-                (one.label, _smooth_test(estimation, one.latent, fit.n_obs))
-                for one in design.smooths
-            ),
+            *((one.label, _smooth_test(estimation, one.latent)) for one in design.smooths),
         )
     }
     notes = list(covariance.notes)
@@ -225,11 +220,11 @@ def _term_tests(
         return [k for term in terms for k in unknown if term.span.start <= k < term.span.stop]
 
     straight_parts = {label for smooth in design.smooths for label in smooth.straight}
-    for term in (term for term in design.terms if term.variables):
-        if straight_parts & set(term.labels()):
-            continue
+    # A smooth is centred, so one by a factor does not contain that factor.
+    terms = [t for t in design.terms if t.variables and not straight_parts & set(t.labels())]
+    for term in terms:
         own = columns([term])
-        above = columns([t for t in design.terms if set(term.variables) < set(t.variables)])
+        above = columns([t for t in terms if set(term.variables) < set(t.variables)])
         order = [*sorted(set(unknown) - {*own, *above}), *own, *above]
         moved, held = _with_aliasing_in(order, design, fitted)
         own, above = ([k for k in some if k not in held] for some in (own, above))
@@ -254,14 +249,13 @@ def _with_aliasing_in(
     return coef - moves @ coef[list(found)], list(found)
 
 
-def _smooth_test(estimation: Estimation, name: str, n_obs: float) -> WaldTest:
+def _smooth_test(estimation: Estimation, name: str) -> WaldTest:
     """The test that a smooth is 0 everywhere, after Wood (2013).
 
     It takes the directions in which the fitted values vary most, as many as the smooth has degrees
     of freedom. The penalty holds the others near 0, where they would only dilute the test.
     """
-    smooths = smoothness(estimation)
-    smooth, is_f = smooths[name], bool(estimation.integrated.any())
+    smooth, is_f = smoothness(estimation)[name], bool(estimation.integrated.any())
     if np.isnan(smooth.root).any() or not (smooth.information @ smooth.root).any():
         return WaldTest(math.nan, 0, math.nan if is_f else math.inf, math.nan, _is_f=is_f)
     sizes, axes = np.linalg.eigh(smooth.information)
@@ -270,10 +264,7 @@ def _smooth_test(estimation: Estimation, name: str, n_obs: float) -> WaldTest:
     rank = min(max(smooth.reference_df, 1.0), float(np.sum(errors > _RANK_TOLERANCE * errors[0])))
     shares = np.minimum(rank - np.arange(count := math.ceil(rank)), 1.0)
     chi_squared = float(shares @ ((to_fitted @ smooth.values @ axes)[:count] / errors[:count]) ** 2)
-    if math.isfinite(df := _pooled(estimation.df(directions[:count]))):
-        # Satterthwaite's rule takes the smooths' sds as known, so it can exceed the residual df.
-        edf = np.sum(estimation.integrated) + sum(one.curved for one in smooths.values())
-        df = min(df, max(float(n_obs - edf), 1.0))
+    df = estimation.joint_df(directions[:count])
     p_value = float(joint_p_value(chi_squared, rank, df))
     return WaldTest(chi_squared / rank if is_f else chi_squared, rank, df, p_value, _is_f=is_f)
 
@@ -307,16 +298,6 @@ def _joint_test(
         whitened = whitened @ axes / sizes
     chi_squared = float(whitened @ whitened)
     principal = np.linalg.svd(root @ directions.T, full_matrices=False).Vh @ directions
-    df = _pooled(estimation.df(principal[:, : estimation.curvature_spread.shape[1]]))
+    df = estimation.joint_df(principal[:, : estimation.curvature_spread.shape[1]])
     p_value = float(joint_p_value(chi_squared, rank, df))
     return WaldTest(chi_squared / rank if is_f else chi_squared, rank, df, p_value, _is_f=is_f)
-
-
-def _pooled(dfs: np.ndarray) -> float:
-    """The denominator df of the F that has the mean of these independent t's squares.
-
-    This is Fai and Cornelius's rule. It tends to 2 as any of them does, and stays there below.
-    """
-    if np.allclose(dfs, dfs[0], rtol=_SAME_DF):
-        return float(dfs.mean())
-    return 2.0 if dfs.min() <= 2 else float(2 + 1 / np.mean(1 / (dfs - 2)))

@@ -111,6 +111,13 @@ def test_maximum_likelihood_and_the_test_of_a_smooth_agree_with_mgcv():
     assert_allclose(table["denominator_df"], crash().n_obs - 1 - crash().edf["loc.s(times)"])
 
 
+def test_a_factor_beside_its_smooths_is_tested_as_in_mgcv():
+    fit = pmle.fit(normal("~ late + s(temp, by=late, k=6)"), ozone(), reml="loc")
+    assert_allclose(pmle.anova(fit)["statistic"][0], 1.059509, rtol=1e-4)
+    band = pmle.wald(fit, pmle.prediction("y", ozone()))
+    assert_allclose(band.df.max(), fit.n_obs - 2 - sum(fit.edf.values()))
+
+
 def test_a_smooth_for_the_scale_agrees_with_mgcvs_gaulss():
     fit = pmle.fit(normal("~ s(times, k=20)", scale="~ s(times)"), mcycle(), reml=["loc", "scale"])
     assert_allclose(fit.log_likelihood, -587.274964, atol=1e-5)

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+_SAME_DF = 1e-4
+"""As a share. Degrees of freedom that are this close differ only by rounding."""
 _LARGEST_DF = 1e9
 """More degrees of freedom than this come from rounding error in a variance that is known."""
 _LEAST_SHARE = 1e-8
@@ -56,3 +58,13 @@ class Conditional(NamedTuple):
             df = 2 / sum(np.square(shares), np.zeros(len(rows)))
         is_known = (df > _LARGEST_DF) | (size <= _LEAST_SHARE * np.linalg.norm(rows, axis=1))
         return np.where(is_known, np.inf, df)
+
+
+def pooled_df(dfs: np.ndarray) -> float:
+    """The denominator df of the F that has the mean of these independent t's squares.
+
+    This is Fai and Cornelius's rule. It tends to 2 as any of them does, and stays there below.
+    """
+    if np.allclose(dfs, dfs[0], rtol=_SAME_DF):
+        return float(dfs.mean())
+    return 2.0 if dfs.min() <= 2 else float(2 + 1 / np.mean(1 / (dfs - 2)))

@@ -146,6 +146,7 @@ def _fit(record: Record, model: Model, data: object, binding: Binding, saved: Sa
         start_note=record["start_note"],
         saved=saved,
         group_counts=record["group_counts"],
+        n_obs=record["n_obs"],
     )
     return Fit(
         model,
