@@ -1,15 +1,18 @@
 """The residuals of a fit, one for each row of the user's data."""
 
+import warnings
 from typing import Literal, get_args
 
 import numpy as np
 
-from pmle.errors import ModelError, listing
+from pmle.errors import FitWarning, ModelError, listing
 from pmle.fitting.estimation import Estimation
 from pmle.fitting.outcome import Outcome, outcome
 from pmle.models.story.bound.sources import StoryRows
 
 ResidualKind = Literal["quantile", "pearson", "response"]
+_ABSORBED = 0.25
+"""Quantile residuals whose root mean square is below this have gone into the effects."""
 
 
 def of_outcome(seen: Outcome, kind: ResidualKind, seed: int = 0) -> np.ndarray:
@@ -39,4 +42,12 @@ def residuals(
     count = source.given_rows if isinstance(source, StoryRows) else len(seen.low)
     result = np.full((count, *seen.low.shape[1:]), np.nan)
     result[seen.origin] = of_outcome(seen, kind, seed)
+    is_scored = kind == "quantile" and estimation.has_effects
+    if is_scored and (size := np.sqrt(np.nanmean(result**2))) < _ABSORBED:
+        warnings.warn(
+            f"The residuals of {seen.name!r} have a size of {size:.2g}, and not about 1. Effects "
+            "that follow every row, as autoregressive errors do, leave none: see fit.effects.",
+            FitWarning,
+            3,
+        )
     return result

@@ -94,3 +94,14 @@ def test_one_of_several_groups_has_a_residual_for_each_of_its_own_rows():
     own = pmle.fit(decay, {name: column[1::2] for name, column in data.items()})
     fits = pmle.fit_each(decay, data, by=np.arange(30) % 2)
     assert_allclose(fits[1].residuals(), own.residuals(), atol=1e-6)
+
+
+def test_errors_that_are_effects_leave_no_residuals_and_a_warning():
+    @pmle.story({"sd": pmle.positive()})
+    def correlated(p, row):
+        row.draw("y", dist.Normal(row.latent("error", dist.AR1(0.5, p["sd"]), along="t"), 1e-4))
+
+    fit = pmle.fit(correlated, {"t": np.arange(30), "y": np.sin(5 * X)})
+    with pytest.warns(pmle.FitWarning, match="see fit.effects"):
+        fit.residuals()
+    assert_allclose(fit.effects("error").value, np.sin(5 * X), atol=1e-6)
