@@ -14,12 +14,12 @@ from pmle.fitting.evaluate.integrated import integrated_scalars
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.evaluate.smoothed import Smoothed, sd_coordinates
 from pmle.fitting.search.options import REFIT, Options
-from pmle.fitting.solve import ObjectiveOf, Solution, solve
+from pmle.fitting.solve import ObjectiveOf, Solution, refit, solve
 from pmle.models.problem import Problem
 from pmle.numerics.arrays import EitherArray
 from pmle.optimize.driver import Recorder
 from pmle.optimize.progress import Progress
-from pmle.verdict.findings import CONVERGED, STATUSES
+from pmle.verdict.findings import CONVERGED, STATUSES, Verdict
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,17 @@ def solve_in_stages(
     smoothed = ModelObjective(problem).restricted
     assert isinstance(smoothed, Smoothed)
     return _climb_from(pilot, smoothed.half_smoothed(z, sds & ~given), problem, options)
+
+
+def refit_in_stages(problem: Problem, z: np.ndarray, objective_of: ObjectiveOf) -> Verdict:
+    """What `refit` gives, for a replicate that may be by REML.
+
+    If the integral has no peak at z, a plain fit finds a start or shows that there is none, far
+    sooner than a search for one would.
+    """
+    if problem.binding.reml and not ModelObjective(problem).is_finite(z):
+        return solve_in_stages(problem, z, np.ones(len(z), bool), REFIT).verdict
+    return refit(problem, z, objective_of)
 
 
 def _inside(pilot: Solution) -> np.ndarray:

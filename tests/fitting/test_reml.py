@@ -196,6 +196,18 @@ def test_replicates_and_profiles_are_restricted_too():
             pmle.profile(fit, of)
 
 
+def test_only_the_replicates_that_lack_a_level_fail():
+    table = {"g": [*"abbbbbcccc"], "y": np.sqrt(np.arange(1, 11))}
+    model = pmle.regression(dist.Normal, "y", loc="~ g")
+    with pytest.warns(pmle.FitWarning, match="did not converge"):
+        ours, full = (
+            pmle.bootstrap(pmle.fit(model, table, reml=reml), "loc.coef", n=6)
+            for reml in ("loc", None)
+        )
+    assert ours.converged.tolist() == full.converged.tolist()
+    assert ours.draws[ours.converged] == approx(full.draws[full.converged])
+
+
 def test_only_likelihoods_with_the_same_restriction_are_compared(sleep, slopes):
     def fit_of(formula, **options):
         return pmle.fit(pmle.regression(dist.Normal, "Reaction", loc=formula), sleep, **options)

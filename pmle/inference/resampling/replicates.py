@@ -9,9 +9,10 @@ from pmle.errors import DataError, ModelError
 from pmle.fitting.estimation import Estimation
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.many import batch, together
+from pmle.fitting.reml import refit_in_stages
 from pmle.fitting.sandwich import refuse_clusters_if_extended
 from pmle.fitting.search.options import NEWTON_STEPS
-from pmle.fitting.solve import ObjectiveOf, refit
+from pmle.fitting.solve import ObjectiveOf
 from pmle.models.hosts import Hosts
 from pmle.models.problem import Parts, Problem, RowSource
 from pmle.models.story.bound.sources import StoryRows
@@ -141,7 +142,7 @@ def fit_replicates(
     def search(number: int, objective_of: ObjectiveOf) -> None:
         try:
             begin = start if root is None else z[number].copy()
-            verdict = refit(replicate := waiting.pop(number), begin, objective_of)
+            verdict = refit_in_stages(replicate := waiting.pop(number), begin, objective_of)
             if latent.any():
                 modes[number] = ModelObjective(replicate).values(verdict.z)[latent]
             z[number], status[number] = verdict.z, verdict.status
