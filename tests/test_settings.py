@@ -8,9 +8,11 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import pmle
 from pmle import dist
+from pmle.numerics import blas
 
 SETTINGS = {
     "rank promotion": lambda: jax.numpy_rank_promotion("raise"),
@@ -59,3 +61,17 @@ with jax.default_device(jax.devices()[1]):
 """
     devices = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", code], env=devices, check=True)
+
+
+def test_overlapping_fits_give_blas_its_threads_back():
+    def threads():
+        return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+
+    with threadpool_limits(2, user_api="blas"):
+        first, second = blas.one_thread_if(True), blas.one_thread_if(True)
+        first.__enter__()
+        second.__enter__()
+        first.__exit__(None, None, None)
+        assert threads() == {1}
+        second.__exit__(None, None, None)
+        assert threads() == {2}

@@ -1,19 +1,18 @@
 """Solve one problem: a fit, a fold, a profile point, or a group or replicate that `batch` left."""
 
-import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from pmle.fitting.estimation import NEAR_EDGE
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.search.options import LARGEST_DENSE, REFIT, Options
 from pmle.fitting.search.search import Search
 from pmle.models.problem import Problem, Review
+from pmle.numerics import blas
 from pmle.optimize.driver import Recorder
 from pmle.optimize.progress import Progress
 from pmle.verdict.findings import CONVERGED, Finding, Verdict
@@ -42,13 +41,6 @@ class Solution:
     """Lines for the summary that say how any latents were integrated out."""
 
 
-def _blas_threads(size: int) -> contextlib.AbstractContextManager[object]:
-    """One BLAS thread for a Hessian of middling size, on which more spend their time waiting."""
-    if _THREADED_SIZE <= size <= LARGEST_DENSE:
-        return threadpool_limits(1, user_api="blas")
-    return contextlib.nullcontext()
-
-
 def solve(
     problem: Problem,
     z: np.ndarray,
@@ -69,7 +61,7 @@ def solve(
         problem = problem.with_points(integral.first_points(problem.params(z)))
     while True:
         objective = objective_of(problem)
-        with _blas_threads(objective.size):
+        with blas.one_thread_if(_THREADED_SIZE <= objective.size <= LARGEST_DENSE):
             outcomes.append(Search(objective, options, progress, checkpoint).run(z, has_start))
         verdict = outcomes[-1].verdict
         converged = verdict.status in CONVERGED

@@ -128,7 +128,7 @@ class Marginal(ABC):
         if (peaks := self.peaks(theta)) is None:
             return np.nan
         shares = self._combined_at(peaks)[1]
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), self.laplaces[0].pattern.blas_threads():
             return sum(expansion.next_term(self.laplaces[k], peaks[k], shares[k]) for k in inexact)
 
     def review(self, params: Params, points: int, spread: np.ndarray | None = None) -> Review:

@@ -7,5 +7,5 @@
 - `chains` and `blocked_chains` hold the forward algorithm for hidden Markov chains, and
   `recurrences` differentiates any long loop over time.
 - `arrays`, `forward`, `compiling` and `settings` adapt JAX's arrays, derivatives and compiler. The
-  folder `graphs` reads and edits what JAX has traced.
+  folder `graphs` reads and edits what JAX has traced, and `blas` limits NumPy's threads.
 """

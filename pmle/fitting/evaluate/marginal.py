@@ -4,6 +4,8 @@ The gradient is exact. As in TMB, second derivatives are its central differences
 would need entries of the latents' covariance that the sparse factor does not give.
 """
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,6 +46,10 @@ class MarginalLoss:
         self._absorbed = np.full(self._layout.size, np.nan)
         """The start of each coefficient that a flat prior absorbs, and NaN for the others. The loss
         is always taken there, since far away its rounding error would look like a slope."""
+
+    def blas_threads(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which to call the other methods."""
+        return self._marginal.laplaces[0].pattern.blas_threads()
 
     def _free(self, gradient: np.ndarray) -> np.ndarray:
         """A gradient in the scalars, without those that are fixed where it may not be finite."""

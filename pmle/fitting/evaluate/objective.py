@@ -235,7 +235,8 @@ class ModelObjective(Objective):
         """Results that add up to the kernel's on the rows that are in memory."""
         if self._marginal is not None:
             given = (None if array is None else np.asarray(array) for array in arguments)
-            return [_ON_HOST[kernel](self._marginal, *given)]
+            with self._marginal.blas_threads():
+                return [_ON_HOST[kernel](self._marginal, *given)]
         static = (kernel,) if self._mesh is None else (_on_mesh, kernel, self._mesh)
         compiled = self._compiled(*static)
         if self._threaded and self._mesh is None:

@@ -5,6 +5,7 @@ that of f - trace(Z H) / 2 with Z held constant, which needs Z only where H has 
 moves with θ too, by the implicit function theorem (Kristensen et al., 2016).
 """
 
+import contextlib
 import functools
 from typing import NamedTuple, Protocol
 
@@ -13,6 +14,7 @@ from scipy.sparse import csr_array
 
 from pmle.latents.sparse.cholesky import Cholesky
 from pmle.latents.sparse.plan import Plan
+from pmle.numerics import blas
 from pmle.numerics.special import LOG_SQRT_2PI
 
 _MOST_STEPS = 300
@@ -41,6 +43,8 @@ _RUNAWAY = 2e-3
 """A step that gains nothing, yet is this share of the latents, leads to a mode at infinity."""
 _SINGULAR = 1e-13
 """A pivot that is a smaller share of its diagonal entry is rounding error."""
+_THREADED_TAIL = 3000
+"""BLAS's threads pay only for a factor whose dense last block has at least this many columns."""
 
 
 class Local(NamedTuple):
@@ -97,6 +101,10 @@ class Pattern:
         self.plan = Plan(self.size, rows[used], columns[used])
         self.slots = np.full(len(rows), self.plan.spare)
         self.slots[used] = self.plan.slots(rows[used], columns[used])
+
+    def blas_threads(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which work with H's factors is quickest."""
+        return blas.one_thread_if(self.plan.tail_size < _THREADED_TAIL)
 
     def matrix(self, entries: np.ndarray) -> csr_array:
         """H itself, with the latents that are not free."""
@@ -168,7 +176,7 @@ class Laplace:
 
     def search(self, theta: np.ndarray, u: np.ndarray, near: Peak | None = None) -> Peak | None:
         """Newton's method from u. An earlier factor serves for as long as it converges quickly."""
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), self.pattern.blas_threads():
             return self._search(np.array(theta), u, near)
 
     def _search(self, theta: np.ndarray, u: np.ndarray, near: Peak | None) -> Peak | None:
