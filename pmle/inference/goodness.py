@@ -214,7 +214,12 @@ def _degrees_of_freedom(fit: Fit, seen: Outcome) -> tuple[float, bool]:
                 f"the spread of {seen.name!r} was fitted, which makes its chi-square about "
                 'the number of rows whatever the data: use kind="anderson"'
             )
-    count = _table(seen)[0][:, 1:].size if categorical else weights.sum()
+    # What is certain, such as 0 successes in 0 trials, cannot depart from the model.
+    if categorical:
+        expected = _table(seen)[1]
+        count = np.count_nonzero(expected) - len(expected)
+    else:
+        count = weights[seen.moment("sd")[cells] != 0].sum()
     # A smooth counts by the effective degrees of freedom of its curve, and not as one sd.
     sds = [layout.blocks[smooth.parameter].scalars.start for smooth in estimation.model.smooths]
     curved = sum(one.curved for one in smoothness(estimation).values()) - layout.free[sds].sum()
@@ -240,7 +245,8 @@ def _doubts(fit: Fit, seen: Outcome, *, free_spread: bool) -> list[str]:
     doubts = []
     if free_spread:
         doubts.append("The spread was fitted too, so simulate the p-value with n=999.")
-    if seen.discrete and np.median(seen.moment("sd")) ** 2 < _SPARSE:
+    sd = seen.moment("sd")
+    if seen.discrete and np.median(sd[sd != 0]) ** 2 < _SPARSE:
         doubts.append("Most expected counts are small, so simulate the p-value with n=999.")
     if fit.log_prior:
         doubts.append("The priors add neither to the statistic nor to its degrees of freedom.")

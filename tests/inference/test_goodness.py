@@ -32,6 +32,14 @@ def test_the_chi_square_of_known_errors_is_exact():
     assert "400 simulated refits" in str(simulated)
 
 
+def test_rows_with_no_trials_add_no_degrees_of_freedom():
+    n, x = np.array([20, 0, 30, 0, 0, 25, 0]), np.array([6, 0, 18, 0, 0, 9, 0])
+    test = pmle.goodness_of_fit(pmle.fit(pmle.iid(dist.Binomial, n="n"), {"n": n, "x": x}))
+    table = stats.chi2_contingency(np.array([x, n - x])[:, n > 0])
+    assert_allclose([test.statistic, test.df, test.p_value], [table[0], 2, table[1]], rtol=1e-6)
+    assert not test.notes
+
+
 def test_anderson_darling_allows_for_the_fitted_parameters():
     x = np.random.default_rng(3).gamma(6, size=60)
     fit = pmle.fit(pmle.iid(dist.Normal), x)
