@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pmle.data.labels import describe_lookalikes
 from pmle.errors import DataError, ModelError
 from pmle.models.pieces import gather
-from pmle.models.problem import Part, Problem, by_unit
+from pmle.models.problem import Part, Problem, Units, by_unit
 from pmle.models.program import Program
 from pmle.numerics.arrays import PyTree
 
@@ -30,6 +29,8 @@ class Sandwich(NamedTuple):
     """How many clusters there are, or else how many units."""
     size: float
     """The norm that M would have if no scores cancelled within clusters."""
+    independent: float
+    """The same as `clusters`, but a unit counts as often as its frequency says."""
 
 
 def sandwich_factor(
@@ -42,13 +43,17 @@ def sandwich_factor(
     root = np.hstack([np.nan_to_num(root), np.zeros((len(root), 1))])
     local = []
     for block in problem.blocks():
-        sums, square = _score_sums(block, z, root, cluster)
-        local.append((np.linalg.qr(sums, mode="r"), len(sums), square))
-    factors, counts, squares = zip(*itertools.chain(*problem.hosts.share(local)), strict=True)
+        units = block.rows.units()
+        sums, square = _score_sums(block, units, z, root, cluster)
+        frequencies = units.weights != 0 if problem.binding.sampling else units.weights
+        independent = float(frequencies.sum()) if cluster is None else len(sums)
+        local.append((np.linalg.qr(sums, mode="r"), len(sums), square, independent))
+    shared = itertools.chain(*problem.hosts.share(local))
+    factors, counts, squares, independents = zip(*shared, strict=True)
     if sum(counts) < 2:
         raise DataError("robust errors need at least two independent units or clusters")
     factor = np.transpose(np.linalg.qr(np.vstack(factors), mode="r"))
-    return Sandwich(factor, sum(counts), sum(squares) ** 0.5)
+    return Sandwich(factor, sum(counts), sum(squares) ** 0.5, sum(independents))
 
 
 def refuse_clusters_if_extended(problem: Problem) -> None:
@@ -58,15 +63,6 @@ def refuse_clusters_if_extended(problem: Problem) -> None:
             "expected_rows counts independent rows, so cluster= does not apply. For robust errors "
             "use robust=True."
         )
-
-
-def cluster_notes(problem: Problem, cluster: object) -> list[str]:
-    """A note if some clusters' labels differ only in case or spaces."""
-    if cluster is None:
-        return []
-    column = problem.rows.given.option(cluster, "cluster")
-    note = describe_lookalikes(column.name, column.labels or ())
-    return [note] if note else []
 
 
 def _terms(program: Program, z: Array, arrays: PyTree) -> Array:
@@ -114,10 +110,10 @@ def _differenced_scores(problem: Problem, z: np.ndarray, directions: np.ndarray)
 
 
 def _score_sums(
-    problem: Problem, z: np.ndarray, root: np.ndarray, cluster: object
+    problem: Problem, units: Units, z: np.ndarray, root: np.ndarray, cluster: object
 ) -> tuple[np.ndarray, float]:
     """Each unit's or cluster's score, whose outer products add up, and the units' total square."""
-    units, compiled = problem.rows.units(), problem.program.compiled(_scores)
+    compiled = problem.program.compiled(_scores)
     weights, counted = units.weights[:, None], units.weights != 0
     if problem.program.traceable and problem.program.modes().forward:
         of_terms = gather(units.pieces, lambda part: compiled(z, root, part))

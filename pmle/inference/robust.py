@@ -4,15 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pmle.data.labels import describe_lookalikes
 from pmle.errors import ModelError
 from pmle.fitting import sandwich
 from pmle.fitting.estimation import Estimation
 from pmle.fitting.report import counted
+from pmle.models.problem import Problem
 
 _CANCELLED = 1e-5
 """A share of the scores' size. A sandwich error below it is only what the optimiser left of 0."""
 _FEW_CLUSTERS = 20
-"""With fewer, tests from the sandwich reject far too often."""
+"""With fewer, tests from the sandwich or from resampling reject far too often."""
 
 
 class Covariance(NamedTuple):
@@ -50,8 +52,8 @@ def chosen_covariance(estimation: Estimation, robust: bool, cluster: object) -> 
         )
     problem, z = estimation.problem(), estimation.verdict.z
     root = estimation.error_root()
-    factor, count, size = sandwich.sandwich_factor(problem, z, root, cluster)
-    notes = ["No small-sample factor is applied.", *sandwich.cluster_notes(problem, cluster)]
+    factor, count, size, independent = sandwich.sandwich_factor(problem, z, root, cluster)
+    notes = ["No small-sample factor is applied."]
     unit = "unit" if cluster is None else "cluster"
     # Scores add up to 0, so they span one dimension less than their number.
     full_rank = min(count - 1, _rank(np.nan_to_num(root)))
@@ -60,12 +62,23 @@ def chosen_covariance(estimation: Estimation, robust: bool, cluster: object) -> 
             f"The sandwich is degenerate, as when a coefficient rests on one {unit}. Errors that "
             "depend on it are too small."
         )
-    if count < _FEW_CLUSTERS and (cluster is not None or estimation.has_effects):
-        notes.append(f"With only {counted(count, unit)}, the errors may be far too small.")
+    notes += cluster_notes(problem, cluster, independent)
     if estimation.integrated.any():
         notes.append("The degrees of freedom are the model's, and do not allow for the sandwich.")
     kind = "sandwich errors" if cluster is None else f"errors from {count:,} clusters"
     return Covariance(factor, f" with {kind}", tuple(notes), _CANCELLED * size)
+
+
+def cluster_notes(problem: Problem, cluster: object, count: float) -> list[str]:
+    """Notes if `count` clusters or units are too few, or labels differ only in case or spaces."""
+    notes = []
+    if cluster is not None:
+        column = problem.rows.given.option(cluster, "cluster")
+        notes += filter(None, [describe_lookalikes(column.name, column.labels or ())])
+    if count < _FEW_CLUSTERS:
+        few = counted(round(count), "unit" if cluster is None else "cluster")
+        notes.append(f"With only {few}, the errors may be far too small.")
+    return notes
 
 
 def _rank(root: np.ndarray) -> int:

@@ -9,7 +9,6 @@ import numpy as np
 from pmle.errors import FitWarning, ModelError
 from pmle.fitting.estimates import Estimates, fields_of
 from pmle.fitting.record import Fit, estimation_of
-from pmle.fitting.sandwich import cluster_notes
 from pmle.fitting.search.mixtures import is_mixture
 from pmle.inference.quantity import Of, Quantity
 from pmle.inference.requirements import (
@@ -20,6 +19,7 @@ from pmle.inference.requirements import (
 )
 from pmle.inference.resampling import label_switching
 from pmle.inference.resampling.replicates import Resampling, Scheme, Simulation, fit_replicates
+from pmle.inference.robust import cluster_notes
 from pmle.models.story.bound.sources import StoryRows
 from pmle.numerics.arrays import PyTree
 from pmle.numerics.settings import pmle_settings
@@ -112,11 +112,13 @@ def bootstrap(
         notes.append(f"The quantity is NaN in {undefined.sum()} of {n} replicates: see .draws.")
     for message in notes:
         warnings.warn(message, FitWarning, 2)
+    if isinstance(scheme, Resampling):
+        notes += cluster_notes(problem, cluster, scheme.independent)
     return Bootstrap(
         **fields_of(quantity, errors, ends),
         level=level,
         method=f"Bootstrap percentile intervals ({kind}, {n:,} replicates)",
-        notes=notes + cluster_notes(problem, cluster),
+        notes=notes,
         status=status,
         _draws=draws,
         _roots=[root],

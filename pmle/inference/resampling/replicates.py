@@ -72,8 +72,9 @@ class Resampling:
             self._clusters = np.cumsum(weights != 0).clip(1) - 1
         if self._is_extended and not len(weights):
             raise DataError("there are no rows to resample: use parametric=True")
-        units = weights.sum() if self._clusters is None else self._clusters.max() + 1
-        if units < 2 and not self._is_extended:
+        self.independent = weights.sum() if self._clusters is None else self._clusters.max() + 1
+        """How many units or clusters there are to draw from."""
+        if self.independent < 2 and not self._is_extended:
             raise DataError("resampling needs at least two independent units or clusters")
         self.terms = len(weights if self._units.of_terms is None else self._units.of_terms)
 
