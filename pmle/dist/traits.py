@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pmle.dist.base import Distribution
+from pmle.dist.base import Distribution, Value
 from pmle.dist.hidden_markov import HiddenMarkov
 from pmle.dist.mixtures import Mixture
+from pmle.dist.restricted import Truncated
 from pmle.dist.support import is_traced
 from pmle.errors import ModelError
 from pmle.numerics.arrays import EitherArray
@@ -75,10 +76,27 @@ def outcomes(family: object) -> range | None:
     """The values that each element can take, if they are finitely many and known in advance."""
     if not is_discrete(family) or event_ndim(family):
         return None
-    ends = bounds(family)
-    if is_traced(ends) or not all(np.isfinite(end).all() for end in ends):
-        return None
-    return range(int(np.min(ends[0])), int(np.max(ends[1])) + 1)
+    low, high = _known_bounds(family)
+    return range(math.ceil(low), math.floor(high) + 1) if math.isfinite(high - low) else None
+
+
+def _known_bounds(family: object) -> tuple[float, float]:
+    """Bounds that hold for every element, whatever the values of the traced arguments.
+
+    A truncation's own bound holds even where its base's is traced, as a binomial's `n` may be.
+    """
+
+    def widest(low: Value, high: Value) -> tuple[float, float]:
+        return (
+            -math.inf if low is None or is_traced(low) else float(np.min(low)),
+            math.inf if high is None or is_traced(high) else float(np.max(high)),
+        )
+
+    known = [widest(*bounds(family))]
+    if isinstance(family, Truncated):
+        known += [widest(family.low, family.high), _known_bounds(family.base)]
+    lows, highs = zip(*known, strict=True)
+    return max(lows), min(highs)
 
 
 def log_prob(family: HasLogProb, x: Array) -> Array:
