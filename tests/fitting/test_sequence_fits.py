@@ -153,6 +153,27 @@ def test_a_forecast_simulates_the_blank_rows_at_a_sequences_end(panel):
     assert_allclose(ahead.sd, sds, rtol=0.03)
 
 
+def test_a_sequence_shorter_than_its_given_rows_has_no_forecast():
+    @pmle.story({"sd": pmle.positive(init=0.1)}, sequence="id", condition_on=2)
+    def trend(p, row):
+        last = row.previous("y", 0.0)
+        row.draw("y", dist.Normal(2 * last - row.previous("older", 0.0), p["sd"]))
+        row.carry("older", last)
+
+    fit = pmle.fit(trend, {"id": list("aaabcc"), "y": [1.0, 2.0, 3.01, 7.0, 5.0, 4.0]})
+    assert_allclose(fit.forecast("y", 2).mean, [4.02, 5.03, np.nan, np.nan, 3, 2], atol=0.002)
+
+
+def test_few_sequences_are_noted_by_the_sandwich_and_by_resampling(panel):
+    table, fit = panel
+    few = table[table.subject < "s15"]
+    for errors in (lambda fit: pmle.wald(fit, robust=True), lambda fit: pmle.bootstrap(fit, n=400)):
+        assert "With only" not in str(errors(fit))
+        assert "only 15 units" in str(errors(pmle.fit(fit.model, few)))
+    repeated = pmle.fit(fit.model, few, weights=np.full(len(few), 3))
+    assert "With only" not in str(pmle.wald(repeated, robust=True))
+
+
 def test_fits_are_compared_on_the_rows_that_they_model(panel):
     (table, fit), (model, rows) = panel, least_squares(panel[0])
     static = pmle.fit(pmle.regression(dist.Normal, "y", loc="~ x"), rows)

@@ -147,6 +147,9 @@ def test_lags_of_covariates_counters_and_given_rows():
     expected = stats.norm.logpdf(y[2:], 0.5 * y[1:-1] - 0.2 * y[:-2] + x[1:-1], np.arange(2, 6))
     p = {"b": [0.5, -0.2, 1.0]}
     assert_allclose(lags.log_prob(p, {"y": y, "x": x}), [0, 0, *expected])
+    ahead = lags.posterior(p, "y", {"y": y, "x": x})
+    assert_allclose(ahead.mean, [np.nan, np.nan, *(0.5 * y[1:-1] - 0.2 * y[:-2] + x[1:-1])])
+    assert_allclose(ahead.cdf([ahead.mean, ahead.mean + ahead.sd])[:, 2], stats.norm.cdf([0, 1]))
     drawn = lags.sample(p, {"y": y, "x": x})["y"]
     assert (drawn[:2] == y[:2]).all() and np.isfinite(drawn).all() and drawn[2] != y[2]
 
@@ -232,7 +235,7 @@ def test_a_new_groups_effect_is_learnt_from_earlier_rows_only():
         row.draw("y", dist.Normal(row.linear("mu") + 0.5 * row.previous("y", 0.0), 1.0))
 
     rows, p = {"g": list("aaaabb"), "y": [2.0, 3, 4.5, 0, 6, 1]}, {"coef": [0.0], "sd(g)": 1.0}
-    expected = [0, 1, 1.5 + 2 / 2, 2.25 + (2 + 3) / 3, 0, 3]
+    expected = [np.nan, 1, 1.5 + 2 / 2, 2.25 + (2 + 3) / 3, np.nan, 3]
     assert_allclose(panel.predict({"mu": p}, "y", rows), expected, atol=1e-9)
 
 
@@ -318,6 +321,32 @@ def test_a_hidden_count_is_sampled_from_its_truncated_moves():
     moves = special.softmax(stats.poisson.logpmf(values, 2 + 0.7 * np.c_[[4.5, *values]]), axis=1)
     shares = pd.crosstab(counts[::2], counts[1::2], normalize=True)
     assert_allclose(shares, moves[0, :, None] * moves[1:], atol=0.006)
+
+
+def test_given_rows_have_no_prediction():
+    @pmle.story({"wet": pmle.unit_interval(2)}, levels={"sky": ["dry", "wet"]}, condition_on=1)
+    def weather(p, row):
+        row.draw("sky", dist.Bernoulli(p["wet"][row.previous("sky", 0)]))
+
+    p, days = {"wet": [0.2, 0.7]}, ["wet", None, "dry", "wet"]
+    assert_allclose(
+        weather.posterior(p, "sky", {"sky": days}).probs[:, 1], [np.nan, 0.7, 0.55, 0.2]
+    )
+    assert weather.predict(p, "sky", {"sky": days}).tolist() == [None, "wet", "wet", "dry"]
+    assert weather.predict(p, "sky", {"sky": days[:1]}).tolist() == [None]
+
+
+def test_the_survivors_of_an_integer_autoregression_are_summed_over():
+    @pmle.story({"kept": pmle.unit_interval(), "rate": pmle.positive()}, condition_on=1)
+    def thinned(p, row):
+        thinning = dist.Binomial(row.previous("x", 0), p["kept"])
+        survivors = row.latent("survivors", dist.Truncated(thinning, high=8))
+        row.add(dist.Poisson(p["rate"]).log_prob(row["x"] - survivors))
+
+    x, k = np.array([3, 4, 2, 0, 0, 1, 5, 7, 6, 3]), np.c_[:9]
+    moves = stats.binom.pmf(k, x[:-1], 0.4) * stats.poisson.pmf(x[1:] - k, 2.0)
+    found = thinned.log_prob({"kept": 0.4, "rate": 2.0}, {"x": x})
+    assert_allclose(np.exp(found[1:]), moves.sum(axis=0))
 
 
 def test_a_gap_that_no_later_row_needs_is_marginalised():

@@ -103,14 +103,18 @@ class StoryDefinition(Definition):
     ) -> Posterior:
         with pmle_settings():
             trace, data, count = self.asked_about(name, as_dataset(data))
-            _require_variable(trace, name)
+            variable = _require_variable(trace, name)
             values = trace.layout.tree(trace.layout.complete(params))
-            ask = functools.partial(history.ask, trace, values, data, count, known, hidden=[name])
+            given = history.given_rows(trace, variable, data, count)
+            # A query needs a row. If all are given, they are answered and then blanked.
+            among = np.flatnonzero(~given) if given.any() and not given.all() else None
+            ask = functools.partial(
+                history.ask, trace, values, data, count, known, hidden=[name], among=among
+            )
             try:
                 query = ask(wanted=[name])
             except DataError as lack:
                 # The rows may still have all that the mean reads.
-                variable = trace.variables[name]
                 if variable.role != "draw" or variable.outcomes is not None:
                     raise
                 mean = means.Mean.of(trace, name)
@@ -118,6 +122,10 @@ class StoryDefinition(Definition):
                 result = posterior.mean_alone(name, mean.in_rows(query), lack)
             else:
                 result = posterior.posterior(query, name)
+            if among is not None:
+                result = posterior.among_unknown(result, ~given, variable.shape)
+            elif given.any():
+                result = posterior.unknown_in(result, given)
             used = [other for other, rows in query.rows.inputs.active.items() if rows.any()]
             return posterior.unknown_in(result, _inestimable(trace, data, [name, *used]))
 

@@ -248,6 +248,8 @@ class RowInputs:
             why = "something that is seen depends on it. Only finite variables can be summed over"
             if self._context and self._context.reads and missing is not None:
                 why = "a later row depends on it. Only forecast looks more than one step ahead"
+            elif self._context and self._context.continues:
+                why = "the forecast starts from it, since something else in its row is seen"
             if missing is None:
                 raise DataError(f"{name!r} is not given, but {why}")
             self._reader.refuse(name, missing, unknown, why)

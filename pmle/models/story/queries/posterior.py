@@ -128,7 +128,8 @@ class Posterior:
             return (probs * (values <= at[..., None])).sum(axis=-1) + 0 * np.tanh(at)
         if what == "quantile":
             passed = (probs.cumsum(axis=-1) < at[..., None] * (1 - _LEVEL_SLACK)).sum(axis=-1)
-            return values[np.minimum(passed, len(values) - 1)]
+            found = values[np.minimum(passed, len(values) - 1)]
+            return np.where(np.isnan(probs[..., 0]), np.nan, found)
         mean = probs @ values
         return mean if what == "mean" else (probs * (values - mean[..., None]) ** 2).sum(axis=-1)
 
@@ -215,6 +216,24 @@ def unknown_in(posterior: Posterior, rows: np.ndarray) -> Posterior:
 
     probs = posterior._probs
     probs = None if probs is None else blanked(probs, probs.ndim)
+    return Posterior(posterior._name, posterior._labels, probs, summarise)
+
+
+def among_unknown(posterior: Posterior, asked: np.ndarray, shape: tuple[int, ...]) -> Posterior:
+    """The posterior of the rows of a mask, with NaN for the others. One value has this shape."""
+    shape = (len(asked), *shape)
+
+    def spread(values: np.ndarray, axis: int) -> np.ndarray:
+        whole = np.full((*values.shape[:axis], len(asked), *values.shape[axis + 1 :]), np.nan)
+        whole[(slice(None),) * axis + (asked,)] = values
+        return whole
+
+    def summarise(what: Summary, at: np.ndarray) -> np.ndarray:
+        at = _broadcast(at, shape)
+        axis = at.ndim - len(shape)
+        return spread(posterior._summarise(what, at.compress(asked, axis)), axis)
+
+    probs = None if posterior._probs is None else spread(posterior._probs, 0)
     return Posterior(posterior._name, posterior._labels, probs, summarise)
 
 

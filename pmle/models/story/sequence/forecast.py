@@ -63,7 +63,10 @@ def forecast(
         cells[key(latent.name, "given")] = np.ones(len(origins), bool)
     rows.inputs.arrays |= cells
     draws = sampling.draw(PackedRows(rows.inputs), params, rng.integers(2**62, size=paths))
-    return posterior.of_samples(trace, name, draws[name][:count])
+    result = posterior.of_samples(trace, name, draws[name][:count])
+    # A sequence that ends among its given rows lacks some of the lags that the model starts from.
+    is_short = past.lengths < trace.model.sequencing.condition_on
+    return posterior.unknown_in(result, is_short[origins[:count]])
 
 
 def _blank_ends(fitted: PackedRows) -> np.ndarray:

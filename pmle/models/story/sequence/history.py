@@ -31,7 +31,7 @@ from pmle.models.story.sequence import recursion
 from pmle.models.story.sequence.links import NO_LINKS, Context
 from pmle.models.story.sequence.ordering import read_sequences
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import key
+from pmle.models.story.variables import Mask, Variable, key
 from pmle.numerics.arrays import Params, PyTree
 
 Points = dict[str, np.ndarray]
@@ -85,6 +85,13 @@ def ask(
             "from row to row: leave out the columns that depend on it, or use residuals"
         )
     return _OneStepAhead(query(wanted=latents, hidden=hidden, context=whole), alone)
+
+
+def given_rows(trace: StoryTrace, variable: Variable, data: Dataset, count: int) -> Mask:
+    """The rows in which `condition_on` takes a variable as given, so that it has no model."""
+    if not trace.sequencing or not trace.sequencing.condition_on or variable.role != "draw":
+        return np.False_
+    return read_sequences(trace.model, data, count).steps < trace.sequencing.condition_on
 
 
 def _is_latent(trace: StoryTrace, name: str) -> bool:
