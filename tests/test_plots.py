@@ -48,6 +48,16 @@ def test_counts_in_a_log_joint(ax):
     assert stats.kstest(pmle.plot.qq(fit, ax=ax).lines[-1].get_ydata(), "norm").pvalue > 0.01
 
 
+@pytest.mark.parametrize(
+    ("counts", "shown"), [([1, 1, 2, 4], range(6)), ([0, 1, 1, 2], range(4))], ids=["no 0", "a 0"]
+)
+def test_the_mass_of_counts_goes_one_beyond_the_data_but_not_the_support(counts, shown, ax):
+    fit = pmle.fit(pmle.iid(dist.Poisson), counts)
+    k, mass = pmle.plot.density(fit, ax=ax).lines[-1].get_data()
+    assert_allclose(k, shown)
+    assert_allclose(mass, stats.poisson.pmf(shown, np.mean(counts)))
+
+
 def test_likelihood_pictures(fit, ax):
     assert len(pmle.plot.trace(fit, ax=ax).lines[0].get_ydata()) == fit.steps + 1
     ax.clear()

@@ -65,7 +65,9 @@ def density(
     if seen.discrete:
         width = np.ceil((np.ptp(x) + 1) / _MOST_BARS)
         low, high = (x.min(), x.max()) if seen.labels is None else (0, len(seen.labels) - 1)
-        points = bins = np.arange(low - 0.5, high + width, width)
+        bins = np.arange(low - 0.5, high + width, width)
+        # One more count on each side shows the mass that the fit gives to, say, an unseen 0.
+        points = bins if width > 1 else np.r_[bins[0] - 1, bins, bins[-1] + 1]
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     else:
         bins = _bins(x)
@@ -81,7 +83,11 @@ def density(
             label="data",
         )
     heights = np.diff(_average_cdf(seen, points)) / np.diff(points)
-    ax.plot((points[1:] + points[:-1]) / 2, heights, "o" if seen.discrete else "-", label=label)
+    middles = (points[1:] + points[:-1]) / 2
+    if seen.discrete:
+        shown = (heights > 0) | ((bins[0] < middles) & (middles < bins[-1]))
+        middles, heights = middles[shown], heights[shown]
+    ax.plot(middles, heights, "o" if seen.discrete else "-", label=label)
     if seen.labels is not None:
         ax.set_xticks(range(len(seen.labels)), map(literal, seen.labels))
     ax.legend(frameon=False)
