@@ -117,7 +117,10 @@ class Distribution:
         raise AttributeError(f"{type(self).__name__} is immutable")
 
     def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        arguments = ", ".join(
+            f"{name}={value.item() if isinstance(value, np.generic) else value!r}"
+            for name, value in vars(self).items()
+        )
         return f"{type(self).__name__}({arguments})"
 
     def _numeric(self) -> list[tuple[str, Value, Support]]:

@@ -40,6 +40,11 @@ def test_two_steps_equal_one(prior, family, data, known):
     assert abs(pmle.conjugate(prior, family, [], **known).log_evidence) < 1e-14
 
 
+def test_the_update_prints_plain_numbers():
+    update = pmle.conjugate(dist.Normal(0, 4), dist.Normal, [], scale=3.0)
+    assert "Predictive: Normal(loc=0.0, scale=5.0)" in str(update)
+
+
 def test_evidence_against_quadrature():
     x = [0.3, 1.2, 0.1, 2]
     truth, _ = integrate.quad(
