@@ -81,7 +81,8 @@ class Outcome:
         step = 1 if self.discrete else np.maximum(np.spacing(np.abs(self.low)), _LEAST_STEP)
         before = np.where(np.isinf(self.low), self.low, self.low - step)
         odds = self.log_odds(np.stack([before, self.high]))[:, rows]
-        share = rng.random(odds.shape[1:])
+        # A seed's own stream may be the very one from which the user simulated a covariate.
+        share = rng.spawn(1)[0].random(odds.shape[1:])
         shares = np.log(np.stack([1 - share, share]))
         with np.errstate(invalid="ignore"):
             below, above = (np.logaddexp(*(shares + log_expit(side * odds))) for side in (1, -1))

@@ -54,6 +54,13 @@ def test_a_count_is_drawn_within_its_step():
         assert_allclose(fit.residuals(kind="pearson"), (y - y.mean()) / y.mean() ** 0.5, atol=1e-8)
 
 
+def test_the_draws_within_steps_are_unrelated_to_numpys_with_the_same_seed():
+    rng = np.random.default_rng(0)
+    x, y = rng.uniform(size=400), rng.poisson(0.3, 400)
+    residuals = pmle.fit(pmle.iid(dist.Poisson), {"x": y}).residuals(seed=0)
+    assert abs(np.corrcoef(x, residuals)[0, 1]) < 3 / 400**0.5
+
+
 def test_censored_and_clipped_values_are_drawn_within_their_range():
     @pmle.story({"rate": pmle.positive(), "loc": pmle.real()})
     def both(p, row):

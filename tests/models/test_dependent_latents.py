@@ -143,6 +143,16 @@ def test_autoregressive_errors_beside_a_random_intercept():
         pmle.fit(growth.fix({"noise": 1e-6}), data)
 
 
+def test_a_simulated_series_is_unrelated_to_numpys_draws_with_the_same_seed():
+    @pmle.story({"sd": pmle.positive()})
+    def series(p, row):
+        row.draw("y", dist.Normal(row.latent("e", dist.AR1(0.3, p["sd"]), along="time"), 0.5))
+
+    errors = series.sample({"sd": 1.0}, {"time": np.arange(400)}, seed=0)["e"]
+    covariate = np.random.default_rng(0).normal(size=400)
+    assert abs(np.corrcoef(covariate, errors)[0, 1]) < 3 / 400**0.5
+
+
 def test_series_with_uneven_times_and_a_scale_for_each_kind():
     @pmle.story({"rho": pmle.unit_interval(), "sd": pmle.positive(2)})
     def series(p, row):

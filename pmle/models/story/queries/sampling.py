@@ -160,7 +160,11 @@ def _with_paths(
             )
         groups = inputs.groups[grouping_of_series(variables[name])]
         series = Series(variables[name], groups, times, None, np.full(groups.max() + 1, -1))
-        streams = [np.random.default_rng([seed % 2**64, number]) for seed in seeds.tolist()]
+        # These are spawned, as the user's covariates may well come from NumPy with the same seed.
+        streams = [
+            np.random.default_rng(np.random.SeedSequence(seed % 2**64, spawn_key=[number]))
+            for seed in seeds.tolist()
+        ]
         drawn = series.sample(dependence[name][firsts(groups)], streams)[series.of_rows, :, None]
         flat = trends.get(name, np.zeros((len(drawn), 0)))[:, None].repeat(len(seeds), axis=1)
         inputs.arrays[PATH + key(name, "coordinates")] = np.concatenate([drawn, flat], axis=2)
