@@ -74,6 +74,31 @@ def test_likelihood_pictures(fit, ax):
     assert [t.get_text() for t in pmle.plot.estimates(fit, ax=ax).get_yticklabels()] == fit.names
 
 
+def test_a_one_sided_profile_from_an_edge_crosses_its_line_at_the_limit(ax):
+    limit = pmle.profile(pmle.fit(pmle.iid(dist.Poisson), [0, 0, 0, 0]), side="upper")
+    curve, line = pmle.plot.profile(limit, ax=ax).lines
+    assert_allclose(curve.get_ydata(), -4 * curve.get_xdata(), atol=1e-5)
+    assert_allclose(line.get_ydata(), -4 * limit.upper["rate"], rtol=1e-4)
+    assert line.get_label() == "95% upper limit"
+
+
+def test_the_estimates_of_each_group(ax):
+    fits = pmle.fit_each(pmle.iid(dist.Poisson), {"x": [1, 3, 5, 9], "g": list("aabb")}, by="g")
+    assert_allclose(pmle.plot.estimates(fits, ax=ax).lines[0].get_xdata(), [2, 7])
+    assert [tick.get_text() for tick in ax.get_yticklabels()] == ["a: rate", "b: rate"]
+    for of_groups in (fits, pmle.profile(fits)):
+        with pytest.raises(pmle.ModelError, match="one group at a time"):
+            pmle.plot.profile(of_groups, ax=ax)
+
+
+def test_the_curve_of_a_formula_names_its_link(ax):
+    model = pmle.regression(dist.Poisson, "y", rate="~ x")
+    fit = pmle.fit(model, {"x": [0, 0, 1, 1], "y": [1, 3, 5, 9]})
+    heights = pmle.plot.curve(fit, "rate", "x", ax=ax).lines[0].get_ydata()
+    assert_allclose(heights[[0, -1]], np.log([2, 7]), rtol=1e-6)
+    assert ax.get_ylabel() == "log(rate)"
+
+
 def test_residuals_are_not_shrunk_by_their_own_group(ax):
     @pmle.story({"sd": pmle.positive(2)})
     def pairs(p, row):

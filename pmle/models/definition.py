@@ -135,9 +135,16 @@ class Definition(ABC):
         straight = [k for k in np.flatnonzero(layout.free) if layout.names[k] in names]
         return np.append(np.array(straight, int), layout.locate(smooth.latent, "a smooth"))
 
+    def link_text(self, name: str) -> str:
+        """What the linear predictor of this name stands for, such as "log(rate)"."""
+        return name
+
     def formulas(self) -> list[str]:
         """Each linear predictor, as the summary states it."""
-        return [f"{name} ~ {linear.formula.text}" for name, linear in self.linears.items()]
+        return [
+            f"{self.link_text(name)} ~ {linear.formula.text}"
+            for name, linear in self.linears.items()
+        ]
 
     def fix(self, values: Mapping[str, object]) -> Self:
         """The model in which these parameters are held constant too."""

@@ -67,7 +67,7 @@ class _Axis:
 
     def jittered(self, rows: np.ndarray, rng: np.random.Generator, width: float) -> np.ndarray:
         """The same for some rows, with those of each level spread over this width."""
-        spread = rng.uniform(-width / 2, width / 2, len(rows))
+        spread = rng.spawn(1)[0].uniform(-width / 2, width / 2, len(rows))
         return self.positions[rows] + spread * (self.levels is not None)
 
     def label(self, ax: Axes) -> None:
@@ -149,7 +149,8 @@ def curve(
     found = np.reshape([means.value, means.lower, means.upper], (3, len(entries), -1))
     bands = np.full((3, len(keys), len(at), found.shape[-1]), np.nan)
     bands[:, curve_of, entries[:, -1]] = found
-    label, outcomes = name, (seen and seen.labels) or tuple(range(bands.shape[-1]))
+    label = name if is_draw else estimation.model.link_text(name)
+    outcomes = (seen and seen.labels) or tuple(range(bands.shape[-1]))
     if bands.shape[-1] == 2 and not are_numbers(outcomes):
         label, bands = f"P({name} = {outcomes[1]})", bands[..., 1:]
     elif bands.shape[-1] > 1:

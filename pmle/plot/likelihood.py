@@ -1,13 +1,12 @@
 """Pictures of the objective, and of the intervals that it gives."""
 
-from statistics import NormalDist
-
 import numpy as np
 from matplotlib.axes import Axes
 from scipy.interpolate import PchipInterpolator
 
 from pmle.errors import ModelError, listing
 from pmle.fitting.estimates import Estimates, row_names
+from pmle.fitting.groups.fits import Fits
 from pmle.fitting.record import Fit
 from pmle.inference.profiles import profile as profiles
 from pmle.inference.profiles.surface import surface
@@ -62,26 +61,28 @@ def profile(
     """
     if isinstance(result, Fit):
         result, name = profiles.profile(result, name), None
+    if isinstance(result, Fits) or any(isinstance(one, dict) for one in result.curves.values()):
+        raise ModelError("a profile is drawn for one group at a time: pass fits[group]")
     if name not in result.curves and (name is not None or len(result.curves) != 1):
         raise ModelError(f"name the curve to show: one of {listing(map(repr, result.curves))}")
     name = name or result.names[0]
     values, drops = result.curves[name]
     ax = axes(ax, name, "profile log-likelihood, from its maximum")
-    # The signed root is nearly a straight line, so it interpolates well.
-    centre = result.to_dict()["value"][result.names.index(name)]
+    centre, error = (result.to_dict()[key][result.names.index(name)] for key in ("value", "stderr"))
     known = np.isfinite(drops) & np.append(True, np.diff(values) > 1e-6 * np.ptp(values))
     if known.sum() > 2 and drops[known].min() > -profiles.BETTER:
-        roots = np.sign(values - centre) * np.sqrt(np.abs(drops))
+        # What is nearly a straight line interpolates well. That is the signed root of the drop,
+        # or the drop itself if the maximum is on an edge, where it has no standard error.
+        power = 1 if np.isnan(error) and centre in (values[0], values[-1]) else 2
+        roots = np.sign(values - centre) * np.abs(drops) ** (1 / power)
         smooth = PchipInterpolator(values[known], roots[known])
         values = np.interp(
             np.linspace(0, known.sum() - 1, 300), np.arange(known.sum()), values[known]
         )
-        drops = smooth(values) ** 2
+        drops = np.abs(smooth(values)) ** power
     ax.plot(values, -drops)
-    level = -(NormalDist().inv_cdf(0.5 + result.level / 2) ** 2) / 2
-    ax.axhline(
-        level, color="0.6", linestyle="--", linewidth=1, label=f"{100 * result.level:g}% interval"
-    )
+    drop, label = profiles.threshold(result)
+    ax.axhline(-drop, color="0.6", linestyle="--", linewidth=1, label=label)
     if values[0] > 0 and values[-1] > 1e3 * values[0]:
         ax.set_xscale("log")
     ax.legend(frameon=False)
@@ -133,11 +134,11 @@ def contour(fit: Fit, x: str, y: str, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def estimates(result: Fit | Estimates, *, ax: Axes | None = None) -> Axes:
+def estimates(result: Fit | Fits | Estimates, *, ax: Axes | None = None) -> Axes:
     """Estimates with their intervals; Wald's, if given a fit. An arrow marks an open end.
 
     Args:
-        result: the result of `pmle.fit`, `pmle.wald`, `pmle.profile` or `pmle.bootstrap`.
+        result: the result of `pmle.fit`, `fit_each`, `wald`, `profile` or `bootstrap`.
         ax: the Axes to draw on; by default a new figure's.
 
     Returns:
@@ -147,7 +148,7 @@ def estimates(result: Fit | Estimates, *, ax: Axes | None = None) -> Axes:
     >>> fit = pmle.fit(pmle.iid(pmle.dist.Normal), [1.2, 2.0, 2.3, 3.1, 4.4, 2.7])
     >>> ax = pmle.plot.estimates(fit)
     """
-    result = wald(result) if isinstance(result, Fit) else result
+    result = result if isinstance(result, Estimates) else wald(result)
     value, lower, upper = (np.array(result.to_dict()[name]) for name in ("value", "lower", "upper"))
     ax, rows = axes(ax, f"estimate and {100 * result.level:g}% interval", ""), np.arange(len(value))
     finite = np.concatenate([value, lower, upper])

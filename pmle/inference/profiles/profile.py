@@ -39,6 +39,7 @@ class Profile(Estimates):
 
     curves: dict[str, tuple[np.ndarray, np.ndarray]]
     """For each name: its values, and how far the maximised objective is below the fit's there."""
+    _side: str = "both"
 
 
 Grid = ArrayLike | Mapping[str, ArrayLike] | None
@@ -82,7 +83,7 @@ def profile(
         require_maximum(fit, "a profile")
         require_not_integrated(quantity)
         grids, errors = _grids(quantity, grid), quantity.errors()
-        critical = NormalDist().inv_cdf(0.5 + level / 2 if side == "both" else level)
+        critical = _critical(level, side)
         profiler = Profiler(quantity, for_interval(estimation.verdict.value + critical**2 / 2))
         lacks_slope = quantity.lacks_slope(errors)
         errors = np.where(lacks_slope, np.nan, errors)
@@ -139,7 +140,18 @@ def profile(
         notes=notes,
         _roots=quantity.roots(),
         curves=curves,
+        _side=side,
     )
+
+
+def _critical(level: float, side: str) -> float:
+    return NormalDist().inv_cdf(0.5 + level / 2 if side == "both" else level)
+
+
+def threshold(result: Profile) -> tuple[float, str]:
+    """How far the curves have fallen at the ends, and a name such as "95% upper limit"."""
+    kind = "interval" if result._side == "both" else f"{result._side} limit"
+    return _critical(result.level, result._side) ** 2 / 2, f"{100 * result.level:g}% {kind}"
 
 
 def _grids(quantity: Quantity, grid: Grid) -> dict[str, np.ndarray]:

@@ -108,12 +108,8 @@ class Regression(StoryDefinition):
                 )
         return super().read(data, skipped, methods)
 
-    def formulas(self) -> list[str]:
-        """The formulas, each with its link."""
-        return [
-            f"{_link_text(name, *self.function.linked[name])} ~ {linear.formula.text}"
-            for name, linear in self.linears.items()
-        ]
+    def link_text(self, name: str) -> str:
+        return _link_text(name, *self.function.linked[name])
 
     def with_axes(self, data: Dataset) -> Self:
         """The model that also has a cutpoint between each two levels of the outcome."""
