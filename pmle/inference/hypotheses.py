@@ -177,6 +177,8 @@ def anova(
     (['soil'], 12.5, 2.0)
     """
     estimation = require_estimates(fit)
+    if isinstance(name, Fit):
+        raise ModelError("anova tests one fit's terms. For two, use pmle.lr_test(smaller, larger).")
     known = estimation.model.designs
     designs = list(known.values()) if name is None else [find_design(known, name)]
     designs = [one for one in designs if one.smooths or any(term.variables for term in one.terms)]

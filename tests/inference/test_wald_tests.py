@@ -120,6 +120,11 @@ def test_a_sandwich_of_one_cluster_a_level_gives_no_errors(counts, one_way):
     assert "degenerate" in str(table) and "only 4 clusters" in str(table)
 
 
+def test_anova_of_two_fits_points_to_lr_test(counts):
+    with pytest.raises(pmle.ModelError, match=r"use pmle\.lr_test"):
+        pmle.anova(counts, counts)
+
+
 def test_holm_counts_a_test_and_its_mirror_image_once(one_way):
     once = pmle.wald(one_way, pairs, null=0, adjust="holm")
     twice = pmle.wald(one_way, lambda p: [pairs(p), -pairs(p)], null=0, adjust="holm")
