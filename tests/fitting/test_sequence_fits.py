@@ -153,15 +153,19 @@ def test_a_forecast_simulates_the_blank_rows_at_a_sequences_end(panel):
     assert_allclose(ahead.sd, sds, rtol=0.03)
 
 
-def test_a_sequence_shorter_than_its_given_rows_has_no_forecast():
+def test_a_sequence_that_lacks_its_given_rows_has_no_forecast():
     @pmle.story({"sd": pmle.positive(init=0.1)}, sequence="id", condition_on=2)
     def trend(p, row):
-        last = row.previous("y", 0.0)
-        row.draw("y", dist.Normal(2 * last - row.previous("older", 0.0), p["sd"]))
+        last = row.previous("y", jnp.nan)
+        row.draw("y", dist.Normal(2 * last - row.previous("older", jnp.nan), p["sd"]))
         row.carry("older", last)
 
-    fit = pmle.fit(trend, {"id": list("aaabcc"), "y": [1.0, 2.0, 3.01, 7.0, 5.0, 4.0]})
-    assert_allclose(fit.forecast("y", 2).mean, [4.02, 5.03, np.nan, np.nan, 3, 2], atol=0.002)
+    y = [1.0, 2.0, 3.01, 7.0, 9.0, None, None, 5.0, 4.0, None]
+    fit = pmle.fit(trend, {"id": list("aaabcccddd"), "y": y})
+    assert_allclose(fit.forecast("y", 2).mean, [4.02, 5.03, *[np.nan] * 4, 2, 1], atol=0.003)
+    assert_allclose(fit.forecast("y", {"id": list("dba")}).mean, [2, np.nan, 4.02], atol=0.003)
+    with pytest.raises(pmle.DataError, match="no sequence here can be forecast"):
+        fit.forecast("y", {"id": ["b"]})
 
 
 def test_few_sequences_are_noted_by_the_sandwich_and_by_resampling(panel):

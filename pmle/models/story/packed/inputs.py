@@ -192,11 +192,11 @@ class RowInputs:
         reads, context, is_new = self.pasts_read(), self._context, False
         if context and context.pasts is not None:
             return False
-        continues = bool(context and context.continues)
-        for carry in self.trace.carries if continues else reads:
+        continues = context.continues if context else np.False_
+        for carry in self.trace.carries if continues.any() else reads:
             sequences = self.sequences
             rows = sequences.just_before(np.broadcast_to(reads.get(carry, False), self.count))
-            rows[sequences.last_rows] = continues
+            rows[sequences.last_rows] = np.broadcast_to(continues, self.count)[sequences.last_rows]
             if (rows & ~self.active[carry]).any() or not self.active[carry].ndim:
                 self.active[carry] = sequences.up_to(rows) if at_any_distance else rows
                 self._need(self.trace.parents[carry], self.active[carry])
@@ -248,8 +248,8 @@ class RowInputs:
             why = "something that is seen depends on it. Only finite variables can be summed over"
             if self._context and self._context.reads and missing is not None:
                 why = "a later row depends on it. Only forecast looks more than one step ahead"
-            elif self._context and self._context.continues:
-                why = "the forecast starts from it, since something else in its row is seen"
+            elif self._context and self._context.continues.any():
+                why = "the forecast starts from it"
             if missing is None:
                 raise DataError(f"{name!r} is not given, but {why}")
             self._reader.refuse(name, missing, unknown, why)

@@ -221,6 +221,8 @@ def unknown_in(posterior: Posterior, rows: np.ndarray) -> Posterior:
 
 def among_unknown(posterior: Posterior, asked: np.ndarray, shape: tuple[int, ...]) -> Posterior:
     """The posterior of the rows of a mask, with NaN for the others. One value has this shape."""
+    if asked.all():
+        return posterior
     shape = (len(asked), *shape)
 
     def spread(values: np.ndarray, axis: int) -> np.ndarray:

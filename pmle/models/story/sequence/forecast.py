@@ -14,6 +14,7 @@ from pmle.data.dataset import Dataset, absent_error
 from pmle.data.labels import lookup_key, positions
 from pmle.errors import DataError, ModelError
 from pmle.models.story.integral.effects import Effects
+from pmle.models.story.packed.cells import by_row
 from pmle.models.story.packed.inputs import RowInputs, row_count
 from pmle.models.story.packed.packing import PackedRows
 from pmle.models.story.queries import posterior, sampling
@@ -24,7 +25,8 @@ from pmle.models.story.sequence import ordering, recursion
 from pmle.models.story.sequence.history import Points, along_points
 from pmle.models.story.sequence.links import Context
 from pmle.models.story.sequence.ordering import Sequences
-from pmle.models.story.variables import FIRST, key
+from pmle.models.story.trace import StoryTrace
+from pmle.models.story.variables import FIRST, Variable, key
 from pmle.numerics.arrays import Params
 
 _BATCH_SEQUENCES = 64
@@ -44,6 +46,15 @@ def forecast(
     past, rng = fitted.inputs.sequences, np.random.default_rng(seed % 2**64)
     _require_lasting_latents(fitted)
     data, origins, sequences = _future_rows(fitted, future)
+    is_ready = ~_lacks_given_rows(fitted)[origins]
+    if not is_ready.any():
+        raise DataError(
+            "no sequence here can be forecast: each ends, or has a gap, within the rows that "
+            "condition_on takes as given"
+        )
+    if not is_ready.all():
+        data, origins = data.take(data.names, np.flatnonzero(is_ready)), origins[is_ready]
+        sequences = Sequences(np.unique(origins, return_inverse=True)[1], sequences.steps[is_ready])
     steps, count = past.lengths[origins] + sequences.steps, len(origins)
     if (is_blank := _blank_ends(fitted)).any():
         # The paths begin in those rows, whose draws are simulated like the later ones.
@@ -64,18 +75,33 @@ def forecast(
     rows.inputs.arrays |= cells
     draws = sampling.draw(PackedRows(rows.inputs), params, rng.integers(2**62, size=paths))
     result = posterior.of_samples(trace, name, draws[name][:count])
-    # A sequence that ends among its given rows lacks some of the lags that the model starts from.
-    is_short = past.lengths < trace.model.sequencing.condition_on
-    return posterior.unknown_in(result, is_short[origins[:count]])
+    return posterior.among_unknown(result, is_ready, trace.variables[name].shape)
+
+
+def _carried_draws(trace: StoryTrace) -> list[Variable]:
+    carried = {name for carry in trace.carries for name in trace.parents[carry]}
+    return [v for v in trace.variables.values() if v.role == "draw" and v.name in carried]
+
+
+def _lacks_given_rows(fitted: PackedRows) -> np.ndarray:
+    """The sequences that have no modelled row, nor all the given values that one would need."""
+    inputs, sequences = fitted.inputs, fitted.inputs.sequences
+    is_complete = np.broadcast_to(inputs.given, inputs.count)
+    for draw in _carried_draws(fitted.trace):
+        if (missing := inputs.data[draw.name].missing) is not None:
+            is_complete = is_complete & ~by_row(missing, np.any)
+    complete, modelled = (
+        np.bincount(sequences.codes, np.broadcast_to(rows, inputs.count))
+        for rows in (is_complete, inputs.informative)
+    )
+    return (complete < fitted.trace.model.sequencing.condition_on) & (modelled == 0)
 
 
 def _blank_ends(fitted: PackedRows) -> np.ndarray:
     """The last rows of sequences in which nothing is seen, if their draws cannot be summed over."""
     inputs, trace = fitted.inputs, fitted.trace
-    carried = {name for carry in trace.carries for name in trace.parents[carry]}
-    draws = (v for v in trace.variables.values() if v.role == "draw" and v.name in carried)
     has_memory = any(set(trace.parents[carry]) & set(trace.carries) for carry in trace.carries)
-    if not any(has_memory or draw.outcomes is None for draw in draws):
+    if not any(has_memory or draw.outcomes is None for draw in _carried_draws(trace)):
         return np.zeros(inputs.count, bool)
     sequences = inputs.sequences
     return ~sequences.up_to(inputs.informative | inputs.given | (sequences.steps == 0))
@@ -173,7 +199,7 @@ def _starts(
     """For these sequences and each path: what the last row leaves, and the shared latents."""
     trace, past = fitted.trace, fitted.inputs.sequences
     shared = [variable.name for variable in trace.variables.values() if variable.shared]
-    context = Context(past, past.steps, continues=True)
+    context = Context(past, past.steps, continues=np.isin(past.codes, chosen))
     query = Query(
         trace, params, fitted.inputs.data, fitted.count, known, wanted=shared, context=context
     )

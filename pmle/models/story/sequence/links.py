@@ -31,8 +31,8 @@ class Context:
     """For some carries, the rows in which a query reads the previous value."""
     asked: Mask = np.True_
     """The rows that a query asks about."""
-    continues: bool = False
-    """Whether more rows will follow, so that the last rows must leave all their carries."""
+    continues: Mask = np.False_
+    """The rows of the sequences that will go on, whose last rows must leave all their carries."""
 
     @staticmethod
     def of(sequences: Sequences) -> "Context":
@@ -57,6 +57,7 @@ class Context:
             pasts=self.pasts and {cell: values[rows] for cell, values in self.pasts.items()},
             reads={carry: of_rows(mask) for carry, mask in self.reads.items()},
             asked=of_rows(self.asked),
+            continues=of_rows(self.continues),
         )
 
 
