@@ -71,7 +71,7 @@ def chosen_covariance(estimation: Estimation, robust: bool, cluster: object) -> 
 
 def cluster_notes(problem: Problem, cluster: object, count: float) -> list[str]:
     """Notes if `count` clusters or units are too few, or labels differ only in case or spaces."""
-    notes = []
+    notes: list[str] = []
     if cluster is not None:
         column = problem.rows.given.option(cluster, "cluster")
         notes += filter(None, [describe_lookalikes(column.name, column.labels or ())])

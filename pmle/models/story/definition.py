@@ -124,7 +124,7 @@ class StoryDefinition(Definition):
                 result = posterior.posterior(query, name)
             if among is not None:
                 result = posterior.among_unknown(result, ~given, variable.shape)
-            elif given.any():
+            else:
                 result = posterior.unknown_in(result, given)
             used = [other for other, rows in query.rows.inputs.active.items() if rows.any()]
             return posterior.unknown_in(result, _inestimable(trace, data, [name, *used]))

@@ -31,7 +31,7 @@ from pmle.models.story.sequence import recursion
 from pmle.models.story.sequence.links import NO_LINKS, Context
 from pmle.models.story.sequence.ordering import read_sequences
 from pmle.models.story.trace import StoryTrace
-from pmle.models.story.variables import Mask, Variable, key
+from pmle.models.story.variables import Variable, key
 from pmle.numerics.arrays import Params, PyTree
 
 Points = dict[str, np.ndarray]
@@ -87,10 +87,10 @@ def ask(
     return _OneStepAhead(query(wanted=latents, hidden=hidden, context=whole), alone)
 
 
-def given_rows(trace: StoryTrace, variable: Variable, data: Dataset, count: int) -> Mask:
+def given_rows(trace: StoryTrace, variable: Variable, data: Dataset, count: int) -> np.ndarray:
     """The rows in which `condition_on` takes a variable as given, so that it has no model."""
     if not trace.sequencing or not trace.sequencing.condition_on or variable.role != "draw":
-        return np.False_
+        return np.zeros(count, bool)
     return read_sequences(trace.model, data, count).steps < trace.sequencing.condition_on
 
 
