@@ -1,5 +1,7 @@
 """The base class of all families."""
 
+import functools
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
@@ -11,7 +13,7 @@ from jax import Array
 from pmle.dist import generic
 from pmle.dist.guards import GUARDS, as_float, guarded
 from pmle.dist.support import REAL, Mask, Numbers, Support, is_traced
-from pmle.errors import ModelError
+from pmle.errors import ModelError, suggestion
 from pmle.numerics.logspace import log1m_exp
 
 Value = Any
@@ -57,6 +59,23 @@ def _rebuild(cls: type[FamilyT], names: tuple[str, ...], values: Iterable[object
     return family
 
 
+def _with_named_errors(init: Callable[..., None]) -> Callable[..., None]:
+    """A constructor that answers a wrong keyword, such as Gamma's `rate`, with the right ones."""
+    _, *known = inspect.signature(init).parameters.values()
+    if any(each.kind is each.VAR_KEYWORD for each in known):
+        return init
+    names = [each.name for each in known]
+
+    @functools.wraps(init)
+    def checked(family: "Distribution", *values: Value, **named: Value) -> None:
+        for wrong in (name for name in named if name not in names):
+            hint = suggestion(wrong, names)
+            raise TypeError(f"{type(family).__name__} has no argument {wrong!r}. {hint}")
+        init(family, *values, **named)
+
+    return checked
+
+
 class Distribution:
     """A family of distributions: an immutable pytree whose arguments broadcast.
 
@@ -92,6 +111,8 @@ class Distribution:
     def __init_subclass__(cls) -> None:
         for name in GUARDS.keys() & vars(cls).keys():
             setattr(cls, name, guarded(name, vars(cls)[name]))
+        if "__init__" in vars(cls):
+            cls.__init__ = _with_named_errors(cls.__init__)  # type: ignore[method-assign]
         jax.tree_util.register_pytree_node(
             cls,
             lambda family: (tuple(vars(family).values()), tuple(vars(family))),

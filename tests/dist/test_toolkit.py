@@ -137,6 +137,11 @@ def test_arguments_out_of_range(make, message):
         make()
 
 
+def test_a_wrong_keyword_is_answered_with_the_right_ones():
+    with pytest.raises(TypeError, match=r"Gamma has no argument 'rate'.*'shape', 'scale'"):
+        dist.Gamma(2.0, rate=1.0)
+
+
 def test_arguments_are_kept_as_given():
     with jax.enable_x64(False):
         prior = dist.Normal(0.1, 1e-9)
