@@ -55,12 +55,12 @@ class Resampling:
     weights_only = True
 
     def __init__(self, problem: Problem, cluster: object) -> None:
+        self._rows, self._units = problem.rows, problem.rows.units().trimmed()
         if cluster is None and not isinstance(problem.rows, StoryRows):
             raise ModelError(
                 "a log_joint's terms need not be independent, so resampling needs cluster=: the "
                 "group of each term, such as np.arange(n) if each stands alone"
             )
-        self._rows, self._units = problem.rows, problem.rows.units().trimmed()
         self._units.require_independent("resampling")
         weights, self._clusters = self._units.weights, None
         self._is_extended = problem.program.is_extended
