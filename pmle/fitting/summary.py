@@ -79,7 +79,9 @@ def _lines(fit: "Fit", estimation: Estimation) -> Iterator[str]:
     if binding.sampling:
         yield "Sampling weights: the standard errors are the sandwich's."
     if is_restricted:
-        yield f"REML integrates out {listing(binding.reml)}; the df are Satterthwaite's."
+        df = estimation.df(_spread(estimation, np.flatnonzero(estimation.integrated)))
+        about_df = "" if np.isinf(df).all() else "; the df are Satterthwaite's"
+        yield f"REML integrates out {listing(binding.reml)}{about_df}."
     yield from estimation.notes
     starts = _about_starts(fit.n_starts, fit.n_agreed, estimation.start_note)
     yield (
