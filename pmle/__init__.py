@@ -43,7 +43,7 @@ from pmle.params.declarations import (
 )
 from pmle.verdict.findings import Finding
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "DataError",
