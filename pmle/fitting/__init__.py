@@ -7,6 +7,7 @@
 - `remarks` checks a finished search for what the verdict cannot see.
 - `record` is the `Fit` that the user sees. `estimation` holds what inference needs beyond that, and
   `sandwich` computes robust errors. `estimates` is a table of values with their intervals.
+- `edges` brings estimates back from their bounds, so that a refit can start from them.
 - `effects` tabulates a fit's random effects, and `smoothness` counts its smooths' degrees of
   freedom.
 - `outcome` holds a draw against its fitted distribution in each row, for `residuals` and plots.

@@ -10,6 +10,7 @@ import numpy as np
 from pmle.data.binding import Binding
 from pmle.errors import DataError
 from pmle.fitting import sandwich
+from pmle.fitting.edges import just_inside
 from pmle.fitting.evaluate.conditional import Conditional, pooled_df
 from pmle.fitting.evaluate.integrated import integrated_scalars
 from pmle.fitting.evaluate.objective import ModelObjective
@@ -24,14 +25,10 @@ from pmle.params.layout import Layout
 from pmle.verdict import large
 from pmle.verdict.findings import STATUSES, Verdict
 
-NEAR_EDGE = 16.0
-"""A log or logit this far out is at its edge for all purposes, yet still has a slope."""
 _SAME_OBJECTIVE, _SAME_SHARE = 1e-5, 1e-10
 """In nats, and as a share. Rows whose objective is within their sum of the fit's are the fit's."""
 _NOISE_MARGIN = 30.0
 """So are rows whose objective is within this many times its noise."""
-_INSIDE_COST = 0.01
-"""In nats. The most that it may cost to bring estimates back from an edge."""
 
 
 def frozen(array: np.ndarray) -> np.ndarray:
@@ -168,17 +165,8 @@ class Estimation:
     @functools.cached_property
     def inner_point(self) -> np.ndarray:
         """The coordinates, with those on an edge brought back to where they have a slope."""
-        layout, z = self.layout, self.verdict.z
-        at_edge, moved = self.verdict.named(layout, "boundary", "diverged"), z.copy()
-        inside = layout.from_edge(z, NEAR_EDGE)
-        for block, transform, span in layout.parts():
-            named = at_edge[block.scalars]
-            moves = named[transform.scalar_of] | (
-                named.any() and block.declaration.kind == "simplex"
-            )
-            moved[span] = np.where(moves, inside[span], z[span])
-        loss = ModelObjective(self.problem()).value(moved)
-        return frozen(moved) if loss < self.verdict.value + _INSIDE_COST else z
+        at_edge = self.verdict.named(self.layout, "boundary", "diverged")
+        return frozen(just_inside(ModelObjective(self.problem()), self.verdict.z, at_edge))
 
     def effects(self, *, slopes: bool = False) -> Effects | None:
         """The posterior of any shared latents given the training rows, with `slopes` if asked."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pmle.errors import ModelError, listing
-from pmle.fitting.estimation import NEAR_EDGE
+from pmle.fitting.edges import NEAR_EDGE
 from pmle.fitting.evaluate.integrated import integrated_scalars
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.evaluate.smoothed import Smoothed, sd_coordinates

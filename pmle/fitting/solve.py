@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmle.fitting.estimation import NEAR_EDGE
+from pmle.fitting.edges import NEAR_EDGE
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.search.options import LARGEST_DENSE, REFIT, Options
 from pmle.fitting.search.search import Search

@@ -12,6 +12,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from pmle.errors import ModelError, listing, suggestion
+from pmle.fitting.edges import off_edges
 from pmle.fitting.estimates import Root
 from pmle.fitting.estimation import Estimation
 from pmle.inference.axis_labels import Axes, result_axes
@@ -323,8 +324,20 @@ class Quantity:
             root = np.where((moves <= slack)[:, None], on_ridge, root)
         if self.function is not None:  # A slope that is only rounding error would seem precise.
             root[np.linalg.norm(root, axis=1) < np.spacing(np.abs(self.value))] = 0.0
+            if (still := ~root.any(axis=1)).any():
+                root[still & self._moves_off_bounds()] = np.nan
         root[self.aliased | np.isnan(self.value)] = np.nan
         return root
+
+    def _moves_off_bounds(self) -> np.ndarray:
+        """Which entries change as estimates leave their bounds. A square does, with no slope."""
+        verdict, layout = self.estimation.verdict, self.layout
+        on_bounds = verdict.named(layout, "boundary")
+        if not on_bounds.any():
+            return np.zeros(len(self.index), bool)
+        inside = off_edges(layout, verdict.z, on_bounds, limit=1.0)
+        moved = self.at(layout.values(inside)[None])[0]
+        return ~np.isclose(moved, self.value, rtol=_ROUNDING, atol=0.0)
 
     def _along(self, spread: np.ndarray) -> np.ndarray:
         if self.function is None:

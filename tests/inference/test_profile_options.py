@@ -29,6 +29,33 @@ def test_a_grid(counts):
     assert_allclose(drops, drop(grid, counts), rtol=1e-6, atol=1e-9)
 
 
+@pmle.log_joint({"signal": pmle.positive(), "background": pmle.positive()})
+def search(p, data):
+    rate = p["signal"] * data["exposure"] + p["background"]
+    return pmle.dist.Poisson(rate).log_prob(data["n"])
+
+
+@pytest.mark.parametrize("unit", [1e8, 1.0, 1e-6, 1e-45])
+def test_limits_on_a_bound_in_any_units(unit):
+    # With no count in the second channel, the profile falls by 1 for each unit of signal.
+    fit = pmle.fit(search, {"n": [6, 0], "exposure": [0.0, 1 / unit]})
+    limit, powers = stats.norm.ppf(0.95) ** 2 / 2, np.array([0.5, 1, 2])
+    assert_allclose(pmle.profile(fit, "signal", side="upper").upper, limit * unit, 1e-6)
+    found = pmle.profile(fit, lambda p: p["signal"] ** powers, side="upper")
+    assert_allclose(found.upper, (limit * unit) ** powers, 1e-6)
+
+
+def test_a_square_on_a_bound_is_not_taken_for_a_constant():
+    @pmle.story({"shares": pmle.simplex(3)})
+    def die(p, row):
+        row.draw("x", pmle.dist.Categorical(p["shares"]))
+
+    fit = pmle.fit(die, [0, 1, 1, 0, 1, 1])
+    found = pmle.profile(fit, lambda p: p["shares"][2] ** 2)
+    assert np.isnan(found.stderr)
+    assert_allclose(found.upper, np.expm1(-stats.chi2.ppf(0.95, 1) / 12) ** 2, 1e-6)
+
+
 def test_groups_are_stacked():
     fits = pmle.fit_each(MODEL, {"x": [*COUNTS, *(2 * COUNTS)], "g": [*"aaaabbbb"]}, by="g")
     upper = pmle.profile(fits, "rate").upper

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from pmle.errors import ModelError
-from pmle.fitting.estimation import NEAR_EDGE, Estimation
+from pmle.fitting.edges import NEAR_EDGE
+from pmle.fitting.estimation import Estimation
 from pmle.fitting.record import Fit, estimation_of
 from pmle.params.layout import Layout
 from pmle.params.transforms import link

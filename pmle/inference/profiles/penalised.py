@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from pmle.errors import DataError, ModelError
-from pmle.fitting.estimation import NEAR_EDGE
+from pmle.fitting.edges import SMALL_COST, just_inside, well_inside
 from pmle.fitting.evaluate.objective import ModelObjective
 from pmle.fitting.solve import refit
 from pmle.inference.profiles.continuation import Accuracy, Maximum, Prediction, correct
@@ -32,8 +32,6 @@ from pmle.params.transforms import link, link_slope
 
 _ON_EDGE = 300.0
 """A log or logit beyond this was moved exactly onto its edge, and has no slope to start from."""
-_SMALL_COST = 0.01
-"""In nats."""
 
 
 class _OnCoordinates(NamedTuple):
@@ -197,6 +195,13 @@ class Profiler:
         links, slopes = self.links(verdict.z)[entries], np.zeros(len(entries))
         return ProfilePoint(verdict.z, links, 0.0, trusted=True, slopes=slopes, root=verdict.root)
 
+    @functools.cached_property
+    def off_bounds(self) -> np.ndarray:
+        """The fit's coordinates, with those on a bound moved in as far as a small cost allows."""
+        verdict = self.estimation.verdict
+        on_bounds = verdict.named(self.estimation.layout, "boundary")
+        return well_inside(self._objective, verdict.z, on_bounds)
+
     def inwards(self, entry: int) -> float:
         """If the fit presses against an edge, how far an entry moves away for a small cost; or 0.
 
@@ -205,8 +210,8 @@ class Profiler:
         z = self.estimation.verdict.z
         value, grad = self._objective.value_and_grad(z)
         with np.errstate(all="ignore"):
-            moved = z + _SMALL_COST * grad / (grad @ grad)
-            if not abs(self._objective.value(moved) - value - _SMALL_COST) < _SMALL_COST / 2:
+            moved = z + SMALL_COST * grad / (grad @ grad)
+            if not abs(self._objective.value(moved) - value - SMALL_COST) < SMALL_COST / 2:
                 return 0.0
             return float(np.nan_to_num(abs(self.links(moved)[entry] - self.links(z)[entry])))
 
@@ -248,8 +253,10 @@ class Profiler:
             slopes = (target - links) / width / width
             return ProfilePoint(z, links, drop, True, slopes, root, width)
         on_edge = layout.is_log_scale & (np.abs(z) > _ON_EDGE)
-        onward = layout.from_edge(z, NEAR_EDGE) if on_edge.any() else z
-        return ProfilePoint(onward, links, drop, trusted)
+        if on_edge.any():
+            scalars = np.isin(np.arange(layout.count), layout.scalar_of[on_edge])
+            z = just_inside(self._objective, z, scalars)
+        return ProfilePoint(z, links, drop, trusted)
 
     def _maximum(self, start: ProfilePoint, penalty: _Pull) -> Maximum:
         """Predict the penalised maximum and correct that, or else climb and judge in full."""

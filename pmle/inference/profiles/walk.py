@@ -49,17 +49,30 @@ class Walk:
         self.lacks_slope, self.stepped = lacks_slope, False
         self.blocked = False
         """Whether an end is where the walk could go no further, short of the critical level."""
+        self.off_bounds: ProfilePoint | None = None
+        """For a function of estimates on their bounds, a point near by where it has a slope."""
+        if quantity.function is not None and np.isnan(error):
+            self.off_bounds = profiler.at(profiler.off_bounds, [entry])
         if lacks_slope:
             self.scale = np.abs(quantity.neighbours[1][:, entry]).max()
-        elif (
-            not 0 < self.scale < np.inf
-        ):  # There is no standard error, so begin with short strides.
-            short = max(0.01 * abs(self.value), profiler.inwards(entry)) or 0.01
-            self.scale = 1.0 if self.bounded else short
+        elif not 0 < self.scale < np.inf:
+            self.scale = 1.0 if self.bounded else self._short_stride()
         elif self.bounded:
             self.scale = min(self.scale, _LONGEST_FIRST)
         self.points: list[ProfilePoint] = []
         self.open, self.trusted, self.best, self.spans_rival = False, True, 0.0, False
+
+    def _short_stride(self) -> float:
+        """A stride to begin with, in the entry's own units, where it has no standard error."""
+        here = self.start.links[0]
+        from_bounds = 0.0 if self.off_bounds is None else abs(self.off_bounds.links[0] - here)
+        return max(0.01 * abs(here), self.profiler.inwards(self.entry), from_bounds) or 0.01
+
+    def _first(self, side: int) -> ProfilePoint:
+        """Where to set out from. On a bound, a penalty may be unable to move a function."""
+        point = self.off_bounds
+        is_ahead = point is not None and side * (point.links[0] - self.start.links[0]) > 0
+        return point if point and is_ahead and self._excess(point) < 0 else self.start
 
     def _visit(self, start: ProfilePoint, target: float, width: float) -> ProfilePoint:
         point = self.profiler.near(start, [self.entry], [target], [width])
@@ -96,7 +109,7 @@ class Walk:
             return np.nan
         if self.fixed or self.value == limit:
             return self.value
-        last = self._aside(side) if self.lacks_slope else self.start
+        last = self._aside(side) if self.lacks_slope else self._first(side)
         if last is None:
             return np.nan
         stride, level_strides, still_strides = self.scale / 2, 0, 0
@@ -213,7 +226,7 @@ class Walk:
             far = min(origin, 0) - _END_OF_FLOATS, max(origin, 0) + _END_OF_FLOATS
             targets = np.where(np.isinf(targets), targets.clip(*far), targets)
         for side in (-1, 1):
-            last = self.start
+            last = self._first(side)
             for k in np.argsort(side * targets):
                 if side * (targets[k] - origin) > 0:
                     last, drops[k] = self._reach(last, targets[k])
@@ -250,7 +263,7 @@ class Walk:
         for z in () if self.fixed or self.lacks_slope else self.profiler.estimation.verdict.rivals:
             walks.append(other := copy.copy(self))
             other.start = self.profiler.at(z, [self.entry])
-            other.value = self._value_at(other.start)
+            other.value, other.off_bounds = self._value_at(other.start), None
         return walks
 
     def _take_note(self, other: "Walk") -> None:
