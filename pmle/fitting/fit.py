@@ -116,6 +116,7 @@ def fit(
         levels = problem.rows.groupings() | problem.model.levels
         found = {name: labels for name, labels in levels.items() if name not in model.levels}
         noted = inputs.about_data(found, columns, doubtful_weights=problem.doubtful_weights)
+        noted += inputs.about_priors(problem.model, binding)
         noted += inputs.about_formulas(problem.model)
         result = fit_problem(model, data, problem, init, options, bar, recorder, noted)
         if recorder is not None:

@@ -62,7 +62,7 @@ def chosen_covariance(estimation: Estimation, robust: bool, cluster: object) -> 
             f"The sandwich is degenerate, as when a coefficient rests on one {unit}. Errors that "
             "depend on it are too small."
         )
-    notes += cluster_notes(problem, cluster, independent)
+    notes += cluster_notes(problem, cluster, independent) + prior_notes(problem)
     if estimation.integrated.any():
         notes.append("The degrees of freedom are the model's, and do not allow for the sandwich.")
     kind = "sandwich errors" if cluster is None else f"errors from {count:,} clusters"
@@ -79,6 +79,13 @@ def cluster_notes(problem: Problem, cluster: object, count: float) -> list[str]:
         few = counted(round(count), "unit" if cluster is None else "cluster")
         notes.append(f"With only {few}, the errors may be far too small.")
     return notes
+
+
+def prior_notes(problem: Problem) -> list[str]:
+    """A note if the model has a prior, which adds nothing to the spread of scores or replicates."""
+    if not problem.program.has_prior:
+        return []
+    return ["Only the rows vary here. If a prior stands for a measurement, its error is left out."]
 
 
 def _rank(root: np.ndarray) -> int:

@@ -154,6 +154,20 @@ def test_a_saved_fit_knows_its_expected_rows(fit, tmp_path):
             pmle.load(tmp_path / "fit", pmle.story(PARAMS, expected_rows=expected_rows)(wait))
 
 
+def test_errors_that_leave_out_a_constraint_say_so():
+    @pmle.story({"rate": pmle.positive(prior=dist.Normal(1.0, 0.1))})
+    def constrained(p, row):
+        row.draw("x", dist.Exponential(p["rate"]))
+
+    x = [0.5, 1.0, 1.5]
+    fit = pmle.fit(constrained, x)
+    for result in pmle.wald(fit, robust=True), pmle.bootstrap(fit, n=20):
+        assert result.stderr["rate"] < fit.stderr["rate"] / 5
+        assert "its error is left out" in str(result)
+    sampled = pmle.fit(constrained, x, weights=[1, 1, 1], weighting="sampling")
+    assert [found.kind for found in sampled.findings] == ["weights"] and not fit.findings
+
+
 def test_a_limit_on_a_yield_that_a_mixture_holds_at_0():
     params = {"s": pmle.real(), "b": pmle.positive(prior=dist.Normal(100.0, 10.0))}
 

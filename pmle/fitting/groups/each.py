@@ -111,6 +111,7 @@ def fit_each(
         noted = inputs.about_data(
             levels, columns, doubtful_weights=binding.is_doubtful(row_weights)
         )
+        noted += inputs.about_priors(definition, binding)
         recorder = (
             None if checkpoint is None else _open(checkpoint, results, table, groups, options)
         )

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from pmle.data.binding import Binding
 from pmle.data.column import Column
 from pmle.data.labels import are_numbers, describe_lookalikes
 from pmle.errors import listing
@@ -34,6 +35,14 @@ _DOUBTFUL_WEIGHTS = Finding(
 )
 
 
+_UNSAMPLED_PRIOR = Finding(
+    "weights",
+    (),
+    "With sampling weights, the standard errors show only how the rows vary. If a prior stands for "
+    "a measurement, they leave out its error, and are too small.",
+)
+
+
 def about_data(
     levels: Mapping[Any, Sequence[Any]], columns: Iterable[Column], *, doubtful_weights: bool
 ) -> list[Finding]:
@@ -58,6 +67,12 @@ def _about_columns(columns: Iterable[Column]) -> Iterator[Finding]:
             f"Column {listing(names)} came as float32, whose digits barely tell its values apart. "
             "Make it in float64: a jax.numpy array that is made outside the model is float32.",
         )
+
+
+def about_priors(model: Definition, binding: Binding) -> Iterator[Finding]:
+    """A remark if the fit's errors are a sandwich, in which a prior has no variance."""
+    if binding.sampling and model.prior() is not None:
+        yield _UNSAMPLED_PRIOR
 
 
 def about_formulas(model: Definition) -> Iterator[Finding]:

@@ -19,7 +19,7 @@ from pmle.inference.requirements import (
 )
 from pmle.inference.resampling import label_switching
 from pmle.inference.resampling.replicates import Resampling, Scheme, Simulation, fit_replicates
-from pmle.inference.robust import cluster_notes
+from pmle.inference.robust import cluster_notes, prior_notes
 from pmle.models.story.bound.sources import StoryRows
 from pmle.numerics.arrays import PyTree
 from pmle.numerics.settings import pmle_settings
@@ -114,6 +114,7 @@ def bootstrap(
         warnings.warn(message, FitWarning, 2)
     if isinstance(scheme, Resampling):
         notes += cluster_notes(problem, cluster, scheme.independent)
+    notes += prior_notes(problem)
     return Bootstrap(
         **fields_of(quantity, errors, ends),
         level=level,
