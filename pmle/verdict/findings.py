@@ -114,7 +114,8 @@ class Cause(Enum):
         "unfinished",
         "Progress stalled short of a maximum in {names}. Check the objective for jumps or lost "
         "precision (pmle.dist is written to keep it), or give a better init. A jnp.where has no "
-        "derivative where the branch that it does not take is NaN, so keep both branches finite.",
+        "derivative where the branch that it does not take is NaN, so keep both branches finite. "
+        "Nor has the root of a value that is clipped at 0, so clip it at 1e-300.",
     )
 
 
