@@ -112,6 +112,21 @@ def test_derivatives_follow_a_step_and_a_singular_bound():
     assert_allclose(derivatives(by_quadrature), derivatives(closed_form), atol=1e-7)
 
 
+def test_derivatives_follow_the_jumps_of_a_wrapped_phase():
+    def log_f(x, start):
+        phase = x - start
+        return phase % 2 + jnp.arctan2(jnp.sin(phase), jnp.cos(phase))
+
+    def log_total(start):
+        return dist.Normalized(lambda x: log_f(x, start), 0.0, 5.0).log_normalizer()
+
+    with jax.enable_x64():
+        value, slope = jax.jit(jax.value_and_grad(log_total))(0.3)
+        # Shifting the whole function changes its integral only at the two ends.
+        expected = jnp.exp(log_f(0.0, 0.3) - value) - jnp.exp(log_f(5.0, 0.3) - value)
+        assert float(slope) == pytest.approx(float(expected), rel=1e-7)
+
+
 def test_an_integral_that_cannot_be_trusted_is_nan():
     def log_f(x, power, offset, frequency):
         return power * jnp.log(x) + jnp.log(offset + jnp.cos(frequency * x))

@@ -229,8 +229,11 @@ def _switches(name: str, given: Sequence[_Value], result: _Value) -> Iterator[_F
         for left, right in itertools.pairwise(given):
             gap = jnp.subtract(left.array, right.array)
             yield "edge", gap, _Value(gap, result.origins)
-    elif name in ("abs", "sign"):
+    elif name in ("abs", "sign") or (name == "atan2" and "x" in operand.origins):
         yield "edge", jnp.asarray(operand.array), operand
+    elif name == "rem":
+        turns = jnp.divide(operand.array, given[1].array)
+        yield "counter", jnp.trunc(turns), _Value(turns, result.origins)
     elif name in _ROUNDINGS or (is_whole and name == "convert_element_type"):
         yield "counter", array, operand
     elif is_whole:
