@@ -49,7 +49,7 @@ def _at_small_cost(
     It sets out from `NEAR_EDGE`. If that is cheap, it stays there unless `inwards`.
     """
     layout, found = objective.layout, z.copy()
-    ceiling = objective.value(z) + SMALL_COST / max(np.count_nonzero(scalars), 1)
+    ceiling = objective.value(z) + SMALL_COST / max(int(scalars.sum()), 1)
     for scalar in np.flatnonzero(scalars):
         alone = np.arange(layout.count) == scalar
         first = off_edges(layout, z, alone, NEAR_EDGE)
