@@ -51,7 +51,7 @@ class _Draw:
     def __call__(self, p: Params, row: Row) -> None:
         given = {name: row[v] if isinstance(v, str) else v for name, v in self.known.items()}
         given |= {name: value for name, value in p.items() if name not in self.linked}
-        keywords = inspect.getfullargspec(self.family.__init__).kwonlyargs
+        keywords = inspect.getfullargspec(inspect.unwrap(self.family.__init__)).kwonlyargs
         for name, (low, high) in self.linked.items():
             if _ON_LINK_SCALE.get(name) in keywords:
                 given[_ON_LINK_SCALE[name]] = row.linear(name)
