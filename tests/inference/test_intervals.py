@@ -273,11 +273,13 @@ def test_label_switching():
 
 def test_refusals():
     total = pmle.log_joint({"mu": pmle.real()})(lambda p, x: -jnp.sum((x - p["mu"]) ** 2))
+    terms = pmle.log_joint({"mu": pmle.real()})(lambda p, x: -((x - p["mu"]) ** 2))
     censored = pmle.story({"r": pmle.positive()})(
         lambda p, row: row.draw("t", dist.Exponential(p["r"]), right_censored=row["c"])
     )
     for call, message in (
-        (lambda: pmle.bootstrap(pmle.fit(total, X)), "cluster="),
+        (lambda: pmle.bootstrap(pmle.fit(terms, X)), "cluster="),
+        (lambda: pmle.bootstrap(pmle.fit(total, X)), "one total"),
         (lambda: pmle.wald(pmle.fit(total, X), robust=True), "one total"),
         (
             lambda: pmle.bootstrap(
