@@ -67,7 +67,7 @@ def _with_named_errors(init: Callable[..., None]) -> Callable[..., None]:
     names = [each.name for each in known]
 
     @functools.wraps(init)
-    def checked(family: "Distribution", *values: Value, **named: Value) -> None:
+    def checked(family: "Distribution", /, *values: Value, **named: Value) -> None:
         for wrong in (name for name in named if name not in names):
             hint = suggestion(wrong, names)
             raise TypeError(f"{type(family).__name__} has no argument {wrong!r}. {hint}")

@@ -142,6 +142,16 @@ def test_a_wrong_keyword_is_answered_with_the_right_ones():
         dist.Gamma(2.0, rate=1.0)
 
 
+def test_a_subclass_may_call_an_argument_family():
+    class Shifted(dist.Distribution):
+        ranges = {"family": None, "by": dist.Normal.ranges["loc"]}
+
+        def __init__(self, family, by=0.0):
+            super().__init__(family=family, by=by)
+
+    assert Shifted(family=dist.Normal(0.0, 2.0), by=1.0).family.scale == 2.0
+
+
 def test_arguments_are_kept_as_given():
     with jax.enable_x64(False):
         prior = dist.Normal(0.1, 1e-9)
