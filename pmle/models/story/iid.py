@@ -117,17 +117,23 @@ def constant(
     return declarations.interval(low, allowed.high, draw if traits.event_ndim(family) else ())
 
 
+def keyword_only(family: type[dist.Distribution]) -> set[str]:
+    """The arguments that the family takes only by name, such as `logit`."""
+    arguments = inspect.signature(family.__init__).parameters.values()
+    return {argument.name for argument in arguments if argument.kind == argument.KEYWORD_ONLY}
+
+
 def free_arguments(family: type[dist.Distribution], known: dict[str, object]) -> list[str]:
     """The arguments of the family that are to be estimated."""
     for name in known.keys() - family.ranges.keys():
         raise ModelError(
             f"{family.__name__} has no argument {name!r}. {suggestion(name, family.ranges)}"
         )
-    arguments = inspect.signature(family.__init__).parameters.values()
-    skipped = {argument.name for argument in arguments if argument.kind == argument.KEYWORD_ONLY}
+    skipped = keyword_only(family)
     # Apart from the count `n`, a keyword-only argument is another way to give an argument whose
     # default is None. If the user gave one, that other argument is not estimated.
     if known.keys() & (skipped - {"n"}):
+        arguments = inspect.signature(family.__init__).parameters.values()
         skipped |= {argument.name for argument in arguments if argument.default is None}
     return [name for name in family.ranges if name not in known and name not in skipped]
 

@@ -1,7 +1,6 @@
 """`pmle.regression`: the story of one draw, whose arguments may follow formulas."""
 
 import dataclasses
-import inspect
 import itertools
 import math
 import re
@@ -20,7 +19,7 @@ from pmle.errors import DataError, ModelError
 from pmle.models.definition import Levels
 from pmle.models.formula.linear import Linear, linear
 from pmle.models.story.definition import StoryDefinition
-from pmle.models.story.iid import constant, free_arguments, require_family
+from pmle.models.story.iid import constant, free_arguments, keyword_only, require_family
 from pmle.models.story.row import Row
 from pmle.models.story.story import Story, checked_quadrature
 from pmle.models.story.trace import StoryTrace
@@ -51,7 +50,7 @@ class _Draw:
     def __call__(self, p: Params, row: Row) -> None:
         given = {name: row[v] if isinstance(v, str) else v for name, v in self.known.items()}
         given |= {name: value for name, value in p.items() if name not in self.linked}
-        keywords = inspect.getfullargspec(inspect.unwrap(self.family.__init__)).kwonlyargs
+        keywords = keyword_only(self.family)
         for name, (low, high) in self.linked.items():
             if _ON_LINK_SCALE.get(name) in keywords:
                 given[_ON_LINK_SCALE[name]] = row.linear(name)
